@@ -1,0 +1,1 @@
+"""KV-cache attention for JAX."""
