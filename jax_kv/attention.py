@@ -1,0 +1,146 @@
+"""`attend`: the public front of cached and uncached attention."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_kv import checks
+from jax_kv.backends import dispatch, uncached
+from jax_kv.backends.dispatch import Implementation
+from jax_kv.backends.operands import Scoring, Store
+from jax_kv.cache import KVCache, raise_if_refused, token_mask
+from jax_kv.errors import UnsupportedError
+from jax_kv.step import Call, step
+
+_uncached = jax.jit(uncached.attend)
+
+
+def attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    cache: KVCache | None,
+    *,
+    mask: Array | None = None,
+    layer: int | Array | None = None,
+    scale: float | Array | None = None,
+    window: int | Array | None = None,
+    softcap: float | Array | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Any]:
+    """Appends the real tokens to the cache and attends causally: prefill, chunks and decode alike.
+
+    Args:
+        query: `[B, T, H, D]`. Head `h` reads key/value head `h // (H // K)`.
+        key: `[B, T, K, D]`.
+        value: `[B, T, K, D]`.
+        cache: None is plain causal attention, which is differentiable.
+        mask: `[B, T]`, bool or 0/1: the real tokens. Padding may be anywhere; its output is 0.
+        layer: The layer of a cache made with `num_layers`. It may be traced.
+        scale: Multiplies the scores. The default is `1 / sqrt(D)`.
+        window: The number of keys that a token sees, itself included. It may be traced.
+        softcap: `c` turns a score into `c * tanh(score / c)`, before bias and mask.
+        alibi_slopes: `[H]` or `[B, H]`: adds `-slope * distance`.
+        sinks: `[H]`: one more logit in each softmax.
+        implementation: A back end by name, which runs or says why not; None is the fastest that applies.
+
+    Returns:
+        The output, like `query`, and the cache with the tokens in it.
+
+    Raises:
+        CacheOverflowError: A row has no room. Under `jit` its output is NaN and `overflowed` is set instead.
+        UnsupportedError: The named back end cannot do this.
+    """
+    query, key, value = _checked_tokens(query, key, value, cache)
+    batch, tokens, heads, _ = query.shape
+    scoring = checked_scoring(query, scale, softcap, alibi_slopes)
+    if mask is not None:
+        mask = checks.mask(mask, batch, tokens)
+    if window is not None:
+        window = checks.integers("window", window, (), least=1)
+    if sinks is not None:
+        sinks = checks.floats("sinks", sinks, (heads,))
+
+    if cache is None:
+        if layer is not None:
+            raise ValueError("layer selects a part of a cache, but cache is None.")
+        if dispatch.checked_name(implementation) not in (None, "xla"):
+            raise UnsupportedError(
+                f"implementation={implementation!r} needs a cache, and has no gradients. Use 'xla' or None."
+            )
+        if not query.size:
+            return jnp.asarray(query), None
+        return _uncached(query, key, value, token_mask(mask, batch, tokens), scoring, window, sinks), None
+
+    index, backend = cache._layer(layer), backend_for(cache, implementation, query)
+    if cache._spec.ring:
+        window = _ring_window(window, cache.capacity)
+    if not tokens:
+        return jnp.asarray(query), cache
+    call = Call(query, key, value, mask, scoring, window, sinks)
+    out, state = step(cache._spec, backend, cache._state, index, call)
+    after = KVCache(state, cache._spec)
+    raise_if_refused(cache, after, np.ones((batch, tokens), bool) if mask is None else mask)
+    return out, after
+
+
+def backend_for(cache: KVCache, implementation: Implementation | None, query: Any = None) -> dispatch.Backend:
+    """The back end that `attend` uses for this cache, and why. The default query is one token a row."""
+    spec, (stored, ledger) = cache._spec, cache._state
+    if query is None:
+        query = jax.ShapeDtypeStruct((cache._batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
+    store = Store.of(stored, jnp.int32(0), None if ledger.pool is None else ledger.pool.table, spec.ring)
+    return dispatch.choose(
+        implementation, query, store, None if spec.sharding is None else spec.sharding.mesh
+    )
+
+
+def checked_scoring(
+    query: Array, scale: Any, softcap: Any, slopes: Any, scale_name: str = "scale"
+) -> Scoring:
+    batch, _, heads, dim = query.shape
+    if slopes is not None:
+        slopes = jnp.broadcast_to(
+            checks.floats("alibi_slopes", slopes, (heads,), (batch, heads)), (batch, heads)
+        )
+    return Scoring(
+        checks.number(scale_name, dim**-0.5 if scale is None else scale)[None],
+        None if softcap is None else checks.number("softcap", softcap, positive=True)[None],
+        slopes,
+    )
+
+
+def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array, Array, Array]:
+    if cache is not None and not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a KVCache or None, got {type(cache).__name__}.")
+    query = checks.array("query", query, "float", ("B", "T", "H", "D"))
+    batch, tokens, _, dim = query.shape
+    key = checks.array("key", key, "float", (batch, tokens, "K", dim))
+    value = checks.array("value", value, "float", key.shape)
+    checks.heads(query, key)
+    if cache is None:
+        checks.same_dtype(checks.float_dtype("query", query.dtype), "query", key=key, value=value)
+        return query, key, value
+    spec = cache._spec
+    if cache._state.ledger.lengths.ndim != 2:
+        raise ValueError(
+            "cache has an extra leading axis. Stack layers with num_layers=, or map over it with vmap."
+        )
+    checks.array(
+        "key, to match the cache,", key, "float", (cache._batch_size, "T", spec.num_kv_heads, spec.head_dim)
+    )
+    checks.same_dtype(spec.dtype, "the cache", query=query, key=key, value=value)
+    return query, key, value
+
+
+def _ring_window(window: Any, capacity: int) -> Any:
+    if window is None:
+        return np.int32(capacity)
+    if (known := checks.concrete(window)) is not None and known > capacity:
+        raise ValueError(f"window must be at most the ring's capacity of {capacity}, got {known}.")
+    return window

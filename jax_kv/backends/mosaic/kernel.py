@@ -1,0 +1,170 @@
+"""The two kernels: one computes each block's partial results, and one merges those of each segment.
+
+A block writes its part of a segment at index `block + segment`. Both only grow along the line, so no two
+parts share an index.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_kv.backends.mosaic import seams
+from jax_kv.backends.mosaic.pipeline import Flow, Pipeline
+from jax_kv.backends.mosaic.schedule import Cursor, Line, Work
+from jax_kv.backends.mosaic.seams import Ref, full, iota, per_row
+from jax_kv.backends.mosaic.tiles import KEYS, Gpu
+from jax_kv.backends.operands import FLOOR, Scoring, Spans, Store
+
+_LOG2_E = math.log2(math.e)
+
+
+class Results(NamedTuple):
+    out: Any  # [n, queries, D]
+    lse: Any  # float32 [n, queries]; about FLOOR where no key was seen
+
+
+class _Softmax(NamedTuple):
+    weighted: Array  # [queries, D]
+    peak: Array  # [queries]
+    total: Array  # [queries]
+
+    @classmethod
+    def empty(cls, queries: int, dim: int, layout: Any) -> "_Softmax":
+        rows = layout.reduce(1)
+        return cls(full((queries, dim), 0, layout), full((queries,), FLOOR, rows), full((queries,), 0, rows))
+
+    def raised_to(self, peak: Array) -> "_Softmax":
+        peak = jnp.maximum(self.peak, peak)
+        decay = _exp(self.peak - peak)
+        return _Softmax(self.weighted * per_row(decay, self.weighted), peak, self.total * decay)
+
+    def store(self, results: Results, index: Array) -> None:
+        total = jnp.maximum(self.total, 1e-30)
+        _store(
+            results.out.at[index],
+            (self.weighted * per_row(1 / total, self.weighted)).astype(results.out.dtype),
+        )
+        _store(results.lse.at[index], self.peak + jnp.log(total))
+
+
+def scratch(gpu: Gpu, work: Work, store: Store, dtype: Any) -> dict[str, Any]:
+    queries = work.tiles.queries
+    return {
+        "queries": seams.shared((queries, store.keys.shape[-1]), dtype),
+        "weights": seams.shared((queries, KEYS), dtype),
+        "stream": Pipeline.scratch(gpu, work.tiles, store, dtype),
+    }
+
+
+def attend(
+    gpu: Gpu,
+    work: Work,
+    store: Store,
+    inputs: tuple[Ref, Store, Spans, Scoring, Ref],
+    partials: Results,
+    *,
+    queries: Ref,
+    weights: Ref,
+    stream: dict[str, Any],
+) -> None:
+    """Walks one block's share of the line with an online softmax."""
+    packed, views, spans, scoring, ends = inputs
+    block = lax.axis_index("block")
+    line = Line(work, spans, ends)
+    stop = line.start_of(block + 1)
+    pipeline = Pipeline(gpu, line, stop, store, views, stream)
+    products = seams.Products(gpu, work.tiles, packed.dtype)
+    layout, shape = products.layout, weights.shape
+    left, right = spans.reach()
+    scoring = scoring._replace(
+        scale=[scoring.scale[0]], softcap=None if scoring.softcap is None else [scoring.softcap[0]]
+    )
+
+    def walk_segment(carry: tuple[Cursor, Flow]) -> tuple[Cursor, Flow]:
+        cursor, flow = carry
+        segment = line.segment(cursor.head, cursor.item)
+        visible_low, high = work.visible(spans, cursor.item)
+        queries[...] = plgpu.load(packed.at[segment], layout=layout, optimized=False)
+        tokens = lax.div(iota(shape, 0, layout) + work.first_query(cursor.item), work.group)
+        diagonal = tokens - iota(shape, 1, layout) + spans.position(work.row(cursor.item))
+        slopes = None
+        if scoring.slopes is not None:
+            slopes = per_row(
+                plgpu.load(scoring.slopes.at[segment], layout=layout.reduce(1), optimized=False), diagonal
+            )
+
+        def take_tile(tile: Array, carry: tuple[_Softmax, Flow]) -> tuple[_Softmax, Flow]:
+            softmax, flow = carry
+            first, low = pipeline.first_position(tile), jnp.maximum(visible_low, tile * KEYS)
+            keys, values = pipeline.receive(flow, cursor._replace(tile=tile), low, high)
+            products.publish()
+            scores = products.add(full(shape, 0, layout), queries, keys, transposed=True)
+
+            positions, distance = iota(shape, 1, layout) + first, diagonal - first
+            seen = (positions >= low) & (positions < high) & (distance <= left) & (distance >= -right)
+            logits = jnp.where(seen, scoring.logits(scores, distance, slopes), -jnp.inf)
+            weighted, peak, total = softmax.raised_to(logits.max(axis=1))
+            probabilities = _exp(logits - per_row(peak, logits))
+
+            weights[...] = probabilities.astype(weights.dtype)
+            products.publish()
+            softmax = _Softmax(
+                products.add(weighted, weights, values), peak, total + probabilities.sum(axis=1)
+            )
+            return softmax, pipeline.release(flow)
+
+        last = cursor.tile + jnp.minimum(cursor.segment_end, stop) - cursor.unit
+        softmax, flow = lax.fori_loop(
+            cursor.tile, last, take_tile, (_Softmax.empty(*queries.shape, layout), flow)
+        )
+        softmax.store(partials, block + segment)
+        return line.seek(cursor.segment_end), flow
+
+    cursor = line.seek(line.start_of(block))
+    lax.while_loop(lambda carry: carry[0].unit < stop, walk_segment, (cursor, pipeline.start(cursor)))
+
+
+def merge(gpu: Gpu, work: Work, inputs: tuple[Spans, Ref, Results], results: Results) -> None:
+    """Merges one segment's parts by their log-sum-exp. It reads only parts that a block wrote."""
+    spans, ends, partials = inputs
+    segment = lax.axis_index("segment")
+    line = Line(work, spans, ends)
+    first_unit, end = line.tiles_of(lax.div(segment, work.items), lax.rem(segment, work.items))
+    first = line.block_at(first_unit) + segment
+    count = jnp.where(first_unit < end, line.block_at(end - 1) + segment - first + 1, 0)
+    _, queries, dim = partials.out.shape
+    layout = seams.Products(gpu, work.tiles, results.out.dtype).layout
+    # Several parts are loaded at once, as many as 64 registers hold, so that their latencies overlap.
+    width = 1 if gpu.interpreted else max(1, min(8, 64 * 128 // (queries * dim)))
+
+    def take_parts(width: int, offset: Array, softmax: _Softmax) -> _Softmax:
+        indices = [first + offset + nth for nth in range(width)]
+        lses = [plgpu.load(partials.lse.at[i], layout=layout.reduce(1), optimized=False) for i in indices]
+        outs = [plgpu.load(partials.out.at[i], layout=layout, optimized=False) for i in indices]
+        for lse, out in zip(lses, outs, strict=True):
+            weighted, peak, total = softmax.raised_to(lse)
+            weight = _exp(lse - peak)
+            softmax = _Softmax(weighted + out * per_row(weight, out), peak, total + weight)
+        return softmax
+
+    groups = lax.div(count, width)
+    softmax = _Softmax.empty(queries, dim, layout)
+    softmax = lax.fori_loop(0, groups, lambda i, softmax: take_parts(width, i * width, softmax), softmax)
+    if width > 1:
+        softmax = lax.fori_loop(groups * width, count, lambda i, softmax: take_parts(1, i, softmax), softmax)
+    softmax.store(results, segment)
+
+
+def _exp(x: Array) -> Array:
+    return jnp.exp2(x * _LOG2_E)
+
+
+def _store(target: Ref, value: Array) -> None:
+    """A store to global memory straight from the accumulator's layout, whole sectors at a time."""
+    if hasattr(plgpu, "store"):  # From JAX 0.12 on, a plain store must be fully coalesced.
+        plgpu.store(target, value, optimized=False)
+    else:
+        target[...] = value

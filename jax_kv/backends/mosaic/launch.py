@@ -1,0 +1,153 @@
+"""From a back end's operands to the kernels' and back, on a GPU or in the interpreter."""
+
+import dataclasses
+import functools
+import threading
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_kv.backends.mosaic import kernel, schedule, tiles
+from jax_kv.backends.mosaic.tiles import KEYS, Gpu
+from jax_kv.backends.operands import FLOOR, Attended, Scoring, Spans, Store
+
+_interpreter = threading.Lock()  # It keeps the simulated memory in globals.
+
+
+def attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
+    if not gpu.interpreted:
+        return _attend(gpu, query, store, spans, scoring)
+    # Behind a callback the interpreter is compiled once for all layers, and works under vmap and shard_map.
+    shapes = (
+        jax.ShapeDtypeStruct(query.shape, query.dtype),
+        jax.ShapeDtypeStruct(query.shape[:3], jnp.float32),
+    )
+    callback = functools.partial(_interpret, gpu)
+    return Attended(
+        *jax.pure_callback(callback, shapes, query, store, spans, scoring, vmap_method="sequential")
+    )
+
+
+def _interpret(gpu: Gpu, *operands: Any) -> tuple[np.ndarray, ...]:
+    operands = jax.tree.map(np.asarray, operands)
+    with _interpreter:
+        return tuple(np.asarray(result) for result in _compiled(gpu, *operands))
+
+
+def plan(gpu: Gpu, query: Any, store: Store) -> schedule.Work:
+    batch, tokens, heads, _ = query.shape
+    sizes, group = tiles.choose(gpu, query, store), heads // store.num_kv_heads
+    assert sizes is not None
+    query_tiles = -(-tokens * group // sizes.queries)
+    return schedule.Work(
+        batch, store.num_kv_heads, group, query_tiles, sizes, gpu.multiprocessors * sizes.resident
+    )
+
+
+def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
+        store = _padded(store)
+        work, dim = plan(gpu, query, store), store.keys.shape[-1]
+        ends = schedule.item_ends(work, spans)
+        if scoring.slopes is not None:
+            slopes = jnp.broadcast_to(scoring.slopes[:, None, :, None], (*query.shape[:3], 1))
+            scoring = scoring._replace(slopes=_pack(work, slopes, 1)[..., 0])
+
+        def results(count: int, dtype: Any) -> Any:
+            rows = (count, work.tiles.queries)
+            return kernel.Results(
+                jax.ShapeDtypeStruct((*rows, dim), dtype), jax.ShapeDtypeStruct(rows, jnp.float32)
+            )
+
+        partials = _launch(
+            gpu,
+            functools.partial(kernel.attend, gpu, work, store),
+            ("block", work.blocks),
+            (_pack(work, query, dim), _flattened(store), spans, scoring, ends),
+            results(work.blocks + work.segments, jnp.float32),
+            kernel.scratch(gpu, work, store, query.dtype),
+        )
+        merge = functools.partial(kernel.merge, gpu, work)
+        out, lse = _launch(
+            gpu,
+            merge,
+            ("segment", work.segments),
+            (spans, ends, partials),
+            results(work.segments, query.dtype),
+            {},
+        )
+        lse = _unpack(work, lse[..., None], (*query.shape[:3], 1))[..., 0]
+        return Attended(_unpack(work, out, query.shape), jnp.where(lse <= FLOOR / 2, -jnp.inf, lse))
+
+
+_compiled = jax.jit(_attend, static_argnums=0)
+
+
+def _launch(
+    gpu: Gpu, body: Any, grid: tuple[str, int], inputs: Any, outputs: kernel.Results, scratch: Any
+) -> kernel.Results:
+    leaves, structure = jax.tree.flatten(inputs)
+
+    def flat_body(*refs: Any, **buffers: Any) -> None:
+        body(jax.tree.unflatten(structure, refs[:-2]), kernel.Results(*refs[-2:]), **buffers)
+
+    call = plgpu.kernel(
+        flat_body,
+        out_type=tuple(outputs),
+        scratch_types=scratch,
+        grid=grid[1:],
+        grid_names=grid[:1],
+        kernel_name=f"jax_kv_{body.func.__name__}",
+        compiler_params=plgpu.CompilerParams(approx_math=False),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if gpu.interpreted else None,
+    )
+    return kernel.Results(*call(*leaves))
+
+
+def _pack(work: schedule.Work, array: Array, dim: int) -> Array:
+    """`[B, T, H, D]` as `[segments, queries, dim]`."""
+    batch, tokens, _, features = array.shape
+    array = (
+        array.reshape(batch, tokens, work.kv_heads, -1)
+        .transpose(2, 0, 1, 3)
+        .reshape(work.kv_heads, batch, -1, features)
+    )
+    rows = work.query_tiles * work.tiles.queries
+    array = jnp.pad(array, ((0, 0), (0, 0), (0, rows - array.shape[2]), (0, dim - features)))
+    return array.reshape(work.segments, work.tiles.queries, dim)
+
+
+def _unpack(work: schedule.Work, array: Array, shape: tuple[int, ...]) -> Array:
+    batch, tokens, _, features = shape
+    array = array.reshape(work.kv_heads, batch, -1, array.shape[-1])[:, :, : tokens * work.group, :features]
+    return array.reshape(work.kv_heads, batch, tokens, -1).transpose(1, 2, 0, 3).reshape(shape)
+
+
+def _flattened(store: Store) -> Store:
+    """The store as stacks of matrices with slots for rows, which costs no copy. `Pipeline` addresses these."""
+    if store.layer is None:
+        keys, values = (array.reshape(len(array), store.slots, -1) for array in (store.keys, store.values))
+        return Store(keys, values, table=store.table)
+    matrices = store.keys.reshape(-1, *store.keys.shape[3:])
+    scales = None if store.scales is None else store.scales.reshape(-1, store.slots)
+    return Store(matrices, matrices, scales, store.layer[None], store.table)
+
+
+def _padded(store: Store) -> Store:
+    """A copy that the kernel can read, of a long chunk for a ring or of flash-attn's caches in odd sizes."""
+    if not tiles.needs_padding(store):
+        return store
+
+    def pad(array: Array, features: int) -> Array:
+        widths = [(0, 0)] * (array.ndim - 1) + [(0, features)]
+        widths[1 if store.slot_major else 3] = (0, -store.slots % KEYS if store.pages_a_row == 1 else 0)
+        return jnp.pad(array, widths)
+
+    keys, values = (pad(array, -array.shape[-1] % 16) for array in (store.keys, store.values))
+    return dataclasses.replace(
+        store, keys=keys, values=values, scales=None if store.scales is None else pad(store.scales, 0)
+    )

@@ -1,0 +1,146 @@
+"""The stream of key and value tiles through a block's shared memory.
+
+A fetch cursor runs `stages` tiles ahead of the computation, across the ends of segments, and stops at the
+end of the block's share: every copy that is started is awaited.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_kv.backends.mosaic import seams, tiles
+from jax_kv.backends.mosaic.schedule import Cursor, Line
+from jax_kv.backends.mosaic.seams import Ref
+from jax_kv.backends.mosaic.tiles import KEYS, Gpu, Tiles
+from jax_kv.backends.operands import Store
+from jax_kv.formats import widen
+
+_NAMES = ("keys", "values")
+
+
+class Flow(NamedTuple):
+    ahead: Cursor  # The next tile to fetch.
+    fetched: Array
+    used: Array
+
+
+class Pipeline:
+    @staticmethod
+    def scratch(gpu: Gpu, sizes: Tiles, store: Store, dtype: Any) -> dict[str, Any]:
+        """The shared memory that the constructor is given."""
+        tile = (KEYS, store.keys.shape[-1])
+        return {
+            "staged": [seams.shared((sizes.stages, *tile), store.keys.dtype) for _ in _NAMES],
+            "expanded": None if store.scales is None else [seams.shared(tile, dtype) for _ in _NAMES],
+            "barriers": _copies(gpu, sizes, store).barriers(),
+        }
+
+    def __init__(
+        self, gpu: Gpu, line: Line, stop: Array, store: Store, views: Store, scratch: dict[str, Any]
+    ):
+        """`store` gives the shapes; `views` are references to its arrays as `launch` flattens them."""
+        self._line, self._stop, self._store, self._views = line, stop, store, views
+        self._staged, self._expanded, self._barriers = (
+            scratch["staged"],
+            scratch["expanded"],
+            scratch["barriers"],
+        )
+        self._stages, self._piece = line.work.tiles.stages, tiles.piece(store)
+        self._copies = _copies(gpu, line.work.tiles, store)
+        self._layer = None if views.layer is None else views.layer[0]
+
+    def start(self, cursor: Cursor) -> Flow:
+        return lax.fori_loop(
+            0, self._stages, lambda _, flow: self._fetch(flow), Flow(cursor, jnp.int32(0), jnp.int32(0))
+        )
+
+    def first_position(self, tile: Array) -> Array:
+        """A last tile that would stick out of its row is moved back, and then repeats some keys."""
+        if self._store.pages_a_row > 1 or self._store.slots % KEYS == 0:
+            return tile * KEYS
+        return jnp.minimum(tile * KEYS, self._store.slots - KEYS)
+
+    def receive(self, flow: Flow, cursor: Cursor, low: Array, high: Array) -> tuple[Ref, Ref]:
+        """The next tile's keys and values, with zeros for values outside positions `low .. high - 1`.
+
+        A zero weight would not cancel a NaN left in an unused slot.
+        """
+        stage, first = lax.rem(flow.used, self._stages), self.first_position(cursor.tile)
+        keys, values = (buffers.at[stage] for buffers in self._staged)
+        dim = keys.shape[1]
+        dtype = keys.dtype if self._expanded is None else self._expanded[0].dtype
+        layout = plgpu.Layout.MMA_ACC(dtype, m_warps=self._piece // 16 if dim % 32 == 0 else 4)
+
+        def live(offset: int, rows: int) -> Array:
+            positions = seams.iota((rows, dim), 0, layout) + (first + offset)
+            return (positions >= low) & (positions < high)
+
+        if self._expanded is None:
+            self._copies.wait(self._barriers, stage, flow.fetched - flow.used)
+
+            @pl.when((first < low) | (first + KEYS > high))
+            def _() -> None:
+                values[...] = jnp.where(live(0, KEYS), plgpu.load(values, layout=layout), 0)
+
+            return keys, values
+
+        # Asking for the scales first hides their latency behind the wait.
+        pieces = [(part, offset) for part in (0, 1) for offset in range(0, KEYS, self._piece)]
+        scales = [self._scales(cursor, part, offset, layout) for part, offset in pieces]
+        self._copies.wait(self._barriers, stage, flow.fetched - flow.used)
+        for (part, offset), scale in zip(pieces, scales, strict=True):
+            rows = pl.ds(offset, self._piece)
+            vectors = widen(plgpu.load((keys, values)[part].at[rows], layout=layout, optimized=False))
+            vectors *= seams.per_row(scale, vectors)
+            self._expanded[part][rows] = (
+                jnp.where(live(offset, self._piece), vectors, 0) if part else vectors
+            ).astype(dtype)
+        return self._expanded[0], self._expanded[1]
+
+    def release(self, flow: Flow) -> Flow:
+        """Refills the stage of the tile that was last received."""
+        self._copies.release()
+        return self._fetch(flow._replace(used=flow.used + 1))
+
+    def _fetch(self, flow: Flow) -> Flow:
+        def fetch() -> Flow:
+            stage = lax.rem(flow.fetched, self._stages)
+            for offset in range(0, KEYS, self._piece):
+                for part, source in enumerate((self._views.keys, self._views.values)):
+                    target = self._staged[part].at[stage, pl.ds(offset, self._piece)]
+                    self._copies.start(
+                        _NAMES[part],
+                        source,
+                        self._locate(flow.ahead, part, offset),
+                        target,
+                        self._barriers,
+                        stage,
+                    )
+            return Flow(self._line.next(flow.ahead), flow.fetched + 1, flow.used)
+
+        return lax.cond(flow.ahead.unit < self._stop, fetch, lambda: flow)
+
+    def _locate(self, cursor: Cursor, part: int, offset: int) -> tuple[Array, Array, Any]:
+        """Where a piece of a tile starts in the flattened keys (part 0) or values (part 1)."""
+        store, position = self._store, self.first_position(cursor.tile) + offset
+        page = store.page(self._line.work.row(cursor.item), lax.div(position, store.slots), self._views.table)
+        slot = pl.multiple_of(lax.rem(position, store.slots), 8)
+        dim = store.keys.shape[-1]
+        if self._layer is None:
+            return page, slot, pl.multiple_of(cursor.head * dim, dim)
+        plane = page * store.keys.shape[1] + 2 * self._layer + part
+        return plane * store.num_kv_heads + cursor.head, slot, 0
+
+    def _scales(self, cursor: Cursor, part: int, offset: int, layout: Any) -> Array:
+        matrix, slot, _ = self._locate(cursor, part, offset)
+        scales: Ref = self._views.scales
+        return plgpu.load(
+            scales.at[matrix, pl.ds(slot, self._piece)], layout=layout.reduce(1), optimized=False
+        )
+
+
+def _copies(gpu: Gpu, sizes: Tiles, store: Store) -> seams.Copies:
+    return seams.Copies(gpu, sizes.stages, 2 * KEYS // tiles.piece(store))

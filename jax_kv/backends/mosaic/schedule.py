@@ -1,0 +1,120 @@
+"""Sharing the batch's live tiles evenly over the GPU's blocks.
+
+An *item* is one query tile of one row, and a *segment* is an item for one key/value head. The segments are
+laid end to end, head by head, on a line: each takes `charge` units for starting it, then one for each key
+tile that it sees. Every block takes an equal stretch of that line, so a long row is split over many blocks
+and short rows share one.
+
+Everything here is scalar arithmetic and indexing, so it runs on arrays and, in a kernel, on references.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.backends.mosaic.tiles import KEYS, Tiles
+from jax_kv.backends.operands import Spans
+
+
+class Work(NamedTuple):
+    """The static shape of a launch."""
+
+    batch: int
+    kv_heads: int
+    group: int
+    query_tiles: int  # For each row and key/value head.
+    tiles: Tiles
+    blocks: int
+
+    @property
+    def items(self) -> int:
+        return self.batch * self.query_tiles
+
+    @property
+    def segments(self) -> int:
+        return self.kv_heads * self.items
+
+    def row(self, item: Array) -> Array:
+        return lax.div(item, self.query_tiles)
+
+    def first_query(self, item: Array) -> Array:
+        """Queries are packed token by token, each token's whole group together."""
+        return lax.rem(item, self.query_tiles) * self.tiles.queries
+
+    def visible(self, spans: Spans, item: Array) -> tuple[Array, Array]:
+        first = self.first_query(item)
+        stop = lax.div(first + self.tiles.queries + self.group - 1, self.group)
+        return spans.visible(self.row(item), lax.div(first, self.group), stop)
+
+
+def item_ends(work: Work, spans: Spans) -> Array:
+    """int32 `[items]`: where each item ends in a head's part of the line. An item that sees nothing is free."""
+    items = jnp.arange(work.items, dtype=jnp.int32)
+    low, high = work.visible(spans, items)
+    costs = jnp.where(high > 0, work.tiles.charge + lax.div(high + KEYS - 1, KEYS) - lax.div(low, KEYS), 0)
+    if work.items > 1024:
+        return jnp.cumsum(costs)
+    return jnp.where(items <= items[:, None], costs, 0).sum(1)  # One launch, where cumsum takes several.
+
+
+class Cursor(NamedTuple):
+    """A key tile on the line."""
+
+    unit: Array
+    segment_end: Array
+    head: Array
+    item: Array
+    tile: Array  # It holds positions tile * KEYS and on.
+
+
+class Line:
+    def __init__(self, work: Work, spans: Spans, ends: Any):
+        self.work, self._spans, self._ends = work, spans, ends
+        self._head_length = ends[work.items - 1]
+        self.length = self._head_length * work.kv_heads
+        self._share = jnp.maximum(lax.div(self.length, work.blocks), work.tiles.smallest_share)
+        self._longer = jnp.maximum(
+            self.length - self._share * work.blocks, 0
+        )  # Blocks that take one unit more.
+
+    def start_of(self, block: Any) -> Array:
+        return jnp.minimum(block * self._share + jnp.minimum(block, self._longer), self.length)
+
+    def block_at(self, unit: Array) -> Array:
+        return jnp.maximum(lax.div(unit, self._share + 1), lax.div(unit - self._longer, self._share))
+
+    def tiles_of(self, head: Array, item: Array) -> tuple[Array, Array]:
+        """The units that a segment's key tiles take. The range is empty or reversed if it has none."""
+        offset = head * self._head_length
+        before = jnp.where(item > 0, self._ends[jnp.maximum(item - 1, 0)], 0)
+        return offset + before + self.work.tiles.charge, offset + self._ends[item]
+
+    def seek(self, unit: Array) -> Cursor:
+        """The first key tile at or after `unit`. Past the end of the line, `unit` is too."""
+        head_length = jnp.maximum(self._head_length, 1)
+        head, offset = lax.div(unit, head_length), lax.rem(unit, head_length)
+
+        def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bounds
+            middle = lax.div(low + high, 2)
+            after = self._ends[middle] <= offset
+            return jnp.where(after, jnp.minimum(middle + 1, high), low), jnp.where(after, high, middle)
+
+        last = self.work.items - 1
+        item, _ = lax.fori_loop(0, last.bit_length(), halve, (jnp.int32(0), jnp.int32(last)))
+        first, end = self.tiles_of(head, item)
+        unit = jnp.maximum(unit, first)
+        low, _ = self.work.visible(self._spans, item)
+        return Cursor(unit, end, head, item, lax.div(low, KEYS) + unit - first)
+
+    def next(self, cursor: Cursor) -> Cursor:
+        unit = cursor.unit + 1
+        return lax.cond(
+            unit < cursor.segment_end,
+            lambda: cursor._replace(unit=unit, tile=cursor.tile + 1),
+            lambda: self.seek(unit),
+        )
+
+    def segment(self, head: Array, item: Array) -> Array:
+        return head * self.work.items + item

@@ -1,0 +1,133 @@
+"""What every back end is given: where the keys lie, which of them each query sees, and how to score them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_kv.formats import Encoded
+
+FLOOR = -1e38  # The running maximum of a softmax starts here: finite, so that no inf - inf arises.
+UNBOUNDED = 2**30  # A window at least this wide hides nothing.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """Keys and values where they lie, in `P` pages of `S` slots.
+
+    There are two layouts. Ours is one array `[P, 2 * layers, K, S, D]`, given as both `keys` and `values`,
+    in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values. flash-attn's is two
+    arrays `[P, S, K, D]`, with no `layer`.
+
+    Without a `table`, row `b` has page `b`. In a `ring`, position `p` lies in slot `p % S`.
+    """
+
+    keys: Array
+    values: Array
+    scales: Array | None = None  # float32 [P, 2 * layers, K, S, 1], when quantised
+    layer: Array | None = None  # int32 []
+    table: Array | None = None  # int32 [B, pages a row]; entries past a row's end may hold anything
+    ring: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @classmethod
+    def of(cls, encoded: Encoded, layer: Array, table: Array | None = None, ring: bool = False) -> "Store":
+        return cls(encoded.data, encoded.data, encoded.scales, layer, table, ring)
+
+    @property
+    def slot_major(self) -> bool:
+        return self.layer is None
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.keys.shape[2]
+
+    @property
+    def slots(self) -> int:
+        return self.keys.shape[1 if self.slot_major else 3]
+
+    @property
+    def pages_a_row(self) -> int:
+        return 1 if self.table is None else self.table.shape[1]
+
+    def page(self, row: Any, index: Any, table: Any = None) -> Array:
+        """The row's `index`-th page, always in range, since a GPU copy does not check.
+
+        A kernel passes its reference to the `table`.
+        """
+        if self.table is None:
+            return row
+        entry = (self.table if table is None else table)[row, jnp.minimum(index, self.pages_a_row - 1)]
+        return jnp.minimum(jnp.maximum(entry, 0), len(self.keys) - 1)
+
+
+class Spans(NamedTuple):
+    """Which keys each query sees. The real queries of a row come first, at consecutive positions.
+
+    The methods index the fields and do nothing else with them, so they serve inside a kernel too.
+    """
+
+    end: Array  # int32 [B]: the row's keys are positions start .. end - 1
+    count: Array  # int32 [B]: its number of real queries
+    start: Array | None = None  # int32 [B]; None is 0
+    origin: Array | None = None  # int32 [B]: the position of its first query; None is end - count
+    left: Array | None = None  # int32 [1]: a query sees this many keys before its position; None is all
+    right: Array | None = None  # int32 [1]: and this many after it; None is none
+
+    def position(self, row: Any) -> Array:
+        """The position of the row's first query."""
+        return self.end[row] - self.count[row] if self.origin is None else self.origin[row]
+
+    def reach(self) -> tuple[Any, Any]:
+        """How many keys a query sees to its left and to its right."""
+        return UNBOUNDED if self.left is None else self.left[0], 0 if self.right is None else self.right[0]
+
+    def visible(self, row: Any, first: Any, stop: Any) -> tuple[Array, Array]:
+        """The range of positions that the row's real queries among `first .. stop - 1` see; (0, 0) if none."""
+        position, stop = self.position(row), jnp.minimum(stop, self.count[row])
+        left, right = self.reach()
+        low = jnp.maximum(0 if self.start is None else self.start[row], position + first - left)
+        high = jnp.minimum(self.end[row], position + stop + right)
+        some = (first < stop) & (low < high)
+        return jnp.where(some, low, 0), jnp.where(some, high, 0)
+
+
+class Scoring(NamedTuple):
+    """How the product of a query and a key becomes a logit."""
+
+    scale: Array  # float32 [1]
+    softcap: Array | None = None  # float32 [1]
+    slopes: Array | None = None  # float32 [B, H]
+
+    def logits(self, products: Array, distance: Array, slopes: Array | None) -> Array:
+        """`distance` is the query's position less the key's; `slopes` are laid out like `products`."""
+        logits = products * self.scale[0]
+        if self.softcap is not None:
+            logits = self.softcap[0] * jnp.tanh(logits * (1 / self.softcap[0]))
+        if slopes is not None:
+            logits -= slopes * jnp.abs(distance.astype(jnp.float32))
+        return logits
+
+
+class Attended(NamedTuple):
+    """A back end's result. A query that sees no key has 0 and -inf; one that is not real has anything."""
+
+    out: Array  # [B, T, H, D]
+    lse: Array  # float32 [B, T, H]: the log of the softmax's denominator
+
+    def merge(self, other: "Attended") -> "Attended":
+        """The result over the keys of both."""
+        lse = jnp.logaddexp(self.lse, other.lse)
+        out = sum(
+            part.out.astype(jnp.float32) * jnp.exp(part.lse - jnp.maximum(lse, FLOOR))[..., None]
+            for part in (self, other)
+        )
+        return Attended(jnp.asarray(out), lse)
+
+    def with_sinks(self, sinks: Array | None) -> "Attended":
+        """The result with one more logit for each head, whose value is 0."""
+        if sinks is None:
+            return self
+        return self.merge(Attended(jnp.zeros_like(self.out), jnp.broadcast_to(sinks, self.lse.shape)))

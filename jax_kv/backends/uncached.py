@@ -1,0 +1,55 @@
+"""Causal attention with no cache, for training: differentiable, with memory linear in the tokens."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.backends.operands import Scoring
+
+_QUERY_BLOCK = 256
+_STAGES = 4  # Each stage reads only the keys up to its last query, which skips most of the masked half.
+
+
+def attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array,
+    scoring: Scoring,
+    window: Array | None,
+    sinks: Array | None,
+) -> Array:
+    batch, tokens, heads, dim = query.shape
+    kv_heads = key.shape[2]
+    # Padding may hold NaN, which must reach neither the result nor the gradients.
+    query, key, value = (jnp.where(mask[..., None, None], x, 0) for x in (query, key, value))
+    positions = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
+    slopes = None if scoring.slopes is None else scoring.slopes.reshape(batch, kv_heads, -1, 1)
+
+    def one_token(query: Array, position: Array, keys: int) -> Array:
+        """`query` `[B, H, D]` over the first `keys` tokens."""
+        grouped = query.reshape(batch, kv_heads, -1, dim)
+        products = jnp.einsum("bkgd,bskd->bkgs", grouped, key[:, :keys], preferred_element_type=jnp.float32)
+        distance = (position[:, None] - positions[:, :keys])[:, None, None]
+        seen = mask[:, None, None, :keys] & (distance >= 0)
+        if window is not None:
+            seen &= distance < window
+        # Finite, so that a padding token that sees nothing has finite gradients.
+        logits = jnp.where(seen, scoring.logits(products, distance, slopes), jnp.finfo(jnp.float32).min)
+        if sinks is not None:
+            logits = jnp.concatenate(
+                [logits, jnp.broadcast_to(sinks.reshape(kv_heads, -1, 1), (*logits.shape[:3], 1))], -1
+            )
+        weights = jax.nn.softmax(logits)[..., :keys]
+        return jnp.einsum("bkgs,bskd->bkgd", weights, value[:, :keys].astype(jnp.float32)).reshape(
+            query.shape
+        )
+
+    def stage(first: int, stop: int) -> Array:
+        xs = query[:, first:stop].swapaxes(0, 1), positions[:, first:stop].T
+        return lax.map(jax.checkpoint(lambda x: one_token(*x, stop)), xs, batch_size=_QUERY_BLOCK)
+
+    step = -(-tokens // (_STAGES * _QUERY_BLOCK)) * _QUERY_BLOCK
+    out = jnp.concatenate([stage(first, min(first + step, tokens)) for first in range(0, tokens, step)])
+    out = out.swapaxes(0, 1) if window is None else jnp.where(window > 0, out.swapaxes(0, 1), jnp.nan)
+    return jnp.where(mask[..., None, None], out, 0).astype(query.dtype)

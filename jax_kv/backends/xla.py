@@ -1,0 +1,148 @@
+"""The back end for every platform: an online softmax in a loop over the live blocks of each row."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.backends.operands import FLOOR, Attended, Scoring, Spans, Store
+from jax_kv.formats import Encoded, decode
+
+_QUERY_BLOCK = 256
+_BLOCK_ELEMENTS = 2**19  # Of keys, or of scores: a block is used while it is still in the processor's cache.
+_SHORT_BLOCK = 64
+
+
+class _Softmax(NamedTuple):
+    position: Array  # The keys before it are done.
+    weighted: Array  # [K, G * T, D]
+    peak: Array  # [K, G * T]
+    total: Array  # [K, G * T]
+
+
+def attend(query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
+    """A CPU takes the rows in turn, each for its own length. An accelerator takes them side by side."""
+    return lax.platform_dependent(
+        query,
+        store,
+        spans,
+        scoring,
+        cpu=functools.partial(_attend, _in_turn),
+        default=functools.partial(_attend, lambda function, xs: jax.vmap(function)(xs)),
+    )
+
+
+def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
+    if jax.tree.leaves(xs)[0].shape[0] > 1:
+        return lax.map(function, xs)
+    return jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], xs)))
+
+
+def _attend(
+    over_rows: Callable[..., Any], query: Array, store: Store, spans: Spans, scoring: Scoring
+) -> Attended:
+    batch, tokens, heads, dim = query.shape
+    blocks = -(-tokens // _QUERY_BLOCK)
+    block = -(-tokens // blocks)
+    query = jnp.pad(query, ((0, 0), (0, blocks * block - tokens), (0, 0), (0, 0)))
+
+    def row(xs: tuple[Array, Array]) -> Attended:
+        index, queries = xs
+        firsts = jnp.arange(blocks, dtype=jnp.int32) * block
+        return _in_turn(lambda x: _attend_block(x[0], index, x[1], store, spans, scoring), (queries, firsts))
+
+    out, lse = over_rows(
+        row, (jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim))
+    )
+    return Attended(out.reshape(batch, -1, heads, dim)[:, :tokens], lse.reshape(batch, -1, heads)[:, :tokens])
+
+
+def _attend_block(
+    query: Array, row: Array, first: Array, store: Store, spans: Spans, scoring: Scoring
+) -> Attended:
+    """`query` `[T, H, D]` is a row's queries from the `first` on."""
+    tokens, heads, dim = query.shape
+    kv_heads = store.num_kv_heads
+    group = heads // kv_heads
+    packed = query.swapaxes(0, 1).reshape(kv_heads, group * tokens, dim)
+    positions = spans.position(row) + first + jnp.tile(jnp.arange(tokens, dtype=jnp.int32), group)
+    slopes = (
+        None if scoring.slopes is None else jnp.repeat(scoring.slopes[row], tokens).reshape(kv_heads, -1, 1)
+    )
+    low, high = spans.visible(row, first, first + tokens)
+    left, right = spans.reach()
+
+    def step(size: int, state: _Softmax) -> _Softmax:
+        begin, keys, values = _load(store, row, state.position, size, query)
+        key_positions = begin + jnp.arange(keys.shape[1], dtype=jnp.int32)
+        live = (key_positions >= state.position) & (key_positions < high)
+        distance = positions[:, None] - key_positions
+        products = jnp.einsum("kqd,ksd->kqs", packed, keys, preferred_element_type=jnp.float32)
+        seen = live & (distance <= left) & (distance >= -right)
+        logits = jnp.where(seen, scoring.logits(products, distance, slopes), -jnp.inf)
+        peak = jnp.maximum(state.peak, logits.max(-1))
+        decay, weights = jnp.exp(state.peak - peak), jnp.exp(logits - peak[..., None])
+        values = jnp.where(live[:, None], values, 0)  # A zero weight does not cancel a NaN in an unused slot.
+        weighted = jnp.einsum("kqs,ksd->kqd", weights, values.astype(jnp.float32))
+        return _Softmax(
+            begin + keys.shape[1],
+            state.weighted * decay[..., None] + weighted,
+            peak,
+            state.total * decay + weights.sum(-1),
+        )
+
+    zeros = jnp.zeros_like(packed, jnp.float32)
+    state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
+    for size, least in _block_sizes(store, max(kv_heads * dim, heads * tokens), tokens):
+        state = lax.while_loop(
+            lambda state, least=least: high - state.position >= least, functools.partial(step, size), state
+        )
+    out = state.weighted / jnp.where(state.total > 0, state.total, 1)[..., None]
+    lse = state.peak + jnp.log(state.total)
+    return Attended(out.reshape(heads, tokens, dim).swapaxes(0, 1), lse.reshape(heads, tokens).T)
+
+
+def _block_sizes(store: Store, elements_a_key: int, tokens: int) -> list[tuple[int, int]]:
+    """Each loop's block size, and the fewest keys that must be left for it to take one.
+
+    Long blocks spread the cost of an iteration. Short ones finish a row without reading far past its end.
+    """
+    long = min(1024, max(_QUERY_BLOCK, 1 << (_BLOCK_ELEMENTS // elements_a_key).bit_length() >> 1))
+    if tokens > _SHORT_BLOCK:
+        return [(long, 1)]
+    if store.slots * store.pages_a_row < long:
+        return [(_SHORT_BLOCK, 1)]
+    return [(long, long // 2), (_SHORT_BLOCK, 1)]
+
+
+def _load(store: Store, row: Array, position: Array, size: int, query: Array) -> tuple[Array, Array, Array]:
+    """About `size` consecutive keys and values `[K, size, D]` that include `position`, and where they begin."""
+    slots = store.slots
+    index, slot = jnp.divmod(position, slots)
+    pages = min(max(size // slots, 1), store.pages_a_row)
+    size = min(size, slots)
+    first_slot = jnp.minimum(slot, slots - size)
+
+    def piece(array: Array, plane: int, page: Array) -> Array:
+        zero = jnp.int32(0)
+        if store.layer is None:
+            block = lax.dynamic_slice(array, (page, first_slot, zero, zero), (1, size, *array.shape[2:]))
+            return block[0].swapaxes(0, 1)
+        starts = page, 2 * store.layer + plane, zero, first_slot, zero
+        return lax.dynamic_slice(array, starts, (1, 1, array.shape[2], size, array.shape[4]))[0, 0]
+
+    def gather(array: Array, plane: int) -> Array:
+        if pages == 1:
+            return piece(array, plane, store.page(row, index))
+        ids = store.page(row, index + jnp.arange(pages, dtype=jnp.int32))
+        pieces = jax.vmap(functools.partial(piece, array, plane), out_axes=1)(ids)
+        return pieces.reshape(pieces.shape[0], pages * size, -1)
+
+    def read(array: Array, plane: int) -> Array:
+        scales = None if store.scales is None else gather(store.scales, plane)
+        return decode(Encoded(gather(array, plane)[..., : query.shape[-1]], scales), query.dtype)
+
+    return position - slot + first_slot, read(store.keys, 0), read(store.values, 1)

@@ -1,0 +1,65 @@
+"""Appending to one layer: deciding which rows have room, then writing their tokens."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_kv.cache import pages, storage
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import Ledger
+from jax_kv.formats import Encoded
+
+_LONGEST_RING = 2**30 - 1  # Positions stay clear of the ends of int32.
+
+
+class Plan(NamedTuple):
+    """One layer's ledger before and after an append, and what has to be written."""
+
+    before: Ledger
+    after: Ledger
+    counts: Array  # int32 [B]: the tokens taken, 0 for a row that was refused
+    copies: pages.Copies | None
+
+
+def plan(spec: Spec, ledger: Ledger, counts: Array, tokens: int, window: Array | None, valid: Array) -> Plan:
+    """Admits `counts` (at most `tokens`) more tokens to each row that is `valid`, not frozen, and has room."""
+    lengths, oldest, pool, copies = ledger.lengths, ledger.oldest, ledger.pool, None
+    if oldest is None:
+        fits = lengths + counts <= spec.capacity
+    else:
+        assert window is not None
+        evicted = jnp.maximum(lengths - window + 1, 0) < oldest
+        fits = ~evicted & (window <= spec.capacity) & (lengths + counts <= _LONGEST_RING)
+    admitted = valid & fits & ~ledger.overflowed
+    if pool is not None:
+        pool, served, copies = pages.extend(pool, lengths, jnp.where(admitted, counts, 0), tokens, spec.slots)
+        admitted &= served
+    overflowed = ledger.overflowed | ((counts > 0) & ~admitted)
+    counts = jnp.where(admitted, counts, 0)
+    if oldest is not None:
+        oldest = jnp.maximum(oldest, lengths + counts - spec.capacity)
+    return Plan(ledger, Ledger(lengths + counts, overflowed, oldest, pool), counts, copies)
+
+
+def evicts_own_window(spec: Spec, tokens: int) -> bool:
+    """Whether writing this many tokens to a ring could overwrite keys that the first of them sees."""
+    return spec.ring and spec.capacity + tokens - 1 > spec.slots
+
+
+def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, new: Encoded) -> Encoded:
+    """Stores the admitted tokens of `new` `[B, 2, K, T, D]`, in which each row's real tokens come first."""
+    batch, _, _, tokens, _ = new.data.shape
+    lengths, pool = plan.before.lengths, plan.after.pool
+    if pool is None and tokens == 1:
+        return storage.write_slot(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
+    if pool is None and not spec.ring:
+        return storage.write_run(stored, layer, new, lengths, plan.counts)
+    if plan.copies is not None:
+        stored = storage.copy_pages(stored, layer, plan.copies)
+    nth, counts = jnp.arange(tokens, dtype=jnp.int32), plan.counts[:, None]
+    rows = jnp.arange(batch, dtype=jnp.int32)
+    places = storage.locate(spec, None if pool is None else pool.table, rows, lengths[:, None] + nth)
+    kept = (nth < counts) & (nth >= counts - spec.capacity)
+    return storage.scatter(stored, layer, *places, jax.tree.map(lambda x: jnp.moveaxis(x, 3, 1), new), kept)

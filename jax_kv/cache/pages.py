@@ -1,0 +1,119 @@
+"""One layer's pool of pages: who holds which, and how they are taken, shared and given back."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+NO_PAGE = -1
+
+
+class Pool(NamedTuple):
+    table: Array  # int32 [B, pages a row]: each row's pages in order, then NO_PAGE
+    references: Array  # int32 [P]: the number of rows that hold each page
+    free: Array  # int32 [P]: a stack of the pages that nobody holds
+    free_count: Array  # int32 []: its height
+
+
+class Copies(NamedTuple):
+    """Shared pages that must be copied before their rows write to them."""
+
+    needed: Array  # bool [B]
+    source: Array  # int32 [B]
+    target: Array  # int32 [B]
+
+
+def pages_for(tokens: Array, page_size: int) -> Array:
+    return (tokens + page_size - 1) // page_size
+
+
+def pool_of(table: Array, num_pages: int) -> Pool:
+    """The pool in which exactly the pages of this table are held."""
+    references = _add(jnp.zeros(num_pages, jnp.int32), table, table != NO_PAGE, 1)
+    unused = references == 0
+    # The lowest page is on top, so that a fresh row's pages lie in order.
+    height = jnp.cumsum(unused[::-1], dtype=jnp.int32)[::-1]
+    ids = jnp.arange(num_pages, dtype=jnp.int32)
+    free = jnp.zeros_like(ids).at[jnp.where(unused, height - 1, num_pages)].set(ids, mode="drop")
+    return Pool(table, references, free, height[0])
+
+
+def trim(pool: Pool, lengths: Array, page_size: int) -> Pool:
+    """Gives back the pages past each row's length."""
+    kept = jnp.arange(pool.table.shape[1]) < pages_for(lengths, page_size)[:, None]
+    return pool_of(jnp.where(kept, pool.table, NO_PAGE), len(pool.free))
+
+
+def extend(
+    pool: Pool, lengths: Array, counts: Array, tokens: int, page_size: int
+) -> tuple[Pool, Array, Copies]:
+    """Finds pages for `counts` (at most `tokens`) more tokens: in row order, and all or nothing for a row.
+
+    Returns the pool, which rows were served, and the copies to make. The work does not grow with the pool.
+    """
+    batch, width = pool.table.shape
+    rows = jnp.arange(batch)
+    held = pages_for(lengths, page_size)
+    fresh = pages_for(lengths + counts, page_size) - held
+    tail = pool.table[rows, jnp.maximum(held - 1, 0)]
+    writes_tail = (counts > 0) & (lengths % page_size > 0)
+    earlier = rows < rows[:, None]
+    earlier_sharer = earlier & writes_tail & (tail == tail[:, None])
+
+    def demand(served: Array) -> tuple[Array, Array, Array]:
+        """Whether each row copies its last page, the pages it needs, and those taken before its turn."""
+        sharers = pool.references[tail] - (earlier_sharer & served).sum(1, dtype=jnp.int32)
+        copies = writes_tail & (sharers > 1)
+        need = fresh + copies.astype(jnp.int32)
+        return copies, need, jnp.where(earlier & served, need, 0).sum(1, dtype=jnp.int32)
+
+    def refuse(_: Array, served: Array) -> Array:
+        """Refuses the first row that does not fit, and each later one that needs more than is left there."""
+        _, need, taken = demand(served)
+        short = served & (taken + need > pool.free_count)
+        first = jnp.argmax(short)
+        return served & ~(short.any() & (rows >= first) & (need > pool.free_count - taken[first]))
+
+    # A refusal leaves fewer pages than the most that a row can need. Each number left takes two rounds at
+    # most, the second for rows that are no longer the last sharer of their page.
+    rounds = min(batch, 2 * (-(-(tokens - 1) // page_size) + 1))
+    served = lax.fori_loop(0, rounds, refuse, jnp.ones_like(writes_tail), unroll=rounds <= 4)
+    copies, need, taken = demand(served)
+    copies, need = copies & served, jnp.where(served, need, 0)
+
+    nth = jnp.arange(min(width, -(-tokens // page_size) + 1), dtype=jnp.int32)
+    wanted = nth < need[:, None]
+    ids = pool.free[jnp.maximum(pool.free_count - 1 - taken[:, None] - nth, 0)]
+    columns = jnp.where(wanted, (held - copies.astype(jnp.int32))[:, None] + nth, width)
+    table = pool.table.at[rows[:, None], columns].set(ids, mode="drop")
+    references = _add(_add(pool.references, ids, wanted, 1), tail, copies, -1)
+    pool = Pool(table, references, pool.free, pool.free_count - need.sum(dtype=jnp.int32))
+    return pool, served, Copies(copies, tail, ids[:, 0])
+
+
+def replace(pool: Pool, wanted: Array, lengths: Array, page_size: int) -> tuple[Pool, Array]:
+    """Gives each `wanted` row, in row order, pages of its own for `lengths` tokens in place of those it has.
+
+    Returns the pool and which rows were served. The others keep their pages.
+    """
+    width, num_pages = pool.table.shape[1], len(pool.free)
+
+    def one_row(references: Array, row: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        old, wants, need = row
+        released = _add(references, old, old != NO_PAGE, -1)
+        unused = jnp.cumsum(released == 0, dtype=jnp.int32)
+        served = wants & (need <= unused[-1])
+        nth = jnp.arange(width, dtype=jnp.int32)
+        new = jnp.where(nth < need, jnp.searchsorted(unused, nth + 1).astype(jnp.int32), NO_PAGE)
+        references = jnp.where(served, _add(released, new, new != NO_PAGE, 1), references)
+        return references, (jnp.where(served, new, old), served)
+
+    _, (table, served) = lax.scan(
+        one_row, pool.references, (pool.table, wanted, pages_for(lengths, page_size))
+    )
+    return pool_of(table, num_pages), served
+
+
+def _add(references: Array, pages: Array, where: Array, amount: int) -> Array:
+    # Index -1 would be the last page, even with mode="drop".
+    return references.at[jnp.where(where, pages, len(references))].add(amount, mode="drop")

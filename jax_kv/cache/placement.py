@@ -1,0 +1,69 @@
+"""Where the arrays of a sharded cache lie, and how functions of them are run on either kind of mesh."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import P, lax
+from jax.sharding import NamedSharding
+
+from jax_kv.cache.pages import Pool
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import Ledger, State
+from jax_kv.formats import Encoded
+
+
+def stored_rows(spec: Spec) -> Any:
+    """The mesh axes that split stored rows. A pool serves every row, so it is repeated over them instead."""
+    return None if spec.page_size else spec.mesh_axes(0)
+
+
+def partition(spec: Spec) -> State:
+    """A `PartitionSpec` for each array of the state."""
+    rows: Any = P(None, stored_rows(spec))
+    storage: Any = P(stored_rows(spec), None, spec.mesh_axes(2))
+    pool = Pool(*[P()] * 4) if spec.page_size else None  # type: ignore[arg-type]
+    return State(
+        Encoded(storage, storage if spec.quantize else None),
+        Ledger(rows, rows, rows if spec.ring else None, pool),
+    )
+
+
+def shardings(spec: Spec, partition: Any) -> Any:
+    assert spec.sharding is not None
+    mesh = spec.sharding.mesh
+    return jax.tree.map(lambda axes: NamedSharding(mesh, axes), partition)
+
+
+def automatically(spec: Spec, function: Callable[..., Any], out: Any) -> Callable[..., Any]:
+    """Leaves the partitioning of `function` to the compiler, and lays its results out as `out` says."""
+    if spec.sharding is None:
+        return function
+    if spec.sharding.mesh.explicit_axes:
+        return jax.sharding.auto_axes(function, out_sharding=shardings(spec, out))
+    return lambda *args: lax.with_sharding_constraint(function(*args), shardings(spec, out))
+
+
+def on_each_shard(spec: Spec, function: Callable[..., Any], inputs: Any, out: Any) -> Callable[..., Any]:
+    """Runs `function` on each device's part, so that no collective can arise inside it."""
+    if spec.sharding is None:
+        return function
+    mesh = spec.sharding.mesh
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=out, check_vma=False)
+    if not mesh.explicit_axes:
+        return mapped
+
+    def resharded(*args: Any) -> Any:
+        explicit = jax.tree.map(
+            lambda axes: P(*(_among(names, mesh.explicit_axes) for names in axes)), inputs
+        )
+        return mapped(*jax.reshard(args, shardings(spec, explicit)))
+
+    return resharded
+
+
+def _among(names: Any, allowed: tuple[str, ...]) -> tuple[str, ...] | None:
+    return (
+        tuple(name for name in ((names,) if isinstance(names, str) else names or ()) if name in allowed)
+        or None
+    )

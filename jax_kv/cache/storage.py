@@ -1,0 +1,111 @@
+"""Moving tokens into and out of the storage array, in place. No write ever starts out of range."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.cache.pages import Copies
+from jax_kv.cache.spec import Spec
+from jax_kv.formats import Encoded, encode
+
+
+def pack(spec: Spec, planes: Array) -> Encoded:
+    """Tokens `[B, planes, K, T, D]` in the cache's format."""
+    padding = [(0, 0)] * 4 + [(0, spec.stored_dim - spec.head_dim)]
+    return encode(jnp.pad(planes.astype(spec.dtype), padding), spec.quantize)
+
+
+def locate(spec: Spec, table: Array | None, rows: Array, positions: Array) -> tuple[Array, Array]:
+    """The page and slot of each row's positions `[..., rows, T]`."""
+    index, slots = jnp.divmod(positions, spec.slots)
+    if table is None:
+        return jnp.broadcast_to(rows[:, None], positions.shape), slots
+    return jnp.take_along_axis(table[..., rows, :], index, axis=-1, mode="clip"), slots
+
+
+def write_slot(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
+    """Writes one token to each unpaged row. The slot must be unused, so the token need not be real."""
+    zero = jnp.int32(0)
+    write = jax.vmap(
+        lambda row, token, slot: lax.dynamic_update_slice(row, token, (2 * layer, zero, slot, zero))
+    )
+    return jax.tree.map(lambda array, tokens: write(array, tokens, slots), storage, new)
+
+
+def write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, counts: Array) -> Encoded:
+    """Writes the first `counts` tokens of each unpaged row from `slots` on.
+
+    `dynamic_update_slice` would shift a run that sticks out back over live tokens, so the run is placed in
+    range here, and the slots that it is not meant to change are given what they held.
+    """
+    zero = jnp.int32(0)
+
+    def write(row: Array, tokens: Array, slot: Array, count: Array) -> Array:
+        width = min(tokens.shape[2], row.shape[2])
+        first = jnp.minimum(slot, row.shape[2] - width)
+        starts = 2 * layer, zero, first, zero
+        nth = jnp.arange(width, dtype=jnp.int32) - (slot - first)
+        tokens = jnp.take(tokens, nth, axis=2, mode="clip")
+        old = lax.dynamic_slice(row, starts, tokens.shape)
+        return lax.dynamic_update_slice(
+            row, jnp.where(((nth >= 0) & (nth < count))[:, None], tokens, old), starts
+        )
+
+    return jax.tree.map(lambda array, tokens: jax.vmap(write)(array, tokens, slots, counts), storage, new)
+
+
+def scatter(
+    storage: Encoded, layers: Array, pages: Array, slots: Array, new: Encoded, where: Array
+) -> Encoded:
+    """Writes tokens `[..., 2, K, D]` to any places. The index arrays broadcast to `[...]`."""
+    starts = _starts(layers, jnp.where(where, pages, len(storage.data)), slots)
+    axes = tuple(range(starts.ndim - 1, starts.ndim + 2))
+    numbers = lax.ScatterDimensionNumbers(axes, (0, 3), (0, 1, 2, 3))
+    return jax.tree.map(
+        lambda array, tokens: lax.scatter(array, starts, tokens, numbers, mode="drop"), storage, new
+    )
+
+
+def gather(storage: Encoded, layers: Array, pages: Array, slots: Array) -> Encoded:
+    """Reads tokens `[..., 2, K, D]` from any places."""
+    starts = _starts(layers, pages, slots)
+    axes = tuple(range(starts.ndim - 1, starts.ndim + 2))
+    numbers = lax.GatherDimensionNumbers(axes, (0, 3), (0, 1, 2, 3))
+    return jax.tree.map(
+        lambda array: lax.gather(
+            array, starts, numbers, (1, 2, array.shape[2], 1, array.shape[4]), mode="clip"
+        ),
+        storage,
+    )
+
+
+def _starts(layers: Array, pages: Array, slots: Array) -> Array:
+    # The head axis is indexed too, at 0: XLA transposes an operand whose indexed axes do not come first.
+    return jnp.stack(jnp.broadcast_arrays(pages, 2 * layers, jnp.int32(0), slots), axis=-1)
+
+
+def copy_pages(storage: Encoded, layer: Array, copies: Copies) -> Encoded:
+    """Copies are rare, so a CPU loops over those there are. A GPU would wait on the host in such a loop."""
+    zero = jnp.int32(0)
+
+    def read(array: Array, page: Array) -> Array:
+        return lax.dynamic_slice(array, (page, 2 * layer, zero, zero, zero), (1, 2, *array.shape[2:]))
+
+    def in_turn(array: Array) -> Array:
+        order = jnp.cumsum(copies.needed, dtype=jnp.int32)
+
+        def copy(nth: Array, array: Array) -> Array:
+            row = jnp.argmax(order > nth)
+            page = lax.optimization_barrier(read(array, copies.source[row]))
+            return lax.dynamic_update_slice(array, page, (copies.target[row], 2 * layer, zero, zero, zero))
+
+        return lax.fori_loop(zero, order[-1], copy, array)
+
+    def at_once(array: Array) -> Array:
+        sources = jax.vmap(lambda page: read(array, page)[0])(jnp.where(copies.needed, copies.source, 0))
+        targets = jnp.where(copies.needed, copies.target, len(array))
+        starts = jnp.stack(jnp.broadcast_arrays(targets, 2 * layer), axis=-1)
+        numbers = lax.ScatterDimensionNumbers((1, 2, 3, 4), (0,), (0, 1))
+        return lax.scatter(array, starts, sources, numbers, mode="drop")
+
+    return jax.tree.map(lambda array: lax.platform_dependent(array, cpu=in_turn, default=at_once), storage)

@@ -1,0 +1,139 @@
+"""Checks of arguments. Each error names the argument, what came and what was expected."""
+
+import operator
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_kv.formats import DTYPES
+
+Shape = tuple[int | str, ...]  # A string names an axis of any size.
+
+INT32_MAX = 2**31 - 1
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """The value on the host, or None while it is traced."""
+    if is_traced(value):
+        return None
+    if isinstance(value, Array) and not (value.is_fully_addressable or value.is_fully_replicated):
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(value, tiled=True)
+    return np.asarray(value)
+
+
+def size(name: str, value: Any, least: int = 1) -> int:
+    """A Python integer, as shapes need."""
+    if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a Python int, got {value!r}.")
+    if (value := operator.index(value)) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}.")
+    return value
+
+
+def check_count(**counts: Any) -> None:
+    for name, value in counts.items():
+        size(name, value)
+
+
+def check_positive(**numbers: Any) -> None:
+    """Finite Python numbers above 0, as static options need."""
+    for name, value in numbers.items():
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be a Python number, got {value!r}.")
+        number(name, value, positive=True)
+
+
+def float_dtype(name: str, dtype: Any) -> np.dtype:
+    if dtype is None or np.dtype(dtype) not in DTYPES:
+        got = dtype if dtype is None else np.dtype(dtype)
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {got}.")
+    return np.dtype(dtype)
+
+
+def array(name: str, value: Any, kinds: str, *shapes: Shape) -> Any:
+    """An array of one of the shapes and kinds ("bool", "int", "float"). Host values stay on the host."""
+    if not isinstance(value, Array):
+        value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    classes = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}
+    if not any(jnp.issubdtype(value.dtype, classes[kind]) for kind in kinds.split()):
+        raise TypeError(f"{name} must be {' or '.join(kinds.split())}, got {value.dtype}.")
+    if not any(_fits(value.shape, shape) for shape in shapes):
+        expected = " or ".join(_describe(shape) for shape in shapes)
+        raise ValueError(f"{name} must be {expected}, got {_describe(value.shape)}.")
+    return value
+
+
+def integers(
+    name: str, value: Any, *shapes: Shape, least: int | None = None, below: int | None = None
+) -> Array:
+    """An int32 array. Its range is checked unless it is traced; larger numbers saturate, never wrap."""
+    value = array(name, value, "int", *shapes)
+    if (known := concrete(value)) is not None and known.size:
+        if least is not None and known.min() < least:
+            raise ValueError(f"{name} must be at least {least}, got {known.min()}.")
+        if below is not None and known.max() >= below:
+            raise ValueError(f"{name} must be below {below}, got {known.max()}.")
+    limits = np.iinfo(value.dtype)
+    if limits.max > INT32_MAX:
+        value = value.clip(max(limits.min, -INT32_MAX), INT32_MAX)
+    return value.astype(np.int32)
+
+
+def floats(name: str, value: Any, *shapes: Shape) -> Array:
+    return array(name, value, "float int", *shapes).astype(np.float32)
+
+
+def number(name: str, value: Any, *, positive: bool = False) -> Array:
+    """A finite float32 scalar."""
+    scalar = floats(name, value, ())
+    known = concrete(scalar)
+    if known is not None and not (np.isfinite(known) and (known > 0 or not positive)):
+        raise ValueError(f"{name} must be a finite{' positive' * positive} number, got {value}.")
+    return scalar
+
+
+def mask(value: Any, batch: int, tokens: int | str) -> Array:
+    """A `[B, T]` mask in the dtype it came in."""
+    value = array("mask", value, "bool int float", (batch, tokens))
+    known = None if value.dtype == bool else concrete(value)
+    if known is not None and (others := known[(known != 0) & (known != 1)]).size:
+        raise ValueError(f"mask must hold 1 at real tokens and 0 at padding, got {others[0]}.")
+    return value
+
+
+def heads(query: Any, key: Any, names: tuple[str, str] = ("query", "key")) -> None:
+    """Query heads come in equal groups, one for each key/value head."""
+    if 0 in query.shape[2:] or not key.shape[2] or query.shape[2] % key.shape[2]:
+        raise ValueError(
+            f"{names[0]} has {query.shape[2]} heads and {names[1]} has {key.shape[2]}: the first must be a "
+            "multiple of the second. The axes are [batch, tokens, heads, head_dim]."
+        )
+
+
+def same_dtype(expected: np.dtype, whose: str, **arrays: Any) -> None:
+    for name, value in arrays.items():
+        if value.dtype != expected:
+            raise TypeError(
+                f"{name} is {value.dtype}, but {whose} is {expected}. Cast it with .astype(jnp.{expected}), "
+                f"or make {whose} {value.dtype}."
+            )
+
+
+def _fits(actual: tuple[int, ...], shape: Shape) -> bool:
+    return len(actual) == len(shape) and all(
+        isinstance(want, str) or want == got for got, want in zip(actual, shape, strict=True)
+    )
+
+
+def _describe(shape: Shape) -> str:
+    return f"of shape [{', '.join(map(str, shape))}]" if shape else "a scalar"

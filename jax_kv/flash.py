@@ -1,0 +1,212 @@
+"""flash-attn's `flash_attn_with_kvcache` on JAX arrays, over the same back ends as `attend`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_kv import checks
+from jax_kv.attention import checked_scoring
+from jax_kv.backends import dispatch
+from jax_kv.backends.dispatch import Implementation
+from jax_kv.backends.operands import UNBOUNDED, Scoring, Spans, Store
+from jax_kv.errors import CacheOverflowError
+from jax_kv.rope import rotate
+
+
+class _Rows(NamedTuple):
+    """Where each batch row's keys are before the append."""
+
+    lengths: Array  # int32 [B], left padding included
+    leftpad: Array | None  # int32 [B]
+
+
+def flash_attn_with_kvcache(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    cache_seqlens: int | Array | None = None,
+    cache_batch_idx: Array | None = None,
+    cache_leftpad: Array | None = None,
+    block_table: Array | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Array | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    implementation: Implementation | None = None,
+) -> tuple[Array, ...]:
+    """flash-attn's function of this name, with the caches returned instead of changed in place.
+
+    Donate the caches to your `jit` and they are updated where they lie. The arguments mean what they do
+    in flash-attn 2, except that `num_splits` is only checked: the work is always balanced on the device.
+
+    Returns:
+        `(out, k_cache, v_cache)`, and float32 `[B, H, T]` log-sum-exp if asked for. A query that sees no key
+        has output 0 and log-sum-exp -inf.
+
+    Raises:
+        CacheOverflowError: A row's tokens do not fit its slots, its pages or the rotary tables. Under `jit`
+            that row is not written and its output is NaN instead.
+    """
+    q = checks.array("q", q, "float", ("B", "T", "H", "D"))
+    batch, _, _, dim = q.shape
+    k_cache = checks.array("k_cache", k_cache, "float", ("rows", "slots", "K", dim))
+    v_cache = checks.array("v_cache", v_cache, "float", k_cache.shape)
+    checks.heads(q, k_cache, ("q", "k_cache"))
+    checks.same_dtype(checks.float_dtype("q", q.dtype), "q", k_cache=k_cache, v_cache=v_cache)
+    if 0 in (*q.shape, *k_cache.shape):
+        raise ValueError(f"q and k_cache must not be empty, got shapes {q.shape} and {k_cache.shape}.")
+    checks.size("num_splits", num_splits, least=0)
+    new = _checked_new(q, k_cache, k, v, cache_seqlens)
+    rotary = _checked_rotary(dim, rotary_cos, rotary_sin, new)
+    store = Store(
+        k_cache, v_cache, table=_checked_table(batch, k_cache, cache_batch_idx, block_table, cache_leftpad)
+    )
+    if cache_seqlens is None:
+        cache_seqlens = store.slots * store.pages_a_row
+    lengths = jnp.broadcast_to(
+        checks.integers("cache_seqlens", cache_seqlens, (), (batch,), least=0), (batch,)
+    )
+    if cache_leftpad is not None:
+        cache_leftpad = checks.integers("cache_leftpad", cache_leftpad, (batch,), least=0)
+    if np.shape(window_size) != (2,):
+        raise ValueError(f"window_size must be a pair (left, right), got {window_size!r}.")
+    left, right = (checks.size("window_size", side, least=-1) for side in window_size)
+    reach = tuple(UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (left, 0 if causal else right))
+    no_cap = not checks.is_traced(softcap) and np.ndim(softcap) == 0 and softcap == 0
+    scoring = checked_scoring(q, softmax_scale, None if no_cap else softcap, alibi_slopes, "softmax_scale")
+
+    backend = dispatch.choose(implementation, q, store)
+    options = backend, reach, causal or left >= 0 or right >= 0, bool(rotary_interleaved)
+    out, lse, store, fits = _run(*options, q, store, _Rows(lengths, cache_leftpad), new, rotary, scoring)
+    if (fits := checks.concrete(fits)) is not None and not fits.all():
+        row = int(fits.argmin())
+        raise CacheOverflowError(
+            f"Row {row}, with cache_seqlens {lengths[row]} and {new[0].shape[1] if new else 0} new tokens, does not "
+            f"fit: its tokens must lie within its {store.slots * store.pages_a_row} slots, after cache_leftpad, "
+            "on pages that exist, within the rotary tables, and where no other row writes."
+        )
+    return (out, store.keys, store.values, lse) if return_softmax_lse else (out, store.keys, store.values)
+
+
+def _checked_new(q: Array, k_cache: Array, k: Any, v: Any, cache_seqlens: Any) -> tuple[Array, Array] | None:
+    if (k is None) != (v is None):
+        raise ValueError("k and v must be given together.")
+    if k is None:
+        return None
+    if cache_seqlens is None:
+        raise ValueError("k and v are written at cache_seqlens: pass it too.")
+    k = checks.array("k", k, "float", (len(q), "new", *k_cache.shape[2:]))
+    v = checks.array("v", v, "float", k.shape)
+    checks.same_dtype(q.dtype, "q", k=k, v=v)
+    return k, v
+
+
+def _checked_rotary(dim: int, cos: Any, sin: Any, new: Any) -> tuple[Array, Array] | None:
+    if (cos is None) != (sin is None):
+        raise ValueError("rotary_cos and rotary_sin must be given together.")
+    if cos is None:
+        return None
+    if new is None:
+        raise ValueError("rotary_cos and rotary_sin rotate the new keys: pass k and v too.")
+    cos = checks.array("rotary_cos", cos, "float", ("positions", "rotary_dim / 2"))
+    if not cos.size or 2 * cos.shape[1] > dim:
+        raise ValueError(
+            f"rotary_cos must have rows, and 1 to {dim // 2} columns (half of D), got {cos.shape}."
+        )
+    return cos, checks.array("rotary_sin", sin, "float", cos.shape)
+
+
+def _checked_table(
+    batch: int, k_cache: Array, batch_idx: Any, block_table: Any, leftpad: Any
+) -> Array | None:
+    """Each row's pages. `cache_batch_idx` is a table with one page a row."""
+    if block_table is not None:
+        if batch_idx is not None or leftpad is not None:
+            raise ValueError("block_table cannot be combined with cache_batch_idx or cache_leftpad.")
+        table = checks.integers("block_table", block_table, (batch, "pages"))
+        if not table.size:
+            raise ValueError("block_table must have at least one column.")
+        return table
+    if batch_idx is not None:
+        return checks.integers("cache_batch_idx", batch_idx, (batch,), least=0, below=len(k_cache))[:, None]
+    if len(k_cache) < batch:
+        raise ValueError(
+            f"k_cache has {len(k_cache)} rows but q has {batch}: pass cache_batch_idx or block_table."
+        )
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _run(
+    backend: dispatch.Backend,
+    reach: tuple[int, int],
+    queries_advance: bool,
+    interleaved: bool,
+    q: Array,
+    store: Store,
+    rows: _Rows,
+    new: tuple[Array, Array] | None,
+    rotary: tuple[Array, Array] | None,
+    scoring: Scoring,
+) -> tuple[Array, Array, Store, Array]:
+    tokens, added = q.shape[1], 0 if new is None else new[0].shape[1]
+    fits = _fits(store, rows, added)
+    if new is not None:
+        k, v = new
+        positions = rows.lengths[:, None] + jnp.arange(added, dtype=jnp.int32)
+        if rotary is not None:
+            offsets = jnp.arange(tokens, dtype=jnp.int32) * int(queries_advance)
+            fits &= rows.lengths + jnp.maximum(added, offsets[-1] + 1) <= len(rotary[0])
+            q = _rotate(q, *rotary, rows.lengths[:, None] + offsets, interleaved)
+            k = _rotate(k, *rotary, positions, interleaved)
+        pages = store.page(jnp.arange(len(q), dtype=jnp.int32)[:, None], positions // store.slots)
+        if added and store.table is not None:
+            fits &= ~_collide(jnp.broadcast_to(pages, positions.shape), positions % store.slots, fits)
+        places = jnp.where(fits[:, None], pages, len(store.keys)), positions % store.slots
+        keys, values = store.keys.at[places].set(k, mode="drop"), store.values.at[places].set(v, mode="drop")
+        store = Store(keys, values, table=store.table)
+
+    left, right = (jnp.full(1, side, jnp.int32) for side in reach)
+    end, count = jnp.where(fits, rows.lengths + added, 0), jnp.where(fits, tokens, 0).astype(jnp.int32)
+    out, lse = backend.attend(q, store, Spans(end, count, rows.leftpad, left=left, right=right), scoring)
+    out = jnp.where(fits[:, None, None, None], out.astype(q.dtype), jnp.nan)
+    return out, jnp.where(fits[:, None, None], lse.swapaxes(1, 2), jnp.nan), store, fits
+
+
+def _fits(store: Store, rows: _Rows, added: int) -> Array:
+    """bool `[B]`: the row's old and new tokens all have a slot, on a page that exists."""
+    fits = (rows.lengths >= 0) & (rows.lengths <= store.slots * store.pages_a_row - added)
+    if rows.leftpad is not None:
+        fits &= (rows.leftpad >= 0) & (rows.leftpad <= rows.lengths)
+    if store.table is not None:
+        used = jnp.arange(store.pages_a_row) * store.slots < rows.lengths[:, None] + added
+        fits &= (~used | ((store.table >= 0) & (store.table < len(store.keys)))).all(1)
+    return fits
+
+
+def _collide(pages: Array, slots: Array, writes: Array) -> Array:
+    """bool `[B]`: another token of this call is bound for one of the row's places `[B, new]`."""
+    rows = jnp.broadcast_to(jnp.arange(len(pages), dtype=jnp.int32)[:, None], pages.shape)
+    pages = jnp.where(writes[:, None], pages, -1 - rows)
+    pages, slots, rows = jax.lax.sort((pages.ravel(), slots.ravel(), rows.ravel()), num_keys=2)
+    same = (pages[1:] == pages[:-1]) & (slots[1:] == slots[:-1])
+    return jnp.zeros_like(writes).at[rows].max(jnp.pad(same, (1, 0)) | jnp.pad(same, (0, 1)))
+
+
+def _rotate(x: Array, cos: Array, sin: Array, positions: Array, interleaved: bool) -> Array:
+    return rotate(
+        x, *(jnp.take(table, positions, axis=0, mode="clip") for table in (cos, sin)), interleaved=interleaved
+    )

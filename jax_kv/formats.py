@@ -1,0 +1,58 @@
+"""How keys and values are encoded in storage: as they are, or in 8 bits with one scale a token and head."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Quantize = Literal["int8", "fp8"]
+
+DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16))
+_LARGEST = {"int8": 127.0, "fp8": 448.0}
+
+
+class Encoded(NamedTuple):
+    """Vectors in a storage format."""
+
+    data: Array  # [..., D]
+    scales: Array | None = None  # float32 [..., 1], when quantised
+
+
+def storage_dtype(dtype: np.dtype, quantize: Quantize | None) -> np.dtype:
+    """The dtype of `Encoded.data`.
+
+    XLA's CPU compiler converts a whole array in order to update a part of it when the array is fp8 or,
+    before JAX 0.11, bf16. Those are kept as unsigned integers with the same bits.
+    """
+    if quantize:
+        return np.dtype(np.int8 if quantize == "int8" else np.uint8)
+    return np.dtype(np.uint16) if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11) else dtype
+
+
+def encode(vectors: Array, quantize: Quantize | None) -> Encoded:
+    stored = storage_dtype(vectors.dtype, quantize)
+    if not quantize:
+        return Encoded(lax.bitcast_convert_type(vectors, stored))
+    vectors = vectors.astype(jnp.float32)
+    # A NaN or infinity ends up in the scale, so it still shows when the vector is read.
+    scales = jnp.abs(vectors).max(-1, keepdims=True) / _LARGEST[quantize]
+    scales = jnp.where(jnp.isnan(vectors).any(-1, keepdims=True), jnp.nan, scales)
+    scaled = vectors / jnp.where(scales > 0, scales, 1)
+    if quantize == "int8":
+        return Encoded(jnp.round(scaled).astype(stored), scales)
+    return Encoded(lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), stored), scales)
+
+
+def widen(data: Array) -> Array:
+    """Quantised data as float32, before its scale is applied."""
+    if data.dtype == jnp.uint8:
+        data = lax.bitcast_convert_type(data, jnp.float8_e4m3fn)
+    return data.astype(jnp.float32)
+
+
+def decode(encoded: Encoded, dtype: np.dtype) -> Array:
+    if encoded.scales is None:
+        return lax.bitcast_convert_type(encoded.data, dtype)
+    return (widen(encoded.data) * encoded.scales).astype(dtype)

@@ -1,0 +1,122 @@
+"""One cached step, compiled: append the real tokens, then attend. Its arguments are checked already."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, P, lax
+
+from jax_kv.backends.dispatch import Backend
+from jax_kv.backends.operands import UNBOUNDED, Attended, Scoring, Spans, Store
+from jax_kv.cache import append, placement, storage
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
+from jax_kv.formats import Encoded
+
+
+class Call(NamedTuple):
+    """The arrays of one call of `attend`."""
+
+    query: Array  # [B, T, H, D]
+    key: Array  # [B, T, K, D]
+    value: Array  # [B, T, K, D]
+    mask: Array | None  # [B, T], in the dtype that it came in
+    scoring: Scoring
+    window: Array | None  # int32 []
+    sinks: Array | None  # float32 [H]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
+    rows, stored_rows, heads = spec.mesh_axes(0), placement.stored_rows(spec), spec.mesh_axes(2)
+    queries, tokens, whole = P(rows, None, heads), P(stored_rows, None, heads), P()
+    axes: Any = queries, tokens, tokens, P(stored_rows), (whole, whole, P(rows, heads)), whole, P(heads)
+    inputs = jax.tree.map(
+        lambda axes, array: None if array is None else axes,
+        Call(*axes)._replace(scoring=Scoring(*axes[4])),
+        call,
+    )
+    layout = placement.partition(spec)
+    local = functools.partial(_step, spec, backend)
+    return placement.on_each_shard(spec, local, (layout, whole, inputs), (queries, layout))(
+        state, layer, call
+    )
+
+
+def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
+    """The step on one device's rows and heads."""
+    query, key, value, mask, scoring, window, sinks = call
+    batch, tokens = key.shape[:2]
+    real = jnp.ones((batch, tokens), bool) if mask is None else mask.astype(bool)
+    valid = _valid(spec, layer, mask, window)
+    layer = layer.clip(0, spec.layers - 1)
+    ledger = jax.tree.map(lambda array: lax.dynamic_index_in_dim(array, layer, keepdims=False), state.ledger)
+    plan = append.plan(spec, ledger, real.sum(1, dtype=jnp.int32), tokens, window, valid)
+
+    def own(array: Any) -> Any:
+        """Every device writes all rows to its copy of a pool, but attends for its own rows only."""
+        if array is None or len(array) == len(query):
+            return array
+        return lax.dynamic_slice_in_dim(array, lax.axis_index(spec.mesh_axes(0)) * len(query), len(query))
+
+    padded = mask is not None and tokens > 1
+    if padded:
+        order = _real_first(real)
+        query, key, value = _reorder(query, own(order)), _reorder(key, order), _reorder(value, order)
+    new = storage.pack(spec, jnp.stack([key, value], axis=1).swapaxes(2, 3))
+
+    left = None if window is None else jnp.clip(window - 1, 0, UNBOUNDED)[None]
+    spans = Spans(own(plan.after.lengths), own(plan.counts), left=left)
+    if append.evicts_own_window(spec, tokens):
+        attended = _attend_before_writing(backend, query, state.storage, layer, new, spans, scoring)
+        attended, stored = lax.optimization_barrier((attended, state.storage))  # Or XLA copies the ring.
+        stored = append.write(spec, stored, layer, plan, new)
+    else:
+        stored = append.write(spec, state.storage, layer, plan, new)
+        table = None if plan.after.pool is None else own(plan.after.pool.table)
+        attended = backend.attend(query, Store.of(stored, layer, table, spec.ring), spans, scoring)
+
+    out = attended.with_sinks(sinks).out.astype(query.dtype)
+    if padded:
+        out = _reorder(out, own(jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1))
+    out = jnp.where(own(plan.after.overflowed)[:, None, None, None], jnp.nan, out)
+    out = jnp.where(own(real)[..., None, None], out, 0)
+    ledger = jax.tree.map(
+        lambda old, new: lax.dynamic_update_index_in_dim(old, new, layer, 0), state.ledger, plan.after
+    )
+    return out, State(stored, ledger)
+
+
+def _valid(spec: Spec, layer: Array, mask: Array | None, window: Array | None) -> Array:
+    """Traced arguments cannot raise, so those that make no sense get their rows refused."""
+    valid = (layer >= 0) & (layer < spec.layers)
+    if window is not None:
+        valid &= window > 0
+    if mask is not None and mask.dtype != bool:
+        valid &= ((mask == 0) | (mask == 1)).all(1)
+    return valid
+
+
+def _real_first(real: Array) -> Array:
+    """int32 `[B, T]`: the index of each row's first real token, its second, and so on."""
+    batch, tokens = real.shape
+    ranks = jnp.where(real, jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1, tokens)
+    indices = jnp.broadcast_to(jnp.arange(tokens, dtype=jnp.int32), real.shape)
+    return indices.at[jnp.arange(batch)[:, None], ranks].set(indices, mode="drop")
+
+
+def _reorder(array: Array, order: Array) -> Array:
+    return jax.vmap(lambda row, order: jnp.take(row, order, axis=0, mode="clip"))(array, order)
+
+
+def _attend_before_writing(
+    backend: Backend, query: Array, ring: Encoded, layer: Array, new: Encoded, spans: Spans, scoring: Scoring
+) -> Attended:
+    """A long chunk attends to the ring as it stands and to itself, and the two results are merged."""
+    before = spans.end - spans.count
+    past = backend.attend(
+        query, Store.of(ring, layer, ring=True), spans._replace(end=before, origin=before), scoring
+    )
+    chunk = backend.attend(query, Store.of(new, jnp.int32(0)), spans._replace(end=spans.count), scoring)
+    return past.merge(chunk)
