@@ -1,0 +1,134 @@
+"""What a call to `generate` asks for: its checks, and the few sizes that it is rounded to."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_kv import checks
+from jax_kv.errors import CacheOverflowError
+from jax_kv.generation.runner import CacheState
+
+_PREFILL_CHUNK = 512
+
+
+def _bucket(size: int, smallest: int, largest: int) -> int:
+    """Rounds up to a power of two from `smallest` to `largest`, and past that to a multiple of `largest`."""
+    step = min(max(smallest, 1 << (size - 1).bit_length()), largest)
+    return -(-size // step) * step
+
+
+def default_capacity(tokens: int, max_length: int | None) -> int:
+    """A capacity for `tokens` that similar requests share, since each capacity compiles anew."""
+    capacity = _bucket(tokens, 64, 4096)
+    return capacity if max_length is None else min(capacity, max_length)
+
+
+class Request:
+    """Prompts and a budget. Every method that refuses does so before a cache is touched."""
+
+    def __init__(self, prompts: Iterable[Sequence[int]], max_new_tokens: int) -> None:
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise TypeError(
+                f"prompts is a {type(prompts).__name__}; expected a list of token-id lists, "
+                "such as [tokenizer.encode(text)]."
+            )
+        self.prompts = [_token_ids(f"prompts[{row}]", prompt) for row, prompt in enumerate(prompts)]
+        self.sizes = np.array([len(prompt) for prompt in self.prompts])
+        self.budget = checks.size("max_new_tokens", max_new_tokens, least=0)
+        if not self.prompts:
+            raise ValueError("prompts is empty; expected at least one list of token ids.")
+        if not self.sizes.all():
+            raise ValueError(
+                f"prompts[{self.sizes.argmin()}] is empty; expected at least one token. To go on with "
+                "nothing new, pass cache.rewind(1) and the row's last token."
+            )
+
+    def check_vocabulary(self, vocab_size: int) -> None:
+        for row, prompt in enumerate(self.prompts):
+            _check_ids(f"prompts[{row}]", prompt, vocab_size)
+
+    def check_context(self, held: np.ndarray, max_length: int | None) -> None:
+        """Refuses to take rows that hold `held` tokens past the model's context."""
+        if max_length is not None and (excess := self._excess(held, max_length)):
+            raise ValueError(
+                f"{excess}, but the model's context is {max_length}. "
+                "Shorten the prompt or lower max_new_tokens."
+            )
+
+    def check_room(self, state: CacheState) -> None:
+        """Refuses a cache of other rows, or one that cannot hold the request."""
+        if len(state.lengths) != len(self.prompts):
+            raise ValueError(
+                f"The cache has {len(state.lengths)} rows but there are {len(self.prompts)} prompts; "
+                "expected one prompt for each row. cache.take(indices) drops or forks rows."
+            )
+        if state.overflowed.any():
+            raise CacheOverflowError(
+                f"Rows {np.flatnonzero(state.overflowed).tolist()} of the cache overflowed earlier and are "
+                "frozen. Pass cache.resume() to keep their tokens, or cache.reset(rows) to empty them."
+            )
+        if state.limit is not None and (excess := self._excess(state.lengths, state.limit)):
+            raise CacheOverflowError(
+                f"{excess}, but the cache's capacity is {state.limit}. A cache never grows: "
+                "create it with a larger capacity, or lower max_new_tokens."
+            )
+        if state.page_size is not None:
+            pages = -(-np.stack([state.lengths, state.lengths + self.sizes]) // state.page_size)
+            if (needed := (pages[1] - pages[0]).sum()) > state.free_pages:
+                raise CacheOverflowError(
+                    f"The prompts need {needed} more pages of {state.page_size} tokens, but the pool has "
+                    f"{state.free_pages} free. Reset finished rows, or create the cache with more num_pages."
+                )
+
+    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The prompts as `(tokens, mask)` pieces of one width, padded on the left to end together."""
+        longest = int(self.sizes.max())
+        padded = 1 if longest == 1 else _bucket(longest, 16, _PREFILL_CHUNK)
+        mask = np.arange(padded) >= padded - self.sizes[:, None]
+        tokens = np.zeros(mask.shape, np.int32)
+        tokens[mask] = np.concatenate(self.prompts)
+        for start in range(0, padded, _PREFILL_CHUNK):
+            yield tokens[:, start : start + _PREFILL_CHUNK], mask[:, start : start + _PREFILL_CHUNK]
+
+    def _excess(self, held: np.ndarray, limit: int) -> str | None:
+        """Describes the longest row, if it would end past `limit`."""
+        row = (held + self.sizes).argmax()
+        total = int(held[row] + self.sizes[row]) + self.budget
+        if total <= limit:
+            return None
+        cached = f"{held[row]} cached + " if held[row] else ""
+        return f"Row {row} needs {total} tokens ({cached}{self.sizes[row]} in the prompt + {self.budget} new)"
+
+
+def stop_table(stop_tokens: Iterable[int] | None, model: Any, vocab_size: int) -> np.ndarray:
+    """Marks the stop tokens in bool `[vocab]`, whose shape is the same for any number of them."""
+    if stop_tokens is None:
+        own = getattr(model, "stop_tokens", None)
+        ids = _token_ids("model.stop_tokens", () if own is None else own)
+    else:
+        ids = _token_ids("stop_tokens", stop_tokens)
+        _check_ids("stop_tokens", ids, vocab_size)
+    return np.isin(np.arange(vocab_size), ids)
+
+
+def _token_ids(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, str | bytes):
+        raise TypeError(f"{name} is text; expected a list of token ids, such as tokenizer.encode(text).")
+    if not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        raise TypeError(f"{name} is {values}; expected a list of token ids. Is a pair of brackets missing?")
+    ids = np.asarray(values if hasattr(values, "ndim") else list(values))
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise TypeError(
+            f"{name} holds {ids.dtype}{list(ids.shape)}; expected a flat list of integer token ids."
+        )
+    return ids
+
+
+def _check_ids(name: str, ids: np.ndarray, vocab_size: int) -> None:
+    outside = np.flatnonzero((ids < 0) | (ids >= vocab_size))
+    if outside.size:
+        raise ValueError(
+            f"{name}[{outside[0]}] is {ids[outside[0]]}, outside the model's vocabulary of {vocab_size} "
+            f"(0 to {vocab_size - 1}). Use the tokenizer that belongs to this model."
+        )

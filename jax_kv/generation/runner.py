@@ -1,0 +1,211 @@
+"""A model and its cache on their devices, and the compiled programs that advance them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.stages import Wrapped
+from jax.tree_util import PyTreeDef
+
+from jax_kv import checks
+from jax_kv.cache import KVCache
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheState:
+    """What the host needs to know of one `KVCache`."""
+
+    lengths: np.ndarray
+    overflowed: np.ndarray
+    limit: int | None  # The most tokens a row can take. A ring has no limit.
+    page_size: int | None
+    free_pages: int
+
+    @property
+    def sure_steps(self) -> float:
+        """How many more tokens every row can take before a pool might run out."""
+        if self.page_size is None:
+            return math.inf
+        return (self.free_pages // len(self.lengths) - 1) * self.page_size  # A shared page may be copied.
+
+
+def kv_caches(cache: Any) -> list[KVCache]:
+    """Every `KVCache` in a model's cache, which may be one or any pytree of them."""
+    return [node for node in jax.tree.leaves(cache, is_leaf=_is_kv_cache) if _is_kv_cache(node)]
+
+
+def check_model(model: Any) -> None:
+    if not callable(model) or not hasattr(model, "init_cache"):
+        raise TypeError(
+            f"model is a {type(model).__name__}; expected a model with init_cache(batch_size, capacity) that "
+            "is called as model(tokens, cache, mask=..., last_only=...), such as load_model gives."
+        )
+    if jax.tree_util.all_leaves([model]):
+        raise TypeError(
+            f"model is a {type(model).__name__}, which is not a pytree, so its weights would be compiled in as "
+            "constants. Use an nnx.Module, or hold the weights in a flax.struct.dataclass."
+        )
+
+
+class Runner:
+    """Holds the model and the cache as flat lists of arrays, so that a step walks no pytree."""
+
+    def __init__(self, model: Any, cache: Any) -> None:
+        leaves, model_tree = jax.tree.flatten(model)
+        weights = [leaf for leaf in leaves if _is_array(leaf)]
+        buffers, self._cache_tree = jax.tree.flatten(cache)
+        _check_arrays(cache, weights, buffers)
+        self.home = _replicated([*weights, *buffers])
+        self._weights = self._commit(weights)
+        self._buffers = self._commit(_distinct(buffers))
+        self._programs = _programs(
+            model_tree,
+            tuple(None if _is_array(leaf) else leaf for leaf in leaves),
+            self._cache_tree,
+            tuple(buffer.sharding for buffer in self._buffers),
+            self.home,
+        )
+
+    @property
+    def cache(self) -> Any:
+        return self._cache_tree.unflatten(self._buffers)
+
+    def place(self, tree: Any) -> Any:
+        """Puts small values where the model runs."""
+        return jax.device_put(tree, self.home)
+
+    def states(self) -> list[CacheState]:
+        """Describes each `KVCache`, waiting for the device."""
+        arrays = jax.device_get(self._programs.inspect(self._buffers))
+        return [
+            CacheState(
+                lengths=lengths,
+                overflowed=overflowed,
+                limit=None if part._spec.ring else part.capacity,
+                page_size=part._spec.page_size,
+                free_pages=int(free_pages or 0),
+            )
+            for part, (lengths, overflowed, free_pages) in zip(kv_caches(self.cache), arrays, strict=True)
+        ]
+
+    def vocab_size(self, batch_size: int) -> int:
+        """Traces the decode step, which finds whatever the model refuses while the cache is still whole."""
+        tokens, mask = self.place((np.zeros((batch_size, 1), np.int32), np.ones((batch_size, 1), bool)))
+        logits, _, _ = self._programs.forward.eval_shape(self._weights, self._buffers, tokens, mask)
+        return logits.shape[1]
+
+    def forward(self, tokens: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Appends tokens without waiting. Gives the last logits `[B, vocab]`, and which rows overflowed."""
+        logits, overflowed, self._buffers = self._programs.forward(self._weights, self._buffers, tokens, mask)
+        return logits, overflowed
+
+    def restore(self, lengths: Sequence[np.ndarray]) -> None:
+        """Thaws refused rows, and takes each `KVCache` back to its `lengths`."""
+        self._buffers = self._programs.restore(self._buffers, [rows.astype(np.int32) for rows in lengths])
+
+    def _commit(self, arrays: list[Any]) -> list[jax.Array]:
+        # jit compiles anew when an argument turns from uncommitted to committed, as its own outputs do.
+        return [array if getattr(array, "committed", False) else self.place(array) for array in arrays]
+
+
+class _Programs(NamedTuple):
+    forward: Wrapped
+    inspect: Wrapped
+    restore: Wrapped
+
+
+@functools.lru_cache(maxsize=64)
+def _programs(
+    model_tree: PyTreeDef,
+    constants: tuple[Any, ...],
+    cache_tree: PyTreeDef,
+    shardings: tuple[Sharding, ...],
+    home: Sharding,
+) -> _Programs:
+    """The programs for one structure. `constants` has the model's leaves, with None in each array's place."""
+
+    def forward(weights: list, buffers: list, tokens: jax.Array, mask: jax.Array) -> tuple:
+        arrays = iter(weights)
+        model = model_tree.unflatten([next(arrays) if leaf is None else leaf for leaf in constants])
+        logits, cache = model(tokens, cache_tree.unflatten(buffers), mask=mask, last_only=True)
+        if logits.ndim != 3 or logits.shape[:2] != (len(tokens), 1):
+            raise ValueError(
+                f"With last_only=True the model gave logits of shape {logits.shape}; expected "
+                f"({len(tokens)}, 1, vocab), for each row's last real token."
+            )
+        after, tree = jax.tree.flatten(cache)
+        passed = {id(buffer) for buffer in buffers}
+        if tree != cache_tree or any(
+            passed >= {*map(id, jax.tree.leaves(part))} for part in kv_caches(cache)
+        ):
+            raise ValueError(
+                "The model did not return its updated cache; expected (logits, cache), with every KVCache "
+                "that its attention layers returned, in the structure that was passed."
+            )
+        overflowed = functools.reduce(jnp.logical_or, [part.overflowed for part in kv_caches(cache)])
+        return logits[:, 0].astype(jnp.float32), overflowed, after
+
+    def inspect(buffers: list) -> list:
+        parts = kv_caches(cache_tree.unflatten(buffers))
+        return [(part.lengths, part.overflowed, part.free_pages) for part in parts]
+
+    def restore(buffers: list, lengths: list) -> list:
+        targets = iter(lengths)
+
+        def back(node: Any) -> Any:
+            if not _is_kv_cache(node):
+                return node
+            return node.resume().rewind(jnp.maximum(node.lengths - next(targets), 0))
+
+        return jax.tree.leaves(jax.tree.map(back, cache_tree.unflatten(buffers), is_leaf=_is_kv_cache))
+
+    return _Programs(
+        jax.jit(forward, donate_argnums=1, out_shardings=(home, home, list(shardings))),
+        jax.jit(inspect, out_shardings=home),
+        jax.jit(restore, donate_argnums=0, out_shardings=list(shardings)),
+    )
+
+
+def _is_kv_cache(node: Any) -> bool:
+    return isinstance(node, KVCache)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def _check_arrays(cache: Any, weights: list, buffers: list) -> None:
+    if not kv_caches(cache):
+        raise TypeError(
+            f"cache is a {type(cache).__name__} with no KVCache in it; expected what model.init_cache gives, "
+            "or the .cache of an earlier result."
+        )
+    if checks.is_traced(weights, buffers):
+        raise TypeError(
+            "generate and stream compile their own steps and read tokens back, so they cannot run under jit, "
+            "vmap or grad. Call them outside, or call the model in a lax.scan."
+        )
+    if any(isinstance(buffer, jax.Array) and buffer.is_deleted() for buffer in buffers):
+        raise ValueError(
+            "This cache was consumed by an earlier call. Pass that call's result.cache, or keep a branch "
+            "beforehand with jax.tree.map(jnp.copy, cache)."
+        )
+
+
+def _distinct(buffers: list) -> list:
+    """Copies arrays that stand twice, as in `[cache] * layers`, since each can be donated only once."""
+    last = {id(buffer): index for index, buffer in enumerate(buffers)}
+    return [buffer if last[id(buffer)] == index else jnp.copy(buffer) for index, buffer in enumerate(buffers)]
+
+
+def _replicated(arrays: list) -> Sharding:
+    """A sharding that gives a whole copy to every device, and so to every host, that these arrays are on."""
+    placed = [array for array in arrays if isinstance(array, jax.Array)] or [jnp.zeros(())]
+    widest = max(placed, key=lambda array: (array.sharding.num_devices, array.committed)).sharding
+    return NamedSharding(widest.mesh, PartitionSpec()) if isinstance(widest, NamedSharding) else widest
