@@ -1,0 +1,201 @@
+"""Reads a checkpoint's safetensors files, a little at a time, onto their devices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from safetensors import SafetensorError, safe_open
+
+from jax_kv.errors import UnsupportedError
+from jax_kv.models.hub import Source
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_FLOATS = ("F16", "BF16", "F32", "F64")
+_CHUNK_ELEMENTS = 1 << 20
+_ALIGNMENT = 64  # The CPU back end adopts a buffer that is aligned so, and copies any other.
+
+# Stored by some versions of transformers, and computed here.
+_BUFFERS = ("rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """A weight that the decoder needs, and where it is to be found.
+
+    A fused tensor holds `parts` weights, which take turns of `run` rows. This one is number `part`.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    sharding: NamedSharding | None
+    part: int = 0
+    parts: int = 1
+    run: int = 1
+
+
+class _Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Checkpoint:
+    """The tensors of a checkpoint. Making one downloads its files and reads their headers."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._stored: dict[str, _Stored] = {}
+        for filename, names in _shards(source).items():
+            tensors = _read_header(source.fetch(filename))
+            # Where a tensor stands in two shards, the index says which counts.
+            self._stored |= {n: t for n, t in tensors.items() if n in names or n not in self._stored}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def discard_if_copy(self, name: str, original: str) -> None:
+        """Forgets a tensor if it only repeats another."""
+        first, second = self._stored[name], self._stored[original]
+        if first.shape != second.shape or len(first.shape) != 2:
+            return
+        for start, stop in _chunks(0, first.shape[0], first.shape[1]):
+            ours, theirs = (self._rows(each, start, stop).astype(np.float32) for each in (name, original))
+            if not np.array_equal(ours, theirs):
+                return
+        del self._stored[name]
+
+    def load(self, weights: Sequence[Wanted], dtype: np.dtype) -> list[jax.Array]:
+        """Those weights on their devices. They must account for every tensor that there is."""
+        self._check(weights)
+        # The largest go first: a weight may exist twice on its way, and least else is loaded then.
+        largest_first = sorted(weights, key=lambda weight: -math.prod(weight.shape))
+        arrays = {weight: jax.block_until_ready(self._load(weight, dtype)) for weight in largest_first}
+        return [arrays[weight] for weight in weights]
+
+    def _check(self, weights: Sequence[Wanted]) -> None:
+        where = self._source.name
+        for name, stored in self._stored.items():
+            if stored.dtype not in _FLOATS and not name.endswith(_BUFFERS):
+                raise UnsupportedError(
+                    f"{name} in {stored.path} is {stored.dtype}, so the checkpoint is quantised. Load the "
+                    "float32, bfloat16 or float16 checkpoint that it was made from"
+                )
+        needed = dict.fromkeys(weight.name for weight in weights)
+        if missing := [name for name in needed if name not in self._stored]:
+            raise ValueError(
+                f"{where} lacks {_some(missing)}. Download it again, or check that config.json belongs to "
+                "these weights"
+            )
+        for weight in weights:
+            stored, shape = self._stored[weight.name], (weight.parts * weight.shape[0], *weight.shape[1:])
+            if stored.shape != shape:
+                raise ValueError(
+                    f"{weight.name} in {stored.path} has shape {stored.shape}, but config.json implies "
+                    f"{shape}. Check that config.json belongs to these weights"
+                )
+        if unused := [name for name in self._stored if name not in needed and not name.endswith(_BUFFERS)]:
+            raise UnsupportedError(
+                f"{where} holds {_some(unused)}, for which the model in its config.json has no place. "
+                "Ignoring weights could change the results: mend config.json, or remove them"
+            )
+
+    def _load(self, weight: Wanted, dtype: np.dtype) -> jax.Array:
+        if weight.sharding is None:
+            return jax.device_put(self._read(weight, dtype, (slice(None),) * len(weight.shape)))
+        read = functools.partial(self._read, weight, dtype)
+        return jax.make_array_from_callback(weight.shape, weight.sharding, read)
+
+    def _read(self, weight: Wanted, dtype: np.dtype, index: tuple[slice, ...] | None) -> np.ndarray:
+        """One shard of a weight, converted on the way."""
+        assert index is not None
+        rows, *rest = (range(size)[cut] for cut, size in zip(index, weight.shape, strict=True))
+        shard = _aligned_empty((len(rows), *map(len, rest)), dtype)
+        row_size = weight.parts * math.prod(weight.shape[1:])
+        for start, stop in _chunks(rows.start, rows.stop, row_size, weight.run):
+            chunk = self._rows(weight.name, weight.parts * start, weight.parts * stop)
+            chunk = chunk.reshape(-1, weight.parts, weight.run, *weight.shape[1:])[:, weight.part]
+            chunk = chunk.reshape(-1, *weight.shape[1:])
+            shard[start - rows.start : stop - rows.start] = chunk[:, *index[1:]]
+        return shard
+
+    def _rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        # The file is mapped, and what was read of it counts as our memory until it is closed.
+        with safe_open(self._stored[name].path, framework="numpy") as file:
+            return file.get_slice(name)[start:stop]
+
+
+def _shards(source: Source) -> dict[str, set[str]]:
+    """The files to read, each with the tensors that the index, if any, places in it."""
+    if _INDEX not in source.files:
+        if _SINGLE not in source.files:
+            raise _no_weights(source)
+        return {_SINGLE: set()}
+    weight_map = source.read_json(_INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ValueError(f"{_INDEX} of {source.name} has no weight_map. Download it again")
+    shards: dict[str, set[str]] = {}
+    for name, filename in weight_map.items():
+        if not isinstance(filename, str) or "/" in filename or "\\" in filename:
+            raise ValueError(
+                f"{_INDEX} of {source.name} places {name} in {filename!r}. Only the name of a file in the "
+                "checkpoint's own folder is followed: put the shards there"
+            )
+        shards.setdefault(filename, set()).add(name)
+    if _SINGLE in source.files and source.files.isdisjoint(shards):
+        return {_SINGLE: set()}  # Saving one file over a sharded checkpoint leaves the index behind.
+    if absent := sorted(shards.keys() - source.files):
+        raise source.missing(absent[0])
+    return shards
+
+
+def _no_weights(source: Source) -> Exception:
+    files = sorted(source.files)
+    if any(file.startswith("model-") and file.endswith(".safetensors") for file in files):
+        return source.missing(_INDEX)
+    if pickles := [file for file in files if file.endswith(_PICKLES) and file != "training_args.bin"]:
+        return UnsupportedError(
+            f"{source.name} has no {_SINGLE}, only pickled weights ({pickles[0]}), and reading those can run "
+            "code. If you trust it, convert it to safetensors with transformers' from_pretrained and "
+            "save_pretrained"
+        )
+    return source.missing(_SINGLE)
+
+
+def _read_header(path: Path) -> dict[str, _Stored]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: _Stored(path, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is cut short or damaged ({error}). Delete {path.resolve()} and download it again; in a "
+            "git clone, run `git lfs pull`"
+        ) from None
+
+
+def _chunks(start: int, stop: int, row_size: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    step = multiple * max(1, _CHUNK_ELEMENTS // (multiple * row_size))
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more tensors" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

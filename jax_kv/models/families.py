@@ -1,0 +1,214 @@
+"""The model families, as data: what each one's `config.json` means, and what it calls its tensors."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Names:
+    """Tensor names, less `.weight` and `.bias`. None: the family has no such part. Llama's by default."""
+
+    root: str = "model."
+    embedding: str = "embed_tokens"
+    final_norm: str = "norm"
+    heads: tuple[str, ...] = ("lm_head",)  # Its spellings. It stands outside the root.
+
+    # Within a layer. One name for query, key and value is one tensor that holds all three, head by head.
+    attention_norm: str = "input_layernorm"
+    query: str = "self_attn.q_proj"
+    key: str = "self_attn.k_proj"
+    value: str = "self_attn.v_proj"
+    out: str = "self_attn.o_proj"
+    query_norm: str | None = None
+    key_norm: str | None = None
+    attention_post_norm: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    gate: str | None = "mlp.gate_proj"
+    up: str = "mlp.up_proj"
+    down: str = "mlp.down_proj"
+    mlp_post_norm: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """How a family differs from Llama.
+
+    Attributes:
+        architecture: The start of its class names in `architectures`.
+        defaults: The keys that it reads, each with the value that transformers gives it when omitted.
+        aliases: Its own spellings of those keys, which come first.
+        activations: Activation names that mean another in this family.
+        qkv_bias: Whether the projections have a bias, or the key that says so; likewise the next two.
+        norm: RMS norm; RMS norm whose stored scale is 1 less than the one applied; or layer norm.
+        scale_embedding: Whether embeddings are multiplied by the root of their width.
+        windowed: The layers that `sliding_window` applies to, unless `layer_types` lists them. "upper" are
+            those from `max_window_layers` on, if `use_sliding_window` is set.
+    """
+
+    architecture: str
+    defaults: Mapping[str, Any]
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    activations: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    names: Names = Names()
+    qkv_bias: bool | str = "attention_bias"
+    out_bias: bool | str = "attention_bias"
+    mlp_bias: bool | str = False
+    norm: Literal["rms", "rms_offset", "layer"] = "rms"
+    scale_embedding: bool = False
+    windowed: Literal["none", "all", "even", "upper"] = "none"
+
+
+_LLAMA = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "eos_token_id": 2,
+    "attention_bias": False,
+}
+_QWEN = _LLAMA | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "eos_token_id": None,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_GEMMA = _LLAMA | {
+    "vocab_size": 256000,
+    "hidden_size": 3072,
+    "intermediate_size": 24576,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "hidden_act": "gelu_pytorch_tanh",
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "eos_token_id": 1,
+}
+_gemma = Family(
+    architecture="Gemma",
+    defaults=_GEMMA,
+    aliases={"hidden_act": "hidden_activation"},
+    activations={"gelu": "gelu_pytorch_tanh"},  # The first releases say "gelu" and mean the approximation.
+    norm="rms_offset",
+    scale_embedding=True,
+)
+
+FAMILIES = {
+    "llama": Family(architecture="Llama", defaults=_LLAMA | {"mlp_bias": False}, mlp_bias="mlp_bias"),
+    "mistral": Family(
+        architecture="Mistral",
+        defaults=_LLAMA
+        | {
+            "intermediate_size": 14336,
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "sliding_window": 4096,
+        },
+        qkv_bias=False,
+        out_bias=False,
+        windowed="all",
+    ),
+    "qwen2": Family(architecture="Qwen2", defaults=_QWEN, qkv_bias=True, out_bias=False, windowed="upper"),
+    "qwen3": Family(
+        architecture="Qwen3",
+        defaults=_QWEN | {"head_dim": 128},
+        names=Names(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm"),
+        windowed="upper",
+    ),
+    "gemma": _gemma,
+    "gemma2": dataclasses.replace(
+        _gemma,
+        architecture="Gemma2",
+        defaults=_GEMMA
+        | {
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "sliding_window": 4096,
+            "query_pre_attn_scalar": 256,
+            "attn_logit_softcapping": 50.0,
+            "final_logit_softcapping": 30.0,
+        },
+        activations={},
+        names=Names(
+            attention_post_norm="post_attention_layernorm",
+            mlp_norm="pre_feedforward_layernorm",
+            mlp_post_norm="post_feedforward_layernorm",
+        ),
+        windowed="even",
+    ),
+    "starcoder2": Family(
+        architecture="Starcoder2",
+        defaults=_LLAMA
+        | {
+            "vocab_size": 49152,
+            "hidden_size": 3072,
+            "intermediate_size": 12288,
+            "num_hidden_layers": 30,
+            "num_attention_heads": 24,
+            "num_key_value_heads": 2,
+            "hidden_act": "gelu_pytorch_tanh",
+            "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+            "tie_word_embeddings": True,
+            "eos_token_id": 50256,
+            "sliding_window": None,
+            "use_bias": True,
+        },
+        aliases={"rms_norm_eps": "norm_epsilon"},
+        names=Names(gate=None, up="mlp.c_fc", down="mlp.c_proj"),
+        qkv_bias="use_bias",
+        out_bias="use_bias",
+        mlp_bias="use_bias",
+        norm="layer",
+        windowed="all",
+    ),
+    "gpt_neox": Family(
+        architecture="GPTNeoX",
+        defaults=_LLAMA
+        | {
+            "vocab_size": 50432,
+            "hidden_size": 6144,
+            "intermediate_size": 24576,
+            "num_hidden_layers": 44,
+            "num_attention_heads": 64,
+            "hidden_act": "gelu",
+            "rms_norm_eps": 1e-5,
+            "attention_bias": True,
+            "partial_rotary_factor": 0.25,
+            "use_parallel_residual": True,
+        },
+        aliases={"rms_norm_eps": "layer_norm_eps"},
+        names=Names(
+            root="gpt_neox.",
+            embedding="embed_in",
+            final_norm="final_layer_norm",
+            heads=("embed_out", "lm_head"),
+            query="attention.query_key_value",
+            key="attention.query_key_value",
+            value="attention.query_key_value",
+            out="attention.dense",
+            gate=None,
+            up="mlp.dense_h_to_4h",
+            down="mlp.dense_4h_to_h",
+        ),
+        mlp_bias=True,
+        norm="layer",
+    ),
+}

@@ -1,0 +1,52 @@
+"""Where a decoder's arrays lie on a mesh."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Splits features over a mesh's "model" axis and rows over its "data" axis.
+
+    What an axis does not divide stays whole on each device. With no mesh, nothing is placed.
+    """
+
+    mesh: Mesh | None
+
+    def features(self, count: int) -> str | None:
+        """The mesh axis for that many heads, features or token ids, if there is one."""
+        return self._axis("model", count)
+
+    def rows(self, count: int) -> str | None:
+        return self._axis("data", count)
+
+    def sharding(self, *axes: str | None) -> NamedSharding | None:
+        return None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec(*axes))
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """Traces for this mesh, whether or not the caller has set it."""
+        if self.mesh is None:
+            return contextlib.nullcontext()
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
+    def explicit(self, *axes: str | None) -> PartitionSpec | None:
+        """An `out_sharding`: as much of that layout as is explicit, or None if no mesh axis is."""
+        if self.mesh is None or not self.mesh.explicit_axes:
+            return None
+        return PartitionSpec(*(axis if axis in self.mesh.explicit_axes else None for axis in axes))
+
+    def by_row(self, x: jax.Array, *later_axes: str | None) -> jax.Array:
+        """`x` split by row, and in no other way unless `later_axes` say so."""
+        axes = self.rows(len(x)), *later_axes
+        if (spec := self.explicit(*axes)) is not None:
+            return jax.sharding.reshard(x, spec)
+        return x if self.mesh is None else jax.lax.with_sharding_constraint(x, PartitionSpec(*axes))
+
+    def _axis(self, name: str, count: int) -> str | None:
+        if self.mesh is None or name not in self.mesh.shape or count % self.mesh.shape[name]:
+            return None
+        return name

@@ -1,0 +1,79 @@
+"""The decoder's weights, and the small functions that apply them.
+
+They are plain dataclasses, which JAX flattens in C++. A tree of modules is flattened in Python, at every
+call of a compiled step.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_kv.layer import dot_general
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    """Every product with a weight matrix. It lies as in a checkpoint, so an embedding can be the head."""
+
+    kernel: jax.Array  # [outputs, inputs]
+    bias: jax.Array | None = None
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        """From `[B, T, inputs]`, whose inputs may be split into heads, to `[B, T, outputs]`."""
+        x = x.reshape(*x.shape[:2], self.kernel.shape[1])
+        y = dot_general(x, self.kernel, (((2,), (1,)), ((), ())), preferred_element_type=dtype)
+        return y if self.bias is None else y + self.bias[None, None]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """A norm over the last axis, computed in float32. `kind` is as `Family.norm`."""
+
+    scale: jax.Array
+    bias: jax.Array | None
+    kind: str = dataclasses.field(metadata={"static": True})
+    epsilon: float = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def widen(vector: jax.Array) -> jax.Array:
+            return jax.lax.broadcast_to_rank(vector.astype(jnp.float32), x.ndim)
+
+        y = x.astype(jnp.float32)
+        if self.kind == "layer":
+            y -= y.mean(axis=-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.epsilon)
+        y *= 1 + widen(self.scale) if self.kind == "rms_offset" else widen(self.scale)
+        return (y if self.bias is None else y + widen(self.bias)).astype(x.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Block:
+    """One layer, in the order of use. Its attention's share fits `jax_kv.layer.Projections`."""
+
+    attention_norm: Norm
+    query: Linear
+    key: Linear
+    value: Linear
+    query_norm: Norm | None
+    key_norm: Norm | None
+    out: Linear
+    attention_post_norm: Norm | None
+    mlp_norm: Norm
+    gate: Linear | None
+    up: Linear
+    down: Linear
+    mlp_post_norm: Norm | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weights:
+    embedding: jax.Array  # [vocab, features]
+    blocks: tuple[Block, ...]
+    final_norm: Norm
+    head: Linear | None  # None: the embedding is the head.

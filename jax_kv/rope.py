@@ -1,0 +1,175 @@
+"""Rotary position embeddings, and the scalings that stretch them over longer contexts."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_kv import checks
+
+Rotation = tuple[jax.Array, jax.Array]
+"""Cosines and sines, each float32 `[B, T, rotary_dim / 2]`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearScaling:
+    """Position interpolation: every frequency is divided by `factor`."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        checks.number("factor", self.factor, positive=True)
+
+    def _share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        """How far each frequency moves from its own value (0) to that value over `factor` (1)."""
+        return np.ones_like(frequencies)
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama3Scaling:
+    """Llama 3.1's scaling, which goes by the turns that a frequency makes in `original_length` tokens.
+
+    Under `low_freq_factor` turns it is divided by `factor`, over `high_freq_factor` it is kept, and in
+    between the two are blended.
+    """
+
+    factor: float
+    original_length: int
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+
+    def __post_init__(self) -> None:
+        checks.number("factor", self.factor, positive=True)
+        checks.size("original_length", self.original_length)
+        _check_rising(low_freq_factor=self.low_freq_factor, high_freq_factor=self.high_freq_factor)
+
+    def _share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns = frequencies * self.original_length / (2 * math.pi)
+        return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1.0, 0.0])
+
+
+@dataclasses.dataclass(frozen=True)
+class YaRNScaling:
+    """YaRN, which goes by the turns that a frequency makes in `original_length` tokens.
+
+    Under `beta_slow` turns it is divided by `factor`, over `beta_fast` it is kept, and in between the two
+    are blended; `truncate` widens that band to whole pairs. The rotated features are multiplied by
+    `attention_factor`, by default `1 + 0.1 * log(factor)`.
+    """
+
+    factor: float
+    original_length: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
+    truncate: bool = True
+
+    def __post_init__(self) -> None:
+        checks.number("factor", self.factor, positive=True)
+        checks.size("original_length", self.original_length)
+        _check_rising(beta_slow=self.beta_slow, beta_fast=self.beta_fast)
+        if self.attention_factor is not None:
+            checks.number("attention_factor", self.attention_factor, positive=True)
+
+    def _share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        pairs = len(frequencies)
+        first, last = (
+            pairs * math.log(self.original_length / (2 * math.pi * turns), theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0.0, 1.0)
+
+
+Scaling = LinearScaling | Llama3Scaling | YaRNScaling
+
+
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    """What YaRN multiplies queries and keys by, to keep attention sharp over the longer context."""
+    return 1.0 + 0.1 * strength * math.log(max(factor, 1.0))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoPE:
+    """Rotary position embedding. It holds no table: angles are computed in float32 from the positions.
+
+    Attributes:
+        theta: The base. Pair `i` turns by `theta ** (-2 * i / rotary_dim)` radians a token.
+        rotary_dim: How many leading features of each head are rotated. Default: all.
+        interleaved: Whether pairs are neighbours, as in GPT-J, or half of `rotary_dim` apart, as in Llama.
+        scaling: A `LinearScaling`, `Llama3Scaling` or `YaRNScaling`.
+    """
+
+    theta: float = 10000.0
+    rotary_dim: int | None = None
+    interleaved: bool = False
+    scaling: Scaling | None = None
+
+    def __post_init__(self) -> None:
+        checks.number("theta", self.theta, positive=True)
+        if self.rotary_dim is not None:
+            checks.size("rotary_dim", self.rotary_dim)
+            self._pairs(self.rotary_dim)
+        if not isinstance(self.scaling, Scaling | None):
+            raise TypeError(
+                f"scaling must be a LinearScaling, Llama3Scaling, YaRNScaling or None, got {self.scaling!r}"
+            )
+
+    def __call__(self, x: ArrayLike, positions: ArrayLike) -> jax.Array:
+        """Rotates `x` `[B, T, H, D]` to the integer `positions`, `[B, T]` or `[T]`."""
+        x = jnp.asarray(checks.array("x", x, "float", ("B", "T", "H", "D")))
+        batch, tokens, _, head_dim = x.shape
+        positions = checks.integers("positions", positions, (batch, tokens), (tokens,), (1, tokens))
+        return self._rotate(x, self._rotation(jnp.atleast_2d(positions), head_dim))
+
+    def _pairs(self, head_dim: int) -> int:
+        width = self.rotary_dim or head_dim
+        if width % 2 or width > head_dim:
+            raise ValueError(
+                f"RoPE cannot rotate {width} of a head's {head_dim} features: rotary_dim must be even and at "
+                "most head_dim"
+            )
+        return width // 2
+
+    def _rotation(self, positions: jax.Array, head_dim: int) -> Rotation:
+        pairs = self._pairs(head_dim)
+        frequencies = float(self.theta) ** (-np.arange(pairs) / pairs)
+        if self.scaling is not None:
+            share = self.scaling._share(frequencies, self.theta)
+            frequencies *= 1 - share + share / self.scaling.factor
+        angles = positions.astype(jnp.float32)[..., None] * frequencies.astype(np.float32)[None, None]
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        if isinstance(self.scaling, YaRNScaling):
+            gain = float(self.scaling.attention_factor or yarn_gain(self.scaling.factor))
+            return cos * gain, sin * gain
+        return cos, sin
+
+    def _rotate(self, x: jax.Array, rotation: Rotation) -> jax.Array:
+        return rotate(x, *rotation, self.interleaved)
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
+    """Turns the leading pairs of `x` `[B, T, H, D]`, in float32, by `cos` and `sin` `[B, T, pairs]`."""
+    pairs = cos.shape[-1]
+    cos, sin = (table.astype(jnp.float32)[:, :, None] for table in (cos, sin))
+    leading = x[..., : 2 * pairs].astype(jnp.float32)
+    if interleaved:
+        a, b = leading[..., 0::2], leading[..., 1::2]
+    else:
+        a, b = leading[..., :pairs], leading[..., pairs:]
+    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
+    return jnp.concatenate([turned.reshape(leading.shape).astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
+
+
+def _check_rising(**bounds: Any) -> None:
+    for name, value in bounds.items():
+        checks.number(name, value, positive=True)
+    (low_name, low), (high_name, high) = bounds.items()
+    if low >= high:
+        raise ValueError(f"{low_name} must be less than {high_name}, got {low} and {high}")
