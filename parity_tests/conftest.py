@@ -1,0 +1,115 @@
+"""The suite's options, its `judge` fixture and its closing table.
+
+torch and JAX are imported only when needed, so that running other tests does not start them.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from parity_tests.report import Case, Report
+
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("timeout"):  # A GPU machine may lack it, and unknown settings are fatal.
+        parser.addini("timeout", "has no effect without pytest-timeout")
+    add = parser.getgroup("parity", "parity with PyTorch").addoption
+    add("--require-gpu", action="store_true", help="fail unless both frameworks run on a GPU")
+    add(
+        "--require-flash-attn", action="store_true", help="fail unless the flash-attn package is the provider"
+    )
+    add("--provider", choices=["flash-attn", "torch", "maths"], help="default: the first of these that runs")
+    add("--grid", choices=["cover", "full"], help="default: full on a GPU, cover on a CPU")
+    add("--parity-json", type=Path, default=Path("reports/parity.json"), help="default: %(default)s")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full_grid: a parity case that only --grid=full runs")
+    config.pluginmanager.register(ClosingTable(config))
+
+
+def is_strict(config):
+    return config.getoption("require_gpu") or config.getoption("require_flash_attn")
+
+
+def chosen_provider(config):
+    from parity_tests.harness.devices import device
+    from torch_ref import best_provider, get_provider
+
+    name = config.getoption("provider")
+    if config.getoption("require_flash_attn"):
+        if name not in (None, "flash-attn"):
+            raise pytest.UsageError(f"--require-flash-attn contradicts --provider={name}.")
+        name = "flash-attn"
+    return get_provider(name, device()) if name else best_provider(device())
+
+
+def pytest_sessionstart(session):
+    config = session.config
+    if not (is_strict(config) or config.getoption("provider")):
+        return
+    from parity_tests.harness.devices import DeviceError, device
+    from torch_ref import ProviderLacksError
+
+    try:
+        if config.getoption("require_gpu") and device() != "cuda":
+            raise DeviceError("--require-gpu: the run would take place on the CPU. See docs/parity.md.")
+        chosen_provider(config)
+    except (DeviceError, ProviderLacksError) as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_collection_modifyitems(config, items):
+    cover = [item for item in items if not item.get_closest_marker("full_grid")]
+    if len(cover) < len(items):
+        from parity_tests.harness.devices import device
+
+        if (config.getoption("grid") or ("full" if device() == "cuda" else "cover")) == "cover":
+            items[:] = cover
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and is_strict(item.config):
+        report.outcome, report.longrepr = "failed", f"A required run may skip nothing: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def provider(pytestconfig):
+    return chosen_provider(pytestconfig)
+
+
+@pytest.fixture
+def judge(request, provider):
+    """Its figures travel on the test's report, so they reach the table from any process."""
+    from parity_tests.harness.judge import Judge
+
+    judge = Judge(provider)
+    yield judge
+    request.node.user_properties.extend(("parity", list(case)) for case in judge.cases)
+
+
+class ClosingTable:
+    def __init__(self, config):
+        self.config = config
+        self.report = Report()
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" or not report.passed:
+            self.report.outcomes[report.outcome] += 1
+        if report.when == "teardown":
+            found = [Case(*value) for name, value in report.user_properties if name == "parity"]
+            self.report.cases.extend((report.nodeid, case) for case in found)
+
+    def pytest_terminal_summary(self, terminalreporter):
+        if not self.report.cases:
+            return
+        from parity_tests.harness.devices import describe
+
+        provider, path = chosen_provider(self.config), self.config.getoption("parity_json")
+        self.report.environment = describe() | {"provider": f"{provider.name} {provider.version}"}
+        self.report.write(path)
+        terminalreporter.section("parity")
+        terminalreporter.line(f"{self.report.markdown()}\nWritten to {path}")

@@ -1,0 +1,1 @@
+"""Runs the same case in both frameworks, and judges the results."""

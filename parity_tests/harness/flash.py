@@ -1,0 +1,141 @@
+"""One call of `flash_attn_with_kvcache`, in both frameworks."""
+
+import functools
+import random
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import torch
+from torch import Tensor
+
+import jax_kv
+from parity_tests.harness.devices import Random, device, to_jax, to_torch
+from parity_tests.harness.grid import label
+from parity_tests.harness.judge import Judge, Results, exactly, rounded_once
+from torch_ref import Provider
+
+BATCH, HEADS = 3, 6
+
+
+@dataclass(frozen=True)
+class FlashCase:
+    """`size` is (queries, slots). `longest` caps the live tokens of a row, for the interpreter's sake."""
+
+    size: tuple[int, int] = (3, 128)
+    head_dim: int = 64
+    kv_heads: int = 3
+    dtype: torch.dtype = torch.bfloat16
+    lengths: Literal["rows", "int", "none"] = "rows"
+    append: Literal["none", "same", "fewer", "more"] = "same"
+    rotary: tuple[float, Literal["pairs", "halves"]] | None = None
+    layout: Literal["plain", "leftpad", "batch_idx", "batch_idx+leftpad"] | int = "plain"  # or a page size
+    causal: bool = True
+    window: tuple[int, int] = (-1, -1)
+    alibi: Literal["heads", "rows"] | None = None
+    softcap: float = 0.0
+    scale: float | None = None
+    num_splits: int = 0
+    lse: bool = True
+    longest: int | None = None
+
+    @property
+    def new_tokens(self) -> int:
+        queries = self.size[0]
+        return {"none": 0, "same": queries, "fewer": (queries + 1) // 2, "more": queries + 2}[self.append]
+
+
+def _integers(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device())
+
+
+def make_arguments(case: FlashCase) -> dict[str, Any]:
+    """Row 0 fills its slots, row 1 has a random length, and row 2 starts empty."""
+    host = random.Random(label(case))
+    rng = Random(host.getrandbits(32))
+    normal = functools.partial(rng.normal, dtype=case.dtype)
+    (queries, slots), token = case.size, (case.kv_heads, case.head_dim)
+    arguments: dict[str, Any] = {
+        "softmax_scale": case.scale,
+        "causal": case.causal,
+        "window_size": case.window,
+        "softcap": case.softcap,
+        "num_splits": case.num_splits,
+        "return_softmax_lse": case.lse,
+    }
+
+    held = (BATCH, slots)
+    if isinstance(case.layout, int):
+        pages = -(-slots // case.layout)
+        held, slots = (BATCH * pages + 2, case.layout), pages * case.layout
+        arguments["block_table"] = rng.permutation(held[0])[:-2].view(BATCH, pages)
+    elif "batch_idx" in case.layout:
+        held = (BATCH + 2, slots)
+        arguments["cache_batch_idx"] = rng.permutation(held[0])[:BATCH]
+    arguments |= {"k_cache": normal(*held, *token), "v_cache": normal(*held, *token)}
+    arguments["q"] = normal(BATCH, queries, HEADS, case.head_dim)
+
+    room = min(slots, case.longest or slots) - case.new_tokens
+    lengths = {"rows": [room, host.randint(0, room), 0], "int": [room // 2] * BATCH, "none": [slots] * BATCH}
+    if case.lengths != "none":
+        arguments["cache_seqlens"] = room // 2 if case.lengths == "int" else _integers(lengths["rows"])
+    if "leftpad" in str(case.layout):
+        arguments["cache_leftpad"] = _integers([host.randint(n // 4, n // 2) for n in lengths[case.lengths]])
+
+    if case.new_tokens:
+        arguments |= {name: normal(BATCH, case.new_tokens, *token) for name in "kv"}
+    if case.rotary:
+        fraction, pairing = case.rotary
+        angles = 2 * torch.pi * rng.uniform(slots + queries, int(fraction * case.head_dim) // 16 * 8)
+        arguments |= {"rotary_cos": angles.cos().to(case.dtype), "rotary_sin": angles.sin().to(case.dtype)}
+        arguments["rotary_interleaved"] = pairing == "pairs"
+    if case.alibi:
+        slopes = 0.3 * rng.uniform(BATCH, HEADS)
+        arguments["alibi_slopes"] = slopes if case.alibi == "rows" else slopes[0]
+    return arguments
+
+
+def _results(out: Tensor, keys: Tensor, values: Tensor, lse: Tensor | None = None) -> Results:
+    """Each row is judged alone, or a short row's large outputs would hide a long row's errors."""
+    results = {f"out[{row}]": out[row] for row in range(BATCH)} | {"keys": keys, "values": values}
+    return results if lse is None else results | {"lse": lse}
+
+
+def run_torch(arguments: dict[str, Any], provider: Provider, dtype: torch.dtype) -> Results:
+    cast = {
+        name: x.to(dtype, copy=True)
+        for name, x in arguments.items()
+        if isinstance(x, Tensor) and x.is_floating_point() and name != "alibi_slopes"
+    }
+    result = provider.flash_attn_with_kvcache(**arguments | cast)
+    out, lse = result if arguments["return_softmax_lse"] else (result, None)
+    if lse is not None and provider.name != "maths":
+        # flash-attn 2 gives +inf where no key is visible, and shifts the value under causal ALiBi.
+        shifted = "alibi_slopes" in arguments and (arguments["causal"] or arguments["window_size"] == (-1, 0))
+        lse = None if shifted else lse.masked_fill(lse == torch.inf, -torch.inf)
+    return _results(out, cast["k_cache"], cast["v_cache"], lse)
+
+
+def run_jax(arguments: dict[str, Any], implementation: str) -> Results:
+    arrays = {name: to_jax(x) for name, x in arguments.items() if isinstance(x, Tensor)}
+    options = {name: x for name, x in arguments.items() if name not in arrays}
+    call = functools.partial(jax_kv.flash_attn_with_kvcache, **options, implementation=implementation)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(caches: dict[str, jax.Array], others: dict[str, jax.Array]) -> tuple[jax.Array, ...]:
+        return call(**caches, **others)
+
+    return _results(*map(to_torch, step({name: arrays.pop(name) for name in ("k_cache", "v_cache")}, arrays)))
+
+
+def check_flash(judge: Judge, case: FlashCase, implementation: str) -> None:
+    arguments = make_arguments(case)
+    judge.compare(
+        "flash_attn_with_kvcache",
+        implementation,
+        case.dtype,
+        functools.partial(run_jax, arguments, implementation),
+        functools.partial(run_torch, arguments),
+        rules={"keys": rounded_once if case.rotary else exactly, "values": exactly},
+        factor=5 if case.alibi else 3,
+    )

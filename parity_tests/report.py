@@ -1,0 +1,84 @@
+"""The closing table, and its JSON. Needs only the standard library."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Case(NamedTuple):
+    """One comparison. A share is the worst error divided by its bound, so at most 1 passes."""
+
+    level: str
+    provider: str
+    backend: str
+    share: float
+    provider_share: float
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A Markdown table that reads well in a terminal too."""
+    lines = [[str(cell) for cell in line] for line in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+@dataclass
+class Report:
+    environment: dict[str, str] = field(default_factory=dict)
+    outcomes: Counter[str] = field(default_factory=Counter)
+    cases: list[tuple[str, Case]] = field(default_factory=list)
+
+    def summary(self) -> list[dict[str, Any]]:
+        groups = defaultdict(list)
+        for _, case in self.cases:
+            groups[case.level, case.provider, case.backend].append(case)
+        return [
+            {
+                "level": level,
+                "provider": provider,
+                "backend": backend,
+                "cases": len(cases),
+                "beyond_bound": sum(max(case.share, case.provider_share) > 1 for case in cases),
+                "share": max(case.share for case in cases),
+                "provider_share": max(case.provider_share for case in cases),
+            }
+            for (level, provider, backend), cases in sorted(groups.items())
+        ]
+
+    def markdown(self) -> str:
+        header = ("Level", "Provider", "Back end", "Cases", "Failed", "jax_kv / bound", "Provider / bound")
+        rows = [[f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in self.summary()]
+        environment = ", ".join(f"{name} {value}" for name, value in self.environment.items())
+        outcomes = ", ".join(f"{count} {outcome}" for outcome, count in sorted(self.outcomes.items()))
+        return f"{environment}\n\n{table(header, rows)}\n\nTests: {outcomes}."
+
+    def as_json(self) -> dict[str, Any]:
+        """JSON has no infinity, so an unbounded error is null."""
+
+        def finite(row: dict[str, Any]) -> dict[str, Any]:
+            return {key: None if value == math.inf else value for key, value in row.items()}
+
+        return {
+            "environment": self.environment,
+            "outcomes": dict(self.outcomes),
+            "summary": [finite(row) for row in self.summary()],
+            "cases": [finite({"test": test, **case._asdict()}) for test, case in self.cases],
+        }
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(self.as_json(), indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+    def merge(self, path: Path) -> None:
+        """Adds what another process wrote."""
+        other = json.loads(path.read_text(encoding="utf-8"))
+        self.environment |= other["environment"]
+        self.outcomes.update(other["outcomes"])
+        for row in other["cases"]:
+            case = Case(*(math.inf if row[name] is None else row[name] for name in Case._fields))
+            self.cases.append((row["test"], case))

@@ -1,0 +1,92 @@
+"""Runs commands under a time limit. Each is a process, since only a kill ends a hung GPU kernel."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+# Seconds that an interrupted command gets to write down what it has, and a killed one to go.
+GRACE = 3.0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Its commands run side by side, and all must succeed within `limit` seconds."""
+
+    name: str
+    commands: Sequence[Sequence[str]]
+    limit: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`evidence` is the end of each log that went wrong."""
+
+    name: str
+    status: Literal["passed", "failed", "timed out", "not run"]
+    seconds: float
+    limit: float
+    evidence: str = ""
+
+
+class _Job:
+    def __init__(self, command: Sequence[str], log: Path, cwd: Path) -> None:
+        self.log = log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def evidence(self) -> str:
+        code = self.process.poll()
+        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        state = "still running at the limit" if code is None else f"exit status {code}"
+        return "\n".join([f"{self.log.name}, {state}:", *lines[-30:]])
+
+
+def _stop(jobs: Sequence[_Job]) -> None:
+    """Ends the jobs, and whatever they started."""
+    for number in (signal.SIGINT, signal.SIGKILL):
+        for job in jobs:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.process.pid, number)
+        deadline = time.monotonic() + GRACE
+        while time.monotonic() < deadline and any(job.process.poll() is None for job in jobs):
+            time.sleep(0.05)
+
+
+def run_together(stages: Sequence[Stage], logs: Path, cwd: Path) -> list[Outcome]:
+    """Runs the stages at the same time. Command `i` of a stage writes to `logs/<name>-<i>.log`."""
+    start = time.monotonic()
+    running: dict[str, list[_Job]] = {}
+    outcomes: dict[str, Outcome] = {}
+    try:
+        for stage in stages:
+            for i, command in enumerate(stage.commands, 1):
+                running.setdefault(stage.name, []).append(_Job(command, logs / f"{stage.name}-{i}.log", cwd))
+        while running:
+            time.sleep(0.05)
+            for stage in (stage for stage in stages if stage.name in running):
+                jobs, seconds = running[stage.name], time.monotonic() - start
+                codes = [job.process.poll() for job in jobs]
+                if None in codes and seconds < stage.limit:
+                    continue
+                evidence = "\n\n".join(job.evidence() for job in jobs if job.process.returncode != 0)
+                status = "timed out" if None in codes else "failed" if any(codes) else "passed"
+                outcomes[stage.name] = Outcome(stage.name, status, seconds, stage.limit, evidence)
+                _stop(jobs)
+                del running[stage.name]
+    finally:
+        _stop([job for jobs in running.values() for job in jobs])
+    return [outcomes[stage.name] for stage in stages]

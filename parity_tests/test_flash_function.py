@@ -1,0 +1,80 @@
+"""`jax_kv.flash_attn_with_kvcache` over flash-attn's own grid, and the arguments that its grid leaves out."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from parity_tests.harness.devices import device
+from parity_tests.harness.flash import FlashCase, check_flash
+from parity_tests.harness.grid import in_full_grid, on_kernel, on_xla, spread
+
+SIZES = [(1, 128), (1, 339), (3, 1024), (64, 800), (64, 256), (3, 799), (64, 2048), (128, 128)]
+LONG_SIZES = [(16, 20_000), (1, 131_072), (16, 131_072)]
+# A value that is listed twice is dealt twice as often, which leaves cases that every provider can run.
+AXES = {
+    "size": SIZES + LONG_SIZES,
+    "head_dim": [32, 59, 64, 80, 128, 256],
+    "kv_heads": [6, 3, 1],
+    "dtype": [torch.float16, torch.bfloat16],
+    "new": [
+        {"append": "none"},
+        {"append": "same"},
+        {"append": "fewer"},
+        {"append": "same", "rotary": (1.0, "pairs")},
+        {"append": "same", "rotary": (0.5, "halves")},
+        {"append": "fewer", "rotary": (0.5, "pairs")},
+        {"append": "fewer", "rotary": (1.0, "halves")},
+    ],
+    "layout": ["plain", "plain", "leftpad", "batch_idx", "batch_idx+leftpad", 256],
+    "causal": [True, False],
+    "window": [(-1, -1), (-1, -1), (-1, -1), (37, 0), (100, 9), (70, -1), (-1, 2)],
+    "alibi": [None, None, None, None, "heads", "rows"],
+    "softcap": [0.0, 0.0, 0.0, 0.0, 2.0],
+    "scale": [None, None, 0.2],
+    "num_splits": [0, 1, 3],
+    "lse": [True, True, False],
+}
+
+
+def grid(**options):
+    return [FlashCase(**values.pop("new"), **values) for values in spread(AXES, **options)]
+
+
+def affordable(case, *, interpreted=False):
+    """On a CPU the longest caches get the smallest tokens, and the interpreter gets few live tiles."""
+    if device() == "cuda":
+        return case
+    if case.size in LONG_SIZES:
+        case = replace(case, head_dim=32, kv_heads=1)
+    return replace(case, longest=max(case.size[0], 150)) if interpreted else case
+
+
+# What flash-attn's signature allows and its grid never tries, and what only jax_kv takes.
+CORNERS = [
+    FlashCase(lengths="none", append="none", causal=False, layout="leftpad", kv_heads=1),
+    FlashCase(lengths="int", append="more", causal=False, rotary=(1.0, "pairs"), layout=16, kv_heads=1),
+]
+FLOAT32 = [
+    FlashCase(dtype=torch.float32, size=(5, 339), rotary=(0.5, "halves"), window=(37, 0), layout=32),
+    FlashCase(dtype=torch.float32, head_dim=59, alibi="rows", softcap=2.0, causal=False, layout="batch_idx"),
+]
+XLA_COVER = [affordable(case) for case in grid(seed=0)]
+KERNEL_COVER = [affordable(case, interpreted=True) for case in grid(seed=1)]
+FULL = [affordable(case, interpreted=True) for case in grid(crossed=("size", "head_dim", "kv_heads"))]
+
+
+@pytest.mark.parametrize(
+    ("case", "implementation"),
+    on_xla(XLA_COVER + CORNERS + FLOAT32) + on_kernel(KERNEL_COVER + CORNERS) + in_full_grid(FULL),
+)
+def test_flash_function(judge, case, implementation):
+    check_flash(judge, case, implementation)
+
+
+@pytest.mark.parametrize("cases", [XLA_COVER, KERNEL_COVER], ids=["xla", "kernel"])
+def test_the_covering_grid_holds_every_value_of_every_axis(cases):
+    for axis, values in AXES.items():
+        for value in values:
+            wanted = value if axis == "new" else {axis: value}
+            assert any(replace(case, **wanted) == case for case in cases), wanted

@@ -1,0 +1,26 @@
+"""`load_model` beside each of the three systems: logits, and every layer's cache."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from parity_tests.harness.grid import in_full_grid, on_kernel, on_xla
+from parity_tests.harness.models import ModelCase, check_model
+
+WINDOWED = ModelCase("starcoder2", window=24)
+XLA = [
+    WINDOWED,
+    ModelCase("gpt_neox", dtype=torch.float32),
+    ModelCase("llama", dtype=torch.float16, ring=64),  # torch_ref rolls its cache past 64 tokens.
+    ModelCase("gemma", kv_heads=1, page_size=16, sliced=False),
+]
+KERNEL = [ModelCase("starcoder2", kv_heads=1, window=24, ring=24), ModelCase("gemma", kv_heads=1, steps=2)]
+FULL = [
+    replace(case, dtype=dtype, steps=96) for case in XLA + KERNEL for dtype in (torch.float16, torch.bfloat16)
+]
+
+
+@pytest.mark.parametrize(("case", "implementation"), on_xla(XLA) + on_kernel(KERNEL) + in_full_grid(FULL))
+def test_model(judge, case, implementation):
+    check_model(judge, case, implementation)
