@@ -94,7 +94,7 @@ def _best_until(gaps: jax.Array, weights: jax.Array, target: ArrayLike) -> jax.A
     def try_bit(cut: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
         return jnp.where(weight_before(cut | bit) < target, cut | bit, cut), None
 
-    bits = (1 << np.arange(30, -1, -1)).astype(np.int32)
+    bits = 1 << jnp.arange(30, -1, -1, dtype=jnp.int32)
     cut, _ = lax.scan(try_bit, jnp.zeros_like(ranks[:, :1]), bits)
     tied = jnp.where(ranks == cut, weights, 0)
     before = weight_before(cut) + (jnp.cumsum(tied, axis=1, dtype=tied.dtype) - tied)

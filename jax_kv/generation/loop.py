@@ -152,8 +152,7 @@ def stream(
         cache = model.init_cache(len(request.prompts), capacity)
     runner = Runner(model, cache)
     for state in runner.states():
-        request.check_room(state)
-        request.check_context(state.lengths, max_length)
+        request.check_room(state, max_length)
     vocab_size = runner.vocab_size(len(request.prompts))
     request.check_vocabulary(vocab_size)
     return Stream(runner, request, sampler, stop_table(stop_tokens, model, vocab_size))

@@ -56,8 +56,8 @@ class Request:
                 "Shorten the prompt or lower max_new_tokens."
             )
 
-    def check_room(self, state: CacheState) -> None:
-        """Refuses a cache of other rows, or one that cannot hold the request."""
+    def check_room(self, state: CacheState, max_length: int | None) -> None:
+        """Refuses a cache of other rows, or one from which the request cannot go on."""
         if len(state.lengths) != len(self.prompts):
             raise ValueError(
                 f"The cache has {len(state.lengths)} rows but there are {len(self.prompts)} prompts; "
@@ -68,6 +68,7 @@ class Request:
                 f"Rows {np.flatnonzero(state.overflowed).tolist()} of the cache overflowed earlier and are "
                 "frozen. Pass cache.resume() to keep their tokens, or cache.reset(rows) to empty them."
             )
+        self.check_context(state.lengths, max_length)  # First, since a larger cache would not cure it.
         if state.limit is not None and (excess := self._excess(state.lengths, state.limit)):
             raise CacheOverflowError(
                 f"{excess}, but the cache's capacity is {state.limit}. A cache never grows: "

@@ -4,14 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
-from jax.stages import Wrapped
-from jax.tree_util import PyTreeDef
 
 from jax_kv import checks
 from jax_kv.cache import KVCache
@@ -48,8 +46,8 @@ def check_model(model: Any) -> None:
         )
     if jax.tree_util.all_leaves([model]):
         raise TypeError(
-            f"model is a {type(model).__name__}, which is not a pytree, so its weights would be compiled in as "
-            "constants. Use an nnx.Module, or hold the weights in a flax.struct.dataclass."
+            f"model is a {type(model).__name__}, which is not a pytree, so its weights would be compiled in "
+            "as constants. Use an nnx.Module, or hold the weights in a flax.struct.dataclass."
         )
 
 
@@ -59,26 +57,27 @@ class Runner:
     def __init__(self, model: Any, cache: Any) -> None:
         leaves, model_tree = jax.tree.flatten(model)
         weights = [leaf for leaf in leaves if _is_array(leaf)]
-        buffers, self._cache_tree = jax.tree.flatten(cache)
+        buffers, cache_tree = jax.tree.flatten(cache)
         _check_arrays(cache, weights, buffers)
-        self.home = _replicated([*weights, *buffers])
-        self._weights = self._commit(weights)
-        self._buffers = self._commit(_distinct(buffers))
+        self._home = _replicated([*weights, *buffers])
+        self._weights = self._gather(weights)
+        self._buffers = self._gather(_distinct(buffers))
         self._programs = _programs(
             model_tree,
             tuple(None if _is_array(leaf) else leaf for leaf in leaves),
-            self._cache_tree,
+            cache_tree,
+            tuple((weight.shape, weight.sharding) for weight in self._weights),
             tuple(buffer.sharding for buffer in self._buffers),
-            self.home,
+            self._home,
         )
 
     @property
     def cache(self) -> Any:
-        return self._cache_tree.unflatten(self._buffers)
+        return self._programs.cache_tree.unflatten(self._buffers)
 
     def place(self, tree: Any) -> Any:
-        """Puts small values where the model runs."""
-        return jax.device_put(tree, self.home)
+        """Puts values where the model runs, whole on each device."""
+        return jax.device_put(tree, self._home)
 
     def states(self) -> list[CacheState]:
         """Describes each `KVCache`, waiting for the device."""
@@ -95,10 +94,12 @@ class Runner:
         ]
 
     def vocab_size(self, batch_size: int) -> int:
-        """Traces the decode step, which finds whatever the model refuses while the cache is still whole."""
-        tokens, mask = self.place((np.zeros((batch_size, 1), np.int32), np.ones((batch_size, 1), bool)))
-        logits, _, _ = self._programs.forward.eval_shape(self._weights, self._buffers, tokens, mask)
-        return logits.shape[1]
+        """The width of the logits, from tracing the decode step. Its compilation reuses that trace."""
+        if self._programs.vocab_size is None:
+            step = self.place((np.zeros((batch_size, 1), np.int32), np.ones((batch_size, 1), bool)))
+            logits, _, _ = self._programs.forward.eval_shape(self._weights, self._buffers, *step)
+            self._programs.vocab_size = logits.shape[1]
+        return self._programs.vocab_size
 
     def forward(self, tokens: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Appends tokens without waiting. Gives the last logits `[B, vocab]`, and which rows overflowed."""
@@ -109,53 +110,68 @@ class Runner:
         """Thaws refused rows, and takes each `KVCache` back to its `lengths`."""
         self._buffers = self._programs.restore(self._buffers, [rows.astype(np.int32) for rows in lengths])
 
-    def _commit(self, arrays: list[Any]) -> list[jax.Array]:
-        # jit compiles anew when an argument turns from uncommitted to committed, as its own outputs do.
-        return [array if getattr(array, "committed", False) else self.place(array) for array in arrays]
+    def _gather(self, arrays: list[Any]) -> list[jax.Array]:
+        """Moves arrays that have no place of their own now, rather than at every step."""
+        return [
+            array
+            if isinstance(array, jax.Array) and (array.committed or array.sharding == self._home)
+            else self.place(array)
+            for array in arrays
+        ]
 
 
-class _Programs(NamedTuple):
-    forward: Wrapped
-    inspect: Wrapped
-    restore: Wrapped
-
-
-@functools.lru_cache(maxsize=64)
-def _programs(
-    model_tree: PyTreeDef,
-    constants: tuple[Any, ...],
-    cache_tree: PyTreeDef,
-    shardings: tuple[Sharding, ...],
-    home: Sharding,
-) -> _Programs:
+class _Programs:
     """The programs for one structure. `constants` has the model's leaves, with None in each array's place."""
 
-    def forward(weights: list, buffers: list, tokens: jax.Array, mask: jax.Array) -> tuple:
+    def __init__(
+        self,
+        model_tree: Any,
+        constants: tuple[Any, ...],
+        cache_tree: Any,
+        weight_layouts: tuple[tuple[tuple[int, ...], Sharding], ...],
+        cache_shardings: tuple[Sharding, ...],
+        home: Sharding,
+    ) -> None:
+        self._model_tree, self._constants, self.cache_tree = model_tree, constants, cache_tree
+        self.vocab_size: int | None = None
+        # With every sharding named, a step's outputs are fit inputs for the same program, and it does not
+        # matter whether an array is committed to its device.
+        weights, buffers = [sharding for _, sharding in weight_layouts], list(cache_shardings)
+        self.forward: Any = jax.jit(
+            self._forward,
+            donate_argnums=1,
+            in_shardings=(weights, buffers, home, home),
+            out_shardings=(home, home, buffers),
+        )
+        self.inspect = jax.jit(self._inspect, in_shardings=(buffers,), out_shardings=home)
+        self.restore = jax.jit(self._restore, donate_argnums=0, out_shardings=buffers)
+
+    def _forward(self, weights: list, buffers: list, tokens: jax.Array, mask: jax.Array) -> tuple:
         arrays = iter(weights)
-        model = model_tree.unflatten([next(arrays) if leaf is None else leaf for leaf in constants])
-        logits, cache = model(tokens, cache_tree.unflatten(buffers), mask=mask, last_only=True)
+        model = self._model_tree.unflatten(
+            [next(arrays) if leaf is None else leaf for leaf in self._constants]
+        )
+        logits, cache = model(tokens, self.cache_tree.unflatten(buffers), mask=mask, last_only=True)
         if logits.ndim != 3 or logits.shape[:2] != (len(tokens), 1):
             raise ValueError(
                 f"With last_only=True the model gave logits of shape {logits.shape}; expected "
                 f"({len(tokens)}, 1, vocab), for each row's last real token."
             )
-        after, tree = jax.tree.flatten(cache)
-        passed = {id(buffer) for buffer in buffers}
-        if tree != cache_tree or any(
-            passed >= {*map(id, jax.tree.leaves(part))} for part in kv_caches(cache)
-        ):
+        parts, passed = kv_caches(cache), {*map(id, buffers)}
+        stale = any(passed.issuperset(map(id, jax.tree.leaves(part))) for part in parts)
+        if stale or jax.tree.structure(cache) != self.cache_tree:
             raise ValueError(
                 "The model did not return its updated cache; expected (logits, cache), with every KVCache "
                 "that its attention layers returned, in the structure that was passed."
             )
-        overflowed = functools.reduce(jnp.logical_or, [part.overflowed for part in kv_caches(cache)])
-        return logits[:, 0].astype(jnp.float32), overflowed, after
+        overflowed = functools.reduce(jnp.logical_or, [part.overflowed for part in parts])
+        return logits[:, 0].astype(jnp.float32), overflowed, jax.tree.leaves(cache)
 
-    def inspect(buffers: list) -> list:
-        parts = kv_caches(cache_tree.unflatten(buffers))
+    def _inspect(self, buffers: list) -> list:
+        parts = kv_caches(self.cache_tree.unflatten(buffers))
         return [(part.lengths, part.overflowed, part.free_pages) for part in parts]
 
-    def restore(buffers: list, lengths: list) -> list:
+    def _restore(self, buffers: list, lengths: list) -> list:
         targets = iter(lengths)
 
         def back(node: Any) -> Any:
@@ -163,13 +179,10 @@ def _programs(
                 return node
             return node.resume().rewind(jnp.maximum(node.lengths - next(targets), 0))
 
-        return jax.tree.leaves(jax.tree.map(back, cache_tree.unflatten(buffers), is_leaf=_is_kv_cache))
+        return jax.tree.leaves(jax.tree.map(back, self.cache_tree.unflatten(buffers), is_leaf=_is_kv_cache))
 
-    return _Programs(
-        jax.jit(forward, donate_argnums=1, out_shardings=(home, home, list(shardings))),
-        jax.jit(inspect, out_shardings=home),
-        jax.jit(restore, donate_argnums=0, out_shardings=list(shardings)),
-    )
+
+_programs = functools.lru_cache(maxsize=256)(_Programs)  # It holds structures, never arrays.
 
 
 def _is_kv_cache(node: Any) -> bool:

@@ -39,7 +39,7 @@ class Tokenizer:
         self._template_text = _template_text(source, config)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`. Text that goes on from a cache wants `add_special_tokens=False`: no second BOS."""
+        """The ids of `text`. To go on from a cache with no second BOS, pass `add_special_tokens=False`."""
         if not isinstance(text, str):
             raise TypeError(
                 f"text is a {type(text).__name__}; expected one str. Encode each text on its own."
@@ -123,7 +123,9 @@ def _load_codec(source: Source, config: dict[str, Any], special_tokens: Iterable
         # The configuration may name tokens that tokenizer.json lacks.
         known = {token["content"] for token in spec.get("added_tokens") or ()}
         listed = config.get("added_tokens_decoder") or {}
-        named = [{"content": content, "special": True, "normalized": False} for content in special_tokens]
+        named: list[Any] = [
+            {"content": text, "special": True, "normalized": False} for text in special_tokens
+        ]
         for token in [*(listed[index] for index in sorted(listed, key=int)), *named]:
             if token["content"] not in known:
                 known.add(token["content"])

@@ -1,0 +1,157 @@
+"""`jax-kv chat`."""
+
+import argparse
+import contextlib
+import itertools
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+from jax_kv.cli import terminal
+from jax_kv.cli.engine import Engine, load_tokenizer
+from jax_kv.cli.options import CHAT_CAPACITY
+from jax_kv.cli.text import TextStream
+from jax_kv.models.tokenizer import Tokenizer
+
+_HELP = "/reset starts over, /exit or Ctrl-D leaves, Ctrl-C stops a reply. End a line with \\ to go on."
+_CUT_SHORT = {
+    "length": "cut at the token limit",
+    "cache_full": "cut: the pool ran out of pages",
+    "interrupted": "interrupted",
+}
+
+
+def run(options: argparse.Namespace) -> int:
+    tokenizer = load_tokenizer(options)
+    opening = [] if options.system is None else [{"role": "system", "content": options.system}]
+    tokenizer.chat([*opening, {"role": "user", "content": "Hello"}])  # Refuses before the weights load.
+    conversation = _Conversation(options, tokenizer, opening)
+    terminal.note(_HELP)
+    for line in _messages():
+        command = line.strip()
+        if command in ("/exit", "/quit"):
+            break
+        if command == "/reset":
+            conversation.reset()
+        elif re.fullmatch(r"/\w+", command):
+            terminal.note(_HELP)
+        elif command:
+            conversation.answer(line)
+    return 0
+
+
+class _Conversation:
+    """The messages so far, and a cache that holds `_cached`, the ids that the model has seen."""
+
+    def __init__(self, options: argparse.Namespace, tokenizer: Tokenizer, opening: list[dict]) -> None:
+        self._options = options
+        self._tokenizer = tokenizer
+        self._opening = self._messages = opening
+        self._engine = engine = Engine(options)
+        self._cache = engine.new_cache(1, min(CHAT_CAPACITY, engine.model.max_length))
+        self._cached: list[int] = []
+        self._limit = engine.model.max_length if options.ring else self._cache.capacity
+        self._turn = 0
+        seed = "" if engine.seed is None else f", seed {engine.seed}"
+        terminal.note(f"Back end {engine.backend(self._cache)}{seed}")
+
+    def reset(self) -> None:
+        self._messages, self._cache, self._cached = self._opening, self._cache.reset(), []
+        terminal.note("Starting over.")
+
+    def answer(self, text: str) -> None:
+        """Prints the reply. A message that is refused leaves the conversation as it was."""
+        messages = [*self._messages, {"role": "user", "content": text}]
+        with _catch_interrupt() as interrupted:
+            try:
+                ids = self._tokenizer.chat(messages)
+                budget = self._budget(len(ids))
+                kept = self._rewind_to(ids)
+                steps = self._engine.start([ids[kept:]], self._cache, budget, self._turn)
+            except ValueError as error:
+                terminal.error(str(error))
+                return
+            reply = TextStream(self._tokenizer)
+            for step in steps:
+                terminal.write("".join(reply.add(token) for token in step.tokens if token is not None))
+                if interrupted.is_set():
+                    break
+        terminal.write(reply.finish() + "\n")
+        result = steps.result()
+        self._messages = [*messages, {"role": "assistant", "content": reply.text}]
+        self._cache, self._turn = result.cache, self._turn + 1
+        self._cached = (ids + result.tokens[0])[: int(result.cache.lengths[0])]
+        capacity = self._cache.capacity
+        fill = min(len(self._cached), capacity)
+        parts = [steps.summary(), f"cache {fill}/{capacity} ({fill / capacity:.0%}), {kept} reused"]
+        terminal.note("; ".join(filter(None, [*parts, _CUT_SHORT.get(result.finish_reasons[0])])))
+
+    def _budget(self, prompt_size: int) -> int:
+        if prompt_size >= self._limit:
+            larger = " Start with a larger --capacity for more." * (
+                self._limit < self._engine.model.max_length
+            )
+            raise ValueError(
+                f"With this message the conversation has {prompt_size} tokens, and {self._limit} fit with "
+                f"the reply. Send a shorter one, or /reset.{larger}"
+            )
+        return min(self._options.max_new_tokens, self._limit - prompt_size)
+
+    def _rewind_to(self, ids: list[int]) -> int:
+        """Keeps what `ids` begin with, short of their last token, and says how many that is.
+
+        A template may rewrite earlier turns, and a reply's text need not encode to the ids that made it.
+        """
+        pairs = zip(self._cached, ids[:-1], strict=False)
+        kept = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        if kept < len(self._cached) > self._cache.capacity:  # A ring has dropped keys that would be needed.
+            self._cache, kept = self._cache.reset(), 0
+        elif kept < len(self._cached):
+            self._cache = self._cache.rewind(len(self._cached) - kept)
+        self._cached = ids[:kept]
+        return kept
+
+
+def _messages() -> Iterator[str]:
+    """What the user types, or each line of a pipe."""
+    at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if at_terminal:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  # Importing it gives `input` line editing and history.
+    lines: list[str] = []
+    while True:
+        prompt = "... " if lines else ">>> "
+        if sys.stdin.isatty() and not at_terminal:
+            print(prompt, end="", file=sys.stderr, flush=True)
+        try:
+            line = input(prompt if at_terminal else "").lstrip("\ufeff").removesuffix("\r")
+        except (EOFError, KeyboardInterrupt) as ending:
+            if sys.stdin.isatty():
+                terminal.note("")
+            if isinstance(ending, KeyboardInterrupt):
+                raise
+            yield "\n".join(lines)
+            return
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            yield "\n".join(lines)
+            lines = []
+
+
+@contextlib.contextmanager
+def _catch_interrupt() -> Iterator[threading.Event]:
+    """Turns a first Ctrl-C into a flag, since an exception in the middle of a step could lose the cache."""
+    interrupted = threading.Event()
+
+    def handle(*_: object) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        interrupted.set()
+
+    previous = signal.signal(signal.SIGINT, handle)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,93 @@
+"""`jax-kv generate`."""
+
+import argparse
+import json
+from collections.abc import Iterable
+
+from jax_kv.cli import terminal
+from jax_kv.cli.engine import Engine, load_tokenizer
+from jax_kv.cli.prompts import read_prompts
+from jax_kv.cli.text import TextStream
+from jax_kv.generation.loop import Step
+from jax_kv.generation.request import default_capacity
+
+
+def run(options: argparse.Namespace) -> int:
+    prompts = read_prompts(options)
+    tokenizer = load_tokenizer(options)
+    ids = [tokenizer.encode(prompt) for prompt in prompts]
+    engine = Engine(options)
+    needed = max(map(len, ids)) + options.max_new_tokens
+    cache = engine.new_cache(len(ids), default_capacity(needed, engine.model.max_length))
+    backend = engine.backend(cache)
+    steps = engine.start(ids, cache, options.max_new_tokens)
+    texts = [TextStream(tokenizer, row) for row in ids]
+    _follow(steps, texts, None if options.json else _Page(prompts))
+    result = steps.result()
+    if options.json:
+        rows = [
+            {
+                "prompt": prompts[row],
+                "prompt_tokens": ids[row],
+                "text": texts[row].text,
+                "tokens": result.tokens[row],
+                "logprobs": result.logprobs[row],
+                "finish_reason": result.finish_reasons[row],
+            }
+            for row in range(len(prompts))
+        ]
+        report = {
+            "model": options.model,
+            "implementation": backend,
+            "seed": engine.seed,
+            "tokens_per_second": steps.tokens_per_second,
+            "results": rows,
+        }
+        terminal.write(json.dumps(report) + "\n")
+    if cut := [row + 1 for row, reason in enumerate(result.finish_reasons) if reason == "cache_full"]:
+        terminal.note(f"The pool ran out of pages for prompts {cut}: raise --num-pages.", style="yellow")
+    seed = "" if engine.seed is None else f", seed {engine.seed}"
+    terminal.note(f"{steps.summary()}, back end {backend}{seed}")
+    return 0
+
+
+class _Page:
+    """Prints the rows one after another: the first unfinished one as it grows, the others in their turn."""
+
+    def __init__(self, prompts: list[str]) -> None:
+        self._prompts = prompts
+        self._row = 0
+        self._printed = 0
+
+    def show(self, texts: list[TextStream], finished: list[bool]) -> None:
+        while self._row < len(texts):
+            text = "\n" * (self._row > 0) + self._prompts[self._row] + texts[self._row].text
+            new, self._printed = text[self._printed :], len(text)
+            terminal.write(new)
+            if not finished[self._row]:
+                return
+            terminal.write("\n")
+            self._row, self._printed = self._row + 1, 0
+
+    def end_line(self) -> None:
+        if self._printed:
+            terminal.write("\n")
+
+
+def _follow(steps: Iterable[Step], texts: list[TextStream], page: _Page | None) -> None:
+    def advance(tokens: list[int | None]) -> None:
+        for text, token in zip(texts, tokens, strict=True):
+            if token is None:
+                text.finish()
+            else:
+                text.add(token)
+        if page:
+            page.show(texts, [token is None for token in tokens])
+
+    try:
+        for step in steps:
+            advance(step.tokens)
+        advance([None] * len(texts))
+    finally:
+        if page:
+            page.end_line()

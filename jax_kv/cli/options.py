@@ -1,0 +1,128 @@
+"""The command line's grammar, and the mistakes that can be told before a model is loaded."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_CAPACITY = 4096
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="jax-kv", description="Run language models on a JAX KV cache.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for add_command in (_add_generate, _add_chat, _add_doctor):
+        add_command(commands).add_argument(
+            "--debug", action="store_true", help="show the library's log lines, and tracebacks"
+        )
+    if not arguments or arguments[0] not in commands.choices:
+        return parser.parse_args(arguments)  # Prints help or the mistake, and exits.
+    # Only a command's own parser can take prompts from both sides of an option.
+    command = commands.choices[arguments[0]]
+    options = command.parse_intermixed_args(arguments[1:], argparse.Namespace(command=arguments[0]))
+    if options.command != "doctor" and (mistake := _conflict(options)):
+        command.error(mistake)
+    return options
+
+
+def _add_generate(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
+    about = "Continue each prompt as it stands."
+    parser = commands.add_parser(
+        "generate", help=about, description=about, usage="%(prog)s [options] PROMPT..."
+    )
+    parser.add_argument(
+        "prompts", nargs="*", metavar="PROMPT", help="text to continue; default: standard input"
+    )
+    parser.add_argument(
+        "-f", "--file", action="append", default=[], help="read a prompt from FILE, or - for standard input"
+    )
+    parser.add_argument("--lines", action="store_true", help="take each line of a file as its own prompt")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object at the end instead of text"
+    )
+    _add_model_options(parser, max_new_tokens=128, capacity="enough for this run")
+    return parser
+
+
+def _add_chat(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
+    about = "Talk to an instruction-tuned model, keeping its cache between turns."
+    parser = commands.add_parser("chat", help=about, description=about, usage="%(prog)s [options]")
+    parser.add_argument("--system", metavar="TEXT", help="the system message; default: the template's")
+    _add_model_options(
+        parser, max_new_tokens=512, capacity=f"{CHAT_CAPACITY}, or the model's context if less"
+    )
+    return parser
+
+
+def _add_doctor(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
+    about = "Show versions, devices and the back end, and check the kernel on a GPU."
+    parser = commands.add_parser("doctor", help=about, description=about)
+    parser.add_argument(
+        "--implementation",
+        choices=["pallas", "pallas_interpret"],
+        help="check this back end, and fail if it cannot run here",
+    )
+    return parser
+
+
+def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, capacity: str) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("-m", "--model", default=DEFAULT_MODEL, help="a hub name or a folder; default: %(default)s")
+    add("--revision", help="a branch, tag or commit on the hub")
+    add(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU, else bfloat16"
+    )
+    add(
+        "--implementation",
+        choices=["xla", "pallas", "pallas_interpret"],
+        help="the attention back end; default: the fastest that applies",
+    )
+
+    add = parser.add_argument_group("sampling").add_argument
+    add(
+        "-n",
+        "--max-new-tokens",
+        type=_count,
+        default=max_new_tokens,
+        metavar="N",
+        help="default: %(default)s",
+    )
+    add("-t", "--temperature", type=_temperature, metavar="T", help="default: 0, which is greedy")
+    add("--top-k", type=_count, metavar="K", help="sample from the K best tokens")
+    add("--top-p", type=_share, metavar="P", help="sample from the best tokens whose probabilities reach P")
+    add("--seed", type=_seed, help="default: a new one, shown so that the run can be repeated")
+
+    add = parser.add_argument_group("cache").add_argument
+    add("--capacity", type=_count, metavar="N", help=f"tokens a row holds; default: {capacity}")
+    add("--ring", action="store_true", help="keep only the last --capacity tokens")
+    add("--quantize", choices=["int8", "fp8"], help="store keys and values in 8 bits")
+    add("--page-size", type=_count, metavar="N", help="draw pages of N tokens from one pool")
+    add("--num-pages", type=_count, metavar="N", help="the pool's size; default: enough for every row")
+
+
+def _conflict(options: argparse.Namespace) -> str | None:
+    if options.temperature is None and (options.top_k, options.top_p) != (None, None):
+        return "--top-k and --top-p change nothing in greedy decoding: add --temperature, such as 0.8"
+    if options.ring and options.capacity is None:
+        return "--ring needs --capacity, the number of tokens to keep"
+    if options.num_pages is not None and options.page_size is None:
+        return "--num-pages needs --page-size"
+    return None
+
+
+def _number(kind: type, allowed: Callable[[float], bool], expected: str) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            if allowed(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return convert
+
+
+_count = _number(int, lambda value: value >= 1, "a whole number from 1")
+_seed = _number(int, lambda value: 0 <= value < 2**32, f"a whole number from 0 to {2**32 - 1}")
+_temperature = _number(float, lambda value: 0 <= value < math.inf, "a number from 0")
+_share = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")

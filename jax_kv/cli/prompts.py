@@ -1,0 +1,61 @@
+"""Prompts from arguments, files and standard input."""
+
+import argparse
+import codecs
+import sys
+from pathlib import Path
+
+_BYTE_ORDER_MARKS = {  # The mark of UTF-32 begins with that of UTF-16, so it comes first.
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
+
+
+def read_prompts(options: argparse.Namespace) -> list[str]:
+    """The arguments as they stand, then what each file holds."""
+    prompts, files = list(options.prompts), options.file
+    if "" in prompts:
+        raise ValueError(f"Prompt {prompts.index('') + 1} is empty; expected some text to continue.")
+    if prompts == ["-"] and not files:
+        prompts, files = [], ["-"]
+    elif not prompts and not files:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise ValueError('No prompt. Give one, as in: jax-kv generate "Once upon a time", or use --file.')
+        files = ["-"]
+    for file in files:
+        name = "Standard input" if file == "-" else file
+        text = _decode(_read(file), name)
+        if not text.strip():
+            raise ValueError(f"{name} is empty; expected some text to continue.")
+        # The line end that editors and `echo` put last is no part of the prompt.
+        prompts += (
+            [line for line in text.split("\n") if line.strip()] if options.lines else [text.rstrip("\n")]
+        )
+    return prompts
+
+
+def _read(file: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if file == "-" else Path(file).expanduser().read_bytes()
+    except OSError as error:
+        raise OSError(f"Cannot read the prompt file {file}: {error.strerror}.") from None
+
+
+def _decode(data: bytes, name: str) -> str:
+    """Text with plain line ends and no byte-order mark. An encoding is never guessed."""
+    encoding = next((found for mark, found in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "UTF-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"{name} is not {encoding} text: line {line} has the byte 0x{data[error.start]:02x}. "
+            "Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise ValueError(
+            f"{name} holds NUL bytes, so it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8."
+        )
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

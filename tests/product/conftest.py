@@ -1,0 +1,55 @@
+import dataclasses
+import io
+import itertools
+
+import numpy as np
+import pytest
+
+from jax_kv import cli
+from tests.checkpoints import random_tensors, write_checkpoint
+from tests.product.tokenizer_files import EOS, VOCAB, byte_ids, write_tokenizer
+
+_SHAPE = {"vocab_size": VOCAB, "max_position_embeddings": 4096}
+
+
+@pytest.fixture(scope="session")
+def random_checkpoint(tmp_path_factory):
+    return str(write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("random"), **_SHAPE)))
+
+
+@pytest.fixture(scope="session")
+def scripted_checkpoint(tmp_path_factory):
+    """After "a" it writes markup, an escape and wide characters, then stops. After anything else, "z"."""
+    tensors = random_tensors(**_SHAPE)
+    for name, tensor in tensors.items():
+        tensor[...] = "norm" in name
+    embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+    embedding[:, 0] = head[byte_ids("z")[0], 0] = 1
+    for slot, (token, following) in enumerate(itertools.pairwise([*byte_ids("a[b]é\x1b😀"), EOS]), start=1):
+        embedding[token] = np.arange(embedding.shape[1]) == slot
+        head[following, slot] = 1
+    return str(
+        write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("scripted"), tensors=tensors, **_SHAPE))
+    )
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs a command line in this process."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8", "surrogateescape"))
+        try:
+            status = cli.run([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return Outcome(status, *capsys.readouterr())
+
+    return run

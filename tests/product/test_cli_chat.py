@@ -1,0 +1,96 @@
+import re
+import signal
+
+import pytest
+
+import jax_kv
+from jax_kv.cli import terminal
+from tests.product.tokenizer_files import write_tokenizer
+
+REPLY = "[b]é\\x1b😀\n"
+
+
+def fills(outcome):
+    """Each turn's tokens in the cache, and those that it reused."""
+    return [(int(fill), int(kept)) for fill, kept in re.findall(r"cache (\d+)/.*?(\d+) reused", outcome.err)]
+
+
+@pytest.fixture
+def chat(command, scripted_checkpoint):
+    def run(typed, *arguments, model=scripted_checkpoint):
+        return command("chat", "--model", model, "--capacity", 64, *arguments, stdin=typed.encode())
+
+    return run
+
+
+def test_the_cache_is_kept_between_turns_and_its_fill_shown(chat):
+    outcome = chat("hi\n\n/what\nyo\n/reset\nhi\n/exit\nunread\n")
+    assert (outcome.status, outcome.out) == (0, REPLY * 3)
+    assert fills(outcome) == [(19, 0), (37, 19), (19, 0)]
+    assert "cache 37/64 (58%)" in outcome.err
+
+
+def test_a_system_message_and_a_message_of_two_lines(chat):
+    assert fills(chat("h\\\ni", "--system", "Be")) == [(25, 0)]
+
+
+@pytest.mark.parametrize("kind", [[], ["--ring", "--capacity", 8]], ids=["plain", "ring"])
+def test_each_reply_is_that_of_the_whole_conversation_read_afresh(chat, random_checkpoint, monkeypatch, kind):
+    # Random bytes do not encode to the ids that made them, so these turns have to rewind.
+    turns, stream = [], jax_kv.stream
+    tokenizer_type = type(jax_kv.load_tokenizer(random_checkpoint))
+    encode = tokenizer_type.chat
+
+    def spy(model, prompts, **options):
+        turns.append((model, conversations[-1], steps := stream(model, prompts, **options)))
+        return steps
+
+    conversations = []
+    monkeypatch.setattr(
+        tokenizer_type, "chat", lambda *call: conversations.append(encode(*call)) or conversations[-1]
+    )
+    monkeypatch.setattr(jax_kv, "stream", spy)
+    outcome = chat("a\nb\nc\n", "-n", 4, *kind, model=random_checkpoint)
+    monkeypatch.undo()
+    assert len(turns) == 3
+    for model, ids, steps in turns:
+        cache = model.init_cache(1, 8, ring=True) if kind else model.init_cache(1, 64)
+        expected = jax_kv.generate(model, [ids], max_new_tokens=4, cache=cache)
+        assert steps.result().logprobs[0] == pytest.approx(expected.logprobs[0], abs=1e-4)
+    (first_fill, _), (_, reused), _ = fills(outcome)
+    assert reused == 0 if kind else 0 < reused < first_fill
+
+
+def test_a_message_that_does_not_fit_is_refused_and_loses_nothing(chat):
+    outcome = chat(f"hi\n{'x' * 50}\nyo\n")
+    assert "the conversation has 74 tokens, and 64 fit" in outcome.err
+    assert fills(outcome) == [(19, 0), (37, 19)]
+
+
+def test_a_reply_ends_where_the_cache_does(chat):
+    outcome = chat("hi\nyo\nhi\nyo\n")
+    assert outcome.out == REPLY * 3 + "[b\n"
+    assert "64/64 (100%)" in outcome.err
+    assert "cut at the token limit" in outcome.err
+
+
+def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(chat, monkeypatch):
+    write = terminal.write
+
+    def interrupting(text):
+        write(text)
+        if text == "b":
+            monkeypatch.setattr(terminal, "write", write)
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(terminal, "write", interrupting)
+    outcome = chat("hi\nyo\n")
+    assert (outcome.status, outcome.out) == (0, "[b\n" + REPLY)
+    assert fills(outcome) == [(10, 0), (29, 10)]
+    assert "interrupted" in outcome.err
+
+
+def test_a_model_with_no_template_is_refused_before_its_weights_load(chat, tmp_path):
+    outcome = chat("hi\n", model=write_tokenizer(tmp_path, chat_template=None))
+    assert outcome.status == 1
+    assert "no chat template" in outcome.err

@@ -1,0 +1,45 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jax_kv.cli import doctor
+
+
+def test_versions_devices_and_the_back_end_with_its_reason(command):
+    outcome = command("doctor")
+    assert outcome.status == 0
+    assert re.search(rf"^jax +{re.escape(jax.__version__)}$", outcome.out, re.MULTILINE)
+    assert re.search(r"^Device 0 +cpu$", outcome.out, re.MULTILINE)
+    assert re.search(r"^Back end, bfloat16 +xla: \w+", outcome.out, re.MULTILINE)
+    assert "GB/s" not in outcome.out
+
+
+def test_a_named_back_end_that_cannot_run_fails(command):
+    outcome = command("doctor", "--implementation", "pallas")
+    assert outcome.status == 1
+    assert re.fullmatch(r"jax-kv: .*pallas.*\n", outcome.err)
+
+
+@pytest.mark.kernel
+def test_the_gpu_branch_through_the_interpreter(command):
+    outcome = command("doctor", "--implementation", "pallas_interpret")
+    assert outcome.status == 0, outcome.err
+    assert "pallas_interpret agrees with xla" in outcome.out
+    assert re.search(r"Bandwidth +[\d.e-]+ GB/s .* says nothing of a GPU", outcome.out)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("factor", [1.1, jnp.nan])
+def test_a_kernel_that_is_wrong_in_one_head_is_caught(command, monkeypatch, factor):
+    attend = doctor.attend
+
+    def faulty(*arguments, implementation):
+        out, cache = attend(*arguments, implementation="xla")
+        return out if implementation == "xla" else out.at[0, 0, 0].multiply(factor), cache
+
+    monkeypatch.setattr(doctor, "attend", faulty)
+    outcome = command("doctor", "--implementation", "pallas_interpret")
+    assert outcome.status == 1
+    assert "differs from xla" in outcome.err

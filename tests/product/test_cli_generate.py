@@ -1,0 +1,152 @@
+import json
+import re
+
+import jax
+import pytest
+
+import jax_kv
+from tests.product.tokenizer_files import BOS, EOS, byte_ids
+
+SCRIPT = "[b]é\x1b😀"
+
+
+@pytest.fixture
+def generate(command, scripted_checkpoint):
+    def run(*arguments, **options):
+        return command("generate", "--model", scripted_checkpoint, "-n", 12, *arguments, **options)
+
+    return run
+
+
+def rows(outcome, field):
+    assert outcome.status == 0, outcome.err
+    return [row[field] for row in json.loads(outcome.out)["results"]]
+
+
+def test_text_goes_to_standard_output_with_no_markup_obeyed(generate):
+    outcome = generate("x a")
+    assert (outcome.status, outcome.out) == (0, "x a[b]é\\x1b😀\n")
+    assert "Compiling" in outcome.err
+    assert re.search(r"11 new tokens at [\d.]+ tokens/s, back end xla\n$", outcome.err)
+
+
+def test_a_character_cut_by_the_budget_is_not_printed(generate):
+    assert generate("a", "-n", 8).out == "a[b]é\\x1b\n"
+
+
+def test_several_prompts_print_in_order_whichever_ends_first(generate):
+    assert generate("q", "-n", 12, "a").out == f"q{'z' * 12}\n\na[b]é\\x1b😀\n"
+    assert generate("a", "q").out == f"a[b]é\\x1b😀\n\nq{'z' * 12}\n"
+
+
+def test_json_is_exact(generate):
+    outcome = generate("a", "q", "--json")
+    assert rows(outcome, "text") == [SCRIPT, "z" * 12]
+    assert rows(outcome, "tokens")[0] == [*byte_ids(SCRIPT), EOS]
+    assert rows(outcome, "prompt_tokens")[0] == [BOS, *byte_ids("a")]
+    assert rows(outcome, "finish_reason") == ["stop", "length"]
+    assert json.loads(outcome.out)["implementation"] == "xla"
+
+
+def test_sampling_is_the_librarys_and_the_seed_shown_repeats_it(command, random_checkpoint):
+    arguments = (
+        "generate",
+        "hi",
+        "-m",
+        random_checkpoint,
+        "-n",
+        9,
+        "-t",
+        0.9,
+        "--top-k",
+        50,
+        "--top-p",
+        0.8,
+        "--json",
+    )
+    first = command(*arguments)
+    seed = int(re.search(r"seed (\d+)", first.err)[1])
+    options = {
+        "max_new_tokens": 9,
+        "temperature": 0.9,
+        "top_k": 50,
+        "top_p": 0.8,
+        "key": jax.random.key(seed),
+    }
+    expected = jax_kv.generate(jax_kv.load_model(random_checkpoint), [[BOS, *byte_ids("hi")]], **options)
+    assert rows(first, "tokens") == rows(command(*arguments, "--seed", seed), "tokens") == expected.tokens
+    assert rows(first, "logprobs") == expected.logprobs
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_prompt_file_however_it_was_saved(generate, tmp_path, encoding, newline):
+    path = tmp_path / "my prompt é.txt"
+    path.write_text("é\n\n b \n", encoding=encoding, newline=newline)
+    assert rows(generate("--file", path, "--json"), "prompt") == ["é\n\n b "]
+    assert rows(generate("--file", path, "--lines", "--json"), "prompt") == ["é", " b "]
+
+
+@pytest.mark.parametrize("arguments", [[], ["-"], ["--file", "-"]])
+def test_a_prompt_on_standard_input(generate, arguments):
+    assert rows(generate(*arguments, "--json", stdin=b"one\ntwo\n"), "prompt") == ["one\ntwo"]
+
+
+def test_a_ring_runs_past_its_capacity(generate):
+    assert generate("q", "--ring", "--capacity", 8).out == f"q{'z' * 12}\n"
+
+
+def test_a_pool_that_runs_out_is_reported(generate):
+    outcome = generate("q", "-n", 30, "--page-size", 16, "--num-pages", 1, "--quantize", "int8")
+    assert outcome.out == f"q{'z' * 14}\n"
+    assert "raise --num-pages" in outcome.err
+
+
+@pytest.mark.kernel
+def test_the_kernel_by_name(generate):
+    outcome = generate("a", "-n", 3, "--dtype", "bfloat16", "--implementation", "pallas_interpret")
+    assert outcome.out == "a[b]\n"
+    assert "back end pallas_interpret" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        ([], b" \n", "Standard input is empty"),
+        ([], "a\ncafé!".encode("cp1252"), "not UTF-8 text: line 2 has the byte 0xe9"),
+        ([], "ab".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        (["a", ""], b"", "Prompt 2 is empty"),
+        (["a\udcff"], b"", "not valid Unicode"),
+        (["--file", "/no/such/file"], b"", "Cannot read the prompt file /no/such/file"),
+        (["a", "--model", "/no/[such]/model"], b"", "no folder '/no/[such]/model'"),
+        (["a", "--capacity", 8], b"", "needs 14 tokens"),
+        (["a", "-n", 5000], b"", "context is 4096"),
+        (["a", "--capacity", 5000], b"", "context is 4096"),
+        (["a", "--page-size", 10], b"", "page_size"),
+        (["a", "--implementation", "pallas"], b"", "pallas"),
+    ],
+)
+def test_a_failure_is_one_line(generate, arguments, stdin, message):
+    outcome = generate(*arguments, stdin=stdin)
+    assert (outcome.status, outcome.out) == (1, "")
+    assert re.search(rf"^jax-kv: .*{re.escape(message)}.*\n\Z", outcome.err, re.MULTILINE), outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-n", "many"], "a whole number from 1, got 'many'"),
+        (["-t", "nan"], "a number from 0"),
+        (["-t", 1, "--top-p", 90], "at most 1"),
+        (["--seed", 2**32], "from 0 to"),
+        (["--top-k", 5], "add --temperature"),
+        (["--ring"], "--ring needs --capacity"),
+        (["--num-pages", 4], "needs --page-size"),
+        (["--dtype", "int4"], "bfloat16"),
+    ],
+)
+def test_a_wrong_flag_is_refused_before_loading(generate, arguments, message):
+    outcome = generate("a", *arguments)
+    assert outcome.status == 2
+    assert message in outcome.err
+    assert "Loading" not in outcome.err

@@ -1,0 +1,66 @@
+"""What only a real process shows: signals, pipes, encodings and the compilation cache."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def cache_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def start(scripted_checkpoint, cache_home):
+    def run(*arguments, **variables):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+        return subprocess.Popen(
+            [sys.executable, "-m", "jax_kv.cli", "generate", "--model", scripted_checkpoint, *arguments],
+            cwd=Path(__file__).parents[2],
+            env=inherited | {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(cache_home)} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    return run
+
+
+LONG = "--capacity", "4096", "-n", "4000"
+
+
+def test_a_second_run_compiles_nothing_and_an_ascii_terminal_is_no_error(start):
+    start("a", *LONG).communicate()
+    out, err = start("a", *LONG, PYTHONIOENCODING="ascii", JAX_LOG_COMPILES="1").communicate()
+    assert out == b"a[b]\\xe9\\x1b\\U0001f600\n"
+    assert err.count(b"Persistent compilation cache hit") == err.count(b"Finished XLA compilation") > 0
+
+
+def test_a_closed_pipe_ends_quietly(start):
+    with start("q", *LONG) as process:
+        process.stdout.close()
+        lines = process.stderr.read().decode().splitlines()
+    assert process.returncode == 141
+    assert [line.split()[0] for line in lines] == ["Loading", "Compiling,"]
+
+
+def test_ctrl_c_ends_cleanly(start):
+    with start("q", *LONG) as process:
+        assert process.stdout.read(2) == b"qz"
+        process.send_signal(signal.SIGINT)
+        out, err = process.stdout.read(), process.stderr.read()
+    assert process.returncode == 130
+    assert out.lstrip(b"z") == b"\n"
+    assert err.endswith(b"prompt tokens\nInterrupted.\n")
+
+
+def test_a_model_that_is_not_downloaded_with_no_network(start, tmp_path):
+    process = start("a", "--model", "owner/model", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    out, err = process.communicate()
+    assert (process.returncode, out) == (1, b"")
+    assert err.decode().splitlines()[1:] == [
+        "jax-kv: cannot download owner/model in offline mode. Unset HF_HUB_OFFLINE, or pass a folder"
+    ]

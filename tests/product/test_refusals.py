@@ -1,0 +1,131 @@
+"""Requests that `generate` and `stream` refuse, before any work."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import struct
+
+import jax_kv
+from jax_kv import CacheOverflowError
+from tests.product.models import Table, stored_tokens
+
+
+@struct.dataclass
+class Short(Table):
+    max_length = 100
+
+
+REFUSALS = [
+    ({"prompts": []}, ValueError, "prompts is empty"),
+    ({"prompts": [[1], []]}, ValueError, r"prompts\[1\] is empty"),
+    ({"prompts": "Hello"}, TypeError, "prompts is a str.*tokenizer.encode"),
+    ({"prompts": ["a", "b"]}, TypeError, r"prompts\[0\] is text"),
+    ({"prompts": [1, 2]}, TypeError, r"prompts\[0\] is 1.*brackets"),
+    ({"prompts": np.array([1, 2])}, TypeError, r"prompts\[0\] is 1.*brackets"),
+    ({"prompts": [[1], [2.0]]}, TypeError, r"prompts\[1\] holds float64"),
+    ({"prompts": [[1], [True]]}, TypeError, r"prompts\[1\] holds bool"),
+    ({"prompts": [[[1]], [[2]]]}, TypeError, "flat list"),
+    ({"prompts": [[1], [2, 61]]}, ValueError, r"prompts\[1\]\[1\] is 61.*vocabulary of 61"),
+    ({"prompts": [[-1], [2]]}, ValueError, r"prompts\[0\]\[0\] is -1"),
+    ({"prompts": [[1], [2**32 + 1]]}, ValueError, "is 4294967297"),
+    ({"prompts": [[1]]}, ValueError, "2 rows but there are 1 prompts"),
+    ({"max_new_tokens": -1}, ValueError, "max_new_tokens must be at least 0, got -1"),
+    ({"max_new_tokens": 2.0}, TypeError, "max_new_tokens must be .* int, got 2.0"),
+    (
+        {"max_new_tokens": 97},
+        ValueError,
+        r"Row 1 needs 101 tokens \(3 cached \+ 1 .* \+ 97 new\).*context is 100",
+    ),
+    ({"max_new_tokens": 61}, CacheOverflowError, "Row 1 needs 65 tokens.*capacity is 64"),
+    ({"max_new_tokens": 10**30}, ValueError, "context is 100"),
+    ({"temperature": 1.0}, ValueError, "needs a key"),
+    ({"temperature": -1}, ValueError, "temperature is -1"),
+    ({"temperature": float("nan")}, ValueError, "temperature is nan"),
+    ({"temperature": None}, TypeError, "temperature is None"),
+    ({"temperature": [0.5, 1]}, TypeError, "one number for the whole batch"),
+    ({"top_k": 0}, ValueError, "top_k must be at least 1, got 0"),
+    ({"top_k": 0.9}, TypeError, "top_k must be .* int, got 0.9"),
+    ({"top_p": 0}, ValueError, "top_p is 0"),
+    ({"top_p": 40}, ValueError, "top_p is 40"),
+    ({"key": 42}, TypeError, r"key is 42.*jax\.random\.key"),
+    ({"key": np.zeros((2, 2), np.uint32)}, TypeError, "one random key"),
+    ({"stop_tokens": 2}, TypeError, "stop_tokens is 2"),
+    ({"stop_tokens": "\n"}, TypeError, "stop_tokens is text"),
+    ({"stop_tokens": [61]}, ValueError, r"stop_tokens\[0\] is 61"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), REFUSALS, ids=[str(case[0]) for case in REFUSALS])
+def test_a_refusal_leaves_the_cache_usable(change, error, message):
+    model = Short.counting()
+    cache = jax_kv.generate(model, [[1], [5, 6]], max_new_tokens=1, cache=model.init_cache(2, 64)).cache
+    request = {"prompts": [[10], [20]], "max_new_tokens": 1, "cache": cache}
+    with pytest.raises(error, match=message):
+        jax_kv.stream(model, **request | change)
+    assert stored_tokens(jax_kv.generate(model, **request).cache) == [[1, 2, 10, 11], [5, 6, 7, 20, 21]]
+
+
+def test_the_default_cache_stays_within_the_context():
+    assert jax_kv.generate(Short.counting(), [[1], [1]], max_new_tokens=99).cache["kv"].capacity == 100
+    with pytest.raises(ValueError, match=r"needs 1000000000001 tokens.*context is 100"):
+        jax_kv.generate(Short.counting(), [[1], [1]], max_new_tokens=10**12)
+
+
+def test_prompts_that_a_pool_cannot_hold():
+    model = Table.counting()
+    cache = model.init_cache(2, 64, page_size=16, num_pages=3)
+    with pytest.raises(CacheOverflowError, match="need 4 more pages of 16 tokens, but the pool has 3 free"):
+        jax_kv.generate(model, [[1] * 17] * 2, max_new_tokens=1, cache=cache)
+    assert jax_kv.generate(model, [[1], [2]], max_new_tokens=1, cache=cache).tokens == [[2], [3]]
+
+
+def test_a_frozen_row():
+    model = Table.counting()
+    mask = np.arange(6) < np.array([[1], [6]])
+    _, cache = jax.jit(Table.__call__)(model, jnp.ones((2, 6), jnp.int32), model.init_cache(2, 5), mask=mask)
+    with pytest.raises(CacheOverflowError, match=r"Rows \[1\] .* overflowed earlier.*resume"):
+        jax_kv.generate(model, [[1], [2]], max_new_tokens=1, cache=cache)
+
+
+@struct.dataclass
+class AllLogits(Table):
+    def __call__(self, tokens, cache, *, mask, last_only):
+        return Table.__call__(self, tokens, cache, mask=mask)
+
+
+@struct.dataclass
+class StaleCache(Table):
+    def __call__(self, tokens, cache, **options):
+        return Table.__call__(self, tokens, cache, **options)[0], cache
+
+
+class NoPytree:
+    init_cache, __call__ = Table.init_cache, Table.__call__
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (AllLogits.counting, ValueError, r"shape \(2, 16, 61\); expected \(2, 1, vocab\)"),
+        (StaleCache.counting, ValueError, "did not return its updated cache"),
+        (NoPytree, TypeError, "not a pytree"),
+        (lambda: "owner/model", TypeError, "model is a str.*load_model"),
+    ],
+)
+def test_a_model_that_breaks_the_contract(make, error, message):
+    cache = Table.counting().init_cache(2, 64)
+    with pytest.raises(error, match=message):
+        jax_kv.generate(make(), [[1, 2], [3]], max_new_tokens=1, cache=cache)
+    assert stored_tokens(cache) == [[], []]
+
+
+def test_a_result_in_place_of_its_cache():
+    result = jax_kv.generate(Table.counting(), [[1], [2]], max_new_tokens=1)
+    with pytest.raises(TypeError, match="cache is a Result with no KVCache"):
+        jax_kv.generate(Table.counting(), [[1], [2]], max_new_tokens=1, cache=result)
+
+
+def test_under_jit():
+    with pytest.raises(TypeError, match="cannot run under jit"):
+        jax.jit(lambda model: jax_kv.generate(model, [[1]], max_new_tokens=1).tokens)(Table.counting())
