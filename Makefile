@@ -1,0 +1,54 @@
+# `make run` and `make test` need only a Python: they build their own virtual environments.
+
+PROMPT ?= Once upon a time, in a village by the sea,
+ARGS ?=
+# For `make run` on an NVIDIA GPU: cuda13 or cuda12.
+EXTRA ?=
+# The current environment, where a GPU machine has its own JAX, torch and flash-attn.
+PYTHON ?= $(shell command -v python || command -v python3)
+
+RUN := .venv
+DEV := .venv-dev
+export PROMPT
+
+.PHONY: run test lint bench gpu-check
+
+run: $(RUN)/installed$(EXTRA)
+	@$(RUN)/bin/jax-kv generate "$$PROMPT" $(ARGS)
+
+# The development environment has the CUDA plugin, to compile the kernel. It is noisy without a driver.
+test: $(DEV)/installed
+	@export JAX_PLATFORMS=cpu; \
+	if $(DEV)/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
+		$(DEV)/bin/python -m pytest -n 2 $(ARGS); \
+	else \
+		$(DEV)/bin/python -m pytest -n 2 -m "not kernel" $(ARGS); status=$$?; \
+		echo "The kernel's tests were LEFT OUT: they need Python 3.12 or newer. Install one and remove $(DEV)."; \
+		[ -z "$(REQUIRE_KERNEL)" ] && exit $$status; \
+	fi
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
+bench: $(DEV)/installed
+	JAX_PLATFORMS=cpu $(DEV)/bin/python -m benchmarks $(ARGS)
+else
+bench:
+	$(PYTHON) -m benchmarks $(ARGS)
+endif
+
+gpu-check:
+	$(PYTHON) -m parity_tests.gpu_check $(ARGS)
+
+$(RUN)/installed$(EXTRA): pyproject.toml
+	@python=$$(scripts/find-python) && echo "Installing into $(RUN) with $$python" && \
+		{ [ -x $(RUN)/bin/pip ] || "$$python" -m venv $(RUN); }
+	$(RUN)/bin/python -m pip install --quiet --editable ".$(if $(EXTRA),[$(EXTRA)])"
+	@touch $@
+
+$(DEV)/installed: pyproject.toml
+	scripts/make-env $(DEV) dev
+	@touch $@
