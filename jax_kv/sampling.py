@@ -16,12 +16,12 @@ _ALL_TOKENS = checks.INT32_MAX
 
 
 class Sampler(NamedTuple):
-    """The settings of one call, as a pytree of scalars."""
+    """The settings of one call, as a pytree."""
 
     temperature: ArrayLike
     top_k: ArrayLike
     top_p: ArrayLike
-    key: jax.Array
+    seed: ArrayLike  # uint32 [2], drawn from the key: unlike a key, it can be put on other hosts' devices.
 
     @classmethod
     def create(
@@ -46,7 +46,7 @@ class Sampler(NamedTuple):
             temperature=np.float32(min(float(temperature), float(float32.max))),
             top_k=np.int32(_ALL_TOKENS if top_k is None else min(checks.size("top_k", top_k), _ALL_TOKENS)),
             top_p=np.float32(1 if top_p is None else max(float(top_p), float(float32.tiny))),
-            key=jax.random.key(0) if key is None else _typed_key(key),
+            seed=np.asarray(jax.random.bits(_typed_key(key), (2,), jnp.uint32)),
         )
 
     def choose(self, logits: jax.Array, step: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -75,7 +75,7 @@ class Sampler(NamedTuple):
 
         scores = lax.cond(jnp.asarray(self.top_k) < vocab, top_k, lambda same: same, scores)
         scores = lax.cond(jnp.asarray(self.top_p) < 1, top_p, lambda same: same, scores)
-        key = jax.random.fold_in(self.key, step)
+        key = jax.random.fold_in(jax.random.wrap_key_data(jnp.asarray(self.seed), impl="threefry2x32"), step)
         keys = jax.vmap(lambda row: jax.random.fold_in(key, row))(jnp.arange(batch, dtype=jnp.int32))
         return jax.vmap(jax.random.categorical)(keys, scores).astype(jnp.int32)
 
@@ -109,6 +109,8 @@ def _real(name: str, value: object) -> float:
 
 
 def _typed_key(key: object) -> jax.Array:
+    if key is None:
+        return jax.random.key(0)  # Greedy decoding draws nothing.
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1:
         return jax.random.wrap_key_data(jnp.asarray(key))
     if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:

@@ -93,5 +93,5 @@ def test_logits_that_are_no_distribution_give_a_nan_logprob(logits, temperature)
 
 
 def test_an_old_style_key_is_the_same_key():
-    sampler = Sampler.create(1.0, None, None, jax.random.PRNGKey(5))
-    assert sampler.key == jax.random.key(5)
+    old, new = (Sampler.create(1.0, None, None, make(5)) for make in (jax.random.PRNGKey, jax.random.key))
+    np.testing.assert_array_equal(old.seed, new.seed)
