@@ -175,7 +175,8 @@ def _no_weights(source: Source) -> Exception:
 def _read_header(path: Path) -> dict[str, _Stored]:
     try:
         with safe_open(path, framework="numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            names = file.keys()
+            slices = {name: file.get_slice(name) for name in names}
             return {name: _Stored(path, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
     except SafetensorError as error:
         raise ValueError(

@@ -187,7 +187,7 @@ def _scaling(rope: Settings, kind: str, max_length: int) -> Scaling | None:
         return Llama3Scaling(
             rope.positive("factor"), original, *map(rope.positive, ("low_freq_factor", "high_freq_factor"))
         )
-    factor = rope.positive("factor", max_length / original)
+    factor = rope.positive("factor", max_length / original if max_length > original else None)
     gain = yarn_gain(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         gain = yarn_gain(factor, rope.positive("mscale")) / yarn_gain(factor, rope.positive("mscale_all_dim"))
@@ -230,7 +230,7 @@ def _stop_tokens(source: Source, settings: Settings, vocab_size: int) -> tuple[i
         return ()
     value = settings.get(key)
     ids = value if isinstance(value, list) else [value]
-    if any(type(token) is not int for token in ids):
+    if any(type(token) not in (int, float) or token % 1 for token in ids):
         raise settings.invalid(key, "a token id or a list of them")
     # A family's default can lie outside a smaller vocabulary, where it can never be produced.
-    return tuple(token for token in dict.fromkeys(ids) if 0 <= token < vocab_size)
+    return tuple(int(token) for token in dict.fromkeys(ids) if 0 <= token < vocab_size)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sized
 from typing import Any
 
 import jax
@@ -94,7 +95,7 @@ class Decoder(nnx.Module):
         return logits, after
 
     def _checked_tokens(self, tokens: Any, mask: Any) -> tuple[jax.Array, jax.Array | None]:
-        if isinstance(tokens, list) and len({np.shape(row) for row in tokens}) > 1:
+        if isinstance(tokens, list) and len({len(row) for row in tokens if isinstance(row, Sized)}) > 1:
             raise ValueError("tokens has rows of different lengths: pad them, and pass mask")
         tokens = checks.array("tokens", tokens, "int", ("B", "T"))
         if not tokens.size:

@@ -52,11 +52,9 @@ class Source:
         cached = self._cached(filename)
         if cached is not None and cached.parent.name == self._commit:
             return cached
-        try:
-            # Asking by revision, not by commit, records the revision for later use offline.
-            return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self._revision))
-        except Exception as error:
-            raise self._explain(error) from error
+        # Asking by revision records it for later use offline. If it has moved since, keep to one commit.
+        path = self._download(filename, self._revision)
+        return path if path.parent.name == self._commit else self._download(filename, self._commit)
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """The object in a JSON file: UTF-8, 16 or 32, with or without a byte-order mark."""
@@ -94,11 +92,19 @@ class Source:
         self._commit = info.sha
         return frozenset(file.rfilename for file in info.siblings or () if "/" not in file.rfilename)
 
+    def _download(self, filename: str, revision: str | None) -> Path:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=revision))
+        except errors.LocalEntryNotFoundError as error:
+            raise self._explain(error.__cause__ or error) from error
+        except Exception as error:
+            raise self._explain(error) from error
+
     def _cached(self, filename: str) -> Path | None:
         path = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
         return Path(path) if isinstance(path, str) else None
 
-    def _explain(self, error: Exception) -> OSError:
+    def _explain(self, error: BaseException) -> OSError:
         """One sentence on why the hub gave nothing, and one on the cure."""
         if isinstance(error, errors.GatedRepoError):
             return PermissionError(

@@ -51,9 +51,8 @@ def load_model(
     dtype = _choose_dtype(dtype, mesh)
     source = Source(name_or_folder, revision=revision)
     config, stop_tokens = read_config(source, implementation)
-    placement = Placement(mesh)
-    _warn_of_idle_devices(config, placement)
-    checkpoint = Checkpoint(source)
+    _warn_of_idle_devices(mesh, config.attention.num_kv_heads)
+    checkpoint, placement = Checkpoint(source), Placement(mesh)
     wanted, structure = jax.tree.flatten(_plan(config, checkpoint, placement))
     weights = jax.tree.unflatten(structure, checkpoint.load(wanted, dtype))
     return Decoder(config, weights, placement, stop_tokens)
@@ -66,13 +65,12 @@ def _choose_dtype(dtype: DTypeLike | None, mesh: Mesh | None) -> np.dtype:
     return checks.float_dtype("dtype", dtype)
 
 
-def _warn_of_idle_devices(config: Config, placement: Placement) -> None:
-    mesh, heads = placement.mesh, config.attention.num_kv_heads
+def _warn_of_idle_devices(mesh: Mesh | None, heads: int) -> None:
     if mesh is None or mesh.size == 1:
         return
     if {"model", "data"}.isdisjoint(mesh.axis_names):
         _log.warning("The mesh %s has no 'model' or 'data' axis, so nothing is split.", mesh.axis_names)
-    elif "model" in mesh.axis_names and placement.features(heads) is None:
+    elif heads % mesh.shape.get("model", 1):
         _log.warning(
             "A 'model' axis of %d does not divide %d key/value heads, so each of its devices holds all of "
             "the attention weights and the cache.",

@@ -47,6 +47,5 @@ class Placement:
         return x if self.mesh is None else jax.lax.with_sharding_constraint(x, PartitionSpec(*axes))
 
     def _axis(self, name: str, count: int) -> str | None:
-        if self.mesh is None or name not in self.mesh.shape or count % self.mesh.shape[name]:
-            return None
-        return name
+        devices = 1 if self.mesh is None else self.mesh.shape.get(name, 1)
+        return name if devices > 1 and count % devices == 0 else None

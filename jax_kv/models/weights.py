@@ -23,9 +23,13 @@ class Linear:
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         """From `[B, T, inputs]`, whose inputs may be split into heads, to `[B, T, outputs]`."""
-        x = x.reshape(*x.shape[:2], self.kernel.shape[1])
-        y = dot_general(x, self.kernel, (((2,), (1,)), ((), ())), preferred_element_type=dtype)
-        return y if self.bias is None else y + self.bias[None, None]
+        batch, tokens = x.shape[:2]
+        rows = x.reshape(batch, tokens, -1).reshape(batch * tokens, -1)  # An explicit mesh needs two steps.
+        # Unless these are two matrices with a float32 result, the CPU converts a bfloat16 kernel first.
+        y = dot_general(rows, self.kernel, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+        if self.bias is not None:
+            y += self.bias.astype(jnp.float32)[None]
+        return y.astype(dtype or x.dtype).reshape(batch, tokens, -1)
 
 
 @jax.tree_util.register_dataclass

@@ -1,0 +1,142 @@
+"""Every family and RoPE scaling beside transformers, on small random checkpoints that it saved."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import jax_kv
+from jax_kv.models import checkpoint
+from jax_kv.models.config import read_config
+from jax_kv.models.families import FAMILIES
+from jax_kv.models.hub import Source
+
+SIZES = {
+    "vocab_size": 80,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+GQA = {"num_key_value_heads": 2}
+WINDOW = {"sliding_window": 5}
+UPPER_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+ORIGINAL = {"original_max_position_embeddings": 64}
+
+
+def scaled(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0, **parameters}}
+
+
+CASES = {
+    "llama": ("llama", GQA),
+    "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama-linear": ("llama", GQA | scaled("linear")),
+    "llama-llama3": ("llama", GQA | scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
+    "mistral": ("mistral", GQA | WINDOW | {"head_dim": 32}),
+    "qwen2-window": ("qwen2", GQA | UPPER_WINDOW),
+    "qwen2-window-off-yarn": ("qwen2", GQA | WINDOW | {"max_window_layers": 0} | scaled("yarn", **ORIGINAL)),
+    "qwen3": ("qwen3", GQA | UPPER_WINDOW | {"head_dim": 32, "rms_norm_eps": 0.1}),
+    "gemma": ("gemma", {"num_key_value_heads": 1, "head_dim": 32}),
+    "gemma2": (
+        "gemma2",
+        GQA
+        | WINDOW
+        | {"head_dim": 32, "query_pre_attn_scalar": 12}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "starcoder2-mqa": ("starcoder2", {"num_key_value_heads": 1, "norm_epsilon": 0.1}),
+    "starcoder2-gqa": ("starcoder2", GQA | {"use_bias": False, "tie_word_embeddings": False}),
+    "starcoder2-window": ("starcoder2", GQA | WINDOW),
+    "gpt_neox": ("gpt_neox", {"layer_norm_eps": 0.1}),
+    "gpt_neox-serial-yarn": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "gelu_fast"}
+        | scaled("yarn", partial_rotary_factor=0.5, **ORIGINAL),
+    ),
+}
+
+TOKENS = np.random.default_rng(0).integers(0, 80, (2, 24))
+PROMPTS = np.array([[3], [8]])  # One shorter than the window and one longer.
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def save_reference(folder, case):
+    """Saves a model in which every weight matters, and gives its logits for `TOKENS`."""
+    family, options = CASES[case]
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | options)))
+    torch.manual_seed(0)
+    # Only the eager implementation applies Gemma 2's softcap.
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.15 * torch.randn_like(weight)
+        model.save_pretrained(folder, max_shard_size="100KB")
+        return model(torch.from_numpy(TOKENS), use_cache=False).logits.numpy()
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0, equal_nan=False)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_cached_and_uncached(tmp_path, case):
+    expected = save_reference(tmp_path, case)
+    model = jax_kv.load_model(tmp_path, dtype="float32")
+    assert_close(model(TOKENS, None)[0], expected)
+
+    mask = np.arange(8) < PROMPTS
+    logits, cache = model(TOKENS[:, :8], model.init_cache(2, 24), mask=mask)
+    assert_close(np.asarray(logits)[mask], expected[:, :8][mask])
+    for step in range(16):
+        at = (np.arange(2)[:, None], PROMPTS + step)
+        logits, cache = model(TOKENS[at], cache)
+        assert_close(logits, expected[at])
+
+
+def test_fused_heads_read_in_pieces_onto_a_mesh(tmp_path, monkeypatch):
+    expected = save_reference(tmp_path, "gpt_neox")
+    monkeypatch.setattr(checkpoint, "_CHUNK_ELEMENTS", 1000)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("model",))
+    assert_close(jax_kv.load_model(tmp_path, dtype="float32", mesh=mesh)(TOKENS, None)[0], expected)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "yarn", "factor": 16.0},
+        {"rope_type": "yarn", "factor": None, "truncate": False, "beta_fast": 16, "beta_slow": 2},
+        {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 0.707},
+        {"rope_type": "yarn", "factor": 16.0, "attention_factor": 0.8},
+    ],
+)
+def test_scalings_at_real_sizes(tmp_path, parameters):
+    parameters = parameters | {"rope_theta": 5e5, "original_max_position_embeddings": 8192}
+    config = transformers.LlamaConfig(max_position_embeddings=131072, rope_parameters=parameters)
+    config.save_pretrained(tmp_path)
+    theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
+    rope = read_config(Source(tmp_path), None)[0].attention.rope
+    x, y = np.reshape(rope(np.repeat(np.float32([1, 0]), 64).reshape(1, 1, 1, 128), [1]), (2, 64))
+    np.testing.assert_allclose(np.arctan2(y, x), theirs.inv_freq.numpy(), rtol=1e-5)
+    np.testing.assert_allclose(np.hypot(x, y), theirs.attention_scaling, rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_omitted_keys_take_the_defaults_of_transformers(tmp_path, family):
+    def read(values):
+        (tmp_path / "config.json").write_text(json.dumps(values))
+        return read_config(Source(tmp_path), None)
+
+    assert read({"model_type": family}) == read(transformers.AutoConfig.for_model(family).to_dict())

@@ -1,0 +1,200 @@
+import json
+
+import pytest
+
+from jax_kv import LinearScaling, Llama3Scaling, RoPE, UnsupportedError, YaRNScaling
+from jax_kv.models.config import read_config
+from jax_kv.models.hub import Source
+from tests.checkpoints import CONFIG
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Gives `(config, stop tokens)` for the tiny configuration with some keys changed, or for bytes."""
+
+    def read(content=None, *, without=(), **changes):
+        values = {key: value for key, value in (CONFIG | changes).items() if key not in without}
+        (tmp_path / "config.json").write_bytes(json.dumps(values).encode() if content is None else content)
+        return read_config(Source(tmp_path), None)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"rope_theta": 500000},
+        {"rotary_emb_base": 500000},
+        {"rope_theta": 5e5, "rope_scaling": None, "rope_parameters": None},
+        {"rope_parameters": {"rope_theta": 500000.0}},
+        {"rope_parameters": {"rope_theta": 500000, "rope_type": "default"}, "rope_theta": None},
+    ],
+)
+@pytest.mark.parametrize(("family", "rotary_dim"), [("llama", 8), ("gpt_neox", 2)])
+def test_spellings_of_the_base(read, spelling, family, rotary_dim):
+    assert read(model_type=family, **spelling)[0].attention.rope == RoPE(theta=5e5, rotary_dim=rotary_dim)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}},
+        {"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "linear", "type": "linear", "factor": 2, "rope_theta": 500}},
+        {
+            "rope_parameters": {"rope_type": "default", "rope_theta": 500},
+            "rope_scaling": {"type": "linear", "factor": 2},
+        },
+    ],
+)
+def test_spellings_of_a_scaling(read, spelling):
+    assert read(**spelling)[0].attention.rope == RoPE(theta=500, rotary_dim=8, scaling=LinearScaling(2))
+
+
+@pytest.mark.parametrize(
+    "spelling", [{"rotary_pct": 0.5}, {"rope_parameters": {"partial_rotary_factor": 0.5}}]
+)
+def test_spellings_of_partial_rotation(read, spelling):
+    assert read(model_type="gpt_neox", **spelling)[0].attention.rope.rotary_dim == 4
+
+
+def test_llama3_scaling(read):
+    scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 2, "high_freq_factor": 5}
+    config, _ = read(rope_scaling=scaling | {"original_max_position_embeddings": 64})
+    assert (config.attention.rope.scaling, config.max_length) == (Llama3Scaling(8, 64, 2, 5), 256)
+
+
+def test_yarn_added_by_hand_lengthens_the_context(read):
+    config, _ = read(rope_scaling={"type": "yarn", "factor": 4, "attention_factor": 1.5, "beta_fast": None})
+    assert (config.attention.rope.scaling, config.max_length) == (YaRNScaling(4, 256, 32, 1, 1.5), 1024)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "windows"),
+    [
+        ("llama", {"sliding_window": 256}, (None, None, None)),
+        ("mistral", {}, (4096, 4096, 4096)),
+        ("mistral", {"sliding_window": None}, (None, None, None)),
+        ("starcoder2", {}, (None, None, None)),
+        ("starcoder2", {"sliding_window": 8}, (8, 8, 8)),
+        ("gemma2", {"sliding_window": 8}, (8, None, 8)),
+        ("gemma2", {"layer_types": ["full_attention"] * 2 + ["sliding_attention"]}, (None, None, 4096)),
+        ("qwen2", {"sliding_window": 8, "max_window_layers": 0}, (None, None, None)),
+        ("qwen2", {"sliding_window": 8, "max_window_layers": 0, "use_sliding_window": False}, (None,) * 3),
+        ("qwen3", {"sliding_window": 8, "max_window_layers": 1, "use_sliding_window": True}, (None, 8, 8)),
+    ],
+)
+def test_windows(read, family, keys, windows):
+    assert read(model_type=family, num_hidden_layers=3, **keys)[0].windows == windows
+
+
+def test_a_null_is_an_omitted_key(read):
+    keys = [
+        "head_dim",
+        "hidden_act",
+        "rms_norm_eps",
+        "rope_theta",
+        "mlp_bias",
+        "architectures",
+        "layer_types",
+    ]
+    assert read(**dict.fromkeys([*keys, "quantization_config"])) == read()
+
+
+def test_a_null_turns_off_what_is_optional(read):
+    on, _ = read(model_type="gemma2")
+    off, _ = read(model_type="gemma2", attn_logit_softcapping=None, final_logit_softcapping=None)
+    assert (on.attention.softcap, on.logit_softcap) == (50, 30)
+    assert (off.attention.softcap, off.logit_softcap) == (None, None)
+    assert read(model_type="qwen2", num_key_value_heads=None)[0].attention.num_kv_heads == 4
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"hidden_act": "gelu"}, {"hidden_act": "gelu", "hidden_activation": None}]
+)
+def test_gemmas_gelu_is_the_approximation(read, keys):
+    assert read(model_type="gemma", **keys)[0].activation == "gelu_pytorch_tanh"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(read, encoding):
+    text = json.dumps(CONFIG | {"_name_or_path": "modèle"}, indent=2, ensure_ascii=False)
+    assert read(text.replace("\n", "\r\n").encode(encoding)) == read()
+
+
+@pytest.mark.parametrize(
+    ("keys", "generation", "expected"),
+    [
+        ({"eos_token_id": 0}, None, (0,)),
+        ({"eos_token_id": 3.0, "vocab_size": 96.0}, None, (3,)),
+        ({"eos_token_id": [3, 4]}, {"eos_token_id": None}, (3, 4)),
+        ({"eos_token_id": None}, {}, ()),
+        ({"eos_token_id": None}, {"eos_token_id": [7, 5, 7]}, (7, 5)),
+        ({"eos_token_id": 3}, {"eos_token_id": 4}, (4,)),
+        ({"model_type": "gemma"}, None, (1,)),
+        ({"model_type": "starcoder2"}, None, ()),
+    ],
+)
+def test_stop_tokens(read, tmp_path, keys, generation, expected):
+    if generation is not None:
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    assert read(without={"eos_token_id"} - keys.keys(), **keys)[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model_type": "mamba"}, 'model_type is "mamba".*Supported: llama, mistral'),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq.*quantised"),
+        ({"hidden_act": "xielu"}, "xielu"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic.*Supported: default, linear"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"factor": 2}}, "factor is 2.*rope_type 'default'"),
+        ({"rope_scaling": {"type": "default", "mrope_section": [1, 1, 2]}}, "mrope_section"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"model_type": "gemma", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(read, keys, message):
+    with pytest.raises(UnsupportedError, match=message):
+        read(**keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model_type": None}, "model_type is missing"),
+        ({"hidden_size": "32"}, 'hidden_size is "32", but it must be a whole number'),
+        ({"hidden_size": 30}, "a multiple of num_attention_heads"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        ({"num_hidden_layers": True}, "num_hidden_layers is true"),
+        ({"num_key_value_heads": 3}, "a divisor of num_attention_heads"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps is NaN"),
+        ({"model_type": "gpt_neox", "layer_norm_eps": -1}, "layer_norm_eps is -1"),
+        ({"model_type": "gpt_neox", "rotary_pct": 25}, "partial_rotary_factor is 25"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
+        ({"rope_scaling": "linear"}, "an object or null"),
+        ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ({"rope_scaling": {"type": "yarn", "factor": None}}, "factor is missing"),
+        ({"layer_types": ["full_attention"]}, "each of the 2 layers"),
+        ({"eos_token_id": "</s>"}, "a token id or a list"),
+    ],
+)
+def test_wrong_values_are_refused_by_name(read, keys, message):
+    with pytest.raises(ValueError, match=f"config.json of .*{message}"):
+        read(**keys)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "not valid JSON"), (b'{"a": 1,}', "line 1"), (b"\x80", "not valid JSON"), (b"[]", "JSON object")],
+)
+def test_a_damaged_file_is_named(read, content, message):
+    with pytest.raises(ValueError, match=f"config.json .*{message}"):
+        read(content)

@@ -1,0 +1,193 @@
+"""Downloads, through the real client, from a small hub on the loopback interface."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from jax_kv import UnsupportedError, load_model
+from jax_kv.models.hub import Source
+from tests.checkpoints import write_checkpoint
+
+NAME = "owner/tiny"
+
+
+def sha(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class Hub(HTTPServer):
+    """Serves one repository. `revisions` maps each branch to a folder."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.revisions, self.downloads, self.gated, self.down = {}, [], False, False
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        if hub.down:
+            return self.reply(503)
+        if NAME not in path:
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        _, revision, file = [*path.partition(NAME)[2].split("/")[1:], "", "", ""][:3]
+        if (folder := hub.revisions.get(revision or "main")) is None:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        commit = sha(bytes(folder))
+        hub.revisions[commit] = folder
+        if not file:
+            files = [{"rfilename": entry.name} for entry in folder.iterdir()]
+            return self.reply(200, body=json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode())
+        if hub.gated:
+            return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        if self.command == "GET":
+            hub.downloads.append(file)
+        body = (folder / file).read_bytes()
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": sha(body)}, body)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        """Keeps standard error for the client."""
+
+
+def point_client_at(port, monkeypatch):
+    endpoint = f"http://127.0.0.1:{port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    with Hub() as hub:
+        hub.revisions["main"] = write_checkpoint(tmp_path / "main", shards=2)
+        point_client_at(hub.server_port, monkeypatch)
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture(params=["offline mode", "Check the network", "HTTP 503"])
+def cut_off(request, hub, monkeypatch):
+    """A function that takes the hub away in one of three ways, and gives the words for it."""
+
+    def cut_off():
+        if request.param == "offline mode":
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        elif request.param == "HTTP 503":
+            hub.down = True
+        else:
+            point_client_at(deaf.getsockname()[1], monkeypatch)
+        return request.param
+
+    with socket.socket() as deaf:  # It holds a port and does not listen.
+        deaf.bind(("127.0.0.1", 0))
+        yield cut_off
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    folder = hub.revisions["main"]
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    needed = sorted(file.name for file in folder.iterdir())
+    for extra in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "tokenizer.json"):
+        (folder / extra).write_text("not needed")
+    assert load_model(NAME).stop_tokens == load_model(NAME).stop_tokens == (5, 6)
+    assert sorted(hub.downloads) == needed
+
+
+def test_progress_goes_to_standard_error(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    load_model(NAME)
+    output = capsys.readouterr()
+    assert "model-00001-of-00002.safetensors" in output.err
+    assert not output.out
+
+
+def test_revisions(hub, tmp_path):
+    hub.revisions["v2"] = write_checkpoint(tmp_path / "v2", vocab_size=50)
+    assert [load_model(NAME, revision=revision).vocab_size for revision in (None, "v2")] == [96, 50]
+    with pytest.raises(FileNotFoundError, match="no revision 'v3'"):
+        load_model(NAME, revision="v3")
+
+
+def test_a_branch_that_has_moved_is_followed(hub, tmp_path):
+    load_model(NAME)
+    hub.revisions["main"] = write_checkpoint(tmp_path / "newer", vocab_size=50)
+    assert load_model(NAME).vocab_size == 50
+
+
+def test_files_come_from_one_commit_though_the_branch_moves_meanwhile(hub, tmp_path):
+    source = Source(NAME)
+    hub.revisions["main"] = write_checkpoint(tmp_path / "newer", vocab_size=50)
+    assert source.read_json("config.json")["vocab_size"] == 96
+
+
+def test_an_earlier_download_serves_without_the_hub(hub, tmp_path, cut_off):
+    hub.revisions["v2"] = write_checkpoint(tmp_path / "v2", vocab_size=50)
+    for revision in (None, "v2"):
+        load_model(NAME, revision=revision)
+    cut_off()
+    assert [load_model(NAME, revision=revision).vocab_size for revision in (None, "v2")] == [96, 50]
+
+
+def test_no_hub_and_no_earlier_download(cut_off):
+    with pytest.raises(ConnectionError, match=f"{NAME}.*{cut_off()}") as caught:
+        load_model(NAME)
+    assert "\n" not in str(caught.value)
+
+
+def test_no_hub_and_half_a_download(tmp_path, cut_off):
+    load_model(NAME)
+    next(tmp_path.glob("cache/*/snapshots/*/model-00002-*")).unlink()
+    with pytest.raises(ConnectionError, match=f"lacks model-00002-of-00002.safetensors.*{cut_off()}"):
+        load_model(NAME)
+
+
+def test_an_unknown_model():
+    with pytest.raises(FileNotFoundError, match=r"'owner/absent' is neither a folder nor a model.*spelling"):
+        load_model("owner/absent")
+
+
+def test_a_gated_model(hub):
+    hub.gated = True
+    with pytest.raises(PermissionError, match=r"gated.*HF_TOKEN"):
+        load_model(NAME)
+
+
+def test_a_download_with_nowhere_to_go(tmp_path):
+    (tmp_path / "cache").write_text("a file in the folder's place")
+    with pytest.raises(OSError, match=r"cannot store.*HF_HOME"):
+        load_model(NAME)
+
+
+def test_nothing_large_is_downloaded_for_an_unsupported_model(hub, tmp_path):
+    hub.revisions["main"] = write_checkpoint(tmp_path / "other", model_type="mamba")
+    with pytest.raises(UnsupportedError, match="mamba"):
+        load_model(NAME)
+    assert hub.downloads == ["config.json"]
+
+
+def test_pickles_are_not_downloaded(hub, tmp_path):
+    hub.revisions["main"] = folder = write_checkpoint(tmp_path / "old")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(UnsupportedError, match="pickled"):
+        load_model(NAME)
+    assert hub.downloads == ["config.json"]

@@ -1,0 +1,179 @@
+import flax.linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_kv
+from jax_kv import CacheOverflowError, RoPE
+
+X = np.random.default_rng(0).normal(size=(2, 6, 16)).astype(np.float32)
+CAUSAL = np.tril(np.ones((1, 1, 6, 6), bool))
+OPTIONS = {
+    "num_kv_heads": 2,
+    "head_dim": 8,
+    "rope": RoPE(rotary_dim=4),
+    "scale": 0.9,
+    "window": 3,
+    "softcap": 2.0,
+    "qk_norm": True,
+}
+
+call = jax.jit(lambda layer, x, cache, mask=None: layer(x, cache, mask=mask))
+
+
+def shaken(params):
+    """Biases start at 0 and scales at 1, which would hide a mistake in either."""
+    rng = np.random.default_rng(1)
+    return jax.tree.map(lambda x: x + rng.normal(0, 0.2, x.shape).astype(x.dtype), params)
+
+
+def make(seed=0, **options):
+    return jax_kv.nnx.CachedAttention(16, 4, rngs=nnx.Rngs(seed), **options)
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=2e-5, equal_nan=False)
+
+
+@pytest.fixture(scope="module")
+def layer():
+    return shaken(make(**OPTIONS))
+
+
+def test_nnx_multi_head_attention_weights_load_unchanged():
+    theirs, ours = nnx.MultiHeadAttention(4, 16, decode=False, rngs=nnx.Rngs(0)), make()
+    assert jax.tree.all(jax.tree.map(np.array_equal, nnx.state(theirs), nnx.state(ours)))
+    theirs = shaken(theirs)
+    nnx.update(ours, nnx.state(theirs))
+    assert_close(call(ours, X, ours.init_cache(2, 8))[0], theirs(X, mask=CAUSAL))
+
+
+def test_linen_multi_head_attention_weights_load_unchanged():
+    theirs, ours = flax.linen.MultiHeadDotProductAttention(4), jax_kv.linen.CachedAttention(16, 4)
+    variables, key = theirs.init(jax.random.key(0), X), jax.random.key(0)
+    assert jax.tree.all(jax.tree.map(np.array_equal, variables, ours.init(key, X, None)))
+    variables = shaken(variables)
+    y, _ = jax.jit(ours.apply)(variables, X, ours.init_cache(2, 8))
+    assert_close(y, theirs.apply(variables, X, mask=CAUSAL))
+
+
+def test_the_twins_agree_on_every_option(layer):
+    twin = jax_kv.linen.CachedAttention(16, 4, **OPTIONS)
+    variables = {"params": nnx.to_pure_dict(nnx.state(layer))}
+    y, cache = jax.jit(twin.apply)(variables, X, twin.init_cache(2, 8))
+    expected, expected_cache = call(layer, X, layer.init_cache(2, 8))
+    assert_close(y, expected)
+    assert_close(cache.read(), expected_cache.read())
+
+
+def test_every_option_reaches_the_result(layer):
+    def rms(x, scale):
+        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-6) * scale
+
+    p = jax.tree.map(np.asarray, nnx.to_pure_dict(nnx.state(layer)))
+    q, k, v = (np.tensordot(X, p[name]["kernel"], 1) + p[name]["bias"] for name in ("query", "key", "value"))
+    q = OPTIONS["rope"](rms(q, p["query_norm"]["scale"]), np.arange(6))
+    k = OPTIONS["rope"](rms(k, p["key_norm"]["scale"]), np.arange(6))
+    scores = 2.0 * np.tanh(0.9 * np.einsum("bthd,bshd->bhts", q, np.repeat(k, 2, 2)) / 2.0)
+    weights = np.exp(scores) * np.triu(CAUSAL, -2)
+    heads = np.einsum("bhts,bshd->bthd", weights / weights.sum(-1, keepdims=True), np.repeat(v, 2, 2))
+    assert_close(call(layer, X, None)[0], np.tensordot(heads, p["out"]["kernel"], 2) + p["out"]["bias"])
+
+
+@pytest.mark.parametrize(("capacity", "ring"), [(8, False), (3, True)])
+def test_decoding_equals_the_training_pass(layer, capacity, ring):
+    cache, outputs = layer.init_cache(2, capacity, ring=ring), []
+    for token in range(6):
+        y, cache = call(layer, X[:, token : token + 1], cache)
+        outputs.append(y)
+    assert_close(np.concatenate(outputs, 1), call(layer, X, None)[0])
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_padding_takes_no_position(layer, cached):
+    mask = np.array([[0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 1, 1]], bool)
+    padded = np.full_like(X, np.nan)
+    padded[mask] = X[:, :4].reshape(8, 16)
+    y, _ = call(layer, padded, layer.init_cache(2, 8) if cached else None, mask)
+    assert_close(np.asarray(y)[mask].reshape(2, 4, 16), call(layer, X, None)[0][:, :4])
+    assert np.isfinite(y).all()
+
+
+def test_every_parameter_gets_a_finite_gradient_despite_nan_padding(layer):
+    mask = np.broadcast_to(np.arange(6) > 0, (2, 6))
+    x = np.where(mask[..., None], X, np.nan)
+    gradients = jax.jit(jax.grad(lambda layer: jnp.square(layer(x, None, mask=mask)[0]).sum()))(layer)
+    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradients))
+
+
+def test_layers_scan_over_one_stacked_cache(layer):
+    layers = [layer, shaken(layer)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+
+    @jax.jit
+    def model(x, cache):
+        def body(carry, item):
+            return item[0](*carry, layer=item[1]), None
+
+        return jax.lax.scan(body, (x, cache), (stacked, jnp.arange(2)))[0]
+
+    first, cache = model(X[:, :3], layer.init_cache(2, 8, num_layers=2))
+    second, cache = model(X[:, 3:], cache)
+    assert_close(np.concatenate([first, second], 1), call(layers[1], call(layer, X, None)[0], None)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "cache_options", "stored", "output"),
+    [
+        ({}, {}, "float32", "float32"),
+        ({}, {"dtype": jnp.bfloat16}, "bfloat16", "float32"),
+        ({"dtype": jnp.bfloat16}, {}, "bfloat16", "bfloat16"),
+        ({"param_dtype": jnp.float16}, {}, "float16", "float32"),
+    ],
+)
+def test_dtypes(options, cache_options, stored, output):
+    layer, twin = make(**options), jax_kv.linen.CachedAttention(16, 4, **options)
+    y, cache = jax.eval_shape(call, layer, X, layer.init_cache(2, 8, **cache_options))
+    assert y.dtype == output
+    for each in (cache, twin.init_cache(2, 8, **cache_options)):
+        assert jax.eval_shape(lambda cache: cache.read()[0], each).dtype == stored
+
+
+def test_a_layer_that_names_the_kernel_still_trains():
+    assert_close(call(make(implementation="pallas"), X, None)[0], call(make(), X, None)[0])
+
+
+def test_an_eager_overflow_raises(layer):
+    with pytest.raises(CacheOverflowError):
+        layer(X, layer.init_cache(2, 5))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ((16, 3), {}, ValueError, "pass head_dim"),
+        ((16, 0), {}, ValueError, "num_heads must be at least 1"),
+        ((16, 4), {"num_kv_heads": 3}, ValueError, "multiple of num_kv_heads"),
+        ((16, 4), {"rope": True}, TypeError, "rope must be"),
+        ((16, 4), {"rope": RoPE(rotary_dim=8)}, ValueError, "at most head_dim"),
+        ((16, 4), {"window": 0}, ValueError, "window must be at least 1"),
+        ((16, 4), {"softcap": 0.0}, ValueError, "softcap must be a finite positive"),
+        ((16, 4), {"implementation": "triton"}, ValueError, "implementation"),
+    ],
+)
+def test_wrong_options_are_refused_at_once(arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        jax_kv.nnx.CachedAttention(*arguments, **options, rngs=nnx.Rngs(0))
+    with pytest.raises(error, match=message):
+        jax_kv.linen.CachedAttention(*arguments, **options)
+
+
+def test_wrong_arguments_are_refused(layer):
+    with pytest.raises(ValueError, match=r"x must be of shape \[B, T, 16\]"):
+        layer(X[0], None)
+    with pytest.raises(ValueError, match="has 1 rows but the cache has 2"):
+        layer(X[:1], layer.init_cache(2, 8))
+    with pytest.raises(TypeError, match="cache must come from init_cache"):
+        layer(X, X)

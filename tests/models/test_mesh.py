@@ -1,0 +1,133 @@
+import contextlib
+import re
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import jax_kv
+from jax_kv import load_model
+from tests.checkpoints import write_checkpoint
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+TOKENS = np.random.default_rng(0).integers(0, 96, (2, 8), dtype=np.int32)
+MASK = np.array([[1, 1, 1, 1], [0, 1, 1, 0]], bool)
+
+
+def make_mesh(types=AUTO, **sizes):
+    shape = tuple(sizes.values())
+    devices = np.reshape(jax.devices("cpu")[: np.prod(shape)], shape)
+    return Mesh(
+        devices, tuple(sizes), axis_types=types if isinstance(types, tuple) else (types,) * len(sizes)
+    )
+
+
+def two_calls(model, rows=2, **options):
+    cache = model.init_cache(rows, 16, **options)
+    first, cache = model(TOKENS[:rows, :4], cache, mask=MASK[:rows], last_only=True)
+    second, cache = model(TOKENS[:rows, 4:], cache, mask=MASK[:rows], last_only=True)
+    return np.concatenate([first, second], 1), cache
+
+
+def share_on_one_device(tree):
+    leaves = jax.tree.leaves(tree)
+    return sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves) / sum(x.nbytes for x in leaves)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return load_model(folder, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def expected(alone):
+    return two_calls(alone)[0]
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
+@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_sharded_equals_one_device(folder, expected, types, inside):
+    mesh = make_mesh(types, data=2, model=2)
+    with jax.set_mesh(mesh) if inside else contextlib.nullcontext():
+        model = load_model(folder, mesh=mesh)
+        logits, cache = two_calls(model)
+    np.testing.assert_allclose(logits, expected, atol=2e-5)
+    assert share_on_one_device(model) == pytest.approx(1 / 2, abs=0.01)
+    assert share_on_one_device(cache) == pytest.approx(1 / 4, abs=0.01)
+
+
+def test_the_uncached_pass_on_a_mixed_mesh(folder, alone):
+    model = load_model(folder, mesh=make_mesh((EXPLICIT, AUTO), data=2, model=2))
+    np.testing.assert_allclose(model(TOKENS, None)[0], alone(TOKENS, None)[0], atol=2e-5)
+
+
+def test_input_pos_on_an_explicit_mesh(folder, expected):
+    model = load_model(folder, mesh=make_mesh(EXPLICIT, data=2, model=2))
+    positions = MASK.cumsum(axis=1) - 1
+    logits, _ = model(TOKENS[:, :4], two_calls(model)[1], mask=MASK, input_pos=positions, last_only=True)
+    np.testing.assert_allclose(logits, expected[:, :1], atol=2e-5)
+
+
+@pytest.mark.parametrize(("data", "model"), [(1, 1), (1, 2), (2, 1), (2, 2)])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (1, 2)])
+def test_axes_of_size_one_on_an_explicit_mesh(folder, data, model, shape):
+    """An explicit mesh refuses, while tracing, any reshape whose sharding it cannot work out."""
+    decoder = load_model(folder, mesh=make_mesh(EXPLICIT, data=data, model=model))
+    logits, _ = jax.eval_shape(lambda decoder: decoder(np.ones(shape, np.int32), None), decoder)
+    assert logits.shape == (*shape, 96)
+
+
+def test_rows_that_the_data_axis_does_not_divide_stay_whole(folder, expected):
+    logits, _ = two_calls(load_model(folder, mesh=make_mesh(EXPLICIT, data=2)), rows=1)
+    np.testing.assert_allclose(logits, expected[:1], atol=2e-5)
+
+
+def test_a_pool_is_split_by_head_only(folder, expected):
+    logits, cache = two_calls(load_model(folder, mesh=make_mesh(EXPLICIT, data=2, model=2)), page_size=16)
+    np.testing.assert_allclose(logits, expected, atol=2e-5)
+    assert share_on_one_device(cache) == pytest.approx(1 / 2, abs=0.01)
+
+
+def test_heads_that_the_model_axis_does_not_divide_stay_whole_with_a_warning(folder, expected, caplog):
+    model = load_model(folder, mesh=make_mesh(model=4))
+    assert "axis of 4 does not divide 2 key/value heads" in caplog.text
+    np.testing.assert_allclose(two_calls(model)[0], expected, atol=2e-5)
+    assert share_on_one_device(model) < 0.5
+
+
+def test_a_mesh_with_other_axis_names_is_warned_of(folder, caplog):
+    assert share_on_one_device(load_model(folder, mesh=make_mesh(tensor=2))) == 1
+    assert "no 'model' or 'data' axis" in caplog.text
+
+
+@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_a_step_gathers_nothing_but_the_logits(folder, types):
+    model = load_model(folder, mesh=make_mesh(types, model=2))
+    step = jax.jit(lambda model, cache, tokens: model(tokens, cache), donate_argnums=1)
+    program = step.lower(model, model.init_cache(2, 16), TOKENS[:, :1]).compile().as_text()
+    gathered = re.findall(r"= \w+\[([\d,]*)\]\S* (?:all-gather|all-to-all|collective-permute)", program)
+    assert [np.prod([int(size) for size in shape.split(",")]) for shape in gathered] == [2 * 96]
+
+
+@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_a_flax_layer_with_its_heads_split(types):
+    layer = jax_kv.nnx.CachedAttention(16, 4, rope=jax_kv.RoPE(), use_bias=False, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(2, 3, 16)).astype(np.float32)
+    call = jax.jit(lambda layer, cache: layer(x, cache)[0])
+    expected = call(layer, None)
+    mesh = make_mesh(types, model=2)
+
+    def split(axis):
+        return NamedSharding(mesh, PartitionSpec(*[None] * axis, "model"))
+
+    with jax.set_mesh(mesh):
+        layer = jax.tree.map(lambda kernel: jax.device_put(kernel, split(int(len(kernel) == 16))), layer)
+        actual = call(layer, layer.init_cache(2, 8, sharding=split(2)))
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
