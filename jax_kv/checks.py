@@ -69,7 +69,7 @@ def array(name: str, value: Any, kinds: str, *shapes: Shape) -> Any:
         raise TypeError(f"{name} must be {' or '.join(kinds.split())}, got {value.dtype}.")
     if not any(_fits(value.shape, shape) for shape in shapes):
         expected = " or ".join(_describe(shape) for shape in shapes)
-        raise ValueError(f"{name} must be {expected}, got {_describe(value.shape)}.")
+        raise ValueError(f"{name} must be {expected}, got {list(value.shape) or 'a scalar'}.")
     return value
 
 

@@ -182,7 +182,7 @@ def _run(
     left, right = (jnp.full(1, side, jnp.int32) for side in reach)
     end, count = jnp.where(fits, rows.lengths + added, 0), jnp.where(fits, tokens, 0).astype(jnp.int32)
     out, lse = backend.attend(q, store, Spans(end, count, rows.leftpad, left=left, right=right), scoring)
-    out = jnp.where(fits[:, None, None, None], out.astype(q.dtype), jnp.nan)
+    out = jnp.where(fits[:, None, None, None], out, jnp.nan)
     return out, jnp.where(fits[:, None, None], lse.swapaxes(1, 2), jnp.nan), store, fits
 
 

@@ -77,7 +77,7 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
         table = None if plan.after.pool is None else own(plan.after.pool.table)
         attended = backend.attend(query, Store.of(stored, layer, table, spec.ring), spans, scoring)
 
-    out = attended.with_sinks(sinks).out.astype(query.dtype)
+    out = attended.with_sinks(sinks).out
     if padded:
         out = _reorder(out, own(jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1))
     out = jnp.where(own(plan.after.overflowed)[:, None, None, None], jnp.nan, out)

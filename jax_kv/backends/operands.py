@@ -114,7 +114,7 @@ class Scoring(NamedTuple):
 class Attended(NamedTuple):
     """A back end's result. A query that sees no key has 0 and -inf; one that is not real has anything."""
 
-    out: Array  # [B, T, H, D]
+    out: Array  # [B, T, H, D], in the query's dtype
     lse: Array  # float32 [B, T, H]: the log of the softmax's denominator
 
     def merge(self, other: "Attended") -> "Attended":
@@ -124,7 +124,7 @@ class Attended(NamedTuple):
             part.out.astype(jnp.float32) * jnp.exp(part.lse - jnp.maximum(lse, FLOOR))[..., None]
             for part in (self, other)
         )
-        return Attended(jnp.asarray(out), lse)
+        return Attended(jnp.asarray(out, self.out.dtype), lse)
 
     def with_sinks(self, sinks: Array | None) -> "Attended":
         """The result with one more logit for each head, whose value is 0."""

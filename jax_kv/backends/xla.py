@@ -102,7 +102,9 @@ def _attend_block(
         )
     out = state.weighted / jnp.where(state.total > 0, state.total, 1)[..., None]
     lse = state.peak + jnp.log(state.total)
-    return Attended(out.reshape(heads, tokens, dim).swapaxes(0, 1), lse.reshape(heads, tokens).T)
+    return Attended(
+        out.astype(query.dtype).reshape(heads, tokens, dim).swapaxes(0, 1), lse.reshape(heads, tokens).T
+    )
 
 
 def _block_sizes(store: Store, elements_a_key: int, tokens: int) -> list[tuple[int, int]]:

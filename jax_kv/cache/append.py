@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_kv.cache import pages, storage
 from jax_kv.cache.spec import Spec
@@ -15,9 +15,8 @@ _LONGEST_RING = 2**30 - 1  # Positions stay clear of the ends of int32.
 
 
 class Plan(NamedTuple):
-    """One layer's ledger before and after an append, and what has to be written."""
+    """One layer's ledger after an append, and what has to be written."""
 
-    before: Ledger
     after: Ledger
     counts: Array  # int32 [B]: the tokens taken, 0 for a row that was refused
     copies: pages.Copies | None
@@ -40,7 +39,8 @@ def plan(spec: Spec, ledger: Ledger, counts: Array, tokens: int, window: Array |
     counts = jnp.where(admitted, counts, 0)
     if oldest is not None:
         oldest = jnp.maximum(oldest, lengths + counts - spec.capacity)
-    return Plan(ledger, Ledger(lengths + counts, overflowed, oldest, pool), counts, copies)
+    # The barrier keeps later steps from reading the old ledger, so that XLA can update it without a copy.
+    return lax.optimization_barrier(Plan(Ledger(lengths + counts, overflowed, oldest, pool), counts, copies))
 
 
 def evicts_own_window(spec: Spec, tokens: int) -> bool:
@@ -51,9 +51,9 @@ def evicts_own_window(spec: Spec, tokens: int) -> bool:
 def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, new: Encoded) -> Encoded:
     """Stores the admitted tokens of `new` `[B, 2, K, T, D]`, in which each row's real tokens come first."""
     batch, _, _, tokens, _ = new.data.shape
-    lengths, pool = plan.before.lengths, plan.after.pool
-    if pool is None and tokens == 1:
-        return storage.write_slot(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
+    lengths, pool = plan.after.lengths - plan.counts, plan.after.pool
+    if pool is None and tokens <= (1 if spec.ring else spec.slots - spec.capacity):
+        return storage.write_unused(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
     if pool is None and not spec.ring:
         return storage.write_run(stored, layer, new, lengths, plan.counts)
     if plan.copies is not None:
@@ -61,5 +61,5 @@ def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, new: Encoded) -
     nth, counts = jnp.arange(tokens, dtype=jnp.int32), plan.counts[:, None]
     rows = jnp.arange(batch, dtype=jnp.int32)
     places = storage.locate(spec, None if pool is None else pool.table, rows, lengths[:, None] + nth)
-    kept = (nth < counts) & (nth >= counts - spec.capacity)
+    kept = (nth < counts) & (nth >= counts - spec.slots * spec.pages_a_row)
     return storage.scatter(stored, layer, *places, jax.tree.map(lambda x: jnp.moveaxis(x, 3, 1), new), kept)

@@ -11,6 +11,7 @@ from jax_kv import checks
 from jax_kv.formats import Quantize
 
 _SLOT_MULTIPLE = 64  # The kernel's tile of keys.
+_SPARE_SLOTS = 16
 _LARGEST_CAPACITY = 2**29  # Sums of positions and windows stay within int32.
 
 
@@ -39,8 +40,8 @@ class Spec:
 
     @property
     def slots(self) -> int:
-        """The slots of a page. An unpaged row has a spare one, so a decode step can always write."""
-        return self.page_size or round_up(self.capacity + 1, _SLOT_MULTIPLE)
+        """The slots of a page. An unpaged row has spare ones, so a decode step can always write."""
+        return self.page_size or round_up(self.capacity + _SPARE_SLOTS, _SLOT_MULTIPLE)
 
     @property
     def pages_a_row(self) -> int:
@@ -48,8 +49,9 @@ class Spec:
 
     @property
     def stored_dim(self) -> int:
-        """`head_dim`, padded to the 32 bytes that the kernel's copies come in."""
-        return round_up(self.head_dim, 32 if self.quantize else 16)
+        """`head_dim`, padded to the width of the kernel's copies: 32 bytes, or 64 for the smallest pages."""
+        width = 64 if self.page_size == 16 else 32
+        return round_up(self.head_dim, width if self.quantize else width // 2)
 
     def mesh_axes(self, axis: int) -> Any:
         """The mesh axes that split this axis of `[B, capacity, K, D]`, if any."""

@@ -23,8 +23,8 @@ def locate(spec: Spec, table: Array | None, rows: Array, positions: Array) -> tu
     return jnp.take_along_axis(table[..., rows, :], index, axis=-1, mode="clip"), slots
 
 
-def write_slot(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
-    """Writes one token to each unpaged row. The slot must be unused, so the token need not be real."""
+def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
+    """Writes all tokens from `slots` on. Those slots must exist and be unused, so the tokens need not be real."""
     zero = jnp.int32(0)
     write = jax.vmap(
         lambda row, token, slot: lax.dynamic_update_slice(row, token, (2 * layer, zero, slot, zero))

@@ -56,7 +56,12 @@ def scratch(gpu: Gpu, work: Work, store: Store, dtype: Any) -> dict[str, Any]:
         "queries": seams.shared((queries, store.keys.shape[-1]), dtype),
         "weights": seams.shared((queries, KEYS), dtype),
         "stream": Pipeline.scratch(gpu, work.tiles, store, dtype),
+        **merge_scratch(work),
     }
+
+
+def merge_scratch(work: Work) -> dict[str, Any]:
+    return {"scanned": plgpu.SMEM((work.items,), jnp.int32) if work.scans_itself else None}
 
 
 def attend(
@@ -69,11 +74,12 @@ def attend(
     queries: Ref,
     weights: Ref,
     stream: dict[str, Any],
+    scanned: Ref,
 ) -> None:
     """Walks one block's share of the line with an online softmax."""
     packed, views, spans, scoring, ends = inputs
     block = lax.axis_index("block")
-    line = Line(work, spans, ends)
+    line = _line(gpu, work, spans, ends, scanned)
     stop = line.start_of(block + 1)
     pipeline = Pipeline(gpu, line, stop, store, views, stream)
     products = seams.Products(gpu, work.tiles, packed.dtype)
@@ -127,11 +133,13 @@ def attend(
     lax.while_loop(lambda carry: carry[0].unit < stop, walk_segment, (cursor, pipeline.start(cursor)))
 
 
-def merge(gpu: Gpu, work: Work, inputs: tuple[Spans, Ref, Results], results: Results) -> None:
+def merge(
+    gpu: Gpu, work: Work, inputs: tuple[Spans, Ref, Results], results: Results, *, scanned: Ref
+) -> None:
     """Merges one segment's parts by their log-sum-exp. It reads only parts that a block wrote."""
     spans, ends, partials = inputs
     segment = lax.axis_index("segment")
-    line = Line(work, spans, ends)
+    line = _line(gpu, work, spans, ends, scanned)
     first_unit, end = line.tiles_of(lax.div(segment, work.items), lax.rem(segment, work.items))
     first = line.block_at(first_unit) + segment
     count = jnp.where(first_unit < end, line.block_at(end - 1) + segment - first + 1, 0)
@@ -156,6 +164,20 @@ def merge(gpu: Gpu, work: Work, inputs: tuple[Spans, Ref, Results], results: Res
     if width > 1:
         softmax = lax.fori_loop(groups * width, count, lambda i, softmax: take_parts(1, i, softmax), softmax)
     softmax.store(results, segment)
+
+
+def _line(gpu: Gpu, work: Work, spans: Spans, ends: Ref, scanned: Ref) -> Line:
+    if ends is not None:
+        return Line(work, spans, ends)
+
+    def scan(item: Array, end: Array) -> Array:
+        end += work.cost(spans, item)
+        scanned[item] = end  # Every thread stores the same number, so none waits for another.
+        return end
+
+    unroll = 1 if gpu.interpreted else max(n for n in range(1, 9) if work.items % n == 0)
+    lax.fori_loop(0, work.items, scan, jnp.int32(0), unroll=unroll)
+    return Line(work, spans, scanned)
 
 
 def _exp(x: Array) -> Array:

@@ -52,7 +52,7 @@ def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
         store = _padded(store)
         work, dim = plan(gpu, query, store), store.keys.shape[-1]
-        ends = schedule.item_ends(work, spans)
+        ends = None if work.scans_itself else schedule.item_ends(work, spans)
         if scoring.slopes is not None:
             slopes = jnp.broadcast_to(scoring.slopes[:, None, :, None], (*query.shape[:3], 1))
             scoring = scoring._replace(slopes=_pack(work, slopes, 1)[..., 0])
@@ -78,7 +78,7 @@ def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring
             ("segment", work.segments),
             (spans, ends, partials),
             results(work.segments, query.dtype),
-            {},
+            kernel.merge_scratch(work),
         )
         lse = _unpack(work, lse[..., None], (*query.shape[:3], 1))[..., 0]
         return Attended(_unpack(work, out, query.shape), jnp.where(lse <= FLOOR / 2, -jnp.inf, lse))

@@ -31,9 +31,9 @@ class Pipeline:
     @staticmethod
     def scratch(gpu: Gpu, sizes: Tiles, store: Store, dtype: Any) -> dict[str, Any]:
         """The shared memory that the constructor is given."""
-        tile = (KEYS, store.keys.shape[-1])
+        tile, parts = (KEYS, store.keys.shape[-1]), tiles.column_parts(gpu, store)
         return {
-            "staged": [seams.shared((sizes.stages, *tile), store.keys.dtype) for _ in _NAMES],
+            "staged": [seams.shared((sizes.stages, *tile), store.keys.dtype, parts=parts) for _ in _NAMES],
             "expanded": None if store.scales is None else [seams.shared(tile, dtype) for _ in _NAMES],
             "barriers": _copies(gpu, sizes, store).barriers(),
         }

@@ -35,6 +35,11 @@ class Work(NamedTuple):
     def segments(self) -> int:
         return self.kv_heads * self.items
 
+    @property
+    def scans_itself(self) -> bool:
+        """Whether the items are so few that each block finds their ends itself, which saves a launch."""
+        return self.query_tiles == 1 and self.batch <= 64
+
     def row(self, item: Array) -> Array:
         return lax.div(item, self.query_tiles)
 
@@ -47,15 +52,15 @@ class Work(NamedTuple):
         stop = lax.div(first + self.tiles.queries + self.group - 1, self.group)
         return spans.visible(self.row(item), lax.div(first, self.group), stop)
 
+    def cost(self, spans: Spans, item: Array) -> Array:
+        """The units of each of the item's segments. An item that sees nothing is free."""
+        low, high = self.visible(spans, item)
+        return jnp.where(high > 0, self.tiles.charge + lax.div(high + KEYS - 1, KEYS) - lax.div(low, KEYS), 0)
+
 
 def item_ends(work: Work, spans: Spans) -> Array:
-    """int32 `[items]`: where each item ends in a head's part of the line. An item that sees nothing is free."""
-    items = jnp.arange(work.items, dtype=jnp.int32)
-    low, high = work.visible(spans, items)
-    costs = jnp.where(high > 0, work.tiles.charge + lax.div(high + KEYS - 1, KEYS) - lax.div(low, KEYS), 0)
-    if work.items > 1024:
-        return jnp.cumsum(costs)
-    return jnp.where(items <= items[:, None], costs, 0).sum(1)  # One launch, where cumsum takes several.
+    """int32 `[items]`: where each item ends in a head's part of the line."""
+    return jnp.cumsum(work.cost(spans, jnp.arange(work.items, dtype=jnp.int32)))
 
 
 class Cursor(NamedTuple):

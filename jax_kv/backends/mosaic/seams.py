@@ -24,10 +24,10 @@ from jax_kv.backends.mosaic.tiles import Gpu, Tiles
 Ref = Any
 
 
-def shared(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory, swizzled as widely as its rows allow, which the tensor cores read without conflicts."""
+def shared(shape: tuple[int, ...], dtype: Any, *, parts: int = 1) -> Any:
+    """Shared memory for the tensor cores, swizzled as widely as rows of that many equal `parts` allow."""
     itemsize = np.dtype(dtype).itemsize
-    swizzle = next(width for width in (128, 64, 32) if shape[-1] * itemsize % width == 0)
+    swizzle = next(width for width in (128, 64, 32) if shape[-1] * itemsize % (parts * width) == 0)
     transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 

@@ -57,6 +57,11 @@ def piece(store: Store) -> int:
     return KEYS if store.pages_a_row == 1 else math.gcd(KEYS, store.slots)
 
 
+def column_parts(gpu: Gpu, store: Store) -> int:
+    """`cp.async` gives each of four warps 8 rows of a copy, so for one of 16 rows it halves the columns too."""
+    return 2 if piece(store) == 16 and not gpu.has_tma else 1
+
+
 def needs_padding(store: Store) -> bool:
     """Copies move whole units of 8 slots by 32 bytes, and a tile must fit a row. Our own caches comply."""
     short = store.pages_a_row == 1 and (store.slots < KEYS or store.slots % 8 != 0)
@@ -100,6 +105,10 @@ def obstacle(gpu: Gpu, query: Any, store: Store) -> str | None:
         return f"{gpu.name} has no fp8 instructions, which came with sm_89 (quantize='int8' runs there)"
     if piece(store) < 16:
         return f"the kernel takes pages in multiples of 16 slots, not {store.slots}"
+    if _dim(store) * store.keys.dtype.itemsize % (32 * column_parts(gpu, store)):
+        return (
+            f"{gpu.name} copies pages of {store.slots} slots only if head_dim is a multiple of 32, not {dim}"
+        )
     if (tiles := choose(gpu, query, store)) is None:
         return f"two tiles of head_dim {dim} do not fit the {gpu.shared_memory:,} bytes of shared memory of {gpu.name}"
     segments = batch * (tokens * heads // tiles.queries + store.num_kv_heads)
