@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from jax_kv.cli import chat, doctor, generate, terminal
 from jax_kv.cli.options import parse
 
 _COMMANDS = {"generate": generate.run, "chat": chat.run, "doctor": doctor.run}
-_CLOSED_PIPE = 141  # What a shell reports for SIGPIPE.
+_INTERRUPTED, _CLOSED_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
 
 
 def main() -> None:
@@ -21,8 +20,8 @@ def main() -> None:
     terminal.set_up_streams()
     _keep_compiled_programs()
     status = run(sys.argv[1:])
-    if status == _CLOSED_PIPE:  # Python flushes once more at exit, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if status in (_INTERRUPTED, _CLOSED_PIPE):
+        os._exit(status)  # A normal exit would wait for the compiler, and flush into the closed pipe.
     sys.exit(status)
 
 
@@ -38,7 +37,7 @@ def run(arguments: Sequence[str]) -> int:
         return _CLOSED_PIPE
     except KeyboardInterrupt:
         terminal.note("Interrupted.")
-        return 128 + signal.SIGINT
+        return _INTERRUPTED
     except (ValueError, OSError, ArithmeticError, MemoryError, RuntimeError) as error:
         if options.debug:
             raise

@@ -26,13 +26,14 @@ def read_prompts(options: argparse.Namespace) -> list[str]:
         files = ["-"]
     for file in files:
         name = "Standard input" if file == "-" else file
-        text = _decode(_read(file), name)
-        if not text.strip():
+        lines = _decode(_read(file), name).split("\n")
+        written = [index for index, line in enumerate(lines) if line.strip()]
+        if not written:
             raise ValueError(f"{name} is empty; expected some text to continue.")
-        # The line end that editors and `echo` put last is no part of the prompt.
-        prompts += (
-            [line for line in text.split("\n") if line.strip()] if options.lines else [text.rstrip("\n")]
-        )
+        if options.lines:
+            prompts += [lines[index] for index in written]
+        else:  # The line end and blank lines that editors leave last are no part of the prompt.
+            prompts.append("\n".join(lines[: written[-1] + 1]))
     return prompts
 
 

@@ -82,7 +82,7 @@ def test_sampling_is_the_librarys_and_the_seed_shown_repeats_it(command, random_
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_prompt_file_however_it_was_saved(generate, tmp_path, encoding, newline):
     path = tmp_path / "my prompt é.txt"
-    path.write_text("é\n\n b \n", encoding=encoding, newline=newline)
+    path.write_text("é\n\n b \n  \n", encoding=encoding, newline=newline)
     assert rows(generate("--file", path, "--json"), "prompt") == ["é\n\n b "]
     assert rows(generate("--file", path, "--lines", "--json"), "prompt") == ["é", " b "]
 
