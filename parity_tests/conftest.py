@@ -84,10 +84,13 @@ def provider(pytestconfig):
 @pytest.fixture
 def judge(request, provider):
     """Its figures travel on the test's report, so they reach the table from any process."""
+    import torch
+
     from parity_tests.harness.judge import Judge
 
     judge = Judge(provider)
     yield judge
+    torch.cuda.empty_cache()  # JAX cannot use what torch keeps.
     request.node.user_properties.extend(("parity", list(case)) for case in judge.cases)
 
 

@@ -1,21 +1,16 @@
 """`jax_kv.attend` with every argument, on plain, ring, paged and quantised caches."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from parity_tests.harness.attend import AttendCase, check_attend
-from parity_tests.harness.devices import device
-from parity_tests.harness.grid import in_full_grid, on_kernel, on_xla, spread
+from parity_tests.harness.grid import brief, in_full_grid, on_kernel, on_xla, spread
 
 AXES = {
     "kind": [
-        {},
         {"layer": 2},
         {"ring": 24},  # Shorter than a chunk.
         {"page_size": 16},
-        {"quantize": "int8"},
         {"quantize": "fp8", "page_size": 64},
         {"quantize": "int8", "ring": 70},
     ],
@@ -26,20 +21,19 @@ AXES = {
     "scale": [None, None, 0.2],
     "window": [None, None, 19],
     "softcap": [None, None, None, 2.0],
-    "extra": [None, None, None, "alibi_heads", "alibi_rows", "sinks"],
+    "extra": [None, None, "alibi_heads", "alibi_rows", "sinks"],
     "short_chunk": [True, False, False],
 }
 
 
-def grid(**options):
-    return [AttendCase(**values.pop("kind"), **values) for values in spread(AXES, **options)]
+def grid(axes, **options):
+    return [AttendCase(**values.pop("kind"), **values) for values in spread(axes, **options)]
 
 
-XLA = [*grid(seed=0), AttendCase(dtype=torch.float32, head_dim=59, padding="anywhere", extra="sinks")]
-KERNEL = grid(seed=1)
-if device() == "cpu":  # The interpreter goes the whole way once.
-    KERNEL = [AttendCase(heads=(6, 1)), *(replace(case, steps=2, short_chunk=False) for case in KERNEL)]
-FULL = grid(crossed=("kind", "head_dim"))
+XLA = [*grid(AXES), AttendCase(dtype=torch.float32, head_dim=59, padding="anywhere", short_chunk=False)]
+KERNEL = [brief(case) for case in grid(AXES, seed=1)]
+EVERY_KIND = [*AXES["kind"], {}, {"quantize": "int8"}, {"quantize": "fp8"}]
+FULL = grid(AXES | {"kind": EVERY_KIND}, crossed=("kind", "head_dim"), seed=2)
 
 
 @pytest.mark.parametrize(("case", "implementation"), on_xla(XLA) + on_kernel(KERNEL) + in_full_grid(FULL))

@@ -37,13 +37,15 @@ AXES = {
 }
 
 
-def grid(**options):
-    return [FlashCase(**values.pop("new"), **values) for values in spread(AXES, **options)]
+def grid(axes, **options):
+    return [FlashCase(**values.pop("new"), **values) for values in spread(axes, **options)]
 
 
 def affordable(case, *, interpreted=False):
-    """On a CPU the longest caches get the smallest tokens, and the interpreter gets few live tiles."""
+    """The longest caches get smaller tokens, to fit in float64, and the interpreter gets few live tiles."""
     if device() == "cuda":
+        if case.size[1] * case.kv_heads * case.head_dim > 2**24:
+            case = replace(case, head_dim=min(case.head_dim, 128), kv_heads=1)
         return case
     if case.size in LONG_SIZES:
         case = replace(case, head_dim=32, kv_heads=1)
@@ -59,9 +61,11 @@ FLOAT32 = [
     FlashCase(dtype=torch.float32, size=(5, 339), rotary=(0.5, "halves"), window=(37, 0), layout=32),
     FlashCase(dtype=torch.float32, head_dim=59, alibi="rows", softcap=2.0, causal=False, layout="batch_idx"),
 ]
-XLA_COVER = [affordable(case) for case in grid(seed=0)]
-KERNEL_COVER = [affordable(case, interpreted=True) for case in grid(seed=1)]
-FULL = [affordable(case, interpreted=True) for case in grid(crossed=("size", "head_dim", "kv_heads"))]
+# With few live tiles, sizes that differ only in their slots would tell the interpreter nothing new.
+KERNEL_AXES = AXES if device() == "cuda" else AXES | {"size": [(1, 339), (3, 799), (64, 256), (16, 131_072)]}
+XLA_COVER = [affordable(case) for case in grid(AXES)]
+KERNEL_COVER = [affordable(case, interpreted=True) for case in grid(KERNEL_AXES, seed=1)]
+FULL = [affordable(case, interpreted=True) for case in grid(AXES, crossed=("size", "head_dim", "kv_heads"))]
 
 
 @pytest.mark.parametrize(
@@ -72,9 +76,11 @@ def test_flash_function(judge, case, implementation):
     check_flash(judge, case, implementation)
 
 
-@pytest.mark.parametrize("cases", [XLA_COVER, KERNEL_COVER], ids=["xla", "kernel"])
-def test_the_covering_grid_holds_every_value_of_every_axis(cases):
-    for axis, values in AXES.items():
+@pytest.mark.parametrize(
+    ("axes", "cases"), [(AXES, XLA_COVER), (KERNEL_AXES, KERNEL_COVER)], ids=["xla", "kernel"]
+)
+def test_the_covering_grid_holds_every_value_of_every_axis(axes, cases):
+    for axis, values in axes.items():
         for value in values:
             wanted = value if axis == "new" else {axis: value}
             assert any(replace(case, **wanted) == case for case in cases), wanted

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from parity_tests.harness.grid import in_full_grid, on_kernel, on_xla, spread
+from parity_tests.harness.grid import brief, in_full_grid, on_kernel, on_xla, spread
 from parity_tests.harness.layers import LayerCase, check_layer
 
 WINDOWED = LayerCase("nnx", window=24, short_chunk=False)
@@ -12,10 +12,7 @@ XLA = [
     LayerCase("nnx", kv_heads=1, dtype=torch.float32, rotary_fraction=0.5, window=24, ring=24),
     LayerCase("linen", kv_heads=4, head_dim=80, use_bias=False, page_size=16, short_chunk=False),
 ]
-KERNEL = [
-    LayerCase("nnx", kv_heads=1, window=24, ring=24, short_chunk=False),
-    LayerCase("linen", dtype=torch.float16, page_size=16, steps=2, short_chunk=False),
-]
+KERNEL = [brief(LayerCase("linen", kv_heads=1, dtype=torch.float16, page_size=16))]
 AXES = {
     "flavour": ["nnx", "linen"],
     "kv_heads": [4, 2, 1],

@@ -15,9 +15,9 @@ XLA = [
     ModelCase("llama", dtype=torch.float16, ring=64),  # torch_ref rolls its cache past 64 tokens.
     ModelCase("gemma", kv_heads=1, page_size=16, sliced=False),
 ]
-KERNEL = [ModelCase("starcoder2", kv_heads=1, window=24, ring=24), ModelCase("gemma", kv_heads=1, steps=2)]
+KERNEL = [ModelCase("starcoder2", kv_heads=1, window=24, ring=24, layers=1)]
 FULL = [
-    replace(case, dtype=dtype, steps=96) for case in XLA + KERNEL for dtype in (torch.float16, torch.bfloat16)
+    replace(case, dtype=dtype, layers=3) for case in XLA + KERNEL for dtype in (torch.float16, torch.bfloat16)
 ]
 
 

@@ -74,7 +74,8 @@ class PaddedAttention(Attention):
         heads = torch.zeros_like(q)
         counts = mask.sum(1)
         if longest := int(counts.max()):
-            offsets = F.pad(counts.cumsum(0), (1, 0)).int()
+            # Empty rows are left out: when `longest` is 1, the kernel assumes that every row has a query.
+            offsets = F.pad(counts[counts > 0].cumsum(0), (1, 0)).int()
             heads[mask] = self.provider.flash_attn_varlen_func(
                 q[mask], k[mask], v[mask], offsets, offsets, longest, longest,
                 causal=True, window_size=self.window_size,

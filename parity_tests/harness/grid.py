@@ -3,12 +3,12 @@
 import itertools
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import pytest
 
-from parity_tests.harness.devices import kernel
+from parity_tests.harness.devices import device, kernel
 
 
 def spread(axes: Mapping[str, Sequence[Any]], crossed: Sequence[str] = (), seed: int = 0) -> list[dict]:
@@ -32,6 +32,11 @@ def label(case: Any) -> str:
     changed = {f.name: getattr(case, f.name) for f in fields(case) if getattr(case, f.name) != f.default}
     text = ",".join(name if value is True else f"{name}={value}" for name, value in changed.items())
     return text.replace("torch.", "").replace(" ", "").replace("'", "") or "default"
+
+
+def brief(case: Any) -> Any:
+    """The case with two decode steps where the kernel is interpreted, at half a second a step."""
+    return case if device() == "cuda" else replace(case, steps=2, short_chunk=False)
 
 
 def on_xla(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:

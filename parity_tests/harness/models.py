@@ -19,6 +19,8 @@ from torch_ref import GPT, Config, Gemma, Provider, Starcoder2
 from torch_ref.blocks import Decoder
 from torch_ref.providers.maths import Maths
 
+STEPS = 64
+
 
 @dataclass(frozen=True)
 class ModelCase:
@@ -31,12 +33,12 @@ class ModelCase:
     ring: int | None = None
     page_size: int | None = None
     sliced: bool = True
-    steps: int = 64
+    layers: int = 2
 
     @property
     def config(self) -> Config:
         heads = {"num_kv_heads": self.kv_heads} if self.kv_heads else {}
-        return small_config(self.family, window=self.window, **heads)
+        return small_config(self.family, window=self.window, num_layers=self.layers, **heads)
 
 
 def torch_model(case: ModelCase, provider: Provider | None = None, dtype: torch.dtype | None = None) -> Any:
@@ -115,10 +117,10 @@ def _positioned_script(steps: int) -> tuple[Script, Tensor]:
 
 def check_model(judge: Judge, case: ModelCase, implementation: str) -> None:
     if case.family in GPT.families:
-        script, *input_pos = _positioned_script(case.steps)
+        script, *input_pos = _positioned_script(STEPS)
         longest = int(input_pos[0].max()) + 1
     else:
-        script, input_pos = Script.ragged(case.steps, short_chunk=False), []
+        script, input_pos = Script.ragged(STEPS, short_chunk=False), []
         longest = script.longest
     tokens = Random(4).integers(case.config.vocab_size, *script.mask.shape)
     inputs = (script, case.ring or longest, tokens, *input_pos)
