@@ -94,7 +94,7 @@ def backend_for(cache: KVCache, implementation: Implementation | None, query: An
     spec, (stored, ledger) = cache._spec, cache._state
     if query is None:
         query = jax.ShapeDtypeStruct((cache._batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
-    store = Store.of(stored, jnp.int32(0), None if ledger.pool is None else ledger.pool.table, spec.ring)
+    store = Store.of(stored, np.int32(0), None if ledger.pool is None else ledger.pool.table, spec.ring)
     return dispatch.choose(
         implementation, query, store, None if spec.sharding is None else spec.sharding.mesh
     )

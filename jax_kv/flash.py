@@ -192,7 +192,7 @@ def _fits(store: Store, rows: _Rows, added: int) -> Array:
     if rows.leftpad is not None:
         fits &= (rows.leftpad >= 0) & (rows.leftpad <= rows.lengths)
     if store.table is not None:
-        used = jnp.arange(store.pages_a_row) * store.slots < rows.lengths[:, None] + added
+        used = jnp.arange(store.pages_a_row, dtype=jnp.int32) * store.slots < rows.lengths[:, None] + added
         fits &= (~used | ((store.table >= 0) & (store.table < len(store.keys)))).all(1)
     return fits
 

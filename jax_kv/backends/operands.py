@@ -33,7 +33,7 @@ class Store:
     ring: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def of(cls, encoded: Encoded, layer: Array, table: Array | None = None, ring: bool = False) -> "Store":
+    def of(cls, encoded: Encoded, layer: Any, table: Array | None = None, ring: bool = False) -> "Store":
         return cls(encoded.data, encoded.data, encoded.scales, layer, table, ring)
 
     @property

@@ -234,24 +234,24 @@ def _on_host(value: Any) -> np.ndarray:
 
 
 def _allocate(spec: Spec, batch_size: int) -> State:
-    def too_large() -> MemoryError:
-        size = state.nbytes(jax.eval_shape(lambda: state.empty(spec, batch_size)))
-        return MemoryError(
-            f"A cache of {size / 2**30:,.1f} GiB ({size:,} bytes: {batch_size} rows of {spec.capacity:,} tokens) "
-            "does not fit the device. Use fewer rows or tokens, quantize=, or page_size= with fewer pages."
-        )
-
+    allocator = _allocator(spec, batch_size)
     try:
-        return jax.block_until_ready(_empty(spec, batch_size))
-    except jax.errors.JaxRuntimeError as error:
+        return jax.block_until_ready(allocator())
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "out of memory" not in str(error).lower() and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise too_large() from error
+        size = state.nbytes(jax.eval_shape(allocator))
+        raise MemoryError(
+            f"A cache of {size / 2**30:,.1f} GiB ({size:,} bytes: {batch_size} rows of {spec.capacity:,} "
+            "tokens) does not fit the device. Use fewer rows or tokens, quantize=, or a smaller pool of pages."
+        ) from error
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _empty(spec: Spec, batch_size: int) -> State:
-    return placement.automatically(spec, lambda: state.empty(spec, batch_size), placement.partition(spec))()
+@functools.lru_cache(maxsize=64)
+def _allocator(spec: Spec, batch_size: int) -> Callable[[], State]:
+    """Each device makes its own part, so a cache need not fit one of them."""
+    layout = None if spec.sharding is None else placement.shardings(spec, placement.partition(spec))
+    return jax.jit(lambda: state.empty(spec, batch_size), out_shardings=layout)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -40,7 +40,7 @@ def pool_of(table: Array, num_pages: int) -> Pool:
 
 def trim(pool: Pool, lengths: Array, page_size: int) -> Pool:
     """Gives back the pages past each row's length."""
-    kept = jnp.arange(pool.table.shape[1]) < pages_for(lengths, page_size)[:, None]
+    kept = jnp.arange(pool.table.shape[1], dtype=jnp.int32) < pages_for(lengths, page_size)[:, None]
     return pool_of(jnp.where(kept, pool.table, NO_PAGE), len(pool.free))
 
 
@@ -52,7 +52,7 @@ def extend(
     Returns the pool, which rows were served, and the copies to make. The work does not grow with the pool.
     """
     batch, width = pool.table.shape
-    rows = jnp.arange(batch)
+    rows = jnp.arange(batch, dtype=jnp.int32)
     held = pages_for(lengths, page_size)
     fresh = pages_for(lengths + counts, page_size) - held
     tail = pool.table[rows, jnp.maximum(held - 1, 0)]
@@ -71,7 +71,7 @@ def extend(
         """Refuses the first row that does not fit, and each later one that needs more than is left there."""
         _, need, taken = demand(served)
         short = served & (taken + need > pool.free_count)
-        first = jnp.argmax(short)
+        first = lax.argmax(short, 0, jnp.int32)
         return served & ~(short.any() & (rows >= first) & (need > pool.free_count - taken[first]))
 
     # A refusal leaves fewer pages than the most that a row can need. Each number left takes two rounds at

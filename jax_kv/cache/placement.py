@@ -8,7 +8,7 @@ from jax import P, lax
 from jax.sharding import NamedSharding
 
 from jax_kv.cache.pages import Pool
-from jax_kv.cache.spec import Spec
+from jax_kv.cache.spec import Spec, axis_names
 from jax_kv.cache.state import Ledger, State
 from jax_kv.formats import Encoded
 
@@ -40,30 +40,28 @@ def automatically(spec: Spec, function: Callable[..., Any], out: Any) -> Callabl
     if spec.sharding is None:
         return function
     if spec.sharding.mesh.explicit_axes:
-        return jax.sharding.auto_axes(function, out_sharding=shardings(spec, out))
-    return lambda *args: lax.with_sharding_constraint(function(*args), shardings(spec, out))
+        function = jax.sharding.auto_axes(function, out_sharding=_over(spec, out, explicit=True))
+    if not spec.sharding.mesh.auto_axes:
+        return function
+    return lambda *args: lax.with_sharding_constraint(function(*args), _over(spec, out, explicit=False))
 
 
 def on_each_shard(spec: Spec, function: Callable[..., Any], inputs: Any, out: Any) -> Callable[..., Any]:
     """Runs `function` on each device's part, so that no collective can arise inside it."""
     if spec.sharding is None:
         return function
-    mesh = spec.sharding.mesh
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=out, check_vma=False)
-    if not mesh.explicit_axes:
+    mapped = jax.shard_map(function, mesh=spec.sharding.mesh, in_specs=inputs, out_specs=out, check_vma=False)
+    if not spec.sharding.mesh.explicit_axes:
         return mapped
-
-    def resharded(*args: Any) -> Any:
-        explicit = jax.tree.map(
-            lambda axes: P(*(_among(names, mesh.explicit_axes) for names in axes)), inputs
-        )
-        return mapped(*jax.reshard(args, shardings(spec, explicit)))
-
-    return resharded
+    return lambda *args: mapped(*jax.reshard(args, _over(spec, inputs, explicit=True)))
 
 
-def _among(names: Any, allowed: tuple[str, ...]) -> tuple[str, ...] | None:
-    return (
-        tuple(name for name in ((names,) if isinstance(names, str) else names or ()) if name in allowed)
-        or None
-    )
+def _over(spec: Spec, partition: Any, *, explicit: bool) -> Any:
+    """The shardings, over only the mesh's explicit axes or only its automatic ones."""
+    assert spec.sharding is not None
+    kept = spec.sharding.mesh.explicit_axes if explicit else spec.sharding.mesh.auto_axes
+
+    def among(entry: Any) -> tuple[str, ...] | None:
+        return tuple(name for name in axis_names(entry) if name in kept) or None
+
+    return shardings(spec, jax.tree.map(lambda axes: P(*map(among, axes)), partition))

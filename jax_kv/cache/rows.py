@@ -63,7 +63,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     """Returns the state, and which of the other's rows were refused."""
     ledger, theirs = state.ledger, other.ledger
     batch = ledger.lengths.shape[1]
-    targets = indices == jnp.arange(batch)[:, None]  # [B, rows of the other]
+    targets = indices == jnp.arange(batch, dtype=jnp.int32)[:, None]  # [B, rows of the other]
     source, named = jnp.argmax(targets, axis=1), targets.sum(1)
 
     first = _oldest(theirs)

@@ -19,6 +19,11 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def axis_names(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """Everything about a cache but its contents and its number of rows."""
@@ -58,11 +63,8 @@ class Spec:
         return None if self.sharding is None else (*self.sharding.spec, None, None, None, None)[axis]
 
     def shards(self, axis: int) -> int:
-        if self.sharding is None or (names := self.mesh_axes(axis)) is None:
-            return 1
-        return math.prod(
-            self.sharding.mesh.shape[name] for name in ((names,) if isinstance(names, str) else names)
-        )
+        sizes = {} if self.sharding is None else self.sharding.mesh.shape
+        return math.prod(sizes[name] for name in axis_names(self.mesh_axes(axis)))
 
     def check_rows(self, batch_size: int) -> None:
         if batch_size % self.shards(0):

@@ -15,7 +15,7 @@ from jax_kv.backends.mosaic import seams
 from jax_kv.backends.mosaic.pipeline import Flow, Pipeline
 from jax_kv.backends.mosaic.schedule import Cursor, Line, Work
 from jax_kv.backends.mosaic.seams import Ref, full, iota, per_row
-from jax_kv.backends.mosaic.tiles import KEYS, Gpu
+from jax_kv.backends.mosaic.tiles import Gpu
 from jax_kv.backends.operands import FLOOR, Scoring, Spans, Store
 
 _LOG2_E = math.log2(math.e)
@@ -54,7 +54,7 @@ def scratch(gpu: Gpu, work: Work, store: Store, dtype: Any) -> dict[str, Any]:
     queries = work.tiles.queries
     return {
         "queries": seams.shared((queries, store.keys.shape[-1]), dtype),
-        "weights": seams.shared((queries, KEYS), dtype),
+        "weights": seams.shared((queries, work.tiles.keys), dtype),
         "stream": Pipeline.scratch(gpu, work.tiles, store, dtype),
         **merge_scratch(work),
     }
@@ -104,7 +104,7 @@ def attend(
 
         def take_tile(tile: Array, carry: tuple[_Softmax, Flow]) -> tuple[_Softmax, Flow]:
             softmax, flow = carry
-            first, low = pipeline.first_position(tile), jnp.maximum(visible_low, tile * KEYS)
+            first, low = pipeline.first_position(tile), jnp.maximum(visible_low, tile * work.tiles.keys)
             keys, values = pipeline.receive(flow, cursor._replace(tile=tile), low, high)
             products.publish()
             scores = products.add(full(shape, 0, layout), queries, keys, transposed=True)

@@ -38,20 +38,10 @@ def _interpret(gpu: Gpu, *operands: Any) -> tuple[np.ndarray, ...]:
         return tuple(np.asarray(result) for result in _compiled(gpu, *operands))
 
 
-def plan(gpu: Gpu, query: Any, store: Store) -> schedule.Work:
-    batch, tokens, heads, _ = query.shape
-    sizes, group = tiles.choose(gpu, query, store), heads // store.num_kv_heads
-    assert sizes is not None
-    query_tiles = -(-tokens * group // sizes.queries)
-    return schedule.Work(
-        batch, store.num_kv_heads, group, query_tiles, sizes, gpu.multiprocessors * sizes.resident
-    )
-
-
 def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
         store = _padded(store)
-        work, dim = plan(gpu, query, store), store.keys.shape[-1]
+        work, dim = schedule.plan(gpu, query, store), store.keys.shape[-1]
         ends = None if work.scans_itself else schedule.item_ends(work, spans)
         if scoring.slopes is not None:
             slopes = jnp.broadcast_to(scoring.slopes[:, None, :, None], (*query.shape[:3], 1))

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_kv.backends.mosaic import seams, tiles
 from jax_kv.backends.mosaic.schedule import Cursor, Line
 from jax_kv.backends.mosaic.seams import Ref
-from jax_kv.backends.mosaic.tiles import KEYS, Gpu, Tiles
+from jax_kv.backends.mosaic.tiles import Gpu, Tiles
 from jax_kv.backends.operands import Store
 from jax_kv.formats import widen
 
@@ -31,7 +31,7 @@ class Pipeline:
     @staticmethod
     def scratch(gpu: Gpu, sizes: Tiles, store: Store, dtype: Any) -> dict[str, Any]:
         """The shared memory that the constructor is given."""
-        tile, parts = (KEYS, store.keys.shape[-1]), tiles.column_parts(gpu, store)
+        tile, parts = (sizes.keys, store.keys.shape[-1]), tiles.column_parts(gpu, store)
         return {
             "staged": [seams.shared((sizes.stages, *tile), store.keys.dtype, parts=parts) for _ in _NAMES],
             "expanded": None if store.scales is None else [seams.shared(tile, dtype) for _ in _NAMES],
@@ -48,7 +48,8 @@ class Pipeline:
             scratch["expanded"],
             scratch["barriers"],
         )
-        self._stages, self._piece = line.work.tiles.stages, tiles.piece(store)
+        self._stages, self._keys = line.work.tiles.stages, line.work.tiles.keys
+        self._piece = tiles.piece(store, self._keys)
         self._copies = _copies(gpu, line.work.tiles, store)
         self._layer = None if views.layer is None else views.layer[0]
 
@@ -59,9 +60,9 @@ class Pipeline:
 
     def first_position(self, tile: Array) -> Array:
         """A last tile that would stick out of its row is moved back, and then repeats some keys."""
-        if self._store.pages_a_row > 1 or self._store.slots % KEYS == 0:
-            return tile * KEYS
-        return jnp.minimum(tile * KEYS, self._store.slots - KEYS)
+        if self._store.pages_a_row > 1 or self._store.slots % self._keys == 0:
+            return tile * self._keys
+        return jnp.minimum(tile * self._keys, self._store.slots - self._keys)
 
     def receive(self, flow: Flow, cursor: Cursor, low: Array, high: Array) -> tuple[Ref, Ref]:
         """The next tile's keys and values, with zeros for values outside positions `low .. high - 1`.
@@ -72,7 +73,9 @@ class Pipeline:
         keys, values = (buffers.at[stage] for buffers in self._staged)
         dim = keys.shape[1]
         dtype = keys.dtype if self._expanded is None else self._expanded[0].dtype
-        layout = plgpu.Layout.MMA_ACC(dtype, m_warps=self._piece // 16 if dim % 32 == 0 else 4)
+        layout = plgpu.Layout.MMA_ACC(
+            dtype, m_warps=(self._keys if self._expanded is None else self._piece) // 16
+        )
 
         def live(offset: int, rows: int) -> Array:
             positions = seams.iota((rows, dim), 0, layout) + (first + offset)
@@ -81,14 +84,14 @@ class Pipeline:
         if self._expanded is None:
             self._copies.wait(self._barriers, stage, flow.fetched - flow.used)
 
-            @pl.when((first < low) | (first + KEYS > high))
+            @pl.when((first < low) | (first + self._keys > high))
             def _() -> None:
-                values[...] = jnp.where(live(0, KEYS), plgpu.load(values, layout=layout), 0)
+                values[...] = jnp.where(live(0, self._keys), plgpu.load(values, layout=layout), 0)
 
             return keys, values
 
         # Asking for the scales first hides their latency behind the wait.
-        pieces = [(part, offset) for part in (0, 1) for offset in range(0, KEYS, self._piece)]
+        pieces = [(part, offset) for part in (0, 1) for offset in range(0, self._keys, self._piece)]
         scales = [self._scales(cursor, part, offset, layout) for part, offset in pieces]
         self._copies.wait(self._barriers, stage, flow.fetched - flow.used)
         for (part, offset), scale in zip(pieces, scales, strict=True):
@@ -108,7 +111,7 @@ class Pipeline:
     def _fetch(self, flow: Flow) -> Flow:
         def fetch() -> Flow:
             stage = lax.rem(flow.fetched, self._stages)
-            for offset in range(0, KEYS, self._piece):
+            for offset in range(0, self._keys, self._piece):
                 for part, source in enumerate((self._views.keys, self._views.values)):
                     target = self._staged[part].at[stage, pl.ds(offset, self._piece)]
                     self._copies.start(
@@ -143,4 +146,4 @@ class Pipeline:
 
 
 def _copies(gpu: Gpu, sizes: Tiles, store: Store) -> seams.Copies:
-    return seams.Copies(gpu, sizes.stages, 2 * KEYS // tiles.piece(store))
+    return seams.Copies(gpu, sizes.stages, 2 * sizes.keys // tiles.piece(store, sizes.keys))

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.mosaic.tiles import KEYS, Tiles
-from jax_kv.backends.operands import Spans
+from jax_kv.backends.mosaic.tiles import Gpu, Tiles, choose
+from jax_kv.backends.operands import Spans, Store
 
 
 class Work(NamedTuple):
@@ -54,8 +54,16 @@ class Work(NamedTuple):
 
     def cost(self, spans: Spans, item: Array) -> Array:
         """The units of each of the item's segments. An item that sees nothing is free."""
-        low, high = self.visible(spans, item)
-        return jnp.where(high > 0, self.tiles.charge + lax.div(high + KEYS - 1, KEYS) - lax.div(low, KEYS), 0)
+        (low, high), keys = self.visible(spans, item), self.tiles.keys
+        return jnp.where(high > 0, self.tiles.charge + lax.div(high + keys - 1, keys) - lax.div(low, keys), 0)
+
+
+def plan(gpu: Gpu, query: Any, store: Store) -> Work:
+    batch, tokens, heads, _ = query.shape
+    sizes, group = choose(gpu, query, store), heads // store.num_kv_heads
+    assert sizes is not None
+    query_tiles = -(-tokens * group // sizes.queries)
+    return Work(batch, store.num_kv_heads, group, query_tiles, sizes, gpu.multiprocessors * sizes.resident)
 
 
 def item_ends(work: Work, spans: Spans) -> Array:
@@ -70,7 +78,7 @@ class Cursor(NamedTuple):
     segment_end: Array
     head: Array
     item: Array
-    tile: Array  # It holds positions tile * KEYS and on.
+    tile: Array  # It holds positions from tile * keys on.
 
 
 class Line:
@@ -111,7 +119,7 @@ class Line:
         first, end = self.tiles_of(head, item)
         unit = jnp.maximum(unit, first)
         low, _ = self.work.visible(self._spans, item)
-        return Cursor(unit, end, head, item, lax.div(low, KEYS) + unit - first)
+        return Cursor(unit, end, head, item, lax.div(low, self.work.tiles.keys) + unit - first)
 
     def next(self, cursor: Cursor) -> Cursor:
         unit = cursor.unit + 1

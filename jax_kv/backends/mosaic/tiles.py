@@ -1,6 +1,7 @@
 """What a GPU offers, what the kernel can do on it, and the one heuristic that sizes its tiles."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_kv.backends.operands import Store
 
-KEYS = 64  # Keys in a tile.
+KEYS = 64  # Keys in a tile, unless two stages of them are too much for shared memory.
 _ARCHITECTURES = {(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)}
 _RESERVED = 1024  # Shared memory that the driver keeps for each resident block.
 _SCRATCH = 2048 + 1024  # Mosaic's space for reductions across warps, barriers and alignment.
@@ -46,15 +47,16 @@ INTERPRETED = Gpu("an interpreted H100", (9, 0), 2, 232_448, interpreted=True)
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     queries: int  # Rows of a query tile: a key/value head's query group, times tokens.
+    keys: int
     stages: int  # Key and value tiles in shared memory at once.
     resident: int  # Blocks on each multiprocessor.
     charge: int = 1  # What starting a segment costs, in key tiles.
     smallest_share: int = 2  # Less work than this is not worth a block's partial result.
 
 
-def piece(store: Store) -> int:
+def piece(store: Store, keys: int = KEYS) -> int:
     """The keys of one copy: a tile, or a page of it."""
-    return KEYS if store.pages_a_row == 1 else math.gcd(KEYS, store.slots)
+    return keys if store.pages_a_row == 1 else math.gcd(keys, store.slots)
 
 
 def column_parts(gpu: Gpu, store: Store) -> int:
@@ -68,15 +70,24 @@ def needs_padding(store: Store) -> bool:
     return short or store.keys.shape[-1] % 16 != 0
 
 
-def stage_bytes(store: Store) -> int:
-    return 2 * KEYS * _dim(store) * store.keys.dtype.itemsize
+def stage_bytes(tiles: Tiles, store: Store) -> int:
+    return 2 * tiles.keys * _dim(store) * store.keys.dtype.itemsize
 
 
 def shared_bytes(tiles: Tiles, store: Store) -> int:
     """An upper bound on a block's shared memory."""
     dim = _dim(store)
-    expanded = 0 if store.scales is None else 2 * KEYS * dim * 2
-    return tiles.stages * stage_bytes(store) + expanded + tiles.queries * (dim + KEYS) * 2 + _SCRATCH
+    expanded = 0 if store.scales is None else 2 * tiles.keys * dim * 2
+    return (
+        tiles.stages * stage_bytes(tiles, store)
+        + expanded
+        + tiles.queries * (dim + tiles.keys) * 2
+        + _SCRATCH
+    )
+
+
+def fits(gpu: Gpu, tiles: Tiles, store: Store) -> bool:
+    return tiles.resident * (shared_bytes(tiles, store) + _RESERVED) <= gpu.shared_memory + _RESERVED
 
 
 def choose(gpu: Gpu, query: Any, store: Store) -> Tiles | None:
@@ -84,13 +95,11 @@ def choose(gpu: Gpu, query: Any, store: Store) -> Tiles | None:
     dim, rows = _dim(store), query.shape[1] * query.shape[2] // store.num_kv_heads
     # Sixteen rows split the features over four warps, eight at a time. Wide heads leave no registers for 64.
     sizes = [size for size in (16, 32, 64) if (size > 16 or dim % 32 == 0) and (size < 64 or dim <= 128)]
-    fitting = next((size for size in sizes if size >= rows), sizes[-1])
-    for queries in (size for size in reversed(sizes) if size <= fitting):
-        for resident in (2, 1):
-            for stages in (4, 3, 2):
-                tiles = Tiles(queries, stages, resident)
-                if resident * (shared_bytes(tiles, store) + _RESERVED) <= gpu.shared_memory + _RESERVED:
-                    return tiles
+    queries = next((size for size in sizes if size >= rows), sizes[-1])
+    for keys, resident, stages in itertools.product((KEYS, KEYS // 2), (2, 1), (4, 3, 2)):
+        tiles = Tiles(queries, keys, stages, resident)
+        if fits(gpu, tiles, store):
+            return tiles
     return None
 
 
@@ -112,7 +121,7 @@ def obstacle(gpu: Gpu, query: Any, store: Store) -> str | None:
     if (tiles := choose(gpu, query, store)) is None:
         return f"two tiles of head_dim {dim} do not fit the {gpu.shared_memory:,} bytes of shared memory of {gpu.name}"
     segments = batch * (tokens * heads // tiles.queries + store.num_kv_heads)
-    key_tiles = (store.slots * store.pages_a_row + tokens) // KEYS + 2 + tiles.charge
+    key_tiles = (store.slots * store.pages_a_row + tokens) // tiles.keys + 2 + tiles.charge
     if segments * max(key_tiles, 2 * tiles.queries * _dim(store)) >= 2**31:
         return f"{batch} rows of {tokens} tokens are more than one launch can index; pass them in chunks"
     return None

@@ -1,0 +1,80 @@
+"""Inputs and comparisons. Most tests keep to the same few shapes, because each new one is a compilation."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_kv
+
+BF16 = jnp.bfloat16
+
+jitted = jax.jit(jax_kv.attend, static_argnames="implementation")
+
+
+def poisoned(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32, dtype=BF16, **options):
+    """An empty cache with NaN in every slot."""
+    shape = {"num_kv_heads": num_kv_heads, "head_dim": head_dim, "dtype": dtype}
+    cache = jax_kv.KVCache.create(batch_size=batch_size, capacity=capacity, **shape, **options)
+
+    def spoil(array):
+        bits = np.full(array.shape, -1, f"i{array.dtype.itemsize}")  # All ones is NaN in every float format.
+        return jax.device_put(bits.view(array.dtype), array.sharding if options.get("sharding") else None)
+
+    return dataclasses.replace(
+        cache, _state=cache._state._replace(storage=jax.tree.map(spoil, cache._state.storage))
+    )
+
+
+def tokens(rng, batch, count, heads, kv_heads, dim, dtype=BF16, quantize=None):
+    """Queries sharp enough that every key matters, and keys and values within 1 that `quantize` holds exactly."""
+
+    def vectors():
+        x = rng.uniform(-1, 1, (batch, count, kv_heads, dim))
+        if quantize:
+            x[..., 0] = 1
+            x = (
+                np.round(x * 127) / 128
+                if quantize == "int8"
+                else (x * 448).astype(jnp.float8_e4m3fn).astype(float) / 512
+            )
+            x *= 2.0 ** -rng.integers(0, 3, (batch, count, kv_heads, 1))
+        return x.astype(dtype)
+
+    return (rng.normal(size=(batch, count, heads, dim)) * 4).astype(dtype), vectors(), vectors()
+
+
+def spoil_padding(arrays, mask):
+    return [
+        np.where(mask[..., None, None], x, np.asarray(bad, x.dtype))
+        for x, bad in zip(arrays, (np.nan, np.inf, np.nan), strict=True)
+    ]
+
+
+def assert_close(out, expected):
+    """Within one rounding step of the output's dtype at 1, or 1e-5 for float32. NaN must match too."""
+    tolerance = max(float(jnp.finfo(out.dtype).eps), 1e-5)
+    np.testing.assert_allclose(np.asarray(out, np.float64), expected, rtol=0, atol=tolerance)
+
+
+def ramp(cache, counts, width, *, attend=jax_kv.attend, **options):
+    """Appends `counts` tokens, padded to `width` with NaN, with `q = 0` and the position as the value.
+
+    Each output is then the mean of the positions that the token sees. Returns those of each row.
+    """
+    mask = np.arange(width) < np.asarray(counts)[:, None]
+    shape = (*mask.shape, cache._spec.num_kv_heads, cache._spec.head_dim)
+    value = np.broadcast_to(np.asarray(cache.positions(mask))[..., None, None], shape).astype(
+        cache._spec.dtype
+    )
+    out, cache = attend(*spoil_padding((0 * value, value, value), mask), cache, mask=mask, **options)
+    out = np.asarray(out, np.float64)
+    assert not out[~mask].any()
+    return [row[:count, 0, 0].tolist() for row, count in zip(out, counts, strict=True)], cache
+
+
+def stored(cache, layer=None):
+    """The first number of each stored value of each row."""
+    values = np.asarray(cache.read(layer)[1], np.float64)[..., 0, 0]
+    return [row[:length].tolist() for row, length in zip(values, np.asarray(cache.lengths), strict=True)]

@@ -1,0 +1,104 @@
+"""`flash_attn_with_kvcache`: small cases with known answers, and its guards. The parity suite has the grid."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_kv import CacheOverflowError, UnsupportedError, flash_attn_with_kvcache
+from tests.core.helpers import BF16
+
+
+def ramps(rows, slots):
+    """A cache whose values count up through it, so that an output is the mean of the places seen."""
+    return np.broadcast_to(np.arange(rows * slots).reshape(rows, slots, 1, 1), (rows, slots, 1, 32)).astype(
+        BF16
+    )
+
+
+QUERY, NEW = np.zeros((2, 2, 1, 32), BF16), np.full((2, 2, 1, 32), -1, BF16)
+
+
+def test_windows_left_padding_and_rows_that_see_nothing(implementation):
+    def run(**options):
+        cache = ramps(2, 72)  # Not a multiple of a tile.
+        options = {"cache_seqlens": np.array([70, 1]), "cache_leftpad": np.array([9, 0]), **options}
+        out, _, _, lse = flash_attn_with_kvcache(
+            QUERY, cache, cache, **options, return_softmax_lse=True, implementation=implementation
+        )
+        return out[..., 0, 0].tolist(), np.exp(lse[:, 0]).round(3).tolist()
+
+    assert run() == ([[39, 39], [72, 72]], [[61, 61], [1, 1]])
+    assert run(causal=True) == ([[38.5, 39], [0, 72]], [[60, 61], [0, 1]])
+    assert run(window_size=(2, 1)) == ([[67.5, 68], [72, 72]], [[4, 3], [1, 1]])
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"cache_seqlens": np.array([7, 3])},
+        {"cache_leftpad": np.array([4, 0])},
+        {"block_table": np.array([[2], [1]])},
+        {"block_table": np.array([[-1], [1]])},
+        {"cache_seqlens": np.array([4, 3]), "rotary_cos": np.ones((5, 16)), "rotary_sin": np.zeros((5, 16))},
+    ],
+    ids=["full", "leftpad", "page past the pool", "negative page", "rotary tables"],
+)
+def test_append_that_does_not_fit_writes_nothing(bad):
+    cache, options = ramps(2, 8), {"cache_seqlens": np.array([3, 3]), **bad}
+    with pytest.raises(CacheOverflowError, match="Row 0"):
+        flash_attn_with_kvcache(QUERY, cache, cache, NEW, NEW, **options)
+    out, keys, values = jax.jit(flash_attn_with_kvcache)(QUERY, cache, cache, NEW, NEW, **options)
+    assert np.isnan(out[0]).all()
+    assert (out[1] == 5).all()
+    assert (
+        keys[..., 0, 0].tolist()
+        == values[..., 0, 0].tolist()
+        == [list(range(8)), [8, 9, 10, -1, -1, 13, 14, 15]]
+    )
+
+
+def test_rows_may_read_one_cache_row_but_not_write_the_same_slot():
+    cache, shared = ramps(2, 8), {"cache_seqlens": np.array([3, 4]), "cache_batch_idx": np.array([1, 1])}
+    assert flash_attn_with_kvcache(QUERY, cache, cache, **shared)[0][:, 0, 0, 0].tolist() == [9, 9.5]
+    out, keys, _ = jax.jit(flash_attn_with_kvcache)(QUERY, cache, cache, NEW, NEW, **shared)
+    assert np.isnan(out).all()
+    np.testing.assert_array_equal(keys, cache)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32, pytest.param(BF16, marks=pytest.mark.kernel)])
+def test_donated_caches_are_not_copied(dtype, paged):
+    """bf16 needs the JAX that the kernel needs: before it, XLA's CPU compiler widens such an array whole."""
+    cache = jax.ShapeDtypeStruct((512, 256, 2, 64) if paged else (2, 65_536, 2, 64), dtype)
+    new, table = jax.ShapeDtypeStruct((2, 1, 2, 64), dtype), np.arange(512).reshape(2, 256) if paged else None
+    step = jax.jit(functools.partial(flash_attn_with_kvcache, implementation="xla"), donate_argnums=(1, 2))
+    compiled = step.lower(
+        new, cache, cache, new, new, cache_seqlens=np.array([1, 2]), block_table=table
+    ).compile()
+    memory, size = compiled.memory_analysis(), cache.size * cache.dtype.itemsize
+    assert memory.alias_size_in_bytes == 2 * size
+    assert memory.temp_size_in_bytes < size / 10
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"k": NEW}, ValueError, "k and v must be given together"),
+        ({"k": NEW, "v": NEW}, ValueError, "cache_seqlens"),
+        ({"k": NEW.astype("f"), "v": NEW, "cache_seqlens": 0}, TypeError, "k is float32"),
+        ({"rotary_cos": np.ones((8, 4)), "rotary_sin": np.ones((8, 4))}, ValueError, "pass k and v"),
+        ({"cache_seqlens": -1}, ValueError, "cache_seqlens must be at least 0"),
+        ({"cache_seqlens": [1, 2, 3]}, ValueError, r"cache_seqlens must be a scalar or of shape \[2\]"),
+        ({"cache_batch_idx": [0, 2]}, ValueError, "cache_batch_idx must be below 2"),
+        ({"block_table": [[0], [1]], "cache_leftpad": [0, 0]}, ValueError, "block_table cannot be combined"),
+        ({"window_size": 4}, ValueError, "window_size must be a pair"),
+        ({"softcap": -1.0}, ValueError, "softcap must be a finite positive"),
+        ({"implementation": "pallas_interpret", "block_table": [[0, 1]] * 2}, UnsupportedError, "cannot run"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        flash_attn_with_kvcache(QUERY, ramps(2, 8), ramps(2, 8), **options)

@@ -1,0 +1,47 @@
+"""What 8 bits keep and what they lose."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_kv
+from tests.core.helpers import BF16, poisoned
+
+FORMATS = pytest.mark.parametrize("quantize", ["int8", "fp8"])
+
+
+@FORMATS
+@pytest.mark.parametrize("layout", [{}, {"page_size": 16}, {"ring": True}], ids=str)
+def test_takes_little_more_than_half_the_bytes(quantize, layout):
+    shape = {"batch_size": 2, "capacity": 1024, "num_kv_heads": 2, "head_dim": 128, **layout}
+    assert (
+        jax_kv.KVCache.create(**shape, quantize=quantize).nbytes
+        <= 0.55 * jax_kv.KVCache.create(**shape).nbytes
+    )
+
+
+@pytest.mark.parametrize(("quantize", "expected"), [(None, 0.982), ("int8", 0.5), ("fp8", 0.982)])
+def test_int8_loses_a_small_feature_beside_a_huge_one(quantize, expected):
+    query, key, value = (
+        np.array(x, np.float32)[None, :, None]
+        for x in ([[0, 4]] * 2, [[200, 0.5], [200, -0.5]], [[1, 1], [0, 0]])
+    )
+    out, _ = jax_kv.attend(query, key, value, poisoned(1, 2, 1, 2, jnp.float32, quantize=quantize), scale=1)
+    assert out[0, 1, 0, 0] == pytest.approx(expected, abs=1e-3)
+
+
+@FORMATS
+def test_zero_and_small_tokens_survive(implementation, quantize):
+    value = np.broadcast_to(np.array([0, 0.01], BF16)[:, None, None, None], (2, 1, 1, 32))
+    out, _ = jax_kv.attend(value, value, value, poisoned(quantize=quantize), implementation=implementation)
+    np.testing.assert_array_equal(out, value)
+
+
+@pytest.mark.parametrize(("quantize", "step"), [("int8", 1 / 127), ("fp8", 32 / 448)])
+def test_error_is_half_a_step_and_nan_stays_nan(quantize, step):
+    key = np.random.default_rng(0).normal(size=(2, 6, 1, 32)).astype(np.float32)
+    key[1, 4, 0, 7], key[1, 5, 0, 7] = np.nan, np.inf
+    _, cache = jax_kv.attend(key, key, key, poisoned(dtype=jnp.float32, quantize=quantize))
+    got = np.asarray(cache.read()[0][:, :6])
+    assert (np.abs(got[0] - key[0]) <= 0.5001 * step * np.abs(key[0]).max(-1, keepdims=True)).all()
+    assert not np.isfinite(got[1, 4:, 0, 7]).any()

@@ -1,0 +1,104 @@
+"""Seeded random sequences of every operation, on every kind of cache, beside a cache of Python lists."""
+
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+from jax_kv import KVCache
+from tests.core.helpers import assert_close, jitted, poisoned, spoil_padding, tokens
+from tests.core.oracle import ListCache
+
+BATCH, HEADS, KV_HEADS, DIM = 4, 2, 1, 32
+LAYOUTS = {
+    "plain": {"capacity": 90},
+    "ring": {"capacity": 40, "ring": True},
+    "paged": {"capacity": 90, "page_size": 16, "num_pages": 9},
+}
+OPERATIONS = {name: jax.jit(getattr(KVCache, name)) for name in ("rewind", "reset", "resume", "take", "put")}
+
+
+class Pair:
+    """A cache and one oracle for each of its layers."""
+
+    def __init__(self, batch, **kind):
+        self.kind, self.batch = kind, batch
+        self.layers = list(range(kind["num_layers"])) if kind.get("num_layers") else [None]
+        self.cache = poisoned(batch, num_kv_heads=KV_HEADS, head_dim=DIM, **kind)
+        self.oracles = [ListCache(batch, **kind) for _ in self.layers]
+
+    def append(self, rng, width, implementation, quantize):
+        mask = rng.random((self.batch, width)) < rng.choice([0, 0.2, 0.5, 1, 1], (self.batch, 1))
+        window = int(rng.choice([5, 30, 40]) if self.kind.get("ring") else rng.choice([30, 1000]))
+        for layer, oracle in zip(self.layers, self.oracles, strict=True):
+            inputs = spoil_padding(
+                tokens(rng, self.batch, width, HEADS, KV_HEADS, DIM, quantize=quantize), mask
+            )
+            options = {"mask": mask, "window": window}
+            out, self.cache = jitted(
+                *inputs, self.cache, layer=layer, implementation=implementation, **options
+            )
+            assert_close(out, oracle.attend(*inputs, **options))
+
+    def apply(self, name, argument, other=None):
+        self.cache = OPERATIONS[name](self.cache, argument, *([other.cache] if other else []))
+        for layer, oracle in enumerate(self.oracles):
+            getattr(oracle, name)(argument, *([other.oracles[layer]] if other else []))
+
+    def check(self):
+        cache, rows = self.cache, self.oracles[-1].rows
+        assert cache.lengths.tolist() == [len(row.keys) for row in rows]
+        assert cache.overflowed.tolist() == [row.frozen for row in rows]
+        assert cache.free_pages == self.oracles[-1].free_pages
+        for layer, oracle in zip(self.layers, self.oracles, strict=True):
+            got = np.asarray(cache.read(layer), np.float64)
+            np.testing.assert_array_equal(got, oracle.read(got.shape[1:]))
+        if (pool := cache._state.ledger.pool) is not None:
+            for table, references, free, free_count in zip(*map(np.asarray, pool), strict=True):
+                np.testing.assert_array_equal(references, np.bincount(table[table >= 0], minlength=len(free)))
+                assert sorted(free[:free_count]) == np.flatnonzero(references == 0).tolist()
+
+
+def run(layout, quantize, num_layers, steps, implementation, widths):
+    rng = np.random.default_rng(len(layout) + steps)
+    pair = Pair(BATCH, **LAYOUTS[layout], quantize=quantize, num_layers=num_layers)
+    # Rows come from the next layout, so that each is put into another. Unquantised, they are converted too.
+    source = list(LAYOUTS)[(list(LAYOUTS).index(layout) + 1 + (quantize == "fp8")) % 3]
+    other = Pair(
+        BATCH, **LAYOUTS[source], quantize=quantize if quantize == "fp8" else None, num_layers=num_layers
+    )
+    seen = collections.Counter()
+    for _ in range(steps):
+        name = rng.choice(["append", *OPERATIONS], p=[0.45, 0.12, 0.08, 0.15, 0.12, 0.08])
+        if name == "append":
+            pair.append(rng, rng.choice(widths), implementation, quantize)
+        elif name == "rewind":
+            pair.apply(name, rng.choice([0, 1, 3, 20, 100], BATCH))
+        elif name == "take":
+            pair.apply(name, rng.integers(0, BATCH, BATCH))
+        elif name == "put":
+            other.apply("reset", rng.random(BATCH) < 0.6)
+            other.append(rng, 70, "xla", quantize)
+            pair.apply(name, rng.permutation(BATCH), other)
+        else:
+            pair.apply(name, rng.random(BATCH) < (0.4 if name == "reset" else 0.9))
+        pair.check()
+        seen.update([name, *(["overflow"] if pair.cache.overflowed.any() else [])])
+    return seen
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("quantize", "num_layers"), [(None, None), ("int8", 2), ("fp8", None)])
+def test_every_kind_on_xla(layout, quantize, num_layers):
+    seen = run(layout, quantize, num_layers, 200, "xla", widths=[1, 70])
+    assert set(seen) == {"append", "overflow", *OPERATIONS}
+
+
+@pytest.mark.parametrize(
+    ("layout", "quantize", "num_layers", "width"),
+    [("plain", "fp8", None, 70), ("ring", "int8", 2, 70), ("paged", None, None, 70), ("paged", "int8", 2, 1)],
+)
+@pytest.mark.parametrize("implementation", [pytest.param("kernel", marks=pytest.mark.kernel)], indirect=True)
+def test_the_kernel_reads_every_kind(implementation, layout, quantize, num_layers, width):
+    assert run(layout, quantize, num_layers, 14, implementation, widths=[width])["append"] >= 4

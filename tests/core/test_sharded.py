@@ -1,0 +1,144 @@
+"""Sharded caches give one device's results, on four CPU devices and in two processes."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax import NamedSharding, P
+from jax.sharding import AxisType
+
+import jax_kv
+from tests.core.helpers import assert_close, poisoned, tokens
+from tests.core.oracle import ListCache
+
+BOTH = P("data", None, "model")
+
+
+def mesh_of(*types):
+    return jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu"))
+
+
+def story(sharding, implementation="xla", **kind):
+    """Prefill, every row operation, then decode. Returns what a user could see."""
+    rng = np.random.default_rng(0)
+    options = {"alibi_slopes": rng.random((4, 4)), "sinks": rng.random(4), "window": 8}
+    cache = jax_kv.KVCache.create(
+        batch_size=4, capacity=20, num_kv_heads=2, head_dim=32, sharding=sharding, **kind
+    )
+    first, cache = jax_kv.attend(
+        *tokens(rng, 4, 9, 4, 2, 32), cache, mask=rng.random((4, 9)) < 0.7, **options
+    )
+    cache = cache.take([3, 0, 0, 1]).put([0, 3], cache.take([2, 2])).rewind(np.arange(4) % 2)
+    cache = cache.reset(np.arange(4) == 3).resume()
+    step = jax.jit(
+        lambda *args: jax_kv.attend(*args, implementation=implementation, **options), donate_argnums=3
+    )
+    before = [leaf.sharding for leaf in jax.tree.leaves(cache)]
+    second, cache = step(*tokens(rng, 4, 1, 4, 2, 32), cache)
+    for leaf, was in zip(jax.tree.leaves(cache), before, strict=True):
+        assert leaf.sharding.is_equivalent_to(was, leaf.ndim)
+    return [first, second, *cache.read(), cache.lengths, cache.overflowed, cache.positions(2)], cache
+
+
+def assert_same(got, expected):
+    for ours, theirs in zip(got, expected, strict=True):
+        ours = jax_kv.checks.concrete(ours)
+        if ours.dtype == jax.numpy.bfloat16:
+            assert_close(ours, np.asarray(theirs, np.float64))
+        else:
+            np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("types", "axes", "context", "kind"),
+    [
+        ((AxisType.Auto,) * 2, BOTH, False, {}),
+        ((AxisType.Auto,) * 2, P(None, None, "model"), True, {"page_size": 16}),
+        ((AxisType.Explicit,) * 2, BOTH, False, {"page_size": 16, "quantize": "int8"}),
+        ((AxisType.Explicit,) * 2, P("data"), True, {"ring": True}),
+        ((AxisType.Explicit, AxisType.Auto), BOTH, True, {}),
+    ],
+)
+def test_sharded_equals_one_device(types, axes, context, kind):
+    mesh = mesh_of(*types)
+    with jax.set_mesh(mesh) if context else contextlib.nullcontext():
+        got, cache = story(NamedSharding(mesh, axes), **kind)
+    assert_same(got, story(None, **kind)[0])
+    data = cache._state.storage.data
+    parts = (2 if "model" in axes else 1) * (2 if "data" in axes and "page_size" not in kind else 1)
+    assert data.addressable_shards[0].data.size * parts == data.size
+
+
+@pytest.mark.kernel
+def test_kernel_runs_on_each_shard():
+    sharding = NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH)
+    assert_same(story(sharding, "pallas_interpret")[0], story(None)[0])
+
+
+@pytest.mark.parametrize(
+    "implementation", ["xla", pytest.param("pallas_interpret", marks=pytest.mark.kernel)]
+)
+def test_inside_a_shard_map_of_the_user(implementation):
+    inputs = tokens(np.random.default_rng(0), 4, 6, 2, 2, 32)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_of(AxisType.Auto, AxisType.Auto), in_specs=BOTH, out_specs=BOTH)
+    def local(q, k, v):
+        cache = jax_kv.KVCache.create(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32)
+        return jax_kv.attend(q, k, v, cache, implementation=implementation)[0]
+
+    assert_close(local(*inputs), ListCache(4, 100).attend(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("axes", "options", "message"),
+    [
+        (P(None, "data"), {}, "may split the rows and heads"),
+        (P("data"), {"batch_size": 3}, "3 rows cannot be split over the 2 devices"),
+        (P(None, None, "model"), {"num_kv_heads": 3}, "3 key/value heads cannot be split"),
+    ],
+)
+def test_impossible_shardings_are_refused(axes, options, message):
+    with pytest.raises(ValueError, match=message):
+        poisoned(sharding=NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), axes), **options)
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command, environment = [sys.executable, "-m", __name__, address], {**os.environ, "JAX_PLATFORMS": "cpu"}
+    workers = [
+        subprocess.Popen(
+            [*command, rank], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        for rank in "01"
+    ]
+    try:
+        outputs = [worker.communicate(timeout=240)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert all("agreed over 2 processes" in output for output in outputs), outputs
+
+
+def one_of_two_processes(address, rank):
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        address, num_processes=2, process_id=int(rank), coordinator_bind_address=address
+    )
+    for kind in ({}, {"page_size": 16}):
+        got, cache = story(NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH), **kind)
+        assert_same(got, story(None, **kind)[0])
+    with pytest.raises(jax_kv.CacheOverflowError):
+        jax_kv.attend(*tokens(np.random.default_rng(0), 4, 21, 4, 2, 32), cache)
+    print(f"agreed over {jax.process_count()} processes")
+
+
+if __name__ == "__main__":
+    one_of_two_processes(*sys.argv[1:])

@@ -1,0 +1,95 @@
+"""Each architecture's variant of the kernel in the interpreter: its results, and the tiles that it copies."""
+
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jax_kv
+from jax_kv.backends.mosaic import tiles
+from tests.core.helpers import assert_close, poisoned, tokens
+from tests.core.oracle import ListCache
+from tests.kernel.absent_gpu import GPUS
+
+pytestmark = pytest.mark.kernel
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """Counts the copies of keys and of values by (matrix, first slot)."""
+    from jax_kv.backends.mosaic import seams
+
+    seen, check = {"keys": collections.Counter(), "values": collections.Counter()}, seams.observe_copy
+
+    def observe(source, shape, starts, sizes):
+        check(source, shape, starts, sizes)
+        seen[source][starts[:2]] += 1
+
+    monkeypatch.setattr(seams, "observe_copy", observe)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("gpu", "count", "dim", "expected"),
+    [
+        # Row 0 has 400 tokens before the call and a window of 200, row 1 has none to add, row 2 has 70.
+        ("h100", 1, 64, {0: [192, 256, 320, 384], 2: [0, 64]}),
+        ("a100", 16, 128, {0: [192, 256, 320, 384], 2: [0, 64]}),
+        ("l4", 1, 256, {0: list(range(192, 401, 32)), 2: [0, 32, 64]}),
+        # Row 0's two tiles of 16 tokens each see positions 201..415 and 217..431. Row 2's second is padding.
+        ("b200", 32, 64, {0: [192, 256, 320, 384] * 2, 2: [0, 64]}),
+    ],
+)
+def test_only_visible_tiles_are_loaded_once_for_each_query_tile(
+    monkeypatch, copies, gpu, count, dim, expected
+):
+    monkeypatch.setattr(
+        tiles, "INTERPRETED", dataclasses.replace(GPUS[gpu], multiprocessors=2, interpreted=True)
+    )
+    rng = np.random.default_rng(0)
+    cache, oracle = poisoned(3, 2000, 1, dim), ListCache(3, 2000)
+    for width, counts, implementation in [
+        (400, [400, 300, 70], "xla"),
+        (count, [count, 0, 16], "pallas_interpret"),
+    ]:
+        inputs, options = (
+            tokens(rng, 3, width, 4, 1, dim),
+            {"mask": np.arange(width) < np.c_[counts], "window": 200},
+        )
+        out, cache = jax_kv.attend(*inputs, cache, implementation=implementation, **options)
+        assert_close(out, oracle.attend(*inputs, **options))
+    jax.effects_barrier()
+    for plane, source in enumerate(copies):
+        wanted = [(2 * row + plane, slot) for row, slots in expected.items() for slot in slots]
+        assert copies[source] == collections.Counter(wanted)
+
+
+def test_many_blocks_with_nothing_to_do(monkeypatch):
+    monkeypatch.setattr(tiles, "INTERPRETED", dataclasses.replace(tiles.INTERPRETED, multiprocessors=12))
+    five, mask = np.full((2, 3, 1, 32), 5, jax.numpy.bfloat16), np.array([[0, 0, 0], [1, 1, 1]])
+    out, _ = jax_kv.attend(five, five, five, poisoned(), mask=mask, implementation="pallas_interpret")
+    assert out[:, 2, 0, 0].tolist() == [0, 5]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("no wait", "(?i)race|barrier"), ("no fence", "(?i)race"), ("page -1", "copied")]
+)
+def test_the_interpreter_catches_faults(monkeypatch, fault, message):
+    from jax_kv.backends.mosaic import seams
+    from jax_kv.backends.operands import Store
+
+    monkeypatch.setattr(
+        tiles, "INTERPRETED", dataclasses.replace(tiles.INTERPRETED, name=fault, multiprocessors=1)
+    )
+    if fault == "page -1":
+        monkeypatch.setattr(Store, "page", lambda self, row, *_: row - 1)
+    else:
+        monkeypatch.setattr(seams.Copies, "wait" if fault == "no wait" else "release", lambda *_: None)
+    inputs = tokens(np.random.default_rng(0), 1, 1, 1, 1, 32)
+    cache = jax.numpy.zeros((1, 1024, 1, 32), jax.numpy.bfloat16)
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(
+            jax_kv.flash_attn_with_kvcache(inputs[0], cache, cache, implementation="pallas_interpret")
+        )
