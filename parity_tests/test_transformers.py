@@ -63,7 +63,9 @@ CASES = {
 }
 
 TOKENS = np.random.default_rng(0).integers(0, 80, (2, 24))
-PROMPTS = np.array([[3], [8]])  # One shorter than the window and one longer.
+# Each call's real tokens in each row: prompts shorter and longer than the window, decoding, and more chunks.
+# All are padded to 8, so that one program serves them.
+CHUNKS = [(3, 8), *[(1, 1)] * 10, (8, 0), (3, 6)]
 
 
 @pytest.fixture(autouse=True)
@@ -96,13 +98,13 @@ def test_logits_cached_and_uncached(tmp_path, case):
     model = jax_kv.load_model(tmp_path, dtype="float32")
     assert_close(model(TOKENS, None)[0], expected)
 
-    mask = np.arange(8) < PROMPTS
-    logits, cache = model(TOKENS[:, :8], model.init_cache(2, 24), mask=mask)
-    assert_close(np.asarray(logits)[mask], expected[:, :8][mask])
-    for step in range(16):
-        at = (np.arange(2)[:, None], PROMPTS + step)
-        logits, cache = model(TOKENS[at], cache)
-        assert_close(logits, expected[at])
+    cache = model.init_cache(2, 24)
+    for counts in CHUNKS:
+        mask = np.arange(8) < np.array(counts)[:, None]
+        at = (np.arange(2)[:, None], np.asarray(cache.positions(mask)))
+        logits, cache = model(TOKENS[at], cache, mask=mask)
+        assert_close(np.asarray(logits)[mask], expected[at][mask])
+    assert cache.lengths.tolist() == [24, 24]
 
 
 def test_fused_heads_read_in_pieces_onto_a_mesh(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import jax_kv
 pytestmark = pytest.mark.download
 
 SMOLLM2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
-TEXTS = ["Once upon a time", "def fibonacci(n):\n    if n < 2:\n        return", "The capital of France is"]
+TEXTS = ["Once upon a time", "def fibonacci(n):\n    if n < 2:", "The capital of France is"]
 NEW_TOKENS = 24
 
 

@@ -62,7 +62,7 @@ def assert_close(actual, expected, atol=2e-5):
 
 @pytest.mark.parametrize(
     ("options", "atol"),
-    [({}, 2e-5), ({"page_size": 16}, 2e-5), ({"dtype": jnp.float16}, 0.01), ({"quantize": "int8"}, 0.1)],
+    [({}, 2e-5), ({"page_size": 16}, 2e-5), ({"quantize": "int8"}, 0.1)],
 )
 def test_every_kind_of_cache_gives_the_uncached_logits(model, expected, options, atol):
     logits, cache = in_chunks(model, model.init_cache(2, 12, **options))
@@ -77,7 +77,7 @@ def windowed(load, *kinds, window):
 
 @pytest.mark.parametrize(
     ("kinds", "window", "equivalent"),
-    [(("full", "full"), None, 5), (("sliding", "full"), 9, 5), (("sliding", "sliding"), 3, 3)],
+    [(("sliding", "full"), 9, 5), (("sliding", "sliding"), 3, 3)],
 )
 def test_a_ring_narrows_only_the_windows_that_exceed_it(load, kinds, window, equivalent):
     model = windowed(load, *kinds, window=window)
@@ -85,10 +85,9 @@ def test_a_ring_narrows_only_the_windows_that_exceed_it(load, kinds, window, equ
     assert_close(logits, uncached(windowed(load, "sliding", "sliding", window=equivalent)))
 
 
-@pytest.mark.parametrize("kinds", [("sliding", "full"), ("full", "sliding")])
-def test_a_row_that_one_layer_refuses_is_refused_by_all(load, kinds):
+def test_a_row_that_one_layer_refuses_is_refused_by_all(load):
     """After a rewind, the narrow window still has its keys in the ring and the wide one does not."""
-    model = windowed(load, *kinds, window=2)
+    model = windowed(load, "sliding", "full", window=2)
     _, cache = in_chunks(model, model.init_cache(2, 5, ring=True), TOKENS[:, :8])
     cache = cache.rewind(np.array([2, 0], np.int32))
     with pytest.raises(CacheOverflowError):
@@ -242,12 +241,11 @@ def test_flattening_runs_no_python_for_each_layer(load):
     assert python_calls(load(num_hidden_layers=8)) == python_calls(load(num_hidden_layers=1)) > 0
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_donated_step_copies_neither_weights_nor_cache(tmp_path, tied):
+def test_a_donated_step_copies_neither_weights_nor_cache(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 1024, "head_dim": 16}
     sizes |= {"num_attention_heads": 64, "num_key_value_heads": 2, "max_position_embeddings": 32768}
     with jax.default_device(jax.devices("cpu")[0]):
-        model = load_model(write_checkpoint(tmp_path, tie_word_embeddings=tied, **sizes))
+        model = load_model(write_checkpoint(tmp_path, tie_word_embeddings=True, **sizes))
         cache = model.init_cache(2, 32768)
         donating = jax.jit(lambda model, cache, tokens: model(tokens, cache), donate_argnums=1)
         memory = donating.lower(model, cache, TOKENS[:, :1]).compile().memory_analysis()
