@@ -23,6 +23,9 @@ from tests import hlo
 from tests.checkpoints import write_checkpoint
 from tests.kernel import absent_gpu
 
+INSTRUCTION = re.compile(
+    r"\b(?:wgmma|mma|cp\.async|fence\.proxy|bar|stmatrix|ldmatrix|st\.shared)\.[\w.]*(?:\s+\d+)?"
+)
 OPTIONS = {"window": 999, "softcap": 30.0, "alibi_slopes": np.ones(32), "sinks": np.ones(32)}
 STEPS = {
     "decode": {},
@@ -140,10 +143,9 @@ def summarise(build, cache):
     shards = data.size // np.prod(data.sharding.shard_shape(data.shape)) if data.sharding else 1
     layer = data.size // (data.shape[1] if data.ndim == 5 else 1) // shards
     ptx = build.ptx.get("attend", "")
-    instructions = r"^\s*(?:@!?%\w+ )?((?:wgmma|mma|cp\.async|fence\.proxy|bar\.sync|mbarrier\.try_wait|stmatrix|ldmatrix|st\.shared)[\w.]*(?: \d+)?)"
     return {
         "kernels": sorted(build.ptx),
-        "instructions": re.findall(instructions, ptx, re.MULTILINE),
+        "instructions": [" ".join(op.split()) for op in INSTRUCTION.findall(ptx)],
         "spilled_bytes": build.spilled_bytes,
         "registers": build.registers,
         "shared_bytes": build.shared_bytes,

@@ -12,7 +12,7 @@ from jax_kv.backends.operands import Store
 KEYS = 64  # Keys in a tile, unless two stages of them are too much for shared memory.
 _ARCHITECTURES = {(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)}
 _RESERVED = 1024  # Shared memory that the driver keeps for each resident block.
-_SCRATCH = 2048 + 1024  # Mosaic's space for reductions across warps, barriers and alignment.
+_SCRATCH = 4096  # Mosaic's space for reductions across warps, the scanned ends, barriers and alignment.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Benchmarks beside the fastest peers, on whatever device is there: `python -m benchmarks`."""

@@ -1,0 +1,96 @@
+"""A real model: generation beside transformers, and what a quantised cache does to its perplexity."""
+
+import functools
+import pydoc_data.topics
+import statistics
+import time
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+import jax_kv
+from benchmarks import jax_side
+from benchmarks.timing import Race, Target, interleave
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NEW_TOKENS = 33
+
+
+@functools.cache
+def prose() -> list[int]:
+    """Chapters of the Python language reference, which come with every Python."""
+    text = " ".join(
+        " ".join(pydoc_data.topics.topics[name].split()) for name in ("objects", "execmodel", "types")
+    )
+    return jax_kv.load_tokenizer(MODEL).encode(text)
+
+
+class _Clock:
+    """A streamer for transformers. It is given the prompt first, and then each new token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        del self.times[0]
+
+
+def generation(repeats: int) -> Iterator[Race]:
+    device = "cuda" if jax_side.on_gpu() else "cpu"
+    model = jax_kv.load_model(MODEL, dtype="float32")
+    peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
+
+    def ours(prompts: list[list[int]]) -> tuple[list, np.ndarray]:
+        start = time.perf_counter()
+        with jax.default_matmul_precision("highest"):
+            steps = jax_kv.stream(model, prompts, max_new_tokens=_NEW_TOKENS, stop_tokens=())
+            times = [time.perf_counter() for _ in steps]
+        return steps.result().tokens, np.array(times) - start
+
+    def theirs(prompts: list[list[int]]) -> tuple[list, np.ndarray]:
+        start, clock, ids = time.perf_counter(), _Clock(), torch.tensor(prompts, device=device)
+        options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "eos_token_id": None, "streamer": clock}
+        out = peer.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return out[:, ids.shape[1] :].tolist(), np.array(clock.times) - start
+
+    for batch, length, speedup in ((1, 32, 2.2), (8, 32, 1.5), (1, 2048, 1.6)):
+        prompts = [prose()[row * length : (row + 1) * length] for row in range(batch)]
+        if ours(prompts)[0] != theirs(prompts)[0]:
+            raise AssertionError(
+                f"jax_kv and transformers disagree after {batch} prompts of {length} tokens."
+            )
+        contestants = {
+            "jax_kv": functools.partial(ours, prompts),
+            "transformers": functools.partial(theirs, prompts),
+        }
+        times = {name: [at for _, at in runs] for name, runs in interleave(contestants, repeats).items()}
+        a_token = {
+            name: statistics.median((at[-1] - at[0]) / (len(at) - 1) for at in runs)
+            for name, runs in times.items()
+        }
+        title = f"SmolLM2-135M, float32, a decode step of batch {batch} after {length:,} tokens"
+        yield Race(title, a_token, [Target("transformers", "jax_kv", least=speedup)])
+        if length == 2048:
+            first = {name: statistics.median(at[0] for at in runs) for name, runs in times.items()}
+            yield Race(
+                "SmolLM2-135M, float32, prefill of 2,048 tokens",
+                first,
+                [Target("transformers", "jax_kv", least=1)],
+            )
+
+
+def perplexities(tokens: int = 2048) -> dict[str, float]:
+    """Of a float32 model over one pass, in which every token attends to keys and values as stored."""
+    model, ids = jax_kv.load_model(MODEL, dtype="float32"), np.array(prose()[: tokens + 1])
+
+    def perplexity(quantize: str | None) -> float:
+        logits, _ = model(ids[None, :-1], model.init_cache(1, tokens, quantize=quantize))
+        return float(np.exp(-jax.nn.log_softmax(logits[0])[np.arange(tokens), ids[1:]].mean()))
+
+    return {quantize or "unquantised": perplexity(quantize) for quantize in (None, "int8", "fp8")}

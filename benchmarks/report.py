@@ -1,0 +1,93 @@
+"""Races as Markdown, JSON and plots."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import pathlib
+import platform
+import re
+
+import jax
+
+from benchmarks.attention import COPY
+from benchmarks.timing import Race
+
+
+def machine() -> dict[str, str]:
+    device = jax.devices()[0].device_kind
+    if jax.default_backend() == "cpu":
+        info = pathlib.Path("/proc/cpuinfo")
+        name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        device = f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores"
+    names = "jax", "flax", "torch", "transformers", "flash-attn", "flashinfer-python"
+    return {
+        "device": device,
+        **{name: found.version for name in names for found in importlib.metadata.distributions(name=name)},
+    }
+
+
+def share(race: Race, name: str) -> float:
+    """The unquantised live bytes that a contestant gets through in a second, over those that a copy moves."""
+    return race.live_bytes[name] / race.seconds[name] / (race.live_bytes[COPY] / race.seconds[COPY])
+
+
+def markdown(race: Race) -> str:
+    lines = [f"### {race.title}", "", "| Contestant | ms | Share of copy bandwidth |", "|---|---:|---:|"]
+    for name, seconds in race.seconds.items():
+        lines.append(
+            f"| {name} | {1e3 * seconds:.4g} | {f'{share(race, name):.0%}' if race.live_bytes else ''} |"
+        )
+    lines.append("")
+    for verdict in race.verdicts():
+        goal = f"at least {verdict['least']}" if verdict["most"] is None else f"at most {verdict['most']}"
+        outcome = "met" if verdict["met"] else "MISSED"
+        lines.append(
+            f"- {verdict['over']} / {verdict['under']} = {verdict['ratio']:.2f} (target {goal}: {outcome})"
+        )
+    lines += [f"- {name} did not run: {reason}" for name, reason in race.absent.items()]
+    return "\n".join(lines) + "\n"
+
+
+def write(folder: pathlib.Path, races: list[Race], perplexities: dict[str, float]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    about = machine()
+    data = [{**dataclasses.asdict(race), "targets": race.verdicts()} for race in races]
+    (folder / "benchmarks.json").write_text(
+        json.dumps({"machine": about, "races": data, "perplexity": perplexities}, indent=1)
+    )
+    parts = [
+        "## Benchmarks\n",
+        ", ".join(f"{name}: {value}" for name, value in about.items()) + "\n",
+        *map(markdown, races),
+    ]
+    if perplexities:
+        parts += [
+            "### Perplexity of SmolLM2-135M\n",
+            *(f"- {name}: {value:.4f}" for name, value in perplexities.items()),
+        ]
+    (folder / "benchmarks.md").write_text("\n".join(parts) + "\n")
+
+
+def plot(folder: pathlib.Path, races: list[Race]) -> None:
+    from matplotlib.figure import Figure
+
+    races = [race for race in races if race.live_tokens]
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    times, shares = figure.subplots(1, 2)
+    for name in races[0].seconds:
+        present = [race for race in races if name in race.seconds]
+        style = {"color": "grey", "linestyle": ":"} if name == COPY else {"marker": "o"}
+        lengths = [race.live_tokens for race in present]
+        times.loglog(lengths, [1e3 * race.seconds[name] for race in present], label=name, **style)
+        shares.semilogx(lengths, [100 * share(race, name) for race in present], **style)
+    times.set(ylabel="Milliseconds a decode step")
+    shares.set(ylabel="Share of the measured copy bandwidth (%)")
+    for axes in (times, shares):
+        axes.set(xlabel="Live tokens a row")
+        axes.set_xticks(ticks := [race.live_tokens for race in races], [f"{tick:,}" for tick in ticks])
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(f"Decode attention on {machine()['device']}")
+    figure.savefig(folder / "decode.png", dpi=100)

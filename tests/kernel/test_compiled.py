@@ -1,0 +1,90 @@
+"""Whole steps compiled to machine code for each architecture, with no GPU. `programs.py` defines them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.kernel.absent_gpu import GPUS
+
+pytestmark = pytest.mark.kernel
+
+EVERY_KIND = ["decode", "options", "paged int8", "fp8", "prefill"]
+SHAPES = ["sixteen tokens", "int8 sixteen tokens", "mqa", "dim 80", "dim 256", "paged", "flash"]
+BATCHES = [
+    ("h100", EVERY_KIND),
+    ("h100", SHAPES),
+    (
+        "h100",
+        ["four tokens", "ring prefill", "flash paged", "x64", "float32", "model", "sharded", "sharded model"],
+    ),
+    ("a100", EVERY_KIND),
+    ("a100", SHAPES),
+    ("a10", ["decode", "fp8"]),
+    ("l4", [*EVERY_KIND, "dim 256"]),
+    ("b200", [*EVERY_KIND, "sixteen tokens"]),
+    ("rtx6000", [*EVERY_KIND, "dim 256"]),
+]
+PREFILLS = {"prefill", "ring prefill"}
+
+
+@pytest.mark.parametrize(("gpu", "names"), BATCHES, ids=[f"{gpu}-{names[0]}" for gpu, names in BATCHES])
+def test_compiles(gpu, names):
+    command = [sys.executable, "-m", "tests.kernel.programs", gpu, *names]
+    run = subprocess.run(command, env={**os.environ, "JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    reports = json.loads(run.stdout)
+    assert list(reports) == names
+    for name, report in reports.items():
+        print(gpu, name, {key: value for key, value in report.items() if key != "instructions"})
+        assert report["aliased"]
+        assert not report["cache_sized_moves"]
+        if name == "float32" or (name == "fp8" and GPUS[gpu].capability < (8, 9)):
+            assert not report["kernels"]
+            assert ("not float32" if name == "float32" else "no fp8 instructions") in report["refusal"]
+        else:
+            check_kernel(gpu, name, report)
+            check_instructions(GPUS[gpu], name, report["instructions"])
+
+
+def check_kernel(gpu, name, report):
+    assert "attend" in report["kernels"]
+    assert report["registers"] > 0
+    assert report["spilled_bytes"] == 0
+    assert 0 < report["shared_bytes"] <= report.get("shared_estimate", GPUS[gpu].shared_memory)
+    assert report["shared_bytes"] <= GPUS[gpu].shared_memory
+    if name not in PREFILLS:
+        assert not report["host_waits"]
+    if name in ("decode", "four tokens", "dim 80", "dim 256", "sharded"):
+        assert report["launches"] <= 6
+    if name == "sharded model":  # Sums of activations, and the logits: nothing near a shard of the cache.
+        assert 0 < max(size for _, size in report["collectives"]) <= 2 * 512
+    else:
+        assert not report["collectives"]
+
+
+def check_instructions(gpu, name, instructions):
+    """The order of instructions in the PTX, for the hazards that the interpreter cannot see."""
+
+    def only(**kinds):
+        return "".join(mark for op in instructions for mark, starts in kinds.items() if op.startswith(starts))
+
+    wgmma = gpu.capability == (9, 0) and (name in PREFILLS or "sixteen" in name)
+    assert set(only(w="wgmma.mma_async", m="mma.sync")) == {"w" if wgmma else "m"}
+    assert set(only(t="cp.async.bulk.tensor", c=("cp.async.cg", "cp.async.ca"))) == {
+        "t" if gpu.has_tma else "c"
+    }
+    stores, copies = ("st.shared", "stmatrix"), ("cp.async.bulk", "cp.async.cg", "cp.async.ca")
+    if wgmma:
+        assert "sw" not in only(s=stores, f="fence.proxy.async", w="wgmma.mma_async")
+        pending = only(w="wgmma.mma_async", d="wgmma.wait_group.sync.aligned 0", x=(*stores, *copies))
+        assert "wx" not in pending
+        assert not pending.endswith("w")
+    reads = ("ldmatrix", "wgmma.mma_async")
+    assert "rc" not in only(r=reads, b="bar.sync", c=copies)
+    if gpu.has_tma:
+        assert "rc" not in only(r=reads, f="fence.proxy.async", c=copies)
+    else:
+        assert only(d="cp.async.wait_group 0")
