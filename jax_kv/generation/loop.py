@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_kv.generation.request import Request, default_capacity, stop_table
-from jax_kv.generation.runner import Runner, check_model
+from jax_kv.generation.runner import Runner, check_model, check_not_traced
 from jax_kv.sampling import Sampler
 
 _RUNNING = "interrupted"  # A running row's reason: what it will be if the stream is left now.
@@ -55,7 +55,8 @@ class Stream:
         refused = np.asarray(overflowed)
         self._reasons[refused] = "cache_full"
         self._prompt_sizes = np.where(refused, 0, request.sizes)
-        self._in_step = False  # Whether the cache may have taken a token that no row has been given.
+        # Whether the cache may have a frozen row, or a token that was not handed out.
+        self._astray = bool(refused.any())
         self._steps = self._decode(logits, runner.place(sampler), stops, request.budget)
 
     def __iter__(self) -> Self:
@@ -66,9 +67,10 @@ class Stream:
 
     def result(self) -> Result:
         """The result so far. Taking another step afterwards consumes its cache."""
-        if self._in_step or (self._reasons == "cache_full").any():
+        if self._astray:
             added = self._prompt_sizes + [len(row) for row in self._tokens]
             self._runner.restore([held + added for held in self._held])
+            self._astray = False
         return Result(
             tokens=[list(row) for row in self._tokens],
             logprobs=[list(row) for row in self._logprobs],
@@ -82,7 +84,7 @@ class Stream:
             live = self._reasons == _RUNNING
             if not live.any():
                 return
-            self._in_step = True
+            astray, self._astray = self._astray, True  # It stays so if this step raises.
             tokens, mask, logprobs = _choose(sampler, logits, np.int32(index), live)
             # The model starts on the tokens before the host reads them, so the device works while the caller
             # handles this step and the next one is queued. Only a pool that is running low can refuse a token
@@ -90,10 +92,10 @@ class Stream:
             logits, overflowed = self._runner.forward(tokens, mask)
             tokens, logprobs = jax.device_get((tokens, logprobs))
             _check_finite(logprobs, live, index)
-            if index >= sure_steps:
-                self._reasons[live & np.asarray(overflowed)] = "cache_full"
+            if index >= sure_steps and (refused := live & np.asarray(overflowed)).any():
+                self._reasons[refused], astray = "cache_full", True
             step = self._record(tokens[:, 0], logprobs, stops, last=index == budget - 1)
-            self._in_step = False
+            self._astray = astray
             if any(token is not None for token in step.tokens):
                 yield step
 
@@ -143,6 +145,7 @@ def stream(
     `tokens` and `logprobs`; its `result()` gives the result so far, after a `break` too.
     """
     check_model(model)
+    check_not_traced(model, cache, key)
     request = Request(prompts, max_new_tokens)
     sampler = Sampler.create(temperature, top_k, top_p, key)
     max_length = getattr(model, "max_length", None)

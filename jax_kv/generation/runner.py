@@ -51,6 +51,15 @@ def check_model(model: Any) -> None:
         )
 
 
+def check_not_traced(*arguments: Any) -> None:
+    # Under jit even a new constant is traced, so this holds for arguments that are closed over too.
+    if checks.is_traced(arguments, jnp.zeros(())):
+        raise TypeError(
+            "generate and stream compile their own steps and read tokens back, so they cannot run under jit, "
+            "vmap or grad. Call them outside, or call the model in a lax.scan."
+        )
+
+
 class Runner:
     """Holds the model and the cache as flat lists of arrays, so that a step walks no pytree."""
 
@@ -58,7 +67,7 @@ class Runner:
         leaves, model_tree = jax.tree.flatten(model)
         weights = [leaf for leaf in leaves if _is_array(leaf)]
         buffers, cache_tree = jax.tree.flatten(cache)
-        _check_arrays(cache, weights, buffers)
+        _check_cache(cache, buffers)
         self._home = _replicated([*weights, *buffers])
         self._weights = self._gather(weights)
         self._buffers = self._gather(_distinct(buffers))
@@ -193,16 +202,11 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
-def _check_arrays(cache: Any, weights: list, buffers: list) -> None:
+def _check_cache(cache: Any, buffers: list) -> None:
     if not kv_caches(cache):
         raise TypeError(
             f"cache is a {type(cache).__name__} with no KVCache in it; expected what model.init_cache gives, "
             "or the .cache of an earlier result."
-        )
-    if checks.is_traced(weights, buffers):
-        raise TypeError(
-            "generate and stream compile their own steps and read tokens back, so they cannot run under jit, "
-            "vmap or grad. Call them outside, or call the model in a lax.scan."
         )
     if any(isinstance(buffer, jax.Array) and buffer.is_deleted() for buffer in buffers):
         raise ValueError(

@@ -40,10 +40,9 @@ def test_paged():
     assert_follows_model(scanned(), PROMPTS, generate(scanned(), 64, page_size=16))
 
 
-@pytest.mark.parametrize(("quantize", "atol"), [("int8", 0.05), ("fp8", 0.3)])
-def test_quantised(quantize, atol):
+def test_quantised():
     assert_follows_model(
-        scanned(), PROMPTS, generate(scanned(), 64, quantize=quantize), greedy=False, atol=atol
+        scanned(), PROMPTS, generate(scanned(), 64, quantize="int8"), greedy=False, atol=0.05
     )
 
 
@@ -53,6 +52,7 @@ def test_a_pool_that_runs_out_ends_only_the_rows_that_need_a_page():
     steps = jax_kv.stream(model, [[1], list(range(10))], max_new_tokens=20, cache=cache)
     streamed = [step.tokens for step in steps]
     result = steps.result()
+    assert steps.result().tokens == result.tokens  # Asking again must not consume the first answer's cache.
     assert result.finish_reasons == ["cache_full", "length"]
     assert result.tokens == [list(range(2, 17)), list(range(10, 30))]
     assert streamed[14:16] == [[16, 24], [None, 25]]

@@ -97,7 +97,7 @@ def test_a_ring_runs_past_its_capacity(generate):
 
 
 def test_a_pool_that_runs_out_is_reported(generate):
-    outcome = generate("q", "-n", 30, "--page-size", 16, "--num-pages", 1, "--quantize", "int8")
+    outcome = generate("q", "-n", 30, "--page-size", 16, "--num-pages", 1, "--quantize", "fp8")
     assert outcome.out == f"q{'z' * 14}\n"
     assert "raise --num-pages" in outcome.err
 

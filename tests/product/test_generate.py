@@ -213,11 +213,8 @@ def test_similar_requests_compile_nothing_new():
     assert_follows_model(other, random_prompts(7, 3), result)
 
 
-@pytest.mark.parametrize(
-    "mode", [lambda: jax.enable_x64(True), lambda: jax.numpy_dtype_promotion("strict")], ids=["x64", "strict"]
-)
-def test_jax_modes(mode):
+def test_x64_and_strict_promotion():
     model = Table.counting()
-    with mode():
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
         options = {"temperature": 0.1, "top_k": 3, "top_p": 0.9, "key": jax.random.key(0)}
         assert jax_kv.generate(model, [[1], [5]], max_new_tokens=2, **options).tokens == [[2, 3], [6, 7]]

@@ -127,5 +127,6 @@ def test_a_result_in_place_of_its_cache():
 
 
 def test_under_jit():
+    model = Table.counting()
     with pytest.raises(TypeError, match="cannot run under jit"):
-        jax.jit(lambda model: jax_kv.generate(model, [[1]], max_new_tokens=1).tokens)(Table.counting())
+        jax.jit(lambda prompts: jax_kv.generate(model, prompts, max_new_tokens=1).tokens)(np.array([[1]]))
