@@ -123,8 +123,8 @@ def flax_decode(work: Workload) -> Measure:
 
     def step(inputs: tuple, state: tuple) -> tuple[jax.Array, tuple]:
         module = nnx.clone(layer)
-        module.query, module.key, module.value = (nnx.static(lambda _, x=x: x) for x in inputs)
-        module.out = nnx.static(lambda heads: heads)
+        module.query, module.key, module.value = (nnx.static(lambda _, x=x, **__: x) for x in inputs)
+        module.out = nnx.static(lambda heads, **_: heads)
         module.cached_key, module.cached_value, module.cache_index = (nnx.Cache(x) for x in state)
         out = module(jnp.zeros((work.batch, 1, 1)))
         return out, (module.cached_key[...], module.cached_value[...], module.cache_index[...])

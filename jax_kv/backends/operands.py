@@ -50,7 +50,7 @@ class Store:
 
     @property
     def pages_a_row(self) -> int:
-        return 1 if self.table is None else self.table.shape[1]
+        return 1 if self.table is None else self.table.shape[-1]
 
     def page(self, row: Any, index: Any, table: Any = None) -> Array:
         """The row's `index`-th page, always in range, since a GPU copy does not check.

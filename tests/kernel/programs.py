@@ -32,15 +32,17 @@ STEPS = {
     "options": {"dtype": jnp.float16, "options": OPTIONS, "ring": True, "num_layers": 80},
     "four tokens": {"tokens": 4, "dim": 64},
     "sixteen tokens": {"tokens": 16, "options": OPTIONS},
-    "mqa": {"kv_heads": 1, "dim": 96, "batch": 100},
+    "mqa": {"kv_heads": 1, "dim": 96, "batch": 1},
     "dim 80": {"dim": 80},
+    "sixteen tokens dim 80": {"tokens": 16, "dim": 80, "batch": 1},
     "dim 256": {"dim": 256},
-    "paged": {"page_size": 16},
+    "wide prefill": {"tokens": 100, "dim": 256},
+    "paged": {"page_size": 16, "batch": 1},
     "paged int8": {"page_size": 16, "quantize": "int8", "options": OPTIONS},
     "int8 sixteen tokens": {"tokens": 16, "quantize": "int8"},
     "fp8": {"quantize": "fp8", "ring": True, "dtype": jnp.float16},
     "prefill": {"tokens": 512, "masked": True},
-    "ring prefill": {"tokens": 100, "ring": True, "quantize": "int8", "dim": 64},
+    "ring prefill": {"tokens": 100, "ring": True, "quantize": "int8", "dim": 96},
     "float32": {"dtype": jnp.float32},
     "x64": {"dim": 32, "page_size": 32},
 }
@@ -85,7 +87,7 @@ def step(
         except jax_kv.UnsupportedError as error:
             return {**report, "refusal": str(error)}
     stored, ledger = cache._state
-    store = Store.of(stored, 0, ledger.pool and shaped(ledger.pool.table.shape[1:], jnp.int32))
+    store = Store.of(stored, 0, ledger.pool and ledger.pool.table)
     return {**report, "shared_estimate": tiles.shared_bytes(tiles.choose(backend.gpu, query, store), store)}
 
 

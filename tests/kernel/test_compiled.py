@@ -12,13 +12,32 @@ from tests.kernel.absent_gpu import GPUS
 pytestmark = pytest.mark.kernel
 
 EVERY_KIND = ["decode", "options", "paged int8", "fp8", "prefill"]
-SHAPES = ["sixteen tokens", "int8 sixteen tokens", "mqa", "dim 80", "dim 256", "paged", "flash"]
+SHAPES = [
+    "sixteen tokens",
+    "int8 sixteen tokens",
+    "mqa",
+    "dim 80",
+    "sixteen tokens dim 80",
+    "dim 256",
+    "paged",
+    "flash",
+]
 BATCHES = [
     ("h100", EVERY_KIND),
     ("h100", SHAPES),
     (
         "h100",
-        ["four tokens", "ring prefill", "flash paged", "x64", "float32", "model", "sharded", "sharded model"],
+        [
+            "four tokens",
+            "ring prefill",
+            "wide prefill",
+            "flash paged",
+            "x64",
+            "float32",
+            "model",
+            "sharded",
+            "sharded model",
+        ],
     ),
     ("a100", EVERY_KIND),
     ("a100", SHAPES),
@@ -57,7 +76,7 @@ def check_kernel(gpu, name, report):
     assert report["shared_bytes"] <= GPUS[gpu].shared_memory
     if name not in PREFILLS:
         assert not report["host_waits"]
-    if name in ("decode", "four tokens", "dim 80", "dim 256", "sharded"):
+    if name in ("decode", "mqa", "four tokens", "dim 80", "dim 256", "sharded"):
         assert report["launches"] <= 6
     if name == "sharded model":  # Sums of activations, and the logits: nothing near a shard of the cache.
         assert 0 < max(size for _, size in report["collectives"]) <= 2 * 512

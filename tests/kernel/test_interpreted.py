@@ -66,11 +66,14 @@ def test_only_visible_tiles_are_loaded_once_for_each_query_tile(
         assert copies[source] == collections.Counter(wanted)
 
 
-def test_many_blocks_with_nothing_to_do(monkeypatch):
+def test_many_blocks_with_little_to_do(monkeypatch):
+    """Most blocks get no work, and the few segments are merged in strips."""
     monkeypatch.setattr(tiles, "INTERPRETED", dataclasses.replace(tiles.INTERPRETED, multiprocessors=12))
-    five, mask = np.full((2, 3, 1, 32), 5, jax.numpy.bfloat16), np.array([[0, 0, 0], [1, 1, 1]])
-    out, _ = jax_kv.attend(five, five, five, poisoned(), mask=mask, implementation="pallas_interpret")
-    assert out[:, 2, 0, 0].tolist() == [0, 5]
+    five, mask = np.full((2, 3, 1, 64), 5, jax.numpy.bfloat16), np.array([[0, 0, 0], [1, 1, 1]])
+    out, _ = jax_kv.attend(
+        five, five, five, poisoned(head_dim=64), mask=mask, implementation="pallas_interpret"
+    )
+    assert out[:, 2, 0].tolist() == [[0] * 64, [5] * 64]
 
 
 @pytest.mark.parametrize(

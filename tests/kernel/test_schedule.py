@@ -16,7 +16,7 @@ from tests.kernel.absent_gpu import GPUS
 def operands(batch=1, tokens=1, heads=32, kv_heads=8, dim=128, **options):
     shape = {"batch_size": batch, "capacity": 65_536, "num_kv_heads": kv_heads, "head_dim": dim}
     stored, ledger = jax.eval_shape(lambda: KVCache.create(**shape, **options))._state
-    table = ledger.pool and jax.ShapeDtypeStruct(ledger.pool.table.shape[1:], jnp.int32)
+    table = ledger.pool and ledger.pool.table
     return jax.ShapeDtypeStruct((batch, tokens, heads, dim), jnp.bfloat16), Store.of(stored, 0, table)
 
 

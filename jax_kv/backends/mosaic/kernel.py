@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_kv.backends.mosaic import seams
@@ -18,6 +19,7 @@ from jax_kv.backends.mosaic.seams import Ref, full, iota, per_row
 from jax_kv.backends.mosaic.tiles import Gpu
 from jax_kv.backends.operands import FLOOR, Scoring, Spans, Store
 
+_TINY = 1e-30  # Stands in for the total of a query that saw no key. Any other total is at least 1.
 _LOG2_E = math.log2(math.e)
 
 
@@ -41,20 +43,23 @@ class _Softmax(NamedTuple):
         decay = _exp(self.peak - peak)
         return _Softmax(self.weighted * per_row(decay, self.weighted), peak, self.total * decay)
 
-    def store(self, results: Results, index: Array) -> None:
-        total = jnp.maximum(self.total, 1e-30)
+    def store_out(self, target: Ref) -> None:
         _store(
-            results.out.at[index],
-            (self.weighted * per_row(1 / total, self.weighted)).astype(results.out.dtype),
+            target,
+            (self.weighted * per_row(1 / jnp.maximum(self.total, _TINY), self.weighted)).astype(target.dtype),
         )
-        _store(results.lse.at[index], self.peak + jnp.log(total))
+
+    def store_lse(self, target: Ref) -> None:
+        _store(target, self.peak + jnp.log(jnp.maximum(self.total, _TINY)))
 
 
 def scratch(gpu: Gpu, work: Work, store: Store, dtype: Any) -> dict[str, Any]:
-    queries = work.tiles.queries
+    queries, dim = work.tiles.queries, store.keys.shape[-1]
+    # wgmma needs one swizzle for both operands, so the weights take that of the values.
+    parts = 64 // math.gcd(64, dim) if seams.Products(gpu, work.tiles, dtype).wgmma else 1
     return {
-        "queries": seams.shared((queries, store.keys.shape[-1]), dtype),
-        "weights": seams.shared((queries, work.tiles.keys), dtype),
+        "queries": seams.shared((queries, dim), dtype),
+        "weights": seams.shared((queries, work.tiles.keys), dtype, parts=parts),
         "stream": Pipeline.scratch(gpu, work.tiles, store, dtype),
         **merge_scratch(work),
     }
@@ -126,7 +131,8 @@ def attend(
         softmax, flow = lax.fori_loop(
             cursor.tile, last, take_tile, (_Softmax.empty(*queries.shape, layout), flow)
         )
-        softmax.store(partials, block + segment)
+        softmax.store_out(partials.out.at[block + segment])
+        softmax.store_lse(partials.lse.at[block + segment])
         return line.seek(cursor.segment_end), flow
 
     cursor = line.seek(line.start_of(block))
@@ -136,34 +142,41 @@ def attend(
 def merge(
     gpu: Gpu, work: Work, inputs: tuple[Spans, Ref, Results], results: Results, *, scanned: Ref
 ) -> None:
-    """Merges one segment's parts by their log-sum-exp. It reads only parts that a block wrote."""
+    """Merges a strip of one segment's parts by their log-sum-exp. It reads only parts that a block wrote."""
     spans, ends, partials = inputs
     segment = lax.axis_index("segment")
     line = _line(gpu, work, spans, ends, scanned)
     first_unit, end = line.tiles_of(lax.div(segment, work.items), lax.rem(segment, work.items))
     first = line.block_at(first_unit) + segment
     count = jnp.where(first_unit < end, line.block_at(end - 1) + segment - first + 1, 0)
-    _, queries, dim = partials.out.shape
+    queries, columns = work.tiles.queries, merged_columns(work, partials.out.shape[-1])
+    strip = lax.axis_index("strip")
+    window = pl.ds(pl.multiple_of(strip * columns, columns), columns)
     layout = seams.Products(gpu, work.tiles, results.out.dtype).layout
     # Several parts are loaded at once, as many as 64 registers hold, so that their latencies overlap.
-    width = 1 if gpu.interpreted else max(1, min(8, 64 * 128 // (queries * dim)))
+    width = 2 if gpu.interpreted else max(1, 64 * 128 // (queries * columns))
 
-    def take_parts(width: int, offset: Array, softmax: _Softmax) -> _Softmax:
-        indices = [first + offset + nth for nth in range(width)]
+    def take_parts(group: Array, softmax: _Softmax) -> _Softmax:
+        offsets = [group * width + nth for nth in range(width)]
+        indices = [first + jnp.minimum(offset, count - 1) for offset in offsets]
         lses = [plgpu.load(partials.lse.at[i], layout=layout.reduce(1), optimized=False) for i in indices]
-        outs = [plgpu.load(partials.out.at[i], layout=layout, optimized=False) for i in indices]
-        for lse, out in zip(lses, outs, strict=True):
+        outs = [plgpu.load(partials.out.at[i, :, window], layout=layout, optimized=False) for i in indices]
+        for offset, lse, out in zip(offsets, lses, outs, strict=True):
+            lse += jnp.where(offset < count, 0.0, -jnp.inf)  # Past the last part, that one was loaded again.
             weighted, peak, total = softmax.raised_to(lse)
             weight = _exp(lse - peak)
             softmax = _Softmax(weighted + out * per_row(weight, out), peak, total + weight)
         return softmax
 
-    groups = lax.div(count, width)
-    softmax = _Softmax.empty(queries, dim, layout)
-    softmax = lax.fori_loop(0, groups, lambda i, softmax: take_parts(width, i * width, softmax), softmax)
-    if width > 1:
-        softmax = lax.fori_loop(groups * width, count, lambda i, softmax: take_parts(1, i, softmax), softmax)
-    softmax.store(results, segment)
+    groups = lax.div(count + width - 1, width)
+    softmax = lax.fori_loop(0, groups, take_parts, _Softmax.empty(queries, columns, layout))
+    softmax.store_out(results.out.at[segment, :, window])
+    pl.when(strip == 0)(lambda: softmax.store_lse(results.lse.at[segment]))
+
+
+def merged_columns(work: Work, dim: int) -> int:
+    """The features that one block merges. Few segments have many parts each, so they are cut into strips."""
+    return math.gcd(dim, 32) if 4 * work.segments <= work.blocks else dim
 
 
 def _line(gpu: Gpu, work: Work, spans: Spans, ends: Ref, scanned: Ref) -> Line:

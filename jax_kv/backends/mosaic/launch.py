@@ -56,7 +56,7 @@ def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring
         partials = _launch(
             gpu,
             functools.partial(kernel.attend, gpu, work, store),
-            ("block", work.blocks),
+            {"block": work.blocks},
             (_pack(work, query, dim), _flattened(store), spans, scoring, ends),
             results(work.blocks + work.segments, jnp.float32),
             kernel.scratch(gpu, work, store, query.dtype),
@@ -65,7 +65,7 @@ def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring
         out, lse = _launch(
             gpu,
             merge,
-            ("segment", work.segments),
+            {"segment": work.segments, "strip": dim // kernel.merged_columns(work, dim)},
             (spans, ends, partials),
             results(work.segments, query.dtype),
             kernel.merge_scratch(work),
@@ -78,7 +78,7 @@ _compiled = jax.jit(_attend, static_argnums=0)
 
 
 def _launch(
-    gpu: Gpu, body: Any, grid: tuple[str, int], inputs: Any, outputs: kernel.Results, scratch: Any
+    gpu: Gpu, body: Any, grid: dict[str, int], inputs: Any, outputs: kernel.Results, scratch: Any
 ) -> kernel.Results:
     leaves, structure = jax.tree.flatten(inputs)
 
@@ -89,10 +89,9 @@ def _launch(
         flat_body,
         out_type=tuple(outputs),
         scratch_types=scratch,
-        grid=grid[1:],
-        grid_names=grid[:1],
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
         kernel_name=f"jax_kv_{body.func.__name__}",
-        compiler_params=plgpu.CompilerParams(approx_math=False),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if gpu.interpreted else None,
     )
     return kernel.Results(*call(*leaves))

@@ -50,6 +50,7 @@ class Pipeline:
         )
         self._stages, self._keys = line.work.tiles.stages, line.work.tiles.keys
         self._piece = tiles.piece(store, self._keys)
+        self._pieces = [(part, offset) for offset in range(0, self._keys, self._piece) for part in (0, 1)]
         self._copies = _copies(gpu, line.work.tiles, store)
         self._layer = None if views.layer is None else views.layer[0]
 
@@ -71,37 +72,23 @@ class Pipeline:
         """
         stage, first = lax.rem(flow.used, self._stages), self.first_position(cursor.tile)
         keys, values = (buffers.at[stage] for buffers in self._staged)
-        dim = keys.shape[1]
-        dtype = keys.dtype if self._expanded is None else self._expanded[0].dtype
-        layout = plgpu.Layout.MMA_ACC(
-            dtype, m_warps=(self._keys if self._expanded is None else self._piece) // 16
-        )
-
-        def live(offset: int, rows: int) -> Array:
-            positions = seams.iota((rows, dim), 0, layout) + (first + offset)
-            return (positions >= low) & (positions < high)
-
         if self._expanded is None:
             self._copies.wait(self._barriers, stage, flow.fetched - flow.used)
+        else:
+            scales = [self._scales(cursor, *piece) for piece in self._pieces]  # In flight during the wait.
+            self._copies.wait(self._barriers, stage, flow.fetched - flow.used)
+            for (part, offset), scale in zip(self._pieces, scales, strict=True):
+                self._expand(part, stage, offset, scale)
+            keys, values = self._expanded
 
-            @pl.when((first < low) | (first + self._keys > high))
-            def _() -> None:
-                values[...] = jnp.where(live(0, self._keys), plgpu.load(values, layout=layout), 0)
+        @pl.when((first < low) | (first + self._keys > high))
+        def _() -> None:
+            layout = _layout(self._keys)
+            positions = seams.iota(values.shape, 0, layout) + first
+            live = (positions >= low) & (positions < high)
+            values[...] = jnp.where(live, plgpu.load(values, layout=layout), 0)
 
-            return keys, values
-
-        # Asking for the scales first hides their latency behind the wait.
-        pieces = [(part, offset) for part in (0, 1) for offset in range(0, self._keys, self._piece)]
-        scales = [self._scales(cursor, part, offset, layout) for part, offset in pieces]
-        self._copies.wait(self._barriers, stage, flow.fetched - flow.used)
-        for (part, offset), scale in zip(pieces, scales, strict=True):
-            rows = pl.ds(offset, self._piece)
-            vectors = widen(plgpu.load((keys, values)[part].at[rows], layout=layout, optimized=False))
-            vectors *= seams.per_row(scale, vectors)
-            self._expanded[part][rows] = (
-                jnp.where(live(offset, self._piece), vectors, 0) if part else vectors
-            ).astype(dtype)
-        return self._expanded[0], self._expanded[1]
+        return keys, values
 
     def release(self, flow: Flow) -> Flow:
         """Refills the stage of the tile that was last received."""
@@ -111,17 +98,12 @@ class Pipeline:
     def _fetch(self, flow: Flow) -> Flow:
         def fetch() -> Flow:
             stage = lax.rem(flow.fetched, self._stages)
-            for offset in range(0, self._keys, self._piece):
-                for part, source in enumerate((self._views.keys, self._views.values)):
-                    target = self._staged[part].at[stage, pl.ds(offset, self._piece)]
-                    self._copies.start(
-                        _NAMES[part],
-                        source,
-                        self._locate(flow.ahead, part, offset),
-                        target,
-                        self._barriers,
-                        stage,
-                    )
+            # All pages are looked up first, since each copy waits for what came before it.
+            starts = [self._locate(flow.ahead, *piece) for piece in self._pieces]
+            for (part, offset), start in zip(self._pieces, starts, strict=True):
+                source = (self._views.keys, self._views.values)[part]
+                target = self._staged[part].at[stage, pl.ds(offset, self._piece)]
+                self._copies.start(_NAMES[part], source, start, target, self._barriers, stage)
             return Flow(self._line.next(flow.ahead), flow.fetched + 1, flow.used)
 
         return lax.cond(flow.ahead.unit < self._stop, fetch, lambda: flow)
@@ -137,12 +119,26 @@ class Pipeline:
         plane = page * store.keys.shape[1] + 2 * self._layer + part
         return plane * store.num_kv_heads + cursor.head, slot, 0
 
-    def _scales(self, cursor: Cursor, part: int, offset: int, layout: Any) -> Array:
+    def _scales(self, cursor: Cursor, part: int, offset: int) -> Array:
         matrix, slot, _ = self._locate(cursor, part, offset)
         scales: Ref = self._views.scales
-        return plgpu.load(
-            scales.at[matrix, pl.ds(slot, self._piece)], layout=layout.reduce(1), optimized=False
-        )
+        piece = scales.at[matrix, pl.ds(slot, self._piece)]
+        return plgpu.load(piece, layout=_layout(self._piece).reduce(1), optimized=False)
+
+    def _expand(self, part: int, stage: Array, offset: int, scales: Array) -> None:
+        rows, target = pl.ds(offset, self._piece), self._expanded[part]
+        data = plgpu.load(self._staged[part].at[stage, rows], layout=_layout(self._piece), optimized=False)
+        if data.dtype == jnp.int8:
+            # Added to the bits of 1.5 * 2^23, an integer lands in the mantissa. A conversion is far slower.
+            vectors = lax.bitcast_convert_type(data.astype(jnp.int32) + 0x4B400000, jnp.float32) - 1.5 * 2**23
+        else:
+            vectors = widen(data)
+        target[rows] = (vectors * seams.per_row(scales, vectors)).astype(target.dtype)
+
+
+def _layout(rows: int) -> Any:
+    """A register layout for that many keys, whichever 16-bit dtype they have."""
+    return plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=rows // 16)
 
 
 def _copies(gpu: Gpu, sizes: Tiles, store: Store) -> seams.Copies:

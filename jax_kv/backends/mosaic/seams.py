@@ -95,21 +95,21 @@ class Products:
     """Matrix products of operands in shared memory, and the register layout of their results."""
 
     def __init__(self, gpu: Gpu, tiles: Tiles, dtype: Any):
-        self._wgmma = gpu.capability == (9, 0) and tiles.queries == 64
+        self.wgmma = gpu.capability == (9, 0) and tiles.queries == 64
         self._interpreted, self._dtype, self._warps = gpu.interpreted, dtype, tiles.queries // 16
-        self.layout = plgpu.Layout.WGMMA if self._wgmma else self._mma(plgpu.Layout.MMA_ACC)
+        self.layout = plgpu.Layout.WGMMA if self.wgmma else self._mma(plgpu.Layout.MMA_ACC)
 
     def _mma(self, operand: Callable[..., Any]) -> Any:
         return operand(self._dtype, m_warps=self._warps)
 
     def publish(self) -> None:
         """Orders our stores to shared memory before the products that read them."""
-        if self._wgmma:
+        if self.wgmma:
             plgpu.commit_smem()
 
     def add(self, accumulator: Array, left: Ref, right: Ref, *, transposed: bool = False) -> Array:
         """`accumulator + left @ right`, or `@ right.T`. It is finished on return, so its operands may be reused."""
-        if self._wgmma:
+        if self.wgmma:
 
             def product(registers: Ref) -> None:
                 plgpu.wgmma(registers, left, right.transpose((1, 0)) if transposed else right)
