@@ -163,10 +163,8 @@ def sweep(repeats: int) -> Iterator[Race]:
         patches = {str(changes or "as chosen"): functools.partial(tiled, **changes) for changes in settings}
     else:
         patches = {
-            f"blocks of 2^{power} elements": functools.partial(
-                mock.patch.object, xla, "_BLOCK_ELEMENTS", 2**power
-            )
-            for power in (18, 19, 20)
+            f"blocks of 2^{power} bytes": functools.partial(mock.patch.object, xla, "_BLOCK_BYTES", 2**power)
+            for power in (20, 21, 22)
         }
     for name, lengths in {"even": (4096,) * 8, "ragged": (4096, *[128] * 7)}.items():
         work = Workload(lengths, 4096)

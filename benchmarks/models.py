@@ -85,7 +85,7 @@ def generation(repeats: int) -> Iterator[Race]:
             )
 
 
-def perplexities(tokens: int = 2048) -> dict[str, float]:
+def perplexities(tokens: int = 2048, formats: tuple = (None, "int8", "fp8")) -> dict[str, float]:
     """Of a float32 model over one pass, in which every token attends to keys and values as stored."""
     model, ids = jax_kv.load_model(MODEL, dtype="float32"), np.array(prose()[: tokens + 1])
 
@@ -93,4 +93,4 @@ def perplexities(tokens: int = 2048) -> dict[str, float]:
         logits, _ = model(ids[None, :-1], model.init_cache(1, tokens, quantize=quantize))
         return float(np.exp(-jax.nn.log_softmax(logits[0])[np.arange(tokens), ids[1:]].mean()))
 
-    return {quantize or "unquantised": perplexity(quantize) for quantize in (None, "int8", "fp8")}
+    return {quantize or "unquantised": perplexity(quantize) for quantize in formats}

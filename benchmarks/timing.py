@@ -33,7 +33,7 @@ class Race:
         verdicts = []
         for target in self.targets:
             if {target.over, target.under} <= self.seconds.keys():
-                ratio = self.seconds[target.over] / self.seconds[target.under]
+                ratio = float(self.seconds[target.over] / self.seconds[target.under])
                 met = ratio >= target.least if target.most is None else ratio <= target.most
                 verdicts.append({**dataclasses.asdict(target), "ratio": ratio, "met": met})
         return verdicts

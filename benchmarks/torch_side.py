@@ -75,7 +75,7 @@ def sdpa(work: Workload) -> Measure:
 
 
 def flash(work: Workload, provider: str) -> Measure:
-    """`flash_attn_with_kvcache`. Only flash-attn's own appends in its kernel, so the others are spared that."""
+    """`flash_attn_with_kvcache`. Only flash-attn appends in its kernel, so the others are spared that."""
     function = get_provider(provider, _device()).flash_attn_with_kvcache
     query, appends = _tensor(work.query), provider == "flash-attn"
     new = tuple(_tensor(work.new)) if appends else ()

@@ -1,29 +1,54 @@
-"""KV-cache attention for JAX. The names listed here are the public interface; everything else is private."""
+"""KV-cache attention for JAX. The names listed here are the public interface; everything else is private.
 
-from jax_kv import linen, nnx
-from jax_kv.attention import attend
-from jax_kv.cache import KVCache
-from jax_kv.errors import CacheOverflowError, UnsupportedError
-from jax_kv.flash import flash_attn_with_kvcache
-from jax_kv.generation.loop import generate, stream
-from jax_kv.models.loading import load_model
-from jax_kv.models.tokenizer import load_tokenizer
-from jax_kv.rope import LinearScaling, Llama3Scaling, RoPE, YaRNScaling
+Each is imported on first use, so `attend` costs no Flax or hub client, and the command starts at once.
+"""
 
-__all__ = [
-    "CacheOverflowError",
-    "KVCache",
-    "LinearScaling",
-    "Llama3Scaling",
-    "RoPE",
-    "UnsupportedError",
-    "YaRNScaling",
-    "attend",
-    "flash_attn_with_kvcache",
-    "generate",
-    "linen",
-    "load_model",
-    "load_tokenizer",
-    "nnx",
-    "stream",
-]
+import importlib as _importlib
+import typing as _typing
+
+_HOMES = {
+    "KVCache": "cache",
+    "attend": "attention",
+    "flash_attn_with_kvcache": "flash",
+    "nnx": "nnx",
+    "linen": "linen",
+    "RoPE": "rope",
+    "LinearScaling": "rope",
+    "Llama3Scaling": "rope",
+    "YaRNScaling": "rope",
+    "load_model": "models.loading",
+    "load_tokenizer": "models.tokenizer",
+    "generate": "generation.loop",
+    "stream": "generation.loop",
+    "CacheOverflowError": "errors",
+    "UnsupportedError": "errors",
+}
+
+if _typing.TYPE_CHECKING:
+    from jax_kv import linen as linen
+    from jax_kv import nnx as nnx
+    from jax_kv.attention import attend as attend
+    from jax_kv.cache import KVCache as KVCache
+    from jax_kv.errors import CacheOverflowError as CacheOverflowError
+    from jax_kv.errors import UnsupportedError as UnsupportedError
+    from jax_kv.flash import flash_attn_with_kvcache as flash_attn_with_kvcache
+    from jax_kv.generation.loop import generate as generate
+    from jax_kv.generation.loop import stream as stream
+    from jax_kv.models.loading import load_model as load_model
+    from jax_kv.models.tokenizer import load_tokenizer as load_tokenizer
+    from jax_kv.rope import LinearScaling as LinearScaling
+    from jax_kv.rope import Llama3Scaling as Llama3Scaling
+    from jax_kv.rope import RoPE as RoPE
+    from jax_kv.rope import YaRNScaling as YaRNScaling
+else:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'jax_kv' has no attribute {name!r}")
+        module = _importlib.import_module(f"jax_kv.{_HOMES[name]}")
+        globals()[name] = value = module if name == _HOMES[name] else getattr(module, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

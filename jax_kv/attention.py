@@ -10,12 +10,10 @@ from jax import Array
 from jax_kv import checks
 from jax_kv.backends import dispatch, uncached
 from jax_kv.backends.dispatch import Implementation
-from jax_kv.backends.operands import Scoring, Store
-from jax_kv.cache import KVCache, raise_if_refused, token_mask
+from jax_kv.backends.operands import Call, Scoring, Store
+from jax_kv.cache import KVCache, raise_if_refused
 from jax_kv.errors import UnsupportedError
-from jax_kv.step import Call, step
-
-_uncached = jax.jit(uncached.attend)
+from jax_kv.step import step
 
 
 def attend(
@@ -65,6 +63,7 @@ def attend(
         window = checks.integers("window", window, (), least=1)
     if sinks is not None:
         sinks = checks.floats("sinks", sinks, (heads,))
+    call = Call(query, key, value, mask, scoring, window, sinks)
 
     if cache is None:
         if layer is not None:
@@ -75,14 +74,13 @@ def attend(
             )
         if not query.size:
             return jnp.asarray(query), None
-        return _uncached(query, key, value, token_mask(mask, batch, tokens), scoring, window, sinks), None
+        return uncached.attend(call), None
 
     index, backend = cache._layer(layer), backend_for(cache, implementation, query)
     if cache._spec.ring:
-        window = _ring_window(window, cache.capacity)
+        call = call._replace(window=_ring_window(window, cache.capacity))
     if not tokens:
         return jnp.asarray(query), cache
-    call = Call(query, key, value, mask, scoring, window, sinks)
     out, state = step(cache._spec, backend, cache._state, index, call)
     after = KVCache(state, cache._spec)
     raise_if_refused(cache, after, np.ones((batch, tokens), bool) if mask is None else mask)
@@ -127,10 +125,7 @@ def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array
         checks.same_dtype(checks.float_dtype("query", query.dtype), "query", key=key, value=value)
         return query, key, value
     spec = cache._spec
-    if cache._state.ledger.lengths.ndim != 2:
-        raise ValueError(
-            "cache has an extra leading axis. Stack layers with num_layers=, or map over it with vmap."
-        )
+    cache._check_intact()
     checks.array(
         "key, to match the cache,", key, "float", (cache._batch_size, "T", spec.num_kv_heads, spec.head_dim)
     )

@@ -1,7 +1,6 @@
 """Checks of arguments. Each error names the argument, what came and what was expected."""
 
 import operator
-from numbers import Real
 from typing import Any
 
 import jax
@@ -40,19 +39,6 @@ def size(name: str, value: Any, least: int = 1) -> int:
     return value
 
 
-def check_count(**counts: Any) -> None:
-    for name, value in counts.items():
-        size(name, value)
-
-
-def check_positive(**numbers: Any) -> None:
-    """Finite Python numbers above 0, as static options need."""
-    for name, value in numbers.items():
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} must be a Python number, got {value!r}.")
-        number(name, value, positive=True)
-
-
 def float_dtype(name: str, dtype: Any) -> np.dtype:
     if dtype is None or np.dtype(dtype) not in DTYPES:
         got = dtype if dtype is None else np.dtype(dtype)
@@ -64,7 +50,7 @@ def array(name: str, value: Any, kinds: str, *shapes: Shape) -> Any:
     """An array of one of the shapes and kinds ("bool", "int", "float"). Host values stay on the host."""
     if not isinstance(value, Array):
         value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-    classes = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}
+    classes: dict[str, Any] = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}
     if not any(jnp.issubdtype(value.dtype, classes[kind]) for kind in kinds.split()):
         raise TypeError(f"{name} must be {' or '.join(kinds.split())}, got {value.dtype}.")
     if not any(_fits(value.shape, shape) for shape in shapes):

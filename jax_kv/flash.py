@@ -85,8 +85,7 @@ def flash_attn_with_kvcache(
         raise ValueError(f"window_size must be a pair (left, right), got {window_size!r}.")
     left, right = (checks.size("window_size", side, least=-1) for side in window_size)
     reach = tuple(UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (left, 0 if causal else right))
-    no_cap = not checks.is_traced(softcap) and np.ndim(softcap) == 0 and softcap == 0
-    scoring = checked_scoring(q, softmax_scale, None if no_cap else softcap, alibi_slopes, "softmax_scale")
+    scoring = checked_scoring(q, softmax_scale, _cap(softcap), alibi_slopes, "softmax_scale")
 
     backend = dispatch.choose(implementation, q, store)
     options = backend, reach, causal or left >= 0 or right >= 0, bool(rotary_interleaved)
@@ -94,11 +93,18 @@ def flash_attn_with_kvcache(
     if (fits := checks.concrete(fits)) is not None and not fits.all():
         row = int(fits.argmin())
         raise CacheOverflowError(
-            f"Row {row}, with cache_seqlens {lengths[row]} and {new[0].shape[1] if new else 0} new tokens, does not "
-            f"fit: its tokens must lie within its {store.slots * store.pages_a_row} slots, after cache_leftpad, "
-            "on pages that exist, within the rotary tables, and where no other row writes."
+            f"Row {row}, with cache_seqlens {lengths[row]} and {new[0].shape[1] if new else 0} new tokens, "
+            f"does not fit: its tokens must lie within its {store.slots * store.pages_a_row} slots, after "
+            "cache_leftpad, on pages that exist, within the rotary tables, and where no other row writes."
         )
     return (out, store.keys, store.values, lse) if return_softmax_lse else (out, store.keys, store.values)
+
+
+def _cap(softcap: Any) -> Any:
+    """flash-attn's 0 means no cap. Traced, it becomes a cap too high to change any score."""
+    if checks.is_traced(softcap):
+        return jnp.where(softcap == 0, 2.0**60, checks.floats("softcap", softcap, ()))
+    return None if np.ndim(softcap) == 0 and softcap == 0 else softcap
 
 
 def _checked_new(q: Array, k_cache: Array, k: Any, v: Any, cache_seqlens: Any) -> tuple[Array, Array] | None:
@@ -207,6 +213,5 @@ def _collide(pages: Array, slots: Array, writes: Array) -> Array:
 
 
 def _rotate(x: Array, cos: Array, sin: Array, positions: Array, interleaved: bool) -> Array:
-    return rotate(
-        x, *(jnp.take(table, positions, axis=0, mode="clip") for table in (cos, sin)), interleaved=interleaved
-    )
+    cos, sin = (jnp.take(table, positions, axis=0, mode="clip") for table in (cos, sin))
+    return rotate(x, cos, sin, interleaved=interleaved)

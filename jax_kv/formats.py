@@ -45,14 +45,15 @@ def encode(vectors: Array, quantize: Quantize | None) -> Encoded:
     return Encoded(lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), stored), scales)
 
 
-def widen(data: Array) -> Array:
-    """Quantised data as float32, before its scale is applied."""
-    if data.dtype == jnp.uint8:
-        data = lax.bitcast_convert_type(data, jnp.float8_e4m3fn)
-    return data.astype(jnp.float32)
+def _widen(data: Array) -> Array:
+    if data.dtype == jnp.int8:
+        return data.astype(jnp.float32)
+    # XLA converts fp8 slowly on a CPU. Moved into a float16, its bits are the same number over 256.
+    bits = (lax.bitcast_convert_type(data, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+    return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
 
 
 def decode(encoded: Encoded, dtype: np.dtype) -> Array:
     if encoded.scales is None:
         return lax.bitcast_convert_type(encoded.data, dtype)
-    return (widen(encoded.data) * encoded.scales).astype(dtype)
+    return (_widen(encoded.data) * encoded.scales).astype(dtype)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_kv import checks
 from jax_kv.attention import attend
 from jax_kv.backends.dispatch import Implementation, checked_name
-from jax_kv.cache import KVCache, token_mask
+from jax_kv.cache import KVCache, token_mask, token_positions
 from jax_kv.rope import RoPE, Rotation
 
 Transform = Callable[[jax.Array], jax.Array]
@@ -113,15 +113,11 @@ class Attention:
             **options,
         )
 
-    def rotation(self, cache: KVCache | None, mask: jax.Array) -> Rotation | None:
-        """The rotation of the new tokens, which is the same in every layer of a step."""
+    def rotation(self, mask: jax.Array, lengths: jax.Array | None) -> Rotation | None:
+        """The rotation of new tokens that follow `lengths` earlier ones."""
         if self.rope is None:
             return None
-        if cache is None:
-            positions = jnp.where(mask, jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1, 0)
-        else:
-            positions = cache.positions(mask)
-        return self.rope._rotation(positions, self.head_dim)
+        return self.rope._rotation(token_positions(mask, lengths), self.head_dim)
 
     def __call__(
         self,
@@ -145,7 +141,7 @@ class Attention:
         value = projections.value(x).reshape(key.shape)
         if projections.query_norm is not None and projections.key_norm is not None:
             query, key = projections.query_norm(query), projections.key_norm(key)
-        rotation = rotation or self.rotation(cache, real)
+        rotation = rotation or self.rotation(real, None if cache is None else cache._lengths_of(layer))
         if self.rope is not None and rotation is not None:
             query, key = self.rope._rotate(query, rotation), self.rope._rotate(key, rotation)
 

@@ -1,58 +1,41 @@
 """One cached step, compiled: append the real tokens, then attend. Its arguments are checked already."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
 from jax_kv.backends.dispatch import Backend
-from jax_kv.backends.operands import UNBOUNDED, Attended, Scoring, Spans, Store
+from jax_kv.backends.operands import UNBOUNDED, Attended, Call, Scoring, Spans, Store
 from jax_kv.cache import append, placement, storage
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 from jax_kv.formats import Encoded
 
 
-class Call(NamedTuple):
-    """The arrays of one call of `attend`."""
-
-    query: Array  # [B, T, H, D]
-    key: Array  # [B, T, K, D]
-    value: Array  # [B, T, K, D]
-    mask: Array | None  # [B, T], in the dtype that it came in
-    scoring: Scoring
-    window: Array | None  # int32 []
-    sinks: Array | None  # float32 [H]
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
     rows, stored_rows, heads = spec.mesh_axes(0), placement.stored_rows(spec), spec.mesh_axes(2)
     queries, tokens, whole = P(rows, None, heads), P(stored_rows, None, heads), P()
-    axes: Any = queries, tokens, tokens, P(stored_rows), (whole, whole, P(rows, heads)), whole, P(heads)
-    inputs = jax.tree.map(
-        lambda axes, array: None if array is None else axes,
-        Call(*axes)._replace(scoring=Scoring(*axes[4])),
-        call,
-    )
-    layout = placement.partition(spec)
-    local = functools.partial(_step, spec, backend)
-    return placement.on_each_shard(spec, local, (layout, whole, inputs), (queries, layout))(
-        state, layer, call
-    )
+    scoring = Scoring._make((whole, whole, P(rows, heads)))
+    axes = Call._make((queries, tokens, tokens, P(stored_rows), scoring, whole, P(heads)))
+    inputs = jax.tree.map(lambda axes, array: None if array is None else axes, axes, call)
+    layout, local = placement.partition(spec), functools.partial(_step, spec, backend)
+    sharded = placement.on_each_shard(spec, local, (layout, whole, inputs), (queries, layout))
+    return sharded(state, layer, call)
 
 
 def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
     """The step on one device's rows and heads."""
     query, key, value, mask, scoring, window, sinks = call
-    batch, tokens = key.shape[:2]
-    real = jnp.ones((batch, tokens), bool) if mask is None else mask.astype(bool)
-    valid = _valid(spec, layer, mask, window)
+    tokens, real = key.shape[1], call.real
+    counts = jnp.where(state.ledger.frozen, 0, real.sum(1, dtype=jnp.int32))
+    valid = call.valid & (layer >= 0) & (layer < spec.layers)
     layer = layer.clip(0, spec.layers - 1)
     ledger = jax.tree.map(lambda array: lax.dynamic_index_in_dim(array, layer, keepdims=False), state.ledger)
-    plan = append.plan(spec, ledger, real.sum(1, dtype=jnp.int32), tokens, window, valid)
+    plan = append.plan(spec, ledger, counts, tokens, window, valid)
 
     def own(array: Any) -> Any:
         """Every device writes all rows to its copy of a pool, but attends for its own rows only."""
@@ -80,22 +63,12 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
     out = attended.with_sinks(sinks).out
     if padded:
         out = _reorder(out, own(jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1))
-    out = jnp.where(own(plan.after.overflowed)[:, None, None, None], jnp.nan, out)
+    out = jnp.where(spans.queries[:, None, None, None] == 0, jnp.nan, out)
     out = jnp.where(own(real)[..., None, None], out, 0)
     ledger = jax.tree.map(
         lambda old, new: lax.dynamic_update_index_in_dim(old, new, layer, 0), state.ledger, plan.after
     )
     return out, State(stored, ledger)
-
-
-def _valid(spec: Spec, layer: Array, mask: Array | None, window: Array | None) -> Array:
-    """Traced arguments cannot raise, so those that make no sense get their rows refused."""
-    valid = (layer >= 0) & (layer < spec.layers)
-    if window is not None:
-        valid &= window > 0
-    if mask is not None and mask.dtype != bool:
-        valid &= ((mask == 0) | (mask == 1)).all(1)
-    return valid
 
 
 def _real_first(real: Array) -> Array:
@@ -107,16 +80,19 @@ def _real_first(real: Array) -> Array:
 
 
 def _reorder(array: Array, order: Array) -> Array:
-    return jax.vmap(lambda row, order: jnp.take(row, order, axis=0, mode="clip"))(array, order)
+    """The barriers make a CPU copy whole tokens, where a fused gather would go number by number."""
+    tokens = lax.optimization_barrier(array.reshape(*order.shape, -1))
+    tokens = jnp.take_along_axis(tokens, order[..., None].clip(0), axis=1, mode="clip")
+    return lax.optimization_barrier(tokens).reshape(array.shape)
 
 
 def _attend_before_writing(
     backend: Backend, query: Array, ring: Encoded, layer: Array, new: Encoded, spans: Spans, scoring: Scoring
 ) -> Attended:
     """A long chunk attends to the ring as it stands and to itself, and the two results are merged."""
-    before = spans.end - spans.count
+    before = spans.end - spans.queries
     past = backend.attend(
         query, Store.of(ring, layer, ring=True), spans._replace(end=before, origin=before), scoring
     )
-    chunk = backend.attend(query, Store.of(new, jnp.int32(0)), spans._replace(end=spans.count), scoring)
+    chunk = backend.attend(query, Store.of(new, jnp.int32(0)), spans._replace(end=spans.queries), scoring)
     return past.merge(chunk)

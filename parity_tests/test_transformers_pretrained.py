@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import jax_kv
+from benchmarks.models import perplexities
 
 pytestmark = pytest.mark.download
 
@@ -82,3 +83,9 @@ def test_smollm2_in_bfloat16_through_the_interpreted_kernel():
     assert rounding < 1
     assert np.abs(kernel - plain).max() <= 2 * rounding
     np.testing.assert_array_equal(kernel.argmax(-1), plain.argmax(-1))
+
+
+def test_an_int8_cache_raises_perplexity_by_under_one_percent():
+    plain, int8 = perplexities(2048, formats=(None, "int8")).values()
+    assert plain != int8
+    assert int8 < 1.01 * plain

@@ -52,7 +52,7 @@ def kernel_missing() -> str | None:
     if jax.__version_info__ >= _KERNEL_NEEDS:
         return None
     needed = ".".join(map(str, _KERNEL_NEEDS))
-    return f"the kernel needs JAX {needed} or newer (and so Python 3.12 or newer), but this is JAX {jax.__version__}"
+    return f"the kernel needs JAX {needed} or newer (on Python 3.12+), but this is JAX {jax.__version__}"
 
 
 def choose(implementation: Any, query: Any, store: Store, mesh: Any = None) -> Backend:

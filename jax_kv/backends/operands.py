@@ -70,23 +70,23 @@ class Spans(NamedTuple):
     """
 
     end: Array  # int32 [B]: the row's keys are positions start .. end - 1
-    count: Array  # int32 [B]: its number of real queries
+    queries: Array  # int32 [B]: its number of real queries
     start: Array | None = None  # int32 [B]; None is 0
-    origin: Array | None = None  # int32 [B]: the position of its first query; None is end - count
+    origin: Array | None = None  # int32 [B]: the position of its first query; None is end - queries
     left: Array | None = None  # int32 [1]: a query sees this many keys before its position; None is all
     right: Array | None = None  # int32 [1]: and this many after it; None is none
 
     def position(self, row: Any) -> Array:
         """The position of the row's first query."""
-        return self.end[row] - self.count[row] if self.origin is None else self.origin[row]
+        return self.end[row] - self.queries[row] if self.origin is None else self.origin[row]
 
     def reach(self) -> tuple[Any, Any]:
         """How many keys a query sees to its left and to its right."""
         return UNBOUNDED if self.left is None else self.left[0], 0 if self.right is None else self.right[0]
 
     def visible(self, row: Any, first: Any, stop: Any) -> tuple[Array, Array]:
-        """The range of positions that the row's real queries among `first .. stop - 1` see; (0, 0) if none."""
-        position, stop = self.position(row), jnp.minimum(stop, self.count[row])
+        """The positions seen by the row's real queries among `first .. stop - 1`; (0, 0) if none."""
+        position, stop = self.position(row), jnp.minimum(stop, self.queries[row])
         left, right = self.reach()
         low = jnp.maximum(0 if self.start is None else self.start[row], position + first - left)
         high = jnp.minimum(self.end[row], position + stop + right)
@@ -109,6 +109,34 @@ class Scoring(NamedTuple):
         if slopes is not None:
             logits -= slopes * jnp.abs(distance.astype(jnp.float32))
         return logits
+
+
+class Call(NamedTuple):
+    """The arrays of one call of `attend`."""
+
+    query: Array  # [B, T, H, D]
+    key: Array  # [B, T, K, D]
+    value: Array  # [B, T, K, D]
+    mask: Array | None  # [B, T], in the dtype that it came in
+    scoring: Scoring
+    window: Array | None  # int32 []
+    sinks: Array | None  # float32 [H]
+
+    @property
+    def real(self) -> Array:
+        """bool `[B, T]`: the tokens that are not padding."""
+        return jnp.ones(self.key.shape[:2], bool) if self.mask is None else self.mask.astype(bool)
+
+    @property
+    def valid(self) -> Array:
+        """bool `[B]`: the rows whose arguments make sense. Traced ones could not raise when checked."""
+        valid = jnp.ones(len(self.key), bool)
+        for positive in (self.window, self.scoring.softcap):
+            if positive is not None:
+                valid &= positive > 0
+        if self.mask is not None and self.mask.dtype != bool:
+            valid &= ((self.mask == 0) | (self.mask == 1)).all(1)
+        return valid
 
 
 class Attended(NamedTuple):

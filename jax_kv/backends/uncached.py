@@ -4,22 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.operands import Scoring
+from jax_kv.backends.operands import Call
 
 _QUERY_BLOCK = 256
 _STAGES = 4  # Each stage reads only the keys up to its last query, which skips most of the masked half.
 
 
-def attend(
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: Array,
-    scoring: Scoring,
-    window: Array | None,
-    sinks: Array | None,
-) -> Array:
-    batch, tokens, heads, dim = query.shape
+@jax.jit
+def attend(call: Call) -> Array:
+    query, key, value, _, scoring, window, sinks = call
+    mask = call.real
+    batch, tokens, _, dim = query.shape
     kv_heads = key.shape[2]
     # Padding may hold NaN, which must reach neither the result nor the gradients.
     query, key, value = (jnp.where(mask[..., None, None], x, 0) for x in (query, key, value))
@@ -47,9 +42,9 @@ def attend(
 
     def stage(first: int, stop: int) -> Array:
         xs = query[:, first:stop].swapaxes(0, 1), positions[:, first:stop].T
-        return lax.map(jax.checkpoint(lambda x: one_token(*x, stop)), xs, batch_size=_QUERY_BLOCK)
+        return lax.map(jax.checkpoint(lambda x: one_token(x[0], x[1], stop)), xs, batch_size=_QUERY_BLOCK)
 
     step = -(-tokens // (_STAGES * _QUERY_BLOCK)) * _QUERY_BLOCK
     out = jnp.concatenate([stage(first, min(first + step, tokens)) for first in range(0, tokens, step)])
-    out = out.swapaxes(0, 1) if window is None else jnp.where(window > 0, out.swapaxes(0, 1), jnp.nan)
+    out = jnp.where(call.valid[:, None, None, None], out.swapaxes(0, 1), jnp.nan)
     return jnp.where(mask[..., None, None], out, 0).astype(query.dtype)

@@ -12,8 +12,11 @@ from jax_kv.backends.operands import FLOOR, Attended, Scoring, Spans, Store
 from jax_kv.formats import Encoded, decode
 
 _QUERY_BLOCK = 256
-_BLOCK_ELEMENTS = 2**19  # Of keys, or of scores: a block is used while it is still in the processor's cache.
-_SHORT_BLOCK = 64
+_BLOCK_BYTES = 2**21  # Of keys, or of scores: a block is used while it is still in the processor's cache.
+_SHORT_BLOCK = 128
+FEW_ROWS = 64  # Up to this many, the rows of a product's small operand make better columns on a CPU.
+
+_einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class _Softmax(NamedTuple):
@@ -25,14 +28,8 @@ class _Softmax(NamedTuple):
 
 def attend(query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
     """A CPU takes the rows in turn, each for its own length. An accelerator takes them side by side."""
-    return lax.platform_dependent(
-        query,
-        store,
-        spans,
-        scoring,
-        cpu=functools.partial(_attend, _in_turn),
-        default=functools.partial(_attend, lambda function, xs: jax.vmap(function)(xs)),
-    )
+    on_cpu, elsewhere = (functools.partial(_attend, cpu) for cpu in (True, False))
+    return lax.platform_dependent(query, store, spans, scoring, cpu=on_cpu, default=elsewhere)
 
 
 def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
@@ -41,9 +38,7 @@ def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
     return jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], xs)))
 
 
-def _attend(
-    over_rows: Callable[..., Any], query: Array, store: Store, spans: Spans, scoring: Scoring
-) -> Attended:
+def _attend(cpu: bool, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
     batch, tokens, heads, dim = query.shape
     blocks = -(-tokens // _QUERY_BLOCK)
     block = -(-tokens // blocks)
@@ -52,16 +47,17 @@ def _attend(
     def row(xs: tuple[Array, Array]) -> Attended:
         index, queries = xs
         firsts = jnp.arange(blocks, dtype=jnp.int32) * block
-        return _in_turn(lambda x: _attend_block(x[0], index, x[1], store, spans, scoring), (queries, firsts))
+        return _in_turn(
+            lambda x: _attend_block(cpu, x[0], index, x[1], store, spans, scoring), (queries, firsts)
+        )
 
-    out, lse = over_rows(
-        row, (jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim))
-    )
+    rows = jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim)
+    out, lse = _in_turn(row, rows) if cpu else jax.vmap(row)(rows)
     return Attended(out.reshape(batch, -1, heads, dim)[:, :tokens], lse.reshape(batch, -1, heads)[:, :tokens])
 
 
 def _attend_block(
-    query: Array, row: Array, first: Array, store: Store, spans: Spans, scoring: Scoring
+    cpu: bool, query: Array, row: Array, first: Array, store: Store, spans: Spans, scoring: Scoring
 ) -> Attended:
     """`query` `[T, H, D]` is a row's queries from the `first` on."""
     tokens, heads, dim = query.shape
@@ -74,32 +70,40 @@ def _attend_block(
     )
     low, high = spans.visible(row, first, first + tokens)
     left, right = spans.reach()
+    # Left alone, XLA's CPU compiler fuses the steps below into loops that it cannot vectorise.
+    settle: Callable[[Array], Array] = lax.optimization_barrier if cpu else jnp.asarray
+    # A CPU product repacks its right operand, so a few queries go there and the keys on the left.
+    keys_first = cpu and group * tokens <= FEW_ROWS
+    columns = settle(packed.swapaxes(1, 2).astype(jnp.float32))
 
     def step(size: int, state: _Softmax) -> _Softmax:
         begin, keys, values = _load(store, row, state.position, size, query)
-        key_positions = begin + jnp.arange(keys.shape[1], dtype=jnp.int32)
+        size = keys.shape[1]
+        key_positions = begin + jnp.arange(size, dtype=jnp.int32)
         live = (key_positions >= state.position) & (key_positions < high)
+        if keys_first:
+            products = settle(settle(keys.astype(jnp.float32)) @ columns).swapaxes(1, 2)
+        else:
+            products = _einsum("kqd,ksd->kqs", packed, keys)
         distance = positions[:, None] - key_positions
-        products = jnp.einsum("kqd,ksd->kqs", packed, keys, preferred_element_type=jnp.float32)
         seen = live & (distance <= left) & (distance >= -right)
-        logits = jnp.where(seen, scoring.logits(products, distance, slopes), -jnp.inf)
+        logits = settle(jnp.where(seen, scoring.logits(products, distance, slopes), -jnp.inf))
         peak = jnp.maximum(state.peak, logits.max(-1))
         decay, weights = jnp.exp(state.peak - peak), jnp.exp(logits - peak[..., None])
-        values = jnp.where(live[:, None], values, 0)  # A zero weight does not cancel a NaN in an unused slot.
-        weighted = jnp.einsum("kqs,ksd->kqd", weights, values.astype(jnp.float32))
-        return _Softmax(
-            begin + keys.shape[1],
-            state.weighted * decay[..., None] + weighted,
-            peak,
-            state.total * decay + weights.sum(-1),
+        weighted = state.weighted * decay[..., None] + _einsum(
+            "kqs,ksd->kqd", weights.astype(values.dtype), _zero_unless(live[:, None], values)
         )
+        return _Softmax(begin + size, weighted, peak, state.total * decay + weights.sum(-1))
+
+    def remain(least: int, state: _Softmax) -> Array:
+        return high - state.position >= least
 
     zeros = jnp.zeros_like(packed, jnp.float32)
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
-    for size, least in _block_sizes(store, max(kv_heads * dim, heads * tokens), tokens):
-        state = lax.while_loop(
-            lambda state, least=least: high - state.position >= least, functools.partial(step, size), state
-        )
+    for size, least in _block_sizes(
+        store, max(kv_heads * dim * query.dtype.itemsize, heads * tokens * 4), tokens
+    ):
+        state = lax.while_loop(functools.partial(remain, least), functools.partial(step, size), state)
     out = state.weighted / jnp.where(state.total > 0, state.total, 1)[..., None]
     lse = state.peak + jnp.log(state.total)
     return Attended(
@@ -107,21 +111,27 @@ def _attend_block(
     )
 
 
-def _block_sizes(store: Store, elements_a_key: int, tokens: int) -> list[tuple[int, int]]:
+def _zero_unless(live: Array, values: Array) -> Array:
+    """A zero weight does not cancel a NaN in an unused slot. Selecting bits spares a CPU widening them."""
+    bits = lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")
+    return lax.bitcast_convert_type(jnp.where(live, bits, 0), values.dtype)
+
+
+def _block_sizes(store: Store, bytes_a_key: int, tokens: int) -> list[tuple[int, int]]:
     """Each loop's block size, and the fewest keys that must be left for it to take one.
 
     Long blocks spread the cost of an iteration. Short ones finish a row without reading far past its end.
     """
-    long = min(1024, max(_QUERY_BLOCK, 1 << (_BLOCK_ELEMENTS // elements_a_key).bit_length() >> 1))
-    if tokens > _SHORT_BLOCK:
+    long = min(2048, max(_QUERY_BLOCK, 1 << (_BLOCK_BYTES // bytes_a_key).bit_length() >> 1))
+    if tokens > FEW_ROWS:
         return [(long, 1)]
     if store.slots * store.pages_a_row < long:
         return [(_SHORT_BLOCK, 1)]
-    return [(long, long // 2), (_SHORT_BLOCK, 1)]
+    return [(long, long * 3 // 4), (_SHORT_BLOCK, 1)]
 
 
 def _load(store: Store, row: Array, position: Array, size: int, query: Array) -> tuple[Array, Array, Array]:
-    """About `size` consecutive keys and values `[K, size, D]` that include `position`, and where they begin."""
+    """Where a run of about `size` keys that includes `position` begins, then its keys and values."""
     slots = store.slots
     index, slot = jnp.divmod(position, slots)
     pages = min(max(size // slots, 1), store.pages_a_row)
@@ -141,7 +151,7 @@ def _load(store: Store, row: Array, position: Array, size: int, query: Array) ->
             return piece(array, plane, store.page(row, index))
         ids = store.page(row, index + jnp.arange(pages, dtype=jnp.int32))
         pieces = jax.vmap(functools.partial(piece, array, plane), out_axes=1)(ids)
-        return pieces.reshape(pieces.shape[0], pages * size, -1)
+        return pieces.reshape(len(pieces), pages * size, -1)
 
     def read(array: Array, plane: int) -> Array:
         scales = None if store.scales is None else gather(store.scales, plane)

@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 
 def plan(spec: Spec, ledger: Ledger, counts: Array, tokens: int, window: Array | None, valid: Array) -> Plan:
-    """Admits `counts` (at most `tokens`) more tokens to each row that is `valid`, not frozen, and has room."""
+    """Admits `counts` (at most `tokens`) to each `valid` row that has room, and flags the others."""
     lengths, oldest, pool, copies = ledger.lengths, ledger.oldest, ledger.pool, None
     if oldest is None:
         fits = lengths + counts <= spec.capacity
@@ -31,7 +31,7 @@ def plan(spec: Spec, ledger: Ledger, counts: Array, tokens: int, window: Array |
         assert window is not None
         evicted = jnp.maximum(lengths - window + 1, 0) < oldest
         fits = ~evicted & (window <= spec.capacity) & (lengths + counts <= _LONGEST_RING)
-    admitted = valid & fits & ~ledger.overflowed
+    admitted = valid & fits
     if pool is not None:
         pool, served, copies = pages.extend(pool, lengths, jnp.where(admitted, counts, 0), tokens, spec.slots)
         admitted &= served

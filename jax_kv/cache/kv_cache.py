@@ -1,7 +1,6 @@
 """`KVCache`: the public face of the cache. It checks arguments and leaves the work to its sibling modules."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +12,12 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jax_kv import checks
-from jax_kv.cache import placement, state
+from jax_kv.cache import programs, state
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.cache.state import Ledger, State
 from jax_kv.errors import CacheOverflowError
-from jax_kv.formats import Encoded, Quantize
+from jax_kv.formats import Quantize
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +62,7 @@ class KVCache:
         batch_size = checks.size("batch_size", batch_size)
         options: Any = dtype, num_layers, ring, quantize, page_size, num_pages, sharding
         spec = checked(Spec(capacity, num_kv_heads, head_dim, *options), batch_size)
-        return cls(_allocate(spec, batch_size), spec)
+        return cls(programs.allocate(spec, batch_size), spec)
 
     @property
     def capacity(self) -> int:
@@ -77,8 +76,8 @@ class KVCache:
 
     @property
     def overflowed(self) -> Array:
-        """bool `[B]`: the rows that were refused under `jit`. They are frozen until `reset`, `resume` or `put`."""
-        return self._state.ledger.overflowed.any(-2)
+        """bool `[B]`: the rows refused under `jit`, and frozen until `reset`, `resume` or `put`."""
+        return self._state.ledger.frozen
 
     @property
     def nbytes(self) -> int:
@@ -99,11 +98,12 @@ class KVCache:
             )
         else:
             mask = checks.mask(mask_or_count, self._batch_size, "T").astype(bool)
-        return jnp.where(mask, self.lengths[:, None] + jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1, 0)
+        return token_positions(mask, self.lengths)
 
     def read(self, layer: Any = None) -> tuple[Array, Array]:
         """A layer's keys and values, each `[B, capacity, K, D]`: oldest first, then zeros. For inspection."""
-        return _read(self._spec, self._state, self._layer(layer))
+        self._check_intact()
+        return programs.read(self._spec, self._state, self._layer(layer))
 
     def reset(self, rows: Any = None) -> "KVCache":
         """Empties the rows marked in bool `[B]`, or all."""
@@ -118,12 +118,12 @@ class KVCache:
         return self._with_ledger(row_ops.rewind, checks.integers("n", n, (), (self._batch_size,), least=0))
 
     def take(self, indices: Any) -> "KVCache":
-        """A cache whose row `i` is row `indices[i]`: reorder, drop or fork. Forks of a paged row share pages."""
+        """A cache whose row `i` is row `indices[i]`: reorder, drop or fork. Forks share pages."""
         indices = self._indices(indices, "rows")
         self._spec.check_rows(len(indices))
         stored, ledger = self._with_ledger(row_ops.take, indices)._state
         if not self._spec.page_size:
-            stored = _take_storage(self._spec, stored, indices)
+            stored = programs.take_storage(self._spec, stored, indices)
         return KVCache(State(stored, ledger), self._spec)
 
     def put(self, indices: Any, other: "KVCache") -> "KVCache":
@@ -133,41 +133,75 @@ class KVCache:
         for name in ("num_kv_heads", "head_dim", "layers"):
             if (ours := getattr(self._spec, name)) != (theirs := getattr(other._spec, name)):
                 raise ValueError(f"other must match this cache in {name}: it has {theirs}, not {ours}.")
+        self._check_intact()
+        other._check_intact()
         indices = self._indices(indices, other._batch_size)
         known = checks.concrete(indices)
         if known is not None and len(set(known)) < len(known):
             raise ValueError(f"indices must name each row at most once, got {known.tolist()}.")
-        new, refused = _put(self._spec, self._state, indices, other._spec, other._state)
+        new, refused = programs.put(self._spec, self._state, indices, other._spec, self._fetched(other))
         if (refused := checks.concrete(refused)) is not None and refused.any():
             row = int(refused.argmax())
+            hint = " Once it has evicted tokens, a ring fits only another ring." * other._spec.ring
             raise CacheOverflowError(
-                f"Row {row} of other, at length {_on_host(other.lengths)[row]}, does not fit {self._room()}. "
-                "A ring that has evicted tokens fits only another ring."
+                f"Row {row} of other, at length {_on_host(other.lengths)[row]}, does not fit "
+                f"{self._room()}.{hint}"
             )
         return KVCache(new, self._spec)
 
     def __repr__(self) -> str:
         options = {field.name: getattr(self._spec, field.name) for field in dataclasses.fields(self._spec)}
         rows = getattr(self._state.ledger.lengths, "shape", ("?",))[-1]
-        return f"KVCache(batch_size={rows}, {', '.join(f'{k}={v}' for k, v in options.items() if v not in (None, False))})"
+        given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
+        return f"KVCache(batch_size={rows}, {given})"
 
     @property
     def _batch_size(self) -> int:
         return self._state.ledger.lengths.shape[-1]
 
-    def _seek(self, input_pos: Any, mask: Any) -> "KVCache":
-        """Rewinds each row so that its real tokens get these positions. A gap is handled like an overflow."""
+    def _check_intact(self) -> None:
+        stored, ledger = self._state
+        expected = (self._spec.layers, self._batch_size), self._spec.num_pages or self._batch_size
+        if (ledger.lengths.shape, len(stored.data)) != expected:
+            raise ValueError(
+                "This cache's arrays were sliced or stacked, but they have no common row axis. Select rows "
+                "with take(), stack layers with num_layers=, and call a stack of caches under vmap."
+            )
+
+    def _seek(self, input_pos: Any, mask: Any, window: int) -> "KVCache":
+        """Prepares a step over all layers, in which the real tokens get `input_pos`, or the next positions.
+
+        Rows are rewound to fit. One with a gap is handled like an overflow. So is, when traced, one that a
+        layer with this `window` would refuse: before it loses a token, and before any layer takes one.
+        """
         mask = checks.mask(mask, self._batch_size, "T").astype(bool)
+        input_pos = self.positions(mask) if input_pos is None else input_pos
         positions = checks.integers("input_pos", input_pos, mask.shape[1:], mask.shape)
         back = row_ops.steps_back(self.lengths, positions, mask)
         if (known := checks.concrete(back)) is not None and (known < 0).any():
             row = int(known.argmin())
             given = np.broadcast_to(_on_host(positions), mask.shape)[row][_on_host(mask)[row]]
             raise CacheOverflowError(
-                f"input_pos must be consecutive and start between 0 and the row's length. Row {row} has length "
-                f"{_on_host(self.lengths)[row]} and got {np.array2string(given, threshold=12)}."
+                f"input_pos must be consecutive and start between 0 and the row's length. Row {row} has "
+                f"length {_on_host(self.lengths)[row]} and got {np.array2string(given, threshold=12)}."
             )
-        return self._with_ledger(row_ops.rewind, back)
+        if known is None:
+            return self._with_ledger(row_ops.rewind_to_append, (back, mask, np.int32(window)))
+        return self._with_ledger(
+            row_ops.rewind, back
+        )  # The step will raise, and the caller keeps this cache.
+
+    def _lengths_of(self, layer: Any) -> Array:
+        return jnp.take(self._state.ledger.lengths, self._layer(layer), axis=0, mode="clip")
+
+    def _fetched(self, other: "KVCache") -> State:
+        """The other's arrays on this cache's devices, where a compiled program can read both."""
+        ours, theirs = (cache._spec.sharding and cache._spec.sharding.mesh for cache in (self, other))
+        if ours == theirs or checks.is_traced(self, other):
+            return other._state
+        return jax.device_put(
+            other._state, NamedSharding(ours, P()) if ours else self._state.storage.data.sharding
+        )
 
     def _layer(self, layer: Any) -> Array:
         stacked = self._spec.num_layers
@@ -189,9 +223,10 @@ class KVCache:
             raise ValueError("indices must name at least one row.")
         return checks.integers("indices", indices, (count,), least=0, below=self._batch_size)
 
-    def _with_ledger(self, operation: Callable[..., Ledger], argument: Array) -> "KVCache":
+    def _with_ledger(self, operation: Callable[..., Ledger], argument: Any) -> "KVCache":
         """Storage stays out of the compiled call, which would copy it."""
-        ledger = _update_ledger(self._spec, operation, self._state.ledger, argument)
+        self._check_intact()
+        ledger = programs.update_ledger(self._spec, operation, self._state.ledger, argument)
         return KVCache(self._state._replace(ledger=ledger), self._spec)
 
     def _room(self) -> str:
@@ -207,6 +242,12 @@ def token_mask(mask: Any, batch: int, tokens: int) -> Array:
     return jnp.asarray(checks.mask(mask, batch, tokens), bool)
 
 
+def token_positions(mask: Array, lengths: Array | None) -> Array:
+    """int32 `[B, T]`: where the real tokens stand after `lengths` earlier ones, and 0 at padding."""
+    ranks = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
+    return jnp.where(mask, ranks if lengths is None else lengths[:, None] + ranks, 0)
+
+
 def raise_if_refused(before: KVCache, after: KVCache, mask: Any) -> None:
     """Turns the flags of a compiled append into an error, unless the caller is being traced too."""
     if checks.is_traced(after):
@@ -220,62 +261,16 @@ def raise_if_refused(before: KVCache, after: KVCache, mask: Any) -> None:
         cause = "it is frozen by an earlier overflow. Call resume(), reset() or put() first"
     elif before._spec.ring:
         cause = (
-            "their window reaches a key that was evicted. To rewind a ring by n, make capacity >= window + n"
+            "their window reaches a key that was evicted. Use a smaller window (a rewind by n needs "
+            "capacity >= window + n), or reset() the row"
         )
     else:
         cause = f"they do not fit {before._room()}. Make room with rewind() or reset(), or use a larger cache"
     raise CacheOverflowError(
-        f"Row {row}, at length {_on_host(before.lengths)[row]}, cannot take {counts[row]} more tokens: {cause}."
+        f"Row {row}, at length {_on_host(before.lengths)[row]}, cannot take {counts[row]} more "
+        f"tokens: {cause}."
     )
 
 
 def _on_host(value: Any) -> np.ndarray:
     return np.asarray(checks.concrete(value))
-
-
-def _allocate(spec: Spec, batch_size: int) -> State:
-    allocator = _allocator(spec, batch_size)
-    try:
-        return jax.block_until_ready(allocator())
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "out of memory" not in str(error).lower() and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        size = state.nbytes(jax.eval_shape(allocator))
-        raise MemoryError(
-            f"A cache of {size / 2**30:,.1f} GiB ({size:,} bytes: {batch_size} rows of {spec.capacity:,} "
-            "tokens) does not fit the device. Use fewer rows or tokens, quantize=, or a smaller pool of pages."
-        ) from error
-
-
-@functools.lru_cache(maxsize=64)
-def _allocator(spec: Spec, batch_size: int) -> Callable[[], State]:
-    """Each device makes its own part, so a cache need not fit one of them."""
-    layout = None if spec.sharding is None else placement.shardings(spec, placement.partition(spec))
-    return jax.jit(lambda: state.empty(spec, batch_size), out_shardings=layout)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _update_ledger(spec: Spec, operation: Callable[..., Ledger], ledger: Ledger, argument: Array) -> Ledger:
-    out = placement.partition(spec).ledger
-    return placement.automatically(spec, functools.partial(operation, spec), out)(ledger, argument)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _take_storage(spec: Spec, stored: Encoded, indices: Array) -> Encoded:
-    return placement.automatically(spec, row_ops.take_storage, placement.partition(spec).storage)(
-        stored, indices
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def _put(spec: Spec, ours: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
-    def put(ours: State, indices: Array, other: State) -> tuple[State, Array]:
-        return row_ops.put(spec, ours, indices, other_spec, other)
-
-    return placement.automatically(spec, put, (placement.partition(spec), P()))(ours, indices, other)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _read(spec: Spec, ours: State, layer: Array) -> tuple[Array, Array]:
-    axes = P(spec.mesh_axes(0), None, spec.mesh_axes(2))
-    return placement.automatically(spec, functools.partial(row_ops.read, spec), (axes, axes))(ours, layer)

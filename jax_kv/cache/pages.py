@@ -1,6 +1,6 @@
 """One layer's pool of pages: who holds which, and how they are taken, shared and given back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -98,7 +98,7 @@ def replace(pool: Pool, wanted: Array, lengths: Array, page_size: int) -> tuple[
     """
     width, num_pages = pool.table.shape[1], len(pool.free)
 
-    def one_row(references: Array, row: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def one_row(references: Array, row: Any) -> tuple[Array, Any]:
         old, wants, need = row
         released = _add(references, old, old != NO_PAGE, -1)
         unused = jnp.cumsum(released == 0, dtype=jnp.int32)

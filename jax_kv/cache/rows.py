@@ -1,27 +1,56 @@
-"""Operations on whole rows, over all layers. Arguments are checked already; what is still wrong is flagged."""
+"""Operations on whole rows, over all layers. A traced argument that is wrong flags its row."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jax_kv.cache import pages, storage
+from jax_kv.cache import append, pages, storage
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import Ledger, State
 from jax_kv.formats import Encoded, decode
 
 
 def reset(spec: Spec, ledger: Ledger, rows: Array) -> Ledger:
-    return resume(spec, _shorten(spec, ledger, jnp.where(rows, 0, ledger.lengths)), rows)
-
-
-def resume(spec: Spec, ledger: Ledger, rows: Array) -> Ledger:
+    ledger = _shorten(spec, ledger, jnp.where(rows, 0, ledger.lengths))
     return ledger._replace(overflowed=ledger.overflowed & ~rows)
 
 
+def resume(spec: Spec, ledger: Ledger, rows: Array) -> Ledger:
+    """Layers that took the tokens of a step before a later one refused them give them back."""
+    refused_at = jnp.where(ledger.overflowed, ledger.lengths, 0).max(0)
+    lengths = jnp.where(rows & ledger.frozen, jnp.minimum(ledger.lengths, refused_at), ledger.lengths)
+    return _shorten(spec, ledger, lengths)._replace(overflowed=ledger.overflowed & ~rows)
+
+
 def rewind(spec: Spec, ledger: Ledger, n: Array) -> Ledger:
-    frozen = ledger.overflowed.any(0) | (n < 0)
-    lengths = jnp.maximum(ledger.lengths - jnp.where(frozen, 0, n), 0)
-    return _shorten(spec, ledger, lengths)._replace(overflowed=ledger.overflowed | frozen)
+    lengths = jnp.maximum(ledger.lengths - jnp.where(ledger.frozen | (n < 0), 0, n), 0)
+    return _shorten(spec, ledger, lengths)._replace(overflowed=_flagged(ledger, n < 0))
+
+
+def rewind_to_append(spec: Spec, ledger: Ledger, step: tuple[Array, Array, Array]) -> Ledger:
+    """Rewinds the rows that can then take their real tokens with that window, and flags the others."""
+    n, mask, window = step
+    counts = mask.sum(1, dtype=jnp.int32)
+
+    def refuse(n: Array) -> Array:
+        rewound = rewind(spec, ledger, n)
+        last, wanted = jax.tree.map(lambda array: array[-1], rewound), jnp.where(rewound.frozen, 0, counts)
+        plan = append.plan(spec, last, wanted, mask.shape[1], window, jnp.array(True))
+        return jnp.where(plan.counts < wanted, -1, n)
+
+    checked = refuse(n)
+    if spec.page_size:  # A refused row keeps its pages, so there may be too few for another.
+        _, checked = lax.while_loop(
+            lambda ns: (ns[0] != ns[1]).any(), lambda ns: (ns[1], refuse(ns[1])), (n, checked)
+        )
+    return rewind(spec, ledger, checked)
+
+
+def _flagged(ledger: Ledger, rows: Array) -> Array:
+    """A row that is frozen already keeps its flags, which tell `resume` the layer that refused it."""
+    return ledger.overflowed | (rows & ~ledger.frozen)
 
 
 def steps_back(lengths: Array, positions: Array, mask: Array) -> Array:
@@ -72,10 +101,10 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     fits = ((first == 0) & (theirs.lengths <= spec.capacity)) | spec.ring
     lengths, served, pool = theirs.lengths[:, source], (named == 1) & fits[:, source], ledger.pool
     if pool is not None:
-        pool, served = jax.vmap(lambda *layer: pages.replace(*layer, spec.slots))(pool, served, lengths)
+        pool, served = jax.vmap(functools.partial(pages.replace, page_size=spec.slots))(pool, served, lengths)
     ledger = Ledger(
         jnp.where(served, lengths, ledger.lengths),
-        jnp.where(served, theirs.overflowed[:, source], ledger.overflowed | (named > 0)),
+        jnp.where(served, theirs.overflowed[:, source], _flagged(ledger, named > 0)),
         None if ledger.oldest is None else jnp.where(served, first[:, source], ledger.oldest),
         pool,
     )
@@ -86,6 +115,8 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     tokens = _tokens(other_spec, other.storage, layers, theirs, positions)
     if (spec.dtype, spec.quantize) != (other_spec.dtype, other_spec.quantize):
         tokens = storage.pack(spec, _decoded(other_spec, tokens))
+    else:
+        tokens = tokens._replace(data=storage.padded(spec, tokens.data[..., : spec.head_dim]))
     places = storage.locate(spec, None if pool is None else pool.table, indices.clip(0, batch - 1), positions)
     where = copied[..., None] & (positions < theirs.lengths[..., None])
     return State(storage.scatter(state.storage, layers, *places, tokens, where), ledger), ~copied.all(0)

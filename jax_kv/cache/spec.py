@@ -95,8 +95,8 @@ def checked(given: Spec, batch_size: int) -> Spec:
         return spec
     if spec.ring:
         raise ValueError(
-            "ring and page_size do not combine: a ring reuses its own slots, so it has nothing to take from a "
-            "pool or give back. Drop one of them."
+            "ring and page_size do not combine: a ring reuses its own slots, so it has nothing to take from "
+            "a pool or give back. Drop one of them."
         )
     if spec.page_size < 16 or spec.page_size & (spec.page_size - 1):
         raise ValueError(f"page_size must be a power of two from 16, got {spec.page_size}.")
@@ -114,6 +114,6 @@ def _check_sharding(spec: Spec, batch_size: int) -> None:
     spec.check_rows(batch_size)
     if spec.num_kv_heads % spec.shards(2):
         raise ValueError(
-            f"{spec.num_kv_heads} key/value heads cannot be split over the {spec.shards(2)} devices of mesh axis "
-            f"{spec.mesh_axes(2)!r}. Use fewer devices on that axis, or split the rows instead."
+            f"{spec.num_kv_heads} key/value heads cannot be split over the {spec.shards(2)} devices of mesh "
+            f"axis {spec.mesh_axes(2)!r}. Use fewer devices on that axis, or split the rows instead."
         )

@@ -15,9 +15,14 @@ class Ledger(NamedTuple):
     """What each row holds. Every array has a leading axis `L`, which `attend` indexes away."""
 
     lengths: Array  # int32 [L, B]
-    overflowed: Array  # bool [L, B]
+    overflowed: Array  # bool [L, B]: set in the layer that refused the row
     oldest: Array | None  # int32 [L, B]: in a ring, the first position that has not been evicted
     pool: pages.Pool | None
+
+    @property
+    def frozen(self) -> Array:
+        """bool `[B]`: a row that one layer refused is frozen in all."""
+        return self.overflowed.any(-2)
 
 
 class State(NamedTuple):

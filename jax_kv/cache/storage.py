@@ -9,10 +9,13 @@ from jax_kv.cache.spec import Spec
 from jax_kv.formats import Encoded, encode
 
 
-def pack(spec: Spec, planes: Array) -> Encoded:
-    """Tokens `[B, planes, K, T, D]` in the cache's format."""
-    padding = [(0, 0)] * 4 + [(0, spec.stored_dim - spec.head_dim)]
-    return encode(jnp.pad(planes.astype(spec.dtype), padding), spec.quantize)
+def pack(spec: Spec, vectors: Array) -> Encoded:
+    """Keys and values `[..., D]` in the cache's format."""
+    return encode(padded(spec, vectors.astype(spec.dtype)), spec.quantize)
+
+
+def padded(spec: Spec, vectors: Array) -> Array:
+    return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, spec.stored_dim - spec.head_dim)])
 
 
 def locate(spec: Spec, table: Array | None, rows: Array, positions: Array) -> tuple[Array, Array]:
@@ -24,7 +27,7 @@ def locate(spec: Spec, table: Array | None, rows: Array, positions: Array) -> tu
 
 
 def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
-    """Writes all tokens from `slots` on. Those slots must exist and be unused, so the tokens need not be real."""
+    """Writes all tokens from `slots` on. Those must exist and be unused, so the tokens need not be real."""
     zero = jnp.int32(0)
     write = jax.vmap(
         lambda row, token, slot: lax.dynamic_update_slice(row, token, (2 * layer, zero, slot, zero))

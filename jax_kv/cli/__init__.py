@@ -1,60 +1,15 @@
 """The `jax-kv` command."""
 
-import logging
 import os
-import sys
-from collections.abc import Sequence
-from pathlib import Path
+import signal
 
-import jax
-
-from jax_kv.cli import chat, doctor, generate, terminal
-from jax_kv.cli.options import parse
-
-_COMMANDS = {"generate": generate.run, "chat": chat.run, "doctor": doctor.run}
-_INTERRUPTED, _CLOSED_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
+INTERRUPTED, CLOSED_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
 
 
 def main() -> None:
-    """Sets up the process, which the library never does, and runs the command in it."""
-    terminal.set_up_streams()
-    _keep_compiled_programs()
-    status = run(sys.argv[1:])
-    if status in (_INTERRUPTED, _CLOSED_PIPE):
-        os._exit(status)  # A normal exit would wait for the compiler, and flush into the closed pipe.
-    sys.exit(status)
+    """Importing JAX takes seconds, in which Ctrl-C would print a traceback."""
+    handler = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    from jax_kv.cli import app
 
-
-def run(arguments: Sequence[str]) -> int:
-    """Runs a command line, and gives its exit status."""
-    options = parse(arguments)
-    if options.debug:
-        logging.basicConfig()
-        logging.getLogger("jax_kv").setLevel(logging.DEBUG)
-    try:
-        return _COMMANDS[options.command](options)
-    except BrokenPipeError:
-        return _CLOSED_PIPE
-    except KeyboardInterrupt:
-        terminal.note("Interrupted.")
-        return _INTERRUPTED
-    except (ValueError, OSError, ArithmeticError, MemoryError, RuntimeError) as error:
-        if options.debug:
-            raise
-        terminal.error(str(error) or type(error).__name__)
-        return 1
-
-
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent compilation cache. JAX's own environment variables come first."""
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jax-kv"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except (OSError, RuntimeError) as error:
-        terminal.note(f"Compiled programs will not be kept ({error}). Set JAX_COMPILATION_CACHE_DIR.")
-    else:
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+    signal.signal(signal.SIGINT, handler)
+    app.main()

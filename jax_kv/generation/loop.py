@@ -30,8 +30,8 @@ class Result:
     Attributes:
       tokens: The new tokens, the stop token included.
       logprobs: The model's log-probability of each, before temperature, `top_k` and `top_p`.
-      finish_reasons: `"stop"`, `"length"`, `"cache_full"`, or `"interrupted"` for a row of a stream that was
-        left early. More may come.
+      finish_reasons: `"stop"`, `"length"`, `"cache_full"`, `"evicted"` if a ring was rewound too far to take
+        the prompt, or `"interrupted"` in a stream that was left early. More may come.
       cache: Holds the prompts and every returned token, so the next turn passes only what is new.
     """
 
@@ -46,14 +46,17 @@ class Stream:
 
     def __init__(self, runner: Runner, request: Request, sampler: Sampler, stops: np.ndarray) -> None:
         self._runner = runner
-        self._held = [state.lengths for state in runner.states()]
+        states = runner.states()
+        self._held = [state.lengths for state in states]
         self._tokens: list[list[int]] = [[] for _ in request.prompts]
         self._logprobs: list[list[float]] = [[] for _ in request.prompts]
         self._reasons = np.full(len(request.prompts), _RUNNING if request.budget else "length", object)
         for chunk in request.chunks():
             logits, overflowed = runner.forward(*runner.place(chunk))
         refused = np.asarray(overflowed)
-        self._reasons[refused] = "cache_full"
+        rings = any(state.limit is None for state in states)
+        self._reasons[refused] = "evicted" if rings else "cache_full"
+        _check_no_padding_stored(runner, [held + request.sizes for held in self._held])
         self._prompt_sizes = np.where(refused, 0, request.sizes)
         # Whether the cache may have a frozen row, or a token that was not handed out.
         self._astray = bool(refused.any())
@@ -117,6 +120,15 @@ class Stream:
 def _choose(sampler: Sampler, logits: jax.Array, index: jax.Array, live: jax.Array) -> tuple:
     tokens, logprobs = sampler.choose(logits, index)
     return tokens[:, None], (live & ~jnp.isnan(logprobs))[:, None], logprobs
+
+
+def _check_no_padding_stored(runner: Runner, lengths: list[np.ndarray]) -> None:
+    for state, expected in zip(runner.states(), lengths, strict=True):
+        if (state.lengths > expected).any():
+            raise ValueError(
+                f"After the prompts the cache holds {state.lengths.tolist()} tokens; expected "
+                f"{expected.tolist()}. Prompts are padded: the model must pass mask to each attention layer."
+            )
 
 
 def _check_finite(logprobs: np.ndarray, live: np.ndarray, index: int) -> None:

@@ -88,7 +88,7 @@ class Decoder(nnx.Module):
         self._check_fit(ids.shape, cache, explicit=input_pos is not None)
         real = np.ones(ids.shape, bool) if mask is None else mask
         if cache is not None and input_pos is not None:
-            cache = cache._seek(input_pos, real)
+            cache = cache._seek(input_pos, real, _widest(_windows(self._config, cache), cache))
         logits, after = _forward(self, ids, cache, mask, bool(last_only))
         if cache is not None:
             raise_if_refused(cache, after, real)
@@ -156,10 +156,11 @@ def _forward(
         )
         if config.family.scale_embedding:
             x *= x.shape[-1] ** 0.5
-        rotation = config.attention.rotation(cache, real)
-        windows = config.windows
-        if cache is not None and cache._spec.ring:
-            windows, cache = _fit_to_ring(windows, cache, real)
+        rotation = config.attention.rotation(real, None if cache is None else cache.lengths)
+        windows = _windows(config, cache)
+        if cache is not None and cache._spec.ring and len(set(windows)) > 1:
+            # After a rewind, a wide window can reach an evicted key that a narrow one does not.
+            cache = cache._seek(None, real, _widest(windows, cache))
 
         # Unrolled: on a CPU, a scan copies each layer's weights out of their stack at every step.
         for layer, (block, window) in enumerate(zip(weights.blocks, windows, strict=True)):
@@ -201,21 +202,15 @@ def _block(
     return attended + y, cache
 
 
-def _fit_to_ring(
-    windows: tuple[int | None, ...], ring: KVCache, real: jax.Array
-) -> tuple[tuple[int, ...], KVCache]:
-    """Each layer's window, narrowed to the ring's capacity, and the ring to use them on.
+def _windows(config: Config, cache: KVCache | None) -> tuple[int | None, ...]:
+    """Each layer's window, which a ring narrows to its capacity."""
+    if cache is None or not cache._spec.ring:
+        return config.windows
+    return tuple(min(window or cache.capacity, cache.capacity) for window in config.windows)
 
-    After a rewind, a wide window can reach an evicted key that a narrow one does not. Such a row is refused
-    before the first layer, or the layers would be left with different lengths.
-    """
-    narrowed = tuple(min(window or ring.capacity, ring.capacity) for window in windows)
-    if len(set(narrowed)) > 1:
-        oldest = ring._state.ledger.oldest
-        assert oldest is not None
-        evicted = jnp.maximum(ring.lengths - max(narrowed) + 1, 0) < oldest[-1]
-        ring = ring.rewind(jnp.where(evicted & real.any(axis=1), -1, 0))  # Traced, -1 only flags the row.
-    return narrowed, ring
+
+def _widest(windows: tuple[int | None, ...], cache: KVCache) -> int:
+    return max(window or cache.capacity for window in windows)
 
 
 def _layer_index(layer: int) -> jax.Array:

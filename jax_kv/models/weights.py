@@ -10,7 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_kv.backends.xla import FEW_ROWS
 from jax_kv.layer import dot_general
+
+
+def _product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left @ right.T`. Unless it is of two matrices and gives float32, a CPU converts bfloat16 first."""
+    return dot_general(left, right, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+
+
+def _kernel_first(rows: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A CPU repacks the right operand at every call, but reads the left where it lies."""
+    return jax.lax.optimization_barrier(_product(kernel, rows)).T
 
 
 @jax.tree_util.register_dataclass
@@ -25,8 +36,11 @@ class Linear:
         """From `[B, T, inputs]`, whose inputs may be split into heads, to `[B, T, outputs]`."""
         batch, tokens = x.shape[:2]
         rows = x.reshape(batch, tokens, -1).reshape(batch * tokens, -1)  # An explicit mesh needs two steps.
-        # Unless these are two matrices with a float32 result, the CPU converts a bfloat16 kernel first.
-        y = dot_general(rows, self.kernel, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+        y = (
+            _product(rows, self.kernel)
+            if len(rows) > FEW_ROWS
+            else jax.lax.platform_dependent(rows, self.kernel, cpu=_kernel_first, default=_product)
+        )
         if self.bias is not None:
             y += self.bias.astype(jnp.float32)[None]
         return y.astype(dtype or x.dtype).reshape(batch, tokens, -1)

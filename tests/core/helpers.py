@@ -28,7 +28,7 @@ def poisoned(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32, dtype=BF16
 
 
 def tokens(rng, batch, count, heads, kv_heads, dim, dtype=BF16, quantize=None):
-    """Queries sharp enough that every key matters, and keys and values within 1 that `quantize` holds exactly."""
+    """Sharp queries, so that every key matters, and keys and values that `quantize` holds exactly."""
 
     def vectors():
         x = rng.uniform(-1, 1, (batch, count, kv_heads, dim))

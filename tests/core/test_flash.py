@@ -1,4 +1,4 @@
-"""`flash_attn_with_kvcache`: small cases with known answers, and its guards. The parity suite has the grid."""
+"""`flash_attn_with_kvcache`: cases with known answers, and its guards. The parity suite has the grid."""
 
 import functools
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_kv import CacheOverflowError, UnsupportedError, flash_attn_with_kvcache
-from tests.core.helpers import BF16
+from tests.core.helpers import BF16, tokens
 
 
 def ramps(rows, slots):
@@ -102,3 +102,9 @@ def test_donated_caches_are_not_copied(dtype, paged):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         flash_attn_with_kvcache(QUERY, ramps(2, 8), ramps(2, 8), **options)
+
+
+def test_traced_softcap_of_zero_is_no_cap():
+    q, keys, values = tokens(np.random.default_rng(0), 2, 8, 1, 1, 32, jnp.float32)
+    out = jax.jit(flash_attn_with_kvcache)(q, keys, values, softcap=0.0)[0]
+    np.testing.assert_allclose(out, flash_attn_with_kvcache(q, keys, values)[0], atol=1e-5)

@@ -48,7 +48,9 @@ def test_refused_row_stays_frozen_until_resumed(implementation):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"layer": 2}, {"layer": -1}, {"window": 0}, {"mask": np.full((2, 1), -np.inf)}], ids=str
+    "bad",
+    [{"layer": 2}, {"layer": -1}, {"window": 0}, {"softcap": 0.0}, {"mask": np.full((2, 1), -np.inf)}],
+    ids=str,
 )
 def test_traced_nonsense_is_refused(bad):
     cache, one = poisoned(num_layers=2), np.ones((2, 1, 1, 32), BF16)
@@ -58,6 +60,19 @@ def test_traced_nonsense_is_refused(bad):
     assert np.isnan(out).all()
     assert cache.overflowed.all()
     assert stored(cache, 0) == stored(cache, 1) == [[0, 1], [0]]
+
+
+@pytest.mark.parametrize("windows", [(4, 2), (2, 4)])
+def test_row_that_one_layer_refuses_is_frozen_in_all_and_resumes_level(windows):
+    def step(cache, count):
+        for layer, window in enumerate(windows):
+            _, cache = ramp(cache, [count, 0], 9, attend=jitted, layer=layer, window=window)
+        return cache
+
+    cache = step(poisoned(capacity=4, ring=True, num_layers=2), 9).rewind(2)
+    cache = step(step(cache, 1), 1).rewind(1)
+    assert (cache.lengths.tolist(), cache.overflowed.tolist()) == ([7, 0], [True, False])
+    assert [stored(cache.resume(), layer)[0] for layer in (0, 1)] == [[5, 6, 0, 0]] * 2
 
 
 def test_traced_row_operations_flag_what_they_cannot_do():

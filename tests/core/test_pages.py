@@ -60,3 +60,12 @@ def test_pages_go_out_as_if_the_rows_took_turns(width):
         ]
         pool, served, _ = extend(pool, lengths, counts, width, 16)
         assert (served.tolist(), pool.free_count) == (expected, oracle.free_pages)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_put_between_caches_that_pad_heads_differently(quantize):
+    plain, paged = (poisoned(head_dim=80, quantize=quantize, page_size=size) for size in (None, 16))
+    _, plain = ramp(plain, [3, 2], 6)
+    paged = paged.put([1, 0], plain)
+    assert stored(paged) == [[0, 1], [0, 1, 2]]
+    assert stored(plain.put([0, 1], paged)) == stored(paged)

@@ -149,9 +149,8 @@ def test_accelerators_take_rows_side_by_side_with_the_same_result(monkeypatch):
 
 def test_import_starts_no_back_end_and_no_torch():
     # JAX refuses to change this setting once a back end has started.
-    code = (
-        "import sys, jax, jax_kv; jax.config.update('jax_num_cpu_devices', 3); print('torch' in sys.modules)"
-    )
+    code = "from jax_kv import *; import sys, jax; jax.config.update('jax_num_cpu_devices', 3)"
+    code += "; print('torch' in sys.modules)"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "False\n"

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jax_kv
+from jax_kv import formats
 from tests.core.helpers import BF16, poisoned
 
 FORMATS = pytest.mark.parametrize("quantize", ["int8", "fp8"])
@@ -45,3 +46,9 @@ def test_error_is_half_a_step_and_nan_stays_nan(quantize, step):
     got = np.asarray(cache.read()[0][:, :6])
     assert (np.abs(got[0] - key[0]) <= 0.5001 * step * np.abs(key[0]).max(-1, keepdims=True)).all()
     assert not np.isfinite(got[1, 4:, 0, 7]).any()
+
+
+def test_every_finite_fp8_number_is_decoded_exactly():
+    bits = np.array([byte for byte in range(256) if byte & 0x7F != 0x7F], np.uint8)
+    decoded = formats.decode(formats.Encoded(jnp.asarray(bits), jnp.ones(1)), np.dtype(np.float32))
+    np.testing.assert_array_equal(decoded, bits.view(jnp.float8_e4m3fn).astype(np.float32))

@@ -13,7 +13,8 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import jax_kv
-from tests.core.helpers import assert_close, poisoned, tokens
+from jax_kv.checks import concrete
+from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
 from tests.core.oracle import ListCache
 
 BOTH = P("data", None, "model")
@@ -47,7 +48,7 @@ def story(sharding, implementation="xla", **kind):
 
 def assert_same(got, expected):
     for ours, theirs in zip(got, expected, strict=True):
-        ours = jax_kv.checks.concrete(ours)
+        ours = concrete(ours)
         if ours.dtype == jax.numpy.bfloat16:
             assert_close(ours, np.asarray(theirs, np.float64))
         else:
@@ -72,6 +73,12 @@ def test_sharded_equals_one_device(types, axes, context, kind):
     data = cache._state.storage.data
     parts = (2 if "model" in axes else 1) * (2 if "data" in axes and "page_size" not in kind else 1)
     assert data.addressable_shards[0].data.size * parts == data.size
+
+
+def test_put_between_one_device_and_a_mesh():
+    split = poisoned(sharding=NamedSharding(mesh_of(AxisType.Explicit, AxisType.Explicit), P("data")))
+    single = jax.device_put(ramp(poisoned(), [3, 2], 6)[1], jax.devices("cpu")[3])
+    assert stored(single.reset().put([0, 1], split.put([1, 0], single))) == [[0, 1], [0, 1, 2]]
 
 
 @pytest.mark.kernel

@@ -38,3 +38,9 @@ def test_gradients_match_finite_differences_of_the_oracle():
         step = 1e-6 * rng.normal(size=gradient.shape)
         expected = (oracle(index, step) - oracle(index, -step)) / 2
         np.testing.assert_allclose((np.asarray(gradient) * step).sum(), expected, rtol=1e-4)
+
+
+def test_traced_additive_mask_gives_nan_instead_of_its_inverse():
+    x, mask = np.ones((2, 2, 1, 8), np.float32), np.array([[0, -1e9], [1, 0]])
+    out, _ = jax.jit(jax_kv.attend)(x, x, x, None, mask=mask)
+    np.testing.assert_array_equal(out[..., 0, 0], [[0, np.nan], [1, 0]])

@@ -19,6 +19,7 @@ import jax_kv
 from jax_kv.attention import backend_for
 from jax_kv.backends.mosaic import tiles
 from jax_kv.backends.operands import Store
+from jax_kv.cache import placement
 from tests import hlo
 from tests.checkpoints import write_checkpoint
 from tests.kernel import absent_gpu
@@ -67,7 +68,7 @@ def step(
         cache = jax.eval_shape(create)
     sharding = kind.get("sharding")
     if sharding:
-        layout = jax_kv.cache.placement.shardings(cache._spec, jax_kv.cache.placement.partition(cache._spec))
+        layout = placement.shardings(cache._spec, placement.partition(cache._spec))
         cache = dataclasses.replace(
             cache, _state=jax.tree.map(lambda x, s: shaped(x.shape, x.dtype, s), cache._state, layout)
         )

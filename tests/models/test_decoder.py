@@ -166,6 +166,23 @@ def test_a_gap_in_input_pos_is_refused_and_nothing_is_rewound(model, expected, b
     assert (cache.overflowed.tolist(), cache.lengths.tolist()) == ([True, False], [8, 6])
 
 
+@pytest.mark.parametrize(
+    ("kind", "starts", "lengths"),
+    [
+        ({"capacity": 20}, [17, 4], [18, 8]),
+        ({"capacity": 8, "ring": True}, [12, 18], [18, 22]),
+        # Row 0 needs a page of its own but none is free. Its two stay held, so row 1 cannot write in place.
+        ({"capacity": 32, "page_size": 16, "num_pages": 2}, [3, 18], [18, 18]),
+    ],
+    ids=["full", "evicted", "no page"],
+)
+def test_input_pos_rewinds_nothing_in_a_row_that_is_then_refused(model, kind, starts, lengths):
+    cache = model(np.ones((1, 18), np.int32), model.init_cache(1, **kind))[1].take([0, 0])
+    _, cache = step(model, TOKENS[:, :4], cache, input_pos=np.c_[starts] + np.arange(4))
+    assert cache.lengths.tolist() == lengths
+    assert cache.overflowed.tolist() == [length == 18 for length in lengths]
+
+
 def test_a_ring_takes_more_than_its_capacity_with_input_pos(model):
     ring = model.init_cache(2, 5, ring=True)
     assert_close(model(TOKENS, ring, input_pos=np.arange(12))[0], in_chunks(model, ring)[0])

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jax_kv import cli
+from jax_kv.cli import app
 from tests.checkpoints import random_tensors, write_checkpoint
 from tests.product.tokenizer_files import EOS, VOCAB, byte_ids, write_tokenizer
 
@@ -47,7 +47,7 @@ def command(capsys, monkeypatch):
     def run(*arguments, stdin=b""):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8", "surrogateescape"))
         try:
-            status = cli.run([str(argument) for argument in arguments])
+            status = app.run([str(argument) for argument in arguments])
         except SystemExit as exit:
             status = exit.code
         return Outcome(status, *capsys.readouterr())

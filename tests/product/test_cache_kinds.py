@@ -32,7 +32,7 @@ def test_a_ring_goes_on_after_a_break():
 def test_a_ring_that_was_rewound_too_far_takes_nothing_in_that_row():
     cache = generate(scanned(), 8, ring=True).cache.rewind(np.int32([3, 0]))
     result = jax_kv.generate(scanned(), [[1], [1]], max_new_tokens=2, cache=cache)
-    assert result.finish_reasons == ["cache_full", "length"]
+    assert result.finish_reasons == ["evicted", "length"]
     assert result.cache.lengths.tolist() == [19, 34]
 
 

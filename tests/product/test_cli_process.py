@@ -64,3 +64,12 @@ def test_a_model_that_is_not_downloaded_with_no_network(start, tmp_path):
     assert err.decode().splitlines()[1:] == [
         "jax-kv: cannot download owner/model in offline mode. Unset HF_HUB_OFFLINE, or pass a folder"
     ]
+
+
+def test_ctrl_c_while_jax_is_imported_ends_quietly(start):
+    with start("q", *LONG, PYTHONPROFILEIMPORTTIME="1") as process:
+        next(line for line in process.stderr if b" jax._src" in line)
+        process.send_signal(signal.SIGINT)
+        err = process.stderr.read()
+    assert process.returncode == 130
+    assert b"Traceback" not in err

@@ -9,6 +9,7 @@ from flax import struct
 import jax_kv
 from tests.product.models import (
     VOCAB,
+    Listed,
     Table,
     assert_follows_model,
     listed,
@@ -218,3 +219,12 @@ def test_x64_and_strict_promotion():
     with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
         options = {"temperature": 0.1, "top_k": 3, "top_p": 0.9, "key": jax.random.key(0)}
         assert jax_kv.generate(model, [[1], [5]], max_new_tokens=2, **options).tokens == [[2, 3], [6, 7]]
+
+
+def test_a_model_that_drops_the_mask_is_caught():
+    class Careless(Listed):
+        def attend(self, x, caches, mask):
+            return super().attend(x, caches, None)
+
+    with pytest.raises(ValueError, match=r"holds \[16\] tokens; expected \[3\].*must pass mask"):
+        jax_kv.generate(Careless(), [[3, 4, 5]], max_new_tokens=4)

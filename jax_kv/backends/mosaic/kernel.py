@@ -17,7 +17,7 @@ from jax_kv.backends.mosaic.pipeline import Flow, Pipeline
 from jax_kv.backends.mosaic.schedule import Cursor, Line, Work
 from jax_kv.backends.mosaic.seams import Ref, full, iota, per_row
 from jax_kv.backends.mosaic.tiles import Gpu
-from jax_kv.backends.operands import FLOOR, Scoring, Spans, Store
+from jax_kv.backends.operands import FLOOR, Spans, Store
 
 _TINY = 1e-30  # Stands in for the total of a query that saw no key. Any other total is at least 1.
 _LOG2_E = math.log2(math.e)
@@ -34,9 +34,9 @@ class _Softmax(NamedTuple):
     total: Array  # [queries]
 
     @classmethod
-    def empty(cls, queries: int, dim: int, layout: Any) -> "_Softmax":
+    def empty(cls, shape: tuple[int, int], layout: Any) -> "_Softmax":
         rows = layout.reduce(1)
-        return cls(full((queries, dim), 0, layout), full((queries,), FLOOR, rows), full((queries,), 0, rows))
+        return cls(full(shape, 0, layout), full(shape[:1], FLOOR, rows), full(shape[:1], 0, rows))
 
     def raised_to(self, peak: Array) -> "_Softmax":
         peak = jnp.maximum(self.peak, peak)
@@ -73,7 +73,7 @@ def attend(
     gpu: Gpu,
     work: Work,
     store: Store,
-    inputs: tuple[Ref, Store, Spans, Scoring, Ref],
+    inputs: tuple[Ref, Store, Spans, Any, Ref],
     partials: Results,
     *,
     queries: Ref,
@@ -90,7 +90,7 @@ def attend(
     products = seams.Products(gpu, work.tiles, packed.dtype)
     layout, shape = products.layout, weights.shape
     left, right = spans.reach()
-    scoring = scoring._replace(
+    scoring = scoring._replace(  # Loaded once, rather than for every tile.
         scale=[scoring.scale[0]], softcap=None if scoring.softcap is None else [scoring.softcap[0]]
     )
 
@@ -129,7 +129,7 @@ def attend(
 
         last = cursor.tile + jnp.minimum(cursor.segment_end, stop) - cursor.unit
         softmax, flow = lax.fori_loop(
-            cursor.tile, last, take_tile, (_Softmax.empty(*queries.shape, layout), flow)
+            cursor.tile, last, take_tile, (_Softmax.empty(queries.shape, layout), flow)
         )
         softmax.store_out(partials.out.at[block + segment])
         softmax.store_lse(partials.lse.at[block + segment])
@@ -169,7 +169,7 @@ def merge(
         return softmax
 
     groups = lax.div(count + width - 1, width)
-    softmax = lax.fori_loop(0, groups, take_parts, _Softmax.empty(queries, columns, layout))
+    softmax = lax.fori_loop(0, groups, take_parts, _Softmax.empty((queries, columns), layout))
     softmax.store_out(results.out.at[segment, :, window])
     pl.when(strip == 0)(lambda: softmax.store_lse(results.lse.at[segment]))
 

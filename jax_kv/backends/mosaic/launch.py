@@ -117,7 +117,7 @@ def _unpack(work: schedule.Work, array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _flattened(store: Store) -> Store:
-    """The store as stacks of matrices with slots for rows, which costs no copy. `Pipeline` addresses these."""
+    """The store as stacks of matrices with slots for rows, at no cost. `Pipeline` addresses these."""
     if store.layer is None:
         keys, values = (array.reshape(len(array), store.slots, -1) for array in (store.keys, store.values))
         return Store(keys, values, table=store.table)
@@ -127,7 +127,7 @@ def _flattened(store: Store) -> Store:
 
 
 def _padded(store: Store) -> Store:
-    """A copy that the kernel can read, of a long chunk for a ring or of flash-attn's caches in odd sizes."""
+    """A copy that the kernel can read, of a ring's long chunk or of flash-attn's caches in odd sizes."""
     if not tiles.needs_padding(store):
         return store
 

@@ -16,7 +16,6 @@ from jax_kv.backends.mosaic.schedule import Cursor, Line
 from jax_kv.backends.mosaic.seams import Ref
 from jax_kv.backends.mosaic.tiles import Gpu, Tiles
 from jax_kv.backends.operands import Store
-from jax_kv.formats import widen
 
 _NAMES = ("keys", "values")
 
@@ -132,7 +131,7 @@ class Pipeline:
             # Added to the bits of 1.5 * 2^23, an integer lands in the mantissa. A conversion is far slower.
             vectors = lax.bitcast_convert_type(data.astype(jnp.int32) + 0x4B400000, jnp.float32) - 1.5 * 2**23
         else:
-            vectors = widen(data)
+            vectors = lax.bitcast_convert_type(data, jnp.float8_e4m3fn).astype(jnp.float32)
         target[rows] = (vectors * seams.per_row(scales, vectors)).astype(target.dtype)
 
 

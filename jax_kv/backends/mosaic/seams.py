@@ -28,8 +28,8 @@ def shared(shape: tuple[int, ...], dtype: Any, *, parts: int = 1) -> Any:
     """Shared memory for the tensor cores, swizzled as widely as rows of that many equal `parts` allow."""
     itemsize = np.dtype(dtype).itemsize
     swizzle = next(width for width in (128, 64, 32) if shape[-1] * itemsize % (parts * width) == 0)
-    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def observe_copy(
@@ -108,7 +108,7 @@ class Products:
             plgpu.commit_smem()
 
     def add(self, accumulator: Array, left: Ref, right: Ref, *, transposed: bool = False) -> Array:
-        """`accumulator + left @ right`, or `@ right.T`. It is finished on return, so its operands may be reused."""
+        """`accumulator + left @ right`, or `@ right.T`. On return its operands may be reused."""
         if self.wgmma:
 
             def product(registers: Ref) -> None:

@@ -60,7 +60,7 @@ def piece(store: Store, keys: int = KEYS) -> int:
 
 
 def column_parts(gpu: Gpu, store: Store) -> int:
-    """`cp.async` gives each of four warps 8 rows of a copy, so for one of 16 rows it halves the columns too."""
+    """`cp.async` gives each of four warps 8 rows, so for a copy of 16 it halves the columns too."""
     return 2 if piece(store) == 16 and not gpu.has_tma else 1
 
 
@@ -91,7 +91,7 @@ def fits(gpu: Gpu, tiles: Tiles, store: Store) -> bool:
 
 
 def choose(gpu: Gpu, query: Any, store: Store) -> Tiles | None:
-    """The smallest query tile that holds a head's queries, two blocks if they fit, and the deepest pipeline."""
+    """The smallest tile that holds a head's queries, two blocks if they fit, and the deepest pipeline."""
     dim, rows = _dim(store), query.shape[1] * query.shape[2] // store.num_kv_heads
     # Sixteen rows split the features over four warps, eight at a time. Wide heads leave no registers for 64.
     sizes = [size for size in (16, 32, 64) if (size > 16 or dim % 32 == 0) and (size < 64 or dim <= 128)]
@@ -119,7 +119,7 @@ def obstacle(gpu: Gpu, query: Any, store: Store) -> str | None:
             f"{gpu.name} copies pages of {store.slots} slots only if head_dim is a multiple of 32, not {dim}"
         )
     if (tiles := choose(gpu, query, store)) is None:
-        return f"two tiles of head_dim {dim} do not fit the {gpu.shared_memory:,} bytes of shared memory of {gpu.name}"
+        return f"two tiles of head_dim {dim} do not fit the shared memory of {gpu.name}"
     segments = batch * (tokens * heads // tiles.queries + store.num_kv_heads)
     key_tiles = (store.slots * store.pages_a_row + tokens) // tiles.keys + 2 + tiles.charge
     if segments * max(key_tiles, 2 * tiles.queries * _dim(store)) >= 2**31:

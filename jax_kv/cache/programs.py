@@ -1,0 +1,62 @@
+"""Allocation and the row operations as compiled programs, laid out as the cache's sharding says."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, P
+
+from jax_kv.cache import placement, state
+from jax_kv.cache import rows as row_ops
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import Ledger, State
+from jax_kv.formats import Encoded
+
+
+def allocate(spec: Spec, batch_size: int) -> State:
+    allocator = _allocator(spec, batch_size)
+    try:
+        return jax.block_until_ready(allocator())
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "out of memory" not in str(error).lower() and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        size = state.nbytes(jax.eval_shape(allocator))
+        raise MemoryError(
+            f"A cache of {size / 2**30:,.1f} GiB ({size:,} bytes: {batch_size} rows of {spec.capacity:,} "
+            "tokens) does not fit the device. Use fewer rows or tokens, quantize=, or fewer pages."
+        ) from error
+
+
+@functools.lru_cache(maxsize=64)
+def _allocator(spec: Spec, batch_size: int) -> Callable[[], State]:
+    """Each device makes its own part, so a cache need not fit one of them."""
+    layout = None if spec.sharding is None else placement.shardings(spec, placement.partition(spec))
+    return jax.jit(lambda: state.empty(spec, batch_size), out_shardings=layout)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def update_ledger(spec: Spec, operation: Callable[..., Ledger], ledger: Ledger, argument: Any) -> Ledger:
+    out = placement.partition(spec).ledger
+    return placement.automatically(spec, functools.partial(operation, spec), out)(ledger, argument)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def take_storage(spec: Spec, stored: Encoded, indices: Array) -> Encoded:
+    return placement.automatically(spec, row_ops.take_storage, placement.partition(spec).storage)(
+        stored, indices
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def put(spec: Spec, ours: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
+    def copy(ours: State, indices: Array, other: State) -> tuple[State, Array]:
+        return row_ops.put(spec, ours, indices, other_spec, other)
+
+    return placement.automatically(spec, copy, (placement.partition(spec), P()))(ours, indices, other)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def read(spec: Spec, ours: State, layer: Array) -> tuple[Array, Array]:
+    axes = P(spec.mesh_axes(0), None, spec.mesh_axes(2))
+    return placement.automatically(spec, functools.partial(row_ops.read, spec), (axes, axes))(ours, layer)
