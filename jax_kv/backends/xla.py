@@ -65,9 +65,9 @@ def _attend_block(
     group = heads // kv_heads
     packed = query.swapaxes(0, 1).reshape(kv_heads, group * tokens, dim)
     positions = spans.position(row) + first + jnp.tile(jnp.arange(tokens, dtype=jnp.int32), group)
-    slopes = (
-        None if scoring.slopes is None else jnp.repeat(scoring.slopes[row], tokens).reshape(kv_heads, -1, 1)
-    )
+    slopes = scoring.slopes
+    if slopes is not None:
+        slopes = jnp.repeat(slopes[row], tokens).reshape(kv_heads, -1, 1)
     low, high = spans.visible(row, first, first + tokens)
     left, right = spans.reach()
     # Left alone, XLA's CPU compiler fuses the steps below into loops that it cannot vectorise.
@@ -90,19 +90,16 @@ def _attend_block(
         logits = settle(jnp.where(seen, scoring.logits(products, distance, slopes), -jnp.inf))
         peak = jnp.maximum(state.peak, logits.max(-1))
         decay, weights = jnp.exp(state.peak - peak), jnp.exp(logits - peak[..., None])
-        weighted = state.weighted * decay[..., None] + _einsum(
-            "kqs,ksd->kqd", weights.astype(values.dtype), _zero_unless(live[:, None], values)
-        )
-        return _Softmax(begin + size, weighted, peak, state.total * decay + weights.sum(-1))
+        added = _einsum("kqs,ksd->kqd", weights.astype(values.dtype), _zero_unless(live[:, None], values))
+        weighted, total = state.weighted * decay[..., None] + added, state.total * decay + weights.sum(-1)
+        return _Softmax(begin + size, weighted, peak, total)
 
     def remain(least: int, state: _Softmax) -> Array:
         return high - state.position >= least
 
     zeros = jnp.zeros_like(packed, jnp.float32)
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
-    for size, least in _block_sizes(
-        store, max(kv_heads * dim * query.dtype.itemsize, heads * tokens * 4), tokens
-    ):
+    for size, least in _block_sizes(store, query):
         state = lax.while_loop(functools.partial(remain, least), functools.partial(step, size), state)
     out = state.weighted / jnp.where(state.total > 0, state.total, 1)[..., None]
     lse = state.peak + jnp.log(state.total)
@@ -117,11 +114,13 @@ def _zero_unless(live: Array, values: Array) -> Array:
     return lax.bitcast_convert_type(jnp.where(live, bits, 0), values.dtype)
 
 
-def _block_sizes(store: Store, bytes_a_key: int, tokens: int) -> list[tuple[int, int]]:
+def _block_sizes(store: Store, query: Array) -> list[tuple[int, int]]:
     """Each loop's block size, and the fewest keys that must be left for it to take one.
 
     Long blocks spread the cost of an iteration. Short ones finish a row without reading far past its end.
     """
+    tokens, heads, dim = query.shape
+    bytes_a_key = max(store.num_kv_heads * dim * query.dtype.itemsize, heads * tokens * 4)
     long = min(2048, max(_QUERY_BLOCK, 1 << (_BLOCK_BYTES // bytes_a_key).bit_length() >> 1))
     if tokens > FEW_ROWS:
         return [(long, 1)]

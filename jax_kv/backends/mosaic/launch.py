@@ -34,7 +34,7 @@ def attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring)
 
 def _interpret(gpu: Gpu, *operands: Any) -> tuple[np.ndarray, ...]:
     operands = jax.tree.map(np.asarray, operands)
-    with _interpreter:
+    with _interpreter, jax.default_device(jax.local_devices(backend="cpu")[0]):
         return tuple(np.asarray(result) for result in _compiled(gpu, *operands))
 
 
