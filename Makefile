@@ -2,6 +2,8 @@
 
 PROMPT ?= Once upon a time, in a village by the sea,
 ARGS ?=
+# The tests to run, as a pytest marker expression.
+MARKS ?= not exhaustive
 # For `make run` on an NVIDIA GPU: cuda13 or cuda12.
 EXTRA ?=
 # The current environment, where a GPU machine has its own JAX, torch and flash-attn.
@@ -17,12 +19,13 @@ run: $(RUN)/installed$(EXTRA)
 	@$(RUN)/bin/jax-kv generate "$$PROMPT" $(ARGS)
 
 # The development environment has the CUDA plugin, to compile the kernel. It is noisy without a driver.
+# Tests spend their time compiling, so LLVM's optimiser is off; XLA's passes, which they inspect, still run.
 test: $(DEV)/installed
-	@export JAX_PLATFORMS=cpu; \
+	@export JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 OMP_NUM_THREADS=1; \
 	if $(DEV)/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
-		$(DEV)/bin/python -m pytest -n 2 $(ARGS); \
+		$(DEV)/bin/python -m pytest -n 2 --dist worksteal -m "$(MARKS)" $(ARGS); \
 	else \
-		$(DEV)/bin/python -m pytest -n 2 -m "not kernel" $(ARGS); status=$$?; \
+		$(DEV)/bin/python -m pytest -n 2 --dist worksteal -m "($(MARKS)) and not kernel" $(ARGS); status=$$?; \
 		echo "The kernel's tests were LEFT OUT: they need Python 3.12 or newer. Install one and remove $(DEV)."; \
 		[ -z "$(REQUIRE_KERNEL)" ] && exit $$status; \
 	fi

@@ -40,9 +40,7 @@ def main() -> None:
     for race in itertools.chain(*suites):
         races.append(race)
         print(report.markdown(race), flush=True)
-        report.write(
-            options.out, races, perplexities
-        )  # After each, so that a run cut short leaves its results.
+        report.write(options.out, races, perplexities)  # So that a run cut short leaves its results.
     report.write(options.out, races, perplexities)
     if "attention" in parts and importlib.util.find_spec("matplotlib"):
         report.plot(options.out, races)

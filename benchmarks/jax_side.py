@@ -79,9 +79,8 @@ def ours(work: Workload, implementation: Any = None, **kind: Any) -> Measure:
             mask = cache.positions(64) < np.c_[list(work.lengths)] - work.tokens
             return jax_kv.attend(keys, keys, values, cache, mask=mask, implementation="xla")[1], None
 
-        return jax.lax.scan(append, cache, chunks.reshape(2, -1, 64, work.kv_heads, work.dim).swapaxes(0, 1))[
-            0
-        ]
+        chunks = chunks.reshape(2, -1, 64, work.kv_heads, work.dim).swapaxes(0, 1)
+        return jax.lax.scan(append, cache, chunks)[0]
 
     return _contestant(
         "jax_kv",

@@ -16,7 +16,7 @@ jobs:
   suite:
     name: Lint, tests, parity and install
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:

@@ -85,22 +85,16 @@ def _target(stored: Array, mesh: Any) -> tiles.Gpu | str:
     gpu = tiles.Gpu.of(device)
     if isinstance(gpu, str):
         return gpu
-    if isinstance(stored, Array) and not checks.is_traced(stored):
-        kinds = {other.device_kind for other in stored.devices()}
-    else:
-        kinds = set()
-    typed = (
-        jax.typeof(stored).sharding.mesh if isinstance(stored, Array) else jax.sharding.get_abstract_mesh()
-    )
-    for other in (typed, jax.sharding.get_abstract_mesh(), mesh and mesh.abstract_mesh):
-        if other and other.abstract_device is not None:
-            kinds.add(other.abstract_device.device_kind)
-        if (
-            other
-            and mesh is None
-            and any(other.shape[axis] > 1 for axis in other.auto_axes + other.explicit_axes)
-        ):
+    meshes, kinds = [jax.sharding.get_abstract_mesh(), mesh and mesh.abstract_mesh], set()
+    if isinstance(stored, Array):
+        meshes.append(jax.typeof(stored).sharding.mesh)
+        if not checks.is_traced(stored):
+            kinds = {other.device_kind for other in stored.devices()}
+    for other in filter(None, meshes):
+        if mesh is None and any(other.shape[axis] > 1 for axis in other.auto_axes + other.explicit_axes):
             return "the cache lies on several devices, but was not created with sharding="
+        if other.abstract_device is not None:
+            kinds.add(other.abstract_device.device_kind)
     if others := kinds - {device.device_kind}:
         return f"the arrays are on {others.pop()}, but the default device is {device.device_kind}"
     return gpu

@@ -12,7 +12,7 @@ from jax_kv.backends.operands import FLOOR, Attended, Scoring, Spans, Store
 from jax_kv.formats import Encoded, decode
 
 _QUERY_BLOCK = 256
-_BLOCK_BYTES = 2**21  # Of keys, or of scores: a block is used while it is still in the processor's cache.
+_BLOCK_BYTES = 2**21  # Of float32 keys or scores: a block is used while it is in the processor's cache.
 _SHORT_BLOCK = 128
 FEW_ROWS = 64  # Up to this many, the rows of a product's small operand make better columns on a CPU.
 
@@ -120,8 +120,8 @@ def _block_sizes(store: Store, query: Array) -> list[tuple[int, int]]:
     Long blocks spread the cost of an iteration. Short ones finish a row without reading far past its end.
     """
     tokens, heads, dim = query.shape
-    bytes_a_key = max(store.num_kv_heads * dim * query.dtype.itemsize, heads * tokens * 4)
-    long = min(2048, max(_QUERY_BLOCK, 1 << (_BLOCK_BYTES // bytes_a_key).bit_length() >> 1))
+    bytes_a_key = 4 * max(store.num_kv_heads * dim, heads * tokens)
+    long = min(1024, max(_QUERY_BLOCK, 1 << (_BLOCK_BYTES // bytes_a_key).bit_length() >> 1))
     if tokens > FEW_ROWS:
         return [(long, 1)]
     if store.slots * store.pages_a_row < long:

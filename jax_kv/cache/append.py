@@ -35,12 +35,14 @@ def plan(spec: Spec, ledger: Ledger, counts: Array, tokens: int, window: Array |
     if pool is not None:
         pool, served, copies = pages.extend(pool, lengths, jnp.where(admitted, counts, 0), tokens, spec.slots)
         admitted &= served
-    overflowed = ledger.overflowed | ((counts > 0) & ~admitted)
-    counts = jnp.where(admitted, counts, 0)
+    # Each result follows from the one before, which XLA makes one GPU launch even for a single row.
+    taken = jnp.where(admitted, counts, 0)
+    ends = lengths + taken
+    overflowed = ledger.overflowed | (ends != lengths + counts)
     if oldest is not None:
-        oldest = jnp.maximum(oldest, lengths + counts - spec.capacity)
+        oldest = jnp.maximum(oldest, ends - spec.capacity)
     # The barrier keeps later steps from reading the old ledger, so that XLA can update it without a copy.
-    return lax.optimization_barrier(Plan(Ledger(lengths + counts, overflowed, oldest, pool), counts, copies))
+    return lax.optimization_barrier(Plan(Ledger(ends, overflowed, oldest, pool), taken, copies))
 
 
 def evicts_own_window(spec: Spec, tokens: int) -> bool:

@@ -93,9 +93,8 @@ class KVCache:
     def positions(self, mask_or_count: Any) -> Array:
         """int32 `[B, T]`: the position that each real new token will get, and 0 at padding."""
         if np.ndim(mask_or_count) == 0:
-            mask = token_mask(
-                None, self._batch_size, checks.size("the count of tokens", mask_or_count, least=0)
-            )
+            count = checks.size("the count of tokens", mask_or_count, least=0)
+            mask = token_mask(None, self._batch_size, count)
         else:
             mask = checks.mask(mask_or_count, self._batch_size, "T").astype(bool)
         return token_positions(mask, self.lengths)
@@ -187,9 +186,8 @@ class KVCache:
             )
         if known is None:
             return self._with_ledger(row_ops.rewind_to_append, (back, mask, np.int32(window)))
-        return self._with_ledger(
-            row_ops.rewind, back
-        )  # The step will raise, and the caller keeps this cache.
+        # A step that is not traced raises if it must, and the caller keeps this cache.
+        return self._with_ledger(row_ops.rewind, back)
 
     def _lengths_of(self, layer: Any) -> Array:
         return jnp.take(self._state.ledger.lengths, self._layer(layer), axis=0, mode="clip")

@@ -29,10 +29,16 @@ def locate(spec: Spec, table: Array | None, rows: Array, positions: Array) -> tu
 def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
     """Writes all tokens from `slots` on. Those must exist and be unused, so the tokens need not be real."""
     zero = jnp.int32(0)
-    write = jax.vmap(
-        lambda row, token, slot: lax.dynamic_update_slice(row, token, (2 * layer, zero, slot, zero))
-    )
-    return jax.tree.map(lambda array, tokens: write(array, tokens, slots), storage, new)
+
+    def write_row(row: Array, tokens: Array, slot: Array) -> Array:
+        return lax.dynamic_update_slice(row, tokens, (2 * layer, zero, slot, zero))
+
+    def write(array: Array, tokens: Array) -> Array:
+        if len(array) == 1:  # Under vmap it is a scatter, and one of a single row costs a GPU two launches.
+            return lax.dynamic_update_slice(array, tokens, (zero, 2 * layer, zero, slots[0], zero))
+        return jax.vmap(write_row)(array, tokens, slots)
+
+    return jax.tree.map(write, storage, new)
 
 
 def write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, counts: Array) -> Encoded:

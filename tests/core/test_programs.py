@@ -58,9 +58,7 @@ def test_donated_step_works_in_place(count, options):
 @pytest.mark.parametrize("options", [{}, {"page_size": 64}], ids=str)
 def test_scanned_steps_over_scanned_layers_work_in_place(options):
     def model(carry, _):
-        return jax.lax.scan(lambda carry, layer: (step(*carry, layer=layer), None), carry, jnp.arange(8))[
-            0
-        ], None
+        return jax.lax.scan(lambda carry, layer: (step(*carry, layer=layer), None), carry, jnp.arange(8))
 
     assert_in_place(
         *compiled(lambda *carry: jax.lax.scan(model, carry, length=64)[0], num_layers=8, **options)

@@ -60,8 +60,8 @@ class Pair:
                 assert sorted(free[:free_count]) == np.flatnonzero(references == 0).tolist()
 
 
-def run(layout, quantize, num_layers, steps, implementation, widths):
-    rng = np.random.default_rng(len(layout) + steps)
+def run(layout, quantize, num_layers, appends, implementation, widths):
+    rng = np.random.default_rng(len(layout) + appends)
     pair = Pair(BATCH, **LAYOUTS[layout], quantize=quantize, num_layers=num_layers)
     # Rows come from the next layout, so that each is put into another. Unquantised, they are converted too.
     source = list(LAYOUTS)[(list(LAYOUTS).index(layout) + 1 + (quantize == "fp8")) % 3]
@@ -69,7 +69,7 @@ def run(layout, quantize, num_layers, steps, implementation, widths):
         BATCH, **LAYOUTS[source], quantize=quantize if quantize == "fp8" else None, num_layers=num_layers
     )
     seen = collections.Counter()
-    for _ in range(steps):
+    while seen["append"] < appends:
         name = rng.choice(["append", *OPERATIONS], p=[0.45, 0.12, 0.08, 0.15, 0.12, 0.08])
         if name == "append":
             pair.append(rng, rng.choice(widths), implementation, quantize)
@@ -91,7 +91,7 @@ def run(layout, quantize, num_layers, steps, implementation, widths):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("quantize", "num_layers"), [(None, None), ("int8", 2), ("fp8", None)])
 def test_every_kind_on_xla(layout, quantize, num_layers):
-    seen = run(layout, quantize, num_layers, 200, "xla", widths=[1, 70])
+    seen = run(layout, quantize, num_layers, 90, "xla", widths=[1, 70])
     assert set(seen) == {"append", "overflow", *OPERATIONS}
 
 
@@ -101,4 +101,5 @@ def test_every_kind_on_xla(layout, quantize, num_layers):
 )
 @pytest.mark.parametrize("implementation", [pytest.param("kernel", marks=pytest.mark.kernel)], indirect=True)
 def test_the_kernel_reads_every_kind(implementation, layout, quantize, num_layers, width):
-    assert run(layout, quantize, num_layers, 14, implementation, widths=[width])["append"] >= 4
+    seen = run(layout, quantize, num_layers, 4, implementation, widths=[width])
+    assert seen.keys() & OPERATIONS.keys()

@@ -30,6 +30,7 @@ INSTRUCTION = re.compile(
 OPTIONS = {"window": 999, "softcap": 30.0, "alibi_slopes": np.ones(32), "sinks": np.ones(32)}
 STEPS = {
     "decode": {},
+    "one row": {"batch": 1},
     "options": {"dtype": jnp.float16, "options": OPTIONS, "ring": True, "num_layers": 80},
     "four tokens": {"tokens": 4, "dim": 64},
     "sixteen tokens": {"tokens": 16, "options": OPTIONS},

@@ -11,48 +11,37 @@ from tests.kernel.absent_gpu import GPUS
 
 pytestmark = pytest.mark.kernel
 
-EVERY_KIND = ["decode", "options", "paged int8", "fp8", "prefill"]
-SHAPES = [
-    "sixteen tokens",
-    "int8 sixteen tokens",
-    "mqa",
-    "dim 80",
-    "sixteen tokens dim 80",
-    "dim 256",
-    "paged",
-    "flash",
+# A process compiles for one architecture, and takes a batch of programs to spread the cost of starting it.
+MAIN = [
+    ("h100", ["decode", "one row", "paged int8", "prefill"]),
+    ("h100", ["model", "sharded", "sharded model"]),
+    *((gpu, ["decode"]) for gpu in GPUS if gpu != "h100"),
 ]
-BATCHES = [
-    ("h100", EVERY_KIND),
+KINDS = ["options", "fp8", "paged int8", "prefill"]
+SHAPES = ["sixteen tokens", "int8 sixteen tokens", "mqa", "dim 80", "sixteen tokens dim 80", "dim 256"]
+EXHAUSTIVE = [
+    ("h100", ["options", "fp8", "paged", "flash", "flash paged"]),
     ("h100", SHAPES),
-    (
-        "h100",
-        [
-            "four tokens",
-            "ring prefill",
-            "wide prefill",
-            "flash paged",
-            "x64",
-            "float32",
-            "model",
-            "sharded",
-            "sharded model",
-        ],
-    ),
-    ("a100", EVERY_KIND),
+    ("h100", ["four tokens", "ring prefill", "wide prefill", "x64", "float32"]),
+    ("a100", [*KINDS, "paged", "flash"]),
     ("a100", SHAPES),
-    ("a10", ["decode", "fp8"]),
-    ("l4", [*EVERY_KIND, "dim 256"]),
-    ("b200", [*EVERY_KIND, "sixteen tokens"]),
-    ("rtx6000", [*EVERY_KIND, "dim 256"]),
+    ("a10", ["fp8"]),
+    ("l4", [*KINDS, "dim 256"]),
+    ("b200", [*KINDS, "sixteen tokens"]),
+    ("rtx6000", [*KINDS, "dim 256"]),
 ]
 PREFILLS = {"prefill", "ring prefill"}
 
 
-@pytest.mark.parametrize(("gpu", "names"), BATCHES, ids=[f"{gpu}-{names[0]}" for gpu, names in BATCHES])
+def cases(batches, *marks):
+    return [pytest.param(gpu, names, id=f"{gpu}-{names[0]}", marks=marks) for gpu, names in batches]
+
+
+@pytest.mark.parametrize(("gpu", "names"), cases(MAIN) + cases(EXHAUSTIVE, pytest.mark.exhaustive))
 def test_compiles(gpu, names):
     command = [sys.executable, "-m", "tests.kernel.programs", gpu, *names]
-    run = subprocess.run(command, env={**os.environ, "JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     reports = json.loads(run.stdout)
     assert list(reports) == names
@@ -76,7 +65,7 @@ def check_kernel(gpu, name, report):
     assert report["shared_bytes"] <= GPUS[gpu].shared_memory
     if name not in PREFILLS:
         assert not report["host_waits"]
-    if name in ("decode", "mqa", "four tokens", "dim 80", "dim 256", "sharded"):
+    if name in ("decode", "one row", "mqa", "four tokens", "dim 80", "dim 256", "sharded"):
         assert report["launches"] <= 6
     if name == "sharded model":  # Sums of activations, and the logits: nothing near a shard of the cache.
         assert 0 < max(size for _, size in report["collectives"]) <= 2 * 512

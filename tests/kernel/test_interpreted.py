@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_kv
-from jax_kv.backends.mosaic import tiles
+from jax_kv.backends.mosaic import interpreter, tiles
 from tests.core.helpers import assert_close, poisoned, tokens
 from tests.core.oracle import ListCache
 from tests.kernel.absent_gpu import GPUS
@@ -19,15 +19,13 @@ pytestmark = pytest.mark.kernel
 @pytest.fixture
 def copies(monkeypatch):
     """Counts the copies of keys and of values by (matrix, first slot)."""
-    from jax_kv.backends.mosaic import seams
-
-    seen, check = {"keys": collections.Counter(), "values": collections.Counter()}, seams.observe_copy
+    seen, check = {"keys": collections.Counter(), "values": collections.Counter()}, interpreter.observe_copy
 
     def observe(source, shape, starts, sizes):
         check(source, shape, starts, sizes)
-        seen[source][starts[:2]] += 1
+        seen[source][tuple(starts[:2])] += 1
 
-    monkeypatch.setattr(seams, "observe_copy", observe)
+    monkeypatch.setattr(interpreter, "observe_copy", observe)
     return seen
 
 
@@ -79,7 +77,7 @@ def test_many_blocks_with_little_to_do(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "message"), [("no wait", "(?i)race|barrier"), ("no fence", "(?i)race"), ("page -1", "copied")]
 )
-def test_the_interpreter_catches_faults(monkeypatch, fault, message):
+def test_the_interpreter_catches_faults_and_works_afterwards(monkeypatch, fault, message):
     from jax_kv.backends.mosaic import seams
     from jax_kv.backends.operands import Store
 
@@ -92,7 +90,11 @@ def test_the_interpreter_catches_faults(monkeypatch, fault, message):
         monkeypatch.setattr(seams.Copies, "wait" if fault == "no wait" else "release", lambda *_: None)
     inputs = tokens(np.random.default_rng(0), 1, 1, 1, 1, 32)
     cache = jax.numpy.zeros((1, 1024, 1, 32), jax.numpy.bfloat16)
+
+    def attend():
+        return jax_kv.flash_attn_with_kvcache(inputs[0], cache, cache + 5, implementation="pallas_interpret")
+
     with pytest.raises(Exception, match=message):
-        jax.block_until_ready(
-            jax_kv.flash_attn_with_kvcache(inputs[0], cache, cache, implementation="pallas_interpret")
-        )
+        jax.block_until_ready(attend())
+    monkeypatch.undo()
+    assert (attend()[0] == 5).all()

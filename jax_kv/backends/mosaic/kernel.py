@@ -44,10 +44,8 @@ class _Softmax(NamedTuple):
         return _Softmax(self.weighted * per_row(decay, self.weighted), peak, self.total * decay)
 
     def store_out(self, target: Ref) -> None:
-        _store(
-            target,
-            (self.weighted * per_row(1 / jnp.maximum(self.total, _TINY), self.weighted)).astype(target.dtype),
-        )
+        out = self.weighted * per_row(1 / jnp.maximum(self.total, _TINY), self.weighted)
+        _store(target, out.astype(target.dtype))
 
     def store_lse(self, target: Ref) -> None:
         _store(target, self.peak + jnp.log(jnp.maximum(self.total, _TINY)))
@@ -103,9 +101,8 @@ def attend(
         diagonal = tokens - iota(shape, 1, layout) + spans.position(work.row(cursor.item))
         slopes = None
         if scoring.slopes is not None:
-            slopes = per_row(
-                plgpu.load(scoring.slopes.at[segment], layout=layout.reduce(1), optimized=False), diagonal
-            )
+            slopes = plgpu.load(scoring.slopes.at[segment], layout=layout.reduce(1), optimized=False)
+            slopes = per_row(slopes, diagonal)
 
         def take_tile(tile: Array, carry: tuple[_Softmax, Flow]) -> tuple[_Softmax, Flow]:
             softmax, flow = carry
@@ -122,15 +119,12 @@ def attend(
 
             weights[...] = probabilities.astype(weights.dtype)
             products.publish()
-            softmax = _Softmax(
-                products.add(weighted, weights, values), peak, total + probabilities.sum(axis=1)
-            )
-            return softmax, pipeline.release(flow)
+            weighted = products.add(weighted, weights, values)
+            return _Softmax(weighted, peak, total + probabilities.sum(axis=1)), pipeline.release(flow)
 
         last = cursor.tile + jnp.minimum(cursor.segment_end, stop) - cursor.unit
-        softmax, flow = lax.fori_loop(
-            cursor.tile, last, take_tile, (_Softmax.empty(queries.shape, layout), flow)
-        )
+        softmax = _Softmax.empty(queries.shape, layout)
+        softmax, flow = lax.fori_loop(cursor.tile, last, take_tile, (softmax, flow))
         softmax.store_out(partials.out.at[block + segment])
         softmax.store_lse(partials.lse.at[block + segment])
         return line.seek(cursor.segment_end), flow

@@ -2,40 +2,26 @@
 
 import dataclasses
 import functools
-import threading
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_kv.backends.mosaic import kernel, schedule, tiles
+from jax_kv.backends.mosaic import interpreter, kernel, schedule, tiles
 from jax_kv.backends.mosaic.tiles import KEYS, Gpu
 from jax_kv.backends.operands import FLOOR, Attended, Scoring, Spans, Store
-
-_interpreter = threading.Lock()  # It keeps the simulated memory in globals.
 
 
 def attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
     if not gpu.interpreted:
         return _attend(gpu, query, store, spans, scoring)
     # Behind a callback the interpreter is compiled once for all layers, and works under vmap and shard_map.
-    shapes = (
-        jax.ShapeDtypeStruct(query.shape, query.dtype),
-        jax.ShapeDtypeStruct(query.shape[:3], jnp.float32),
-    )
-    callback = functools.partial(_interpret, gpu)
-    return Attended(
-        *jax.pure_callback(callback, shapes, query, store, spans, scoring, vmap_method="sequential")
-    )
-
-
-def _interpret(gpu: Gpu, *operands: Any) -> tuple[np.ndarray, ...]:
-    operands = jax.tree.map(np.asarray, operands)
-    with _interpreter, jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return tuple(np.asarray(result) for result in _compiled(gpu, *operands))
+    callback = functools.partial(interpreter.run, functools.partial(_compiled, gpu))
+    shapes = ShapeDtypeStruct(query.shape, query.dtype), ShapeDtypeStruct(query.shape[:3], jnp.float32)
+    out, lse = jax.pure_callback(callback, shapes, query, store, spans, scoring, vmap_method="sequential")
+    return Attended(out, lse)
 
 
 def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
@@ -49,9 +35,7 @@ def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring
 
         def results(count: int, dtype: Any) -> Any:
             rows = (count, work.tiles.queries)
-            return kernel.Results(
-                jax.ShapeDtypeStruct((*rows, dim), dtype), jax.ShapeDtypeStruct(rows, jnp.float32)
-            )
+            return kernel.Results(ShapeDtypeStruct((*rows, dim), dtype), ShapeDtypeStruct(rows, jnp.float32))
 
         partials = _launch(
             gpu,
@@ -61,10 +45,9 @@ def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring
             results(work.blocks + work.segments, jnp.float32),
             kernel.scratch(gpu, work, store, query.dtype),
         )
-        merge = functools.partial(kernel.merge, gpu, work)
         out, lse = _launch(
             gpu,
-            merge,
+            functools.partial(kernel.merge, gpu, work),
             {"segment": work.segments, "strip": dim // kernel.merged_columns(work, dim)},
             (spans, ends, partials),
             results(work.segments, query.dtype),
@@ -100,11 +83,8 @@ def _launch(
 def _pack(work: schedule.Work, array: Array, dim: int) -> Array:
     """`[B, T, H, D]` as `[segments, queries, dim]`."""
     batch, tokens, _, features = array.shape
-    array = (
-        array.reshape(batch, tokens, work.kv_heads, -1)
-        .transpose(2, 0, 1, 3)
-        .reshape(work.kv_heads, batch, -1, features)
-    )
+    array = array.reshape(batch, tokens, work.kv_heads, -1).transpose(2, 0, 1, 3)
+    array = array.reshape(work.kv_heads, batch, -1, features)
     rows = work.query_tiles * work.tiles.queries
     array = jnp.pad(array, ((0, 0), (0, 0), (0, rows - array.shape[2]), (0, dim - features)))
     return array.reshape(work.segments, work.tiles.queries, dim)

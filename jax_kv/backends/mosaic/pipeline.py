@@ -42,11 +42,8 @@ class Pipeline:
     ):
         """`store` gives the shapes; `views` are references to its arrays as `launch` flattens them."""
         self._line, self._stop, self._store, self._views = line, stop, store, views
-        self._staged, self._expanded, self._barriers = (
-            scratch["staged"],
-            scratch["expanded"],
-            scratch["barriers"],
-        )
+        self._staged, self._expanded = scratch["staged"], scratch["expanded"]
+        self._barriers = scratch["barriers"]
         self._stages, self._keys = line.work.tiles.stages, line.work.tiles.keys
         self._piece = tiles.piece(store, self._keys)
         self._pieces = [(part, offset) for offset in range(0, self._keys, self._piece) for part in (0, 1)]
@@ -54,9 +51,8 @@ class Pipeline:
         self._layer = None if views.layer is None else views.layer[0]
 
     def start(self, cursor: Cursor) -> Flow:
-        return lax.fori_loop(
-            0, self._stages, lambda _, flow: self._fetch(flow), Flow(cursor, jnp.int32(0), jnp.int32(0))
-        )
+        empty = Flow(cursor, jnp.int32(0), jnp.int32(0))
+        return lax.fori_loop(0, self._stages, lambda _, flow: self._fetch(flow), empty)
 
     def first_position(self, tile: Array) -> Array:
         """A last tile that would stick out of its row is moved back, and then repeats some keys."""

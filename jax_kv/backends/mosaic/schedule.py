@@ -87,9 +87,8 @@ class Line:
         self._head_length = ends[work.items - 1]
         self.length = self._head_length * work.kv_heads
         self._share = jnp.maximum(lax.div(self.length, work.blocks), work.tiles.smallest_share)
-        self._longer = jnp.maximum(
-            self.length - self._share * work.blocks, 0
-        )  # Blocks that take one unit more.
+        # This many blocks take one unit more.
+        self._longer = jnp.maximum(self.length - self._share * work.blocks, 0)
 
     def start_of(self, block: Any) -> Array:
         return jnp.minimum(block * self._share + jnp.minimum(block, self._longer), self.length)

@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_kv.backends.mosaic import interpreter
 from jax_kv.backends.mosaic.tiles import Gpu, Tiles
 
 Ref = Any
@@ -32,16 +33,6 @@ def shared(shape: tuple[int, ...], dtype: Any, *, parts: int = 1) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
-def observe_copy(
-    source: str, shape: tuple[int, ...], starts: tuple[int, ...], sizes: tuple[int, ...]
-) -> None:
-    """Sees each copy while interpreting. One out of range would give zeros there, but fault on a card."""
-    if any(
-        start < 0 or start + size > limit for start, size, limit in zip(starts, sizes, shape, strict=True)
-    ):
-        raise IndexError(f"The kernel copied {sizes} at {starts} from {source} of shape {shape}.")
-
-
 class Copies:
     """Asynchronous copies into the stages of a pipeline, `per_stage` of them for each."""
 
@@ -52,20 +43,14 @@ class Copies:
     def barriers(self) -> Any:
         return plgpu.Barrier(num_arrivals=self._per_stage, num_barriers=self._stages) if self._tma else None
 
-    def start(
-        self,
-        name: str,
-        source: Ref,
-        starts: tuple[Array, Array, Any],
-        target: Ref,
-        barriers: Ref,
-        stage: Array,
-    ) -> None:
+    def start(self, name: str, source: Ref, starts: tuple, target: Ref, barriers: Ref, stage: Array) -> None:
         """Fills `target` `[rows, columns]` from a three-dimensional `source`."""
         rows, columns = target.shape
         if self._interpreted:
             shape, sizes = source.shape, (1, rows, columns)
-            jax.debug.callback(lambda *at: observe_copy(name, shape, tuple(map(int, at)), sizes), *starts)
+            jax.debug.callback(
+                lambda *at: interpreter.observe_copy(name, shape, [*map(int, at)], sizes), *starts
+            )
         window = source.at[starts[0], pl.ds(starts[1], rows), pl.ds(starts[2], columns)]
         if self._tma:
             plgpu.copy_gmem_to_smem(window, target, barriers.at[stage])
