@@ -22,7 +22,7 @@ PYTEST = [
 ]
 # These check the harness or text handling, and would tell nothing about a GPU.
 _NOT_ABOUT_THE_GPU = [
-    f"--ignore=parity_tests/test_{name}.py" for name in ("gpu_check", "options", "tokenizer")
+    f"--ignore=parity_tests/test_{name}.py" for name in ("benchmarks", "gpu_check", "options", "tokenizer")
 ]
 
 

@@ -108,7 +108,7 @@ def test_without_a_gpu_it_fails_and_says_why(tmp_path, monkeypatch, capsys):
 
 BARE_PYTEST = """
 import sys, pytest
-sys.modules.update(dict.fromkeys(["hypothesis", "matplotlib", "xdist", "pytest_timeout"]))
+sys.modules.update(dict.fromkeys(["matplotlib", "xdist", "pytest_timeout"]))
 sys.exit(pytest.main(sys.argv[1:]))
 """
 
