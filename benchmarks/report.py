@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import itertools
 import json
 import os
 import pathlib
@@ -73,21 +74,23 @@ def plot(folder: pathlib.Path, races: list[Race]) -> None:
     from matplotlib.figure import Figure
 
     races = [race for race in races if race.live_tokens]
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     times, shares = figure.subplots(1, 2)
-    for name in races[0].seconds:
+    for name, marker in zip(races[0].seconds, itertools.cycle("osDx^v")):  # Some lines coincide.
         present = [race for race in races if name in race.seconds]
-        style = {"color": "grey", "linestyle": ":"} if name == COPY else {"marker": "o"}
+        style = (
+            {"color": "grey", "linestyle": ":"} if name == COPY else {"marker": marker, "fillstyle": "none"}
+        )
         lengths = [race.live_tokens for race in present]
         times.loglog(lengths, [1e3 * race.seconds[name] for race in present], label=name, **style)
         shares.semilogx(lengths, [100 * share(race, name) for race in present], **style)
     times.set(ylabel="Milliseconds a decode step")
-    shares.set(ylabel="Share of the measured copy bandwidth (%)")
+    shares.set(ylabel="Share of copy bandwidth (%)")
     for axes in (times, shares):
         axes.set(xlabel="Live tokens a row")
         axes.set_xticks(ticks := [race.live_tokens for race in races], [f"{tick:,}" for tick in ticks])
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(f"Decode attention on {machine()['device']}")
     figure.savefig(folder / "decode.png", dpi=100)
