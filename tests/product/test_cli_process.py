@@ -26,7 +26,10 @@ def start(scripted_checkpoint, cache_home):
             stderr=subprocess.PIPE,
         )
 
-    return run
+    # A background job ignores SIGINT, and so would its children, unless this process handles it.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield run
+    signal.signal(signal.SIGINT, before)
 
 
 LONG = "--capacity", "4096", "-n", "4000"
