@@ -53,8 +53,11 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
     spans = Spans(own(plan.after.lengths), own(plan.counts), left=left)
     if append.evicts_own_window(spec, tokens):
         attended = _attend_before_writing(backend, query, state.storage, layer, new, spans, scoring)
-        attended, stored = lax.optimization_barrier((attended, state.storage))  # Or XLA copies the ring.
-        stored = append.write(spec, stored, layer, plan, new)
+        # XLA copies the ring unless the write waits for the read, and JAX 0.10 drops a barrier too soon for
+        # that. So the counts depend on the result, through a bound that they never exceed.
+        bound = tokens + (attended.lse[0, 0, 0] > 0).astype(jnp.int32)
+        plan = plan._replace(counts=jnp.minimum(plan.counts, bound))
+        stored = append.write(spec, state.storage, layer, plan, new)
     else:
         stored = append.write(spec, state.storage, layer, plan, new)
         table = None if plan.after.pool is None else own(plan.after.pool.table)

@@ -48,6 +48,7 @@ def step(token, cache, **options):
         (70, {"capacity": 2**18}),
         (70, {"capacity": 2**18, "page_size": 16}),
         (70, {"capacity": 2**18, "ring": True}),
+        (70, {"capacity": 2**20, "ring": True, "quantize": "int8"}),
     ],
     ids=str,
 )
