@@ -34,7 +34,7 @@ def copies(monkeypatch):
     [
         # Row 0 has 400 tokens before the call and a window of 200, row 1 has none to add, row 2 has 70.
         ("h100", 1, 64, {0: [192, 256, 320, 384], 2: [0, 64]}),
-        ("a100", 16, 128, {0: [192, 256, 320, 384], 2: [0, 64]}),
+        ("a100", 16, 128, {0: list(range(192, 416, 32)), 2: [0, 32, 64]}),
         ("l4", 1, 256, {0: list(range(192, 401, 32)), 2: [0, 32, 64]}),
         # Row 0's two tiles of 16 tokens each see positions 201..415 and 217..431. Row 2's second is padding.
         ("b200", 32, 64, {0: [192, 256, 320, 384] * 2, 2: [0, 64]}),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_kv.backends.operands import Store
 
-KEYS = 64  # Keys in a tile, unless two stages of them are too much for shared memory.
+KEYS = 64  # Keys in a tile, unless that is too much for shared memory or the registers.
 _ARCHITECTURES = {(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)}
 _RESERVED = 1024  # Shared memory that the driver keeps for each resident block.
 _SCRATCH = 4096  # Mosaic's space for reductions across warps, the scanned ends, barriers and alignment.
@@ -96,7 +96,10 @@ def choose(gpu: Gpu, query: Any, store: Store) -> Tiles | None:
     # Sixteen rows split the features over four warps, eight at a time. Wide heads leave no registers for 64.
     sizes = [size for size in (16, 32, 64) if (size > 16 or dim % 32 == 0) and (size < 64 or dim <= 128)]
     queries = next((size for size in sizes if size >= rows), sizes[-1])
-    for keys, resident, stages in itertools.product((KEYS, KEYS // 2), (2, 1), (4, 3, 2)):
+    # Without TMA, 64 queries by 64 keys of a wide head take every register, and some compilers spill.
+    crowded = not gpu.has_tma and queries == 64 and dim >= 96
+    lengths = (KEYS // 2,) if crowded else (KEYS, KEYS // 2)
+    for keys, resident, stages in itertools.product(lengths, (2, 1), (4, 3, 2)):
         tiles = Tiles(queries, keys, stages, resident)
         if fits(gpu, tiles, store):
             return tiles
