@@ -17,15 +17,15 @@ MAIN = [
     ("h100", ["model", "sharded", "sharded model"]),
     *((gpu, ["decode"]) for gpu in GPUS if gpu != "h100"),
 ]
-KINDS = ["options", "fp8", "paged int8", "prefill"]
+KINDS = ["options", "fp8", "paged", "paged int8", "prefill"]
 SHAPES = ["sixteen tokens", "int8 sixteen tokens", "mqa", "dim 80", "sixteen tokens dim 80", "dim 256"]
 EXHAUSTIVE = [
     ("h100", ["options", "fp8", "paged", "flash", "flash paged"]),
     ("h100", SHAPES),
     ("h100", ["four tokens", "ring prefill", "wide prefill", "x64", "float32"]),
-    ("a100", [*KINDS, "paged", "flash"]),
+    ("a100", [*KINDS, "flash"]),
     ("a100", SHAPES),
-    ("a10", ["fp8"]),
+    ("a10", KINDS),
     ("l4", [*KINDS, "dim 256"]),
     ("b200", [*KINDS, "sixteen tokens"]),
     ("rtx6000", [*KINDS, "dim 256"]),
