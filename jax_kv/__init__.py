@@ -8,14 +8,14 @@ import typing as _typing
 
 _HOMES = {
     "KVCache": "cache",
-    "attend": "attention",
-    "flash_attn_with_kvcache": "flash",
+    "attend": "attention.api",
+    "flash_attn_with_kvcache": "attention.flash",
     "nnx": "nnx",
     "linen": "linen",
-    "RoPE": "rope",
-    "LinearScaling": "rope",
-    "Llama3Scaling": "rope",
-    "YaRNScaling": "rope",
+    "RoPE": "layers.rope",
+    "LinearScaling": "layers.rope",
+    "Llama3Scaling": "layers.rope",
+    "YaRNScaling": "layers.rope",
     "load_model": "models.loading",
     "load_tokenizer": "models.tokenizer",
     "generate": "generation.loop",
@@ -27,19 +27,19 @@ _HOMES = {
 if _typing.TYPE_CHECKING:
     from jax_kv import linen as linen
     from jax_kv import nnx as nnx
-    from jax_kv.attention import attend as attend
+    from jax_kv.attention.api import attend as attend
+    from jax_kv.attention.flash import flash_attn_with_kvcache as flash_attn_with_kvcache
     from jax_kv.cache import KVCache as KVCache
     from jax_kv.errors import CacheOverflowError as CacheOverflowError
     from jax_kv.errors import UnsupportedError as UnsupportedError
-    from jax_kv.flash import flash_attn_with_kvcache as flash_attn_with_kvcache
     from jax_kv.generation.loop import generate as generate
     from jax_kv.generation.loop import stream as stream
+    from jax_kv.layers.rope import LinearScaling as LinearScaling
+    from jax_kv.layers.rope import Llama3Scaling as Llama3Scaling
+    from jax_kv.layers.rope import RoPE as RoPE
+    from jax_kv.layers.rope import YaRNScaling as YaRNScaling
     from jax_kv.models.loading import load_model as load_model
     from jax_kv.models.tokenizer import load_tokenizer as load_tokenizer
-    from jax_kv.rope import LinearScaling as LinearScaling
-    from jax_kv.rope import Llama3Scaling as Llama3Scaling
-    from jax_kv.rope import RoPE as RoPE
-    from jax_kv.rope import YaRNScaling as YaRNScaling
 else:
     __all__ = list(_HOMES)
 

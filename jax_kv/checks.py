@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_kv.formats import DTYPES
-
 Shape = tuple[int | str, ...]  # A string names an axis of any size.
 
 INT32_MAX = 2**31 - 1
+_DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16))
 
 
 def is_traced(*trees: Any) -> bool:
@@ -40,7 +39,7 @@ def size(name: str, value: Any, least: int = 1) -> int:
 
 
 def float_dtype(name: str, dtype: Any) -> np.dtype:
-    if dtype is None or np.dtype(dtype) not in DTYPES:
+    if dtype is None or np.dtype(dtype) not in _DTYPES:
         got = dtype if dtype is None else np.dtype(dtype)
         raise TypeError(f"{name} must be float32, bfloat16 or float16, got {got}.")
     return np.dtype(dtype)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_kv import layer as _layer
 from jax_kv.backends.dispatch import Implementation
 from jax_kv.cache import KVCache
-from jax_kv.rope import RoPE
+from jax_kv.layers import attention as _layer
+from jax_kv.layers.rope import RoPE
 
 __all__ = ["CachedAttention"]
 

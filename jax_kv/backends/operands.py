@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_kv.formats import Encoded
+from jax_kv.cache.formats import Encoded
 
 FLOOR = -1e38  # The running maximum of a softmax starts here: finite, so that no inf - inf arises.
 UNBOUNDED = 2**30  # A window at least this wide hides nothing.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.backends.operands import FLOOR, Attended, Scoring, Spans, Store
-from jax_kv.formats import Encoded, decode
+from jax_kv.cache.formats import Encoded, decode
 
 _QUERY_BLOCK = 256
 _BLOCK_BYTES = 2**21  # Of float32 keys or scores: a block is used while it is in the processor's cache.

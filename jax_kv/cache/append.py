@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.cache import pages, storage
+from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import Ledger
-from jax_kv.formats import Encoded
 
 _LONGEST_RING = 2**30 - 1  # Positions stay clear of the ends of int32.
 

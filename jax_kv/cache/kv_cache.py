@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 from jax_kv import checks
 from jax_kv.cache import programs, state
 from jax_kv.cache import rows as row_ops
+from jax_kv.cache.formats import Quantize
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.cache.state import Ledger, State
 from jax_kv.errors import CacheOverflowError
-from jax_kv.formats import Quantize
 
 
 @jax.tree_util.register_dataclass

@@ -7,10 +7,10 @@ import jax
 from jax import P, lax
 from jax.sharding import NamedSharding
 
+from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import Pool
 from jax_kv.cache.spec import Spec, axis_names
 from jax_kv.cache.state import Ledger, State
-from jax_kv.formats import Encoded
 
 
 def stored_rows(spec: Spec) -> Any:

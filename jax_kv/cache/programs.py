@@ -9,9 +9,9 @@ from jax import Array, P
 
 from jax_kv.cache import placement, state
 from jax_kv.cache import rows as row_ops
+from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import Ledger, State
-from jax_kv.formats import Encoded
 
 
 def allocate(spec: Spec, batch_size: int) -> State:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.cache import append, pages, storage
+from jax_kv.cache.formats import Encoded, decode
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import Ledger, State
-from jax_kv.formats import Encoded, decode
 
 
 def reset(spec: Spec, ledger: Ledger, rows: Array) -> Ledger:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jax_kv import checks
-from jax_kv.formats import Quantize
+from jax_kv.cache.formats import Quantize
 
 _SLOT_MULTIPLE = 64  # The kernel's tile of keys.
 _SPARE_SLOTS = 16

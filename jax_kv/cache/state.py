@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_kv.cache import pages
+from jax_kv.cache.formats import Encoded, storage_dtype
 from jax_kv.cache.spec import Spec
-from jax_kv.formats import Encoded, storage_dtype
 
 
 class Ledger(NamedTuple):

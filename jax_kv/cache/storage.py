@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv.cache.formats import Encoded, encode
 from jax_kv.cache.pages import Copies
 from jax_kv.cache.spec import Spec
-from jax_kv.formats import Encoded, encode
 
 
 def pack(spec: Spec, vectors: Array) -> Encoded:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_kv.attention import attend, backend_for
+from jax_kv.attention.api import attend, backend_for
 from jax_kv.backends.dispatch import Implementation, kernel_missing
 from jax_kv.cache import KVCache
 from jax_kv.cli import terminal

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_kv
-from jax_kv.attention import backend_for
+from jax_kv.attention.api import backend_for
 from jax_kv.cli import terminal
 from jax_kv.generation.loop import Result, Step, Stream
 from jax_kv.generation.runner import kv_caches

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_kv.generation.request import Request, default_capacity, stop_table
 from jax_kv.generation.runner import Runner, check_model, check_not_traced
-from jax_kv.sampling import Sampler
+from jax_kv.generation.sampling import Sampler
 
 _RUNNING = "interrupted"  # A running row's reason: what it will be if the stream is left now.
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from jax_kv.layer import Attention, Transform
+from jax_kv.layers.attention import Attention, Transform
+from jax_kv.layers.rope import LinearScaling, Llama3Scaling, RoPE, Scaling, YaRNScaling, yarn_gain
 from jax_kv.models.families import FAMILIES, Family
 from jax_kv.models.hub import Source
 from jax_kv.models.settings import Settings
-from jax_kv.rope import LinearScaling, Llama3Scaling, RoPE, Scaling, YaRNScaling, yarn_gain
 
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
 ACTIVATIONS: dict[str, Transform] = {

@@ -13,11 +13,11 @@ from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.cache import KVCache, raise_if_refused, token_mask
-from jax_kv.layer import check_cache
+from jax_kv.layers.attention import check_cache
+from jax_kv.layers.rope import Rotation
 from jax_kv.models.config import ACTIVATIONS, Config
 from jax_kv.models.placement import Placement
 from jax_kv.models.weights import Block, Linear, Weights
-from jax_kv.rope import Rotation
 
 
 class Decoder(nnx.Module):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_kv.backends.xla import FEW_ROWS
-from jax_kv.layer import dot_general
+from jax_kv.layers.attention import dot_general
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -71,7 +71,7 @@ class Norm:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Block:
-    """One layer, in the order of use. Its attention's share fits `jax_kv.layer.Projections`."""
+    """One layer, in the order of use. Its attention's share fits `jax_kv.layers.attention.Projections`."""
 
     attention_norm: Norm
     query: Linear

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_kv
-from jax_kv.attention import backend_for
+from jax_kv.attention.api import backend_for
 from jax_kv.backends.mosaic import tiles
 from jax_kv.backends.operands import Store
 from jax_kv.cache import placement

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from jax_kv.sampling import Sampler
+from jax_kv.generation.sampling import Sampler
 
 ROWS = 4096
 LOGITS = np.log([0.05, 0.4, 0.1, 0.25, 0.02, 0.18]).astype(np.float32) + 3

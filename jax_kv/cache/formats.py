@@ -9,7 +9,6 @@ from jax import Array, lax
 
 Quantize = Literal["int8", "fp8"]
 
-DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16))
 _LARGEST = {"int8": 127.0, "fp8": 448.0}
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from jax_kv import checks
-from jax_kv.backends import dispatch, uncached
+from jax_kv.attention import uncached
+from jax_kv.attention.step import step
+from jax_kv.backends import dispatch
 from jax_kv.backends.dispatch import Implementation
 from jax_kv.backends.operands import Call, Scoring, Store
 from jax_kv.cache import KVCache, raise_if_refused
 from jax_kv.errors import UnsupportedError
-from jax_kv.step import step
 
 
 def attend(

@@ -10,10 +10,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
-from jax_kv.attention import attend
+from jax_kv.attention.api import attend
 from jax_kv.backends.dispatch import Implementation, checked_name
 from jax_kv.cache import KVCache, token_mask, token_positions
-from jax_kv.rope import RoPE, Rotation
+from jax_kv.layers.rope import RoPE, Rotation
 
 Transform = Callable[[jax.Array], jax.Array]
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from jax_kv import checks
-from jax_kv.attention import checked_scoring
+from jax_kv.attention.api import checked_scoring
 from jax_kv.backends import dispatch
 from jax_kv.backends.dispatch import Implementation
 from jax_kv.backends.operands import UNBOUNDED, Scoring, Spans, Store
 from jax_kv.errors import CacheOverflowError
-from jax_kv.rope import rotate
+from jax_kv.layers.rope import rotate
 
 
 class _Rows(NamedTuple):

@@ -10,9 +10,9 @@ from jax import Array, P, lax
 from jax_kv.backends.dispatch import Backend
 from jax_kv.backends.operands import UNBOUNDED, Attended, Call, Scoring, Spans, Store
 from jax_kv.cache import append, placement, storage
+from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
-from jax_kv.formats import Encoded
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -1,0 +1,1 @@
+"""What the Flax layers and the decoder share: the attention layer less its parameters, and RoPE."""
