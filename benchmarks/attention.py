@@ -155,10 +155,10 @@ def sweep(repeats: int) -> Iterator[Race]:
         ]
         settings += [
             {},
-            {"keys": 32, "stages": 4},
-            {"queries": 64, "stages": 2},
+            {"block_k": 32, "stages": 4},
+            {"block_q": 64, "stages": 2},
             {"smallest_share": 4},
-            {"charge": 2},
+            {"segment_overhead": 2},
         ]
         patches = {str(changes or "as chosen"): functools.partial(tiled, **changes) for changes in settings}
     else:

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jax_kv import checks
-from jax_kv.attention import uncached
 from jax_kv.attention.step import step
+from jax_kv.attention.uncached import uncached_attention
 from jax_kv.backends import dispatch
 from jax_kv.backends.dispatch import Implementation
 from jax_kv.backends.operands import Call, Scoring, Store
@@ -75,7 +75,7 @@ def attend(
             )
         if not query.size:
             return jnp.asarray(query), None
-        return uncached.attend(call), None
+        return uncached_attention(call), None
 
     index, backend = cache._layer(layer), backend_for(cache, implementation, query)
     if cache._spec.ring:
@@ -90,10 +90,10 @@ def attend(
 
 def backend_for(cache: KVCache, implementation: Implementation | None, query: Any = None) -> dispatch.Backend:
     """The back end that `attend` uses for this cache, and why. The default query is one token a row."""
-    spec, (stored, ledger) = cache._spec, cache._state
+    spec, (stored, metadata) = cache._spec, cache._state
     if query is None:
         query = jax.ShapeDtypeStruct((cache._batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
-    store = Store.of(stored, np.int32(0), None if ledger.pool is None else ledger.pool.table, spec.ring)
+    store = Store.of(stored, np.int32(0), None if metadata.pool is None else metadata.pool.table, spec.ring)
     return dispatch.choose(
         implementation, query, store, None if spec.sharding is None else spec.sharding.mesh
     )

@@ -12,7 +12,7 @@ from jax_kv import checks
 from jax_kv.attention.api import checked_scoring
 from jax_kv.backends import dispatch
 from jax_kv.backends.dispatch import Implementation
-from jax_kv.backends.operands import UNBOUNDED, Scoring, Spans, Store
+from jax_kv.backends.operands import UNBOUNDED, KeyRange, Scoring, Store
 from jax_kv.errors import CacheOverflowError
 from jax_kv.layers.rope import rotate
 
@@ -187,7 +187,7 @@ def _run(
 
     left, right = (jnp.full(1, side, jnp.int32) for side in reach)
     end, count = jnp.where(fits, rows.lengths + added, 0), jnp.where(fits, tokens, 0).astype(jnp.int32)
-    out, lse = backend.attend(q, store, Spans(end, count, rows.leftpad, left=left, right=right), scoring)
+    out, lse = backend.attend(q, store, KeyRange(end, count, rows.leftpad, left=left, right=right), scoring)
     out = jnp.where(fits[:, None, None, None], out, jnp.nan)
     return out, jnp.where(fits[:, None, None], lse.swapaxes(1, 2), jnp.nan), store, fits
 

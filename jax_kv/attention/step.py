@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, P, lax
 
 from jax_kv.backends.dispatch import Backend
-from jax_kv.backends.operands import UNBOUNDED, Attended, Call, Scoring, Spans, Store
+from jax_kv.backends.operands import UNBOUNDED, Attended, Call, KeyRange, Scoring, Store
 from jax_kv.cache import append, placement, storage
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
@@ -31,11 +31,13 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
     """The step on one device's rows and heads."""
     query, key, value, mask, scoring, window, sinks = call
     tokens, real = key.shape[1], call.real
-    counts = jnp.where(state.ledger.frozen, 0, real.sum(1, dtype=jnp.int32))
+    counts = jnp.where(state.metadata.frozen, 0, real.sum(1, dtype=jnp.int32))
     valid = call.valid & (layer >= 0) & (layer < spec.layers)
     layer = layer.clip(0, spec.layers - 1)
-    ledger = jax.tree.map(lambda array: lax.dynamic_index_in_dim(array, layer, keepdims=False), state.ledger)
-    plan = append.plan(spec, ledger, counts, tokens, window, valid)
+    metadata = jax.tree.map(
+        lambda array: lax.dynamic_index_in_dim(array, layer, keepdims=False), state.metadata
+    )
+    plan = append.plan(spec, metadata, counts, tokens, window, valid)
 
     def own(array: Any) -> Any:
         """Every device writes all rows to its copy of a pool, but attends for its own rows only."""
@@ -50,9 +52,9 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
     new = storage.pack(spec, jnp.stack([key, value], axis=1).swapaxes(2, 3))
 
     left = None if window is None else jnp.clip(window - 1, 0, UNBOUNDED)[None]
-    spans = Spans(own(plan.after.lengths), own(plan.counts), left=left)
+    key_range = KeyRange(own(plan.after.lengths), own(plan.counts), left=left)
     if append.evicts_own_window(spec, tokens):
-        attended = _attend_before_writing(backend, query, state.storage, layer, new, spans, scoring)
+        attended = _attend_before_writing(backend, query, state.storage, layer, new, key_range, scoring)
         # XLA copies the ring unless the write waits for the read, and JAX 0.10 drops a barrier too soon for
         # that. So the counts depend on the result, through a bound that they never exceed.
         bound = tokens + (attended.lse[0, 0, 0] > 0).astype(jnp.int32)
@@ -61,17 +63,17 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
     else:
         stored = append.write(spec, state.storage, layer, plan, new)
         table = None if plan.after.pool is None else own(plan.after.pool.table)
-        attended = backend.attend(query, Store.of(stored, layer, table, spec.ring), spans, scoring)
+        attended = backend.attend(query, Store.of(stored, layer, table, spec.ring), key_range, scoring)
 
     out = attended.with_sinks(sinks).out
     if padded:
         out = _reorder(out, own(jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1))
-    out = jnp.where(spans.queries[:, None, None, None] == 0, jnp.nan, out)
+    out = jnp.where(key_range.queries[:, None, None, None] == 0, jnp.nan, out)
     out = jnp.where(own(real)[..., None, None], out, 0)
-    ledger = jax.tree.map(
-        lambda old, new: lax.dynamic_update_index_in_dim(old, new, layer, 0), state.ledger, plan.after
+    metadata = jax.tree.map(
+        lambda old, new: lax.dynamic_update_index_in_dim(old, new, layer, 0), state.metadata, plan.after
     )
-    return out, State(stored, ledger)
+    return out, State(stored, metadata)
 
 
 def _real_first(real: Array) -> Array:
@@ -90,12 +92,20 @@ def _reorder(array: Array, order: Array) -> Array:
 
 
 def _attend_before_writing(
-    backend: Backend, query: Array, ring: Encoded, layer: Array, new: Encoded, spans: Spans, scoring: Scoring
+    backend: Backend,
+    query: Array,
+    ring: Encoded,
+    layer: Array,
+    new: Encoded,
+    key_range: KeyRange,
+    scoring: Scoring,
 ) -> Attended:
     """A long chunk attends to the ring as it stands and to itself, and the two results are merged."""
-    before = spans.end - spans.queries
+    before = key_range.end - key_range.queries
     past = backend.attend(
-        query, Store.of(ring, layer, ring=True), spans._replace(end=before, origin=before), scoring
+        query, Store.of(ring, layer, ring=True), key_range._replace(end=before, origin=before), scoring
     )
-    chunk = backend.attend(query, Store.of(new, jnp.int32(0)), spans._replace(end=spans.queries), scoring)
+    chunk = backend.attend(
+        query, Store.of(new, jnp.int32(0)), key_range._replace(end=key_range.queries), scoring
+    )
     return past.merge(chunk)

@@ -11,7 +11,7 @@ _STAGES = 4  # Each stage reads only the keys up to its last query, which skips 
 
 
 @jax.jit
-def attend(call: Call) -> Array:
+def uncached_attention(call: Call) -> Array:
     query, key, value, _, scoring, window, sinks = call
     mask = call.real
     batch, tokens, _, dim = query.shape

@@ -12,7 +12,7 @@ from jax.extend.backend import get_default_device
 from jax_kv import checks
 from jax_kv.backends import xla
 from jax_kv.backends.mosaic import tiles
-from jax_kv.backends.operands import Attended, Scoring, Spans, Store
+from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.errors import UnsupportedError
 
 Implementation = Literal["xla", "pallas", "pallas_interpret"]
@@ -28,15 +28,15 @@ class Backend:
     gpu: tiles.Gpu | None = None
     falls_back: bool = False  # To XLA, if the program turns out to be compiled for another platform.
 
-    def attend(self, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
+    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         if self.gpu is None:
-            return xla.attend(query, store, spans, scoring)
+            return xla.attend(query, store, key_range, scoring)
         from jax_kv.backends.mosaic import launch  # Older versions of JAX lack what this imports.
 
         kernel = functools.partial(launch.attend, self.gpu)
         if self.falls_back:
-            return lax.platform_dependent(query, store, spans, scoring, cuda=kernel, default=xla.attend)
-        return kernel(query, store, spans, scoring)
+            return lax.platform_dependent(query, store, key_range, scoring, cuda=kernel, default=xla.attend)
+        return kernel(query, store, key_range, scoring)
 
 
 def checked_name(implementation: Any) -> Implementation | None:

@@ -63,7 +63,7 @@ class Store:
         return jnp.minimum(jnp.maximum(entry, 0), len(self.keys) - 1)
 
 
-class Spans(NamedTuple):
+class KeyRange(NamedTuple):
     """Which keys each query sees. The real queries of a row come first, at consecutive positions.
 
     The methods index the fields and do nothing else with them, so they serve inside a kernel too.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.operands import FLOOR, Attended, Scoring, Spans, Store
+from jax_kv.backends.operands import FLOOR, Attended, KeyRange, Scoring, Store
 from jax_kv.cache.formats import Encoded, decode
 
 _QUERY_BLOCK = 256
@@ -21,15 +21,15 @@ _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 class _Softmax(NamedTuple):
     position: Array  # The keys before it are done.
-    weighted: Array  # [K, G * T, D]
-    peak: Array  # [K, G * T]
-    total: Array  # [K, G * T]
+    acc: Array  # [K, G * T, D]
+    row_max: Array  # [K, G * T]
+    row_sum: Array  # [K, G * T]
 
 
-def attend(query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
+def attend(query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
     """A CPU takes the rows in turn, each for its own length. An accelerator takes them side by side."""
     on_cpu, elsewhere = (functools.partial(_attend, cpu) for cpu in (True, False))
-    return lax.platform_dependent(query, store, spans, scoring, cpu=on_cpu, default=elsewhere)
+    return lax.platform_dependent(query, store, key_range, scoring, cpu=on_cpu, default=elsewhere)
 
 
 def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
@@ -38,7 +38,7 @@ def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
     return jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], xs)))
 
 
-def _attend(cpu: bool, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
+def _attend(cpu: bool, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
     batch, tokens, heads, dim = query.shape
     blocks = -(-tokens // _QUERY_BLOCK)
     block = -(-tokens // blocks)
@@ -48,7 +48,7 @@ def _attend(cpu: bool, query: Array, store: Store, spans: Spans, scoring: Scorin
         index, queries = xs
         firsts = jnp.arange(blocks, dtype=jnp.int32) * block
         return _in_turn(
-            lambda x: _attend_block(cpu, x[0], index, x[1], store, spans, scoring), (queries, firsts)
+            lambda x: _attend_block(cpu, x[0], index, x[1], store, key_range, scoring), (queries, firsts)
         )
 
     rows = jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim)
@@ -57,19 +57,19 @@ def _attend(cpu: bool, query: Array, store: Store, spans: Spans, scoring: Scorin
 
 
 def _attend_block(
-    cpu: bool, query: Array, row: Array, first: Array, store: Store, spans: Spans, scoring: Scoring
+    cpu: bool, query: Array, row: Array, first: Array, store: Store, key_range: KeyRange, scoring: Scoring
 ) -> Attended:
     """`query` `[T, H, D]` is a row's queries from the `first` on."""
     tokens, heads, dim = query.shape
     kv_heads = store.num_kv_heads
     group = heads // kv_heads
     packed = query.swapaxes(0, 1).reshape(kv_heads, group * tokens, dim)
-    positions = spans.position(row) + first + jnp.tile(jnp.arange(tokens, dtype=jnp.int32), group)
+    positions = key_range.position(row) + first + jnp.tile(jnp.arange(tokens, dtype=jnp.int32), group)
     slopes = scoring.slopes
     if slopes is not None:
         slopes = jnp.repeat(slopes[row], tokens).reshape(kv_heads, -1, 1)
-    low, high = spans.visible(row, first, first + tokens)
-    left, right = spans.reach()
+    low, high = key_range.visible(row, first, first + tokens)
+    left, right = key_range.reach()
     # Left alone, XLA's CPU compiler fuses the steps below into loops that it cannot vectorise.
     settle: Callable[[Array], Array] = lax.optimization_barrier if cpu else jnp.asarray
     # A CPU product repacks its right operand, so a few queries go there and the keys on the left.
@@ -88,11 +88,11 @@ def _attend_block(
         distance = positions[:, None] - key_positions
         seen = live & (distance <= left) & (distance >= -right)
         logits = settle(jnp.where(seen, scoring.logits(products, distance, slopes), -jnp.inf))
-        peak = jnp.maximum(state.peak, logits.max(-1))
-        decay, weights = jnp.exp(state.peak - peak), jnp.exp(logits - peak[..., None])
+        row_max = jnp.maximum(state.row_max, logits.max(-1))
+        decay, weights = jnp.exp(state.row_max - row_max), jnp.exp(logits - row_max[..., None])
         added = _einsum("kqs,ksd->kqd", weights.astype(values.dtype), _zero_unless(live[:, None], values))
-        weighted, total = state.weighted * decay[..., None] + added, state.total * decay + weights.sum(-1)
-        return _Softmax(begin + size, weighted, peak, total)
+        acc, row_sum = state.acc * decay[..., None] + added, state.row_sum * decay + weights.sum(-1)
+        return _Softmax(begin + size, acc, row_max, row_sum)
 
     def remain(least: int, state: _Softmax) -> Array:
         return high - state.position >= least
@@ -101,8 +101,8 @@ def _attend_block(
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
     for size, least in _block_sizes(store, query):
         state = lax.while_loop(functools.partial(remain, least), functools.partial(step, size), state)
-    out = state.weighted / jnp.where(state.total > 0, state.total, 1)[..., None]
-    lse = state.peak + jnp.log(state.total)
+    out = state.acc / jnp.where(state.row_sum > 0, state.row_sum, 1)[..., None]
+    lse = state.row_max + jnp.log(state.row_sum)
     return Attended(
         out.astype(query.dtype).reshape(heads, tokens, dim).swapaxes(0, 1), lse.reshape(heads, tokens).T
     )

@@ -9,22 +9,24 @@ from jax import Array, lax
 from jax_kv.cache import pages, storage
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import Ledger
+from jax_kv.cache.state import CacheMetadata
 
 _LONGEST_RING = 2**30 - 1  # Positions stay clear of the ends of int32.
 
 
 class Plan(NamedTuple):
-    """One layer's ledger after an append, and what has to be written."""
+    """One layer's metadata after an append, and what has to be written."""
 
-    after: Ledger
+    after: CacheMetadata
     counts: Array  # int32 [B]: the tokens taken, 0 for a row that was refused
-    copies: pages.Copies | None
+    copies: pages.PageCopies | None
 
 
-def plan(spec: Spec, ledger: Ledger, counts: Array, tokens: int, window: Array | None, valid: Array) -> Plan:
+def plan(
+    spec: Spec, metadata: CacheMetadata, counts: Array, tokens: int, window: Array | None, valid: Array
+) -> Plan:
     """Admits `counts` (at most `tokens`) to each `valid` row that has room, and flags the others."""
-    lengths, oldest, pool, copies = ledger.lengths, ledger.oldest, ledger.pool, None
+    lengths, oldest, pool, copies = metadata.lengths, metadata.oldest, metadata.pool, None
     if oldest is None:
         fits = lengths + counts <= spec.capacity
     else:
@@ -38,11 +40,11 @@ def plan(spec: Spec, ledger: Ledger, counts: Array, tokens: int, window: Array |
     # Each result follows from the one before, which XLA makes one GPU launch even for a single row.
     taken = jnp.where(admitted, counts, 0)
     ends = lengths + taken
-    overflowed = ledger.overflowed | (ends != lengths + counts)
+    overflowed = metadata.overflowed | (ends != lengths + counts)
     if oldest is not None:
         oldest = jnp.maximum(oldest, ends - spec.capacity)
-    # The barrier keeps later steps from reading the old ledger, so that XLA can update it without a copy.
-    return lax.optimization_barrier(Plan(Ledger(ends, overflowed, oldest, pool), taken, copies))
+    # The barrier keeps later steps from reading the old metadata, so that XLA can update it without a copy.
+    return lax.optimization_barrier(Plan(CacheMetadata(ends, overflowed, oldest, pool), taken, copies))
 
 
 def evicts_own_window(spec: Spec, tokens: int) -> bool:

@@ -16,7 +16,7 @@ from jax_kv.cache import programs, state
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.formats import Quantize
 from jax_kv.cache.spec import Spec, checked
-from jax_kv.cache.state import Ledger, State
+from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.errors import CacheOverflowError
 
 
@@ -72,12 +72,12 @@ class KVCache:
     @property
     def lengths(self) -> Array:
         """int32 `[B]`: the tokens that each row has taken, in the last layer. It keeps counting in a ring."""
-        return self._state.ledger.lengths[..., -1, :]
+        return self._state.metadata.lengths[..., -1, :]
 
     @property
     def overflowed(self) -> Array:
         """bool `[B]`: the rows refused under `jit`, and frozen until `reset`, `resume` or `put`."""
-        return self._state.ledger.frozen
+        return self._state.metadata.frozen
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +87,7 @@ class KVCache:
     @property
     def free_pages(self) -> Array | None:
         """int32 scalar: the pages left in a layer's pool, or None if the cache is not paged."""
-        pool = self._state.ledger.pool
+        pool = self._state.metadata.pool
         return None if pool is None else pool.free_count[..., -1]
 
     def positions(self, mask_or_count: Any) -> Array:
@@ -106,24 +106,24 @@ class KVCache:
 
     def reset(self, rows: Any = None) -> "KVCache":
         """Empties the rows marked in bool `[B]`, or all."""
-        return self._with_ledger(row_ops.reset, self._marked(rows))
+        return self._with_metadata(row_ops.reset, self._marked(rows))
 
     def resume(self, rows: Any = None) -> "KVCache":
         """Clears `overflowed` in the rows marked in bool `[B]`, or all, and keeps their tokens."""
-        return self._with_ledger(row_ops.resume, self._marked(rows))
+        return self._with_metadata(row_ops.resume, self._marked(rows))
 
     def rewind(self, n: Any) -> "KVCache":
         """Forgets each row's last `n` tokens (an int, or int32 `[B]`), at most all of them."""
-        return self._with_ledger(row_ops.rewind, checks.integers("n", n, (), (self._batch_size,), least=0))
+        return self._with_metadata(row_ops.rewind, checks.integers("n", n, (), (self._batch_size,), least=0))
 
     def take(self, indices: Any) -> "KVCache":
         """A cache whose row `i` is row `indices[i]`: reorder, drop or fork. Forks share pages."""
         indices = self._indices(indices, "rows")
         self._spec.check_rows(len(indices))
-        stored, ledger = self._with_ledger(row_ops.take, indices)._state
+        stored, metadata = self._with_metadata(row_ops.take, indices)._state
         if not self._spec.page_size:
             stored = programs.take_storage(self._spec, stored, indices)
-        return KVCache(State(stored, ledger), self._spec)
+        return KVCache(State(stored, metadata), self._spec)
 
     def put(self, indices: Any, other: "KVCache") -> "KVCache":
         """Copies row `i` of `other` over row `indices[i]`. Heads must match; kind and capacity may differ."""
@@ -150,18 +150,18 @@ class KVCache:
 
     def __repr__(self) -> str:
         options = {field.name: getattr(self._spec, field.name) for field in dataclasses.fields(self._spec)}
-        rows = getattr(self._state.ledger.lengths, "shape", ("?",))[-1]
+        rows = getattr(self._state.metadata.lengths, "shape", ("?",))[-1]
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
 
     @property
     def _batch_size(self) -> int:
-        return self._state.ledger.lengths.shape[-1]
+        return self._state.metadata.lengths.shape[-1]
 
     def _check_intact(self) -> None:
-        stored, ledger = self._state
+        stored, metadata = self._state
         expected = (self._spec.layers, self._batch_size), self._spec.num_pages or self._batch_size
-        if (ledger.lengths.shape, len(stored.data)) != expected:
+        if (metadata.lengths.shape, len(stored.data)) != expected:
             raise ValueError(
                 "This cache's arrays were sliced or stacked, but they have no common row axis. Select rows "
                 "with take(), stack layers with num_layers=, and call a stack of caches under vmap."
@@ -185,12 +185,12 @@ class KVCache:
                 f"length {_on_host(self.lengths)[row]} and got {np.array2string(given, threshold=12)}."
             )
         if known is None:
-            return self._with_ledger(row_ops.rewind_to_append, (back, mask, np.int32(window)))
+            return self._with_metadata(row_ops.rewind_to_append, (back, mask, np.int32(window)))
         # A step that is not traced raises if it must, and the caller keeps this cache.
-        return self._with_ledger(row_ops.rewind, back)
+        return self._with_metadata(row_ops.rewind, back)
 
     def _lengths_of(self, layer: Any) -> Array:
-        return jnp.take(self._state.ledger.lengths, self._layer(layer), axis=0, mode="clip")
+        return jnp.take(self._state.metadata.lengths, self._layer(layer), axis=0, mode="clip")
 
     def _fetched(self, other: "KVCache") -> State:
         """The other's arrays on this cache's devices, where a compiled program can read both."""
@@ -221,11 +221,11 @@ class KVCache:
             raise ValueError("indices must name at least one row.")
         return checks.integers("indices", indices, (count,), least=0, below=self._batch_size)
 
-    def _with_ledger(self, operation: Callable[..., Ledger], argument: Any) -> "KVCache":
+    def _with_metadata(self, operation: Callable[..., CacheMetadata], argument: Any) -> "KVCache":
         """Storage stays out of the compiled call, which would copy it."""
         self._check_intact()
-        ledger = programs.update_ledger(self._spec, operation, self._state.ledger, argument)
-        return KVCache(self._state._replace(ledger=ledger), self._spec)
+        metadata = programs.update_metadata(self._spec, operation, self._state.metadata, argument)
+        return KVCache(self._state._replace(metadata=metadata), self._spec)
 
     def _room(self) -> str:
         if self.free_pages is None or checks.is_traced(self):

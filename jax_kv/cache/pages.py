@@ -15,7 +15,7 @@ class Pool(NamedTuple):
     free_count: Array  # int32 []: its height
 
 
-class Copies(NamedTuple):
+class PageCopies(NamedTuple):
     """Shared pages that must be copied before their rows write to them."""
 
     needed: Array  # bool [B]
@@ -46,7 +46,7 @@ def trim(pool: Pool, lengths: Array, page_size: int) -> Pool:
 
 def extend(
     pool: Pool, lengths: Array, counts: Array, tokens: int, page_size: int
-) -> tuple[Pool, Array, Copies]:
+) -> tuple[Pool, Array, PageCopies]:
     """Finds pages for `counts` (at most `tokens`) more tokens: in row order, and all or nothing for a row.
 
     Returns the pool, which rows were served, and the copies to make. The work does not grow with the pool.
@@ -88,7 +88,7 @@ def extend(
     table = pool.table.at[rows[:, None], columns].set(ids, mode="drop")
     references = _add(_add(pool.references, ids, wanted, 1), tail, copies, -1)
     pool = Pool(table, references, pool.free, pool.free_count - need.sum(dtype=jnp.int32))
-    return pool, served, Copies(copies, tail, ids[:, 0])
+    return pool, served, PageCopies(copies, tail, ids[:, 0])
 
 
 def replace(pool: Pool, wanted: Array, lengths: Array, page_size: int) -> tuple[Pool, Array]:

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import Pool
 from jax_kv.cache.spec import Spec, axis_names
-from jax_kv.cache.state import Ledger, State
+from jax_kv.cache.state import CacheMetadata, State
 
 
 def stored_rows(spec: Spec) -> Any:
@@ -25,7 +25,7 @@ def partition(spec: Spec) -> State:
     pool = Pool(*[P()] * 4) if spec.page_size else None  # type: ignore[arg-type]
     return State(
         Encoded(storage, storage if spec.quantize else None),
-        Ledger(rows, rows, rows if spec.ring else None, pool),
+        CacheMetadata(rows, rows, rows if spec.ring else None, pool),
     )
 
 

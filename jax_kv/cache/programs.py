@@ -11,7 +11,7 @@ from jax_kv.cache import placement, state
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import Ledger, State
+from jax_kv.cache.state import CacheMetadata, State
 
 
 def allocate(spec: Spec, batch_size: int) -> State:
@@ -36,9 +36,11 @@ def _allocator(spec: Spec, batch_size: int) -> Callable[[], State]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def update_ledger(spec: Spec, operation: Callable[..., Ledger], ledger: Ledger, argument: Any) -> Ledger:
-    out = placement.partition(spec).ledger
-    return placement.automatically(spec, functools.partial(operation, spec), out)(ledger, argument)
+def update_metadata(
+    spec: Spec, operation: Callable[..., CacheMetadata], metadata: CacheMetadata, argument: Any
+) -> CacheMetadata:
+    out = placement.partition(spec).metadata
+    return placement.automatically(spec, functools.partial(operation, spec), out)(metadata, argument)
 
 
 @functools.partial(jax.jit, static_argnums=0)

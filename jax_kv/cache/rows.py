@@ -9,33 +9,33 @@ from jax import Array, lax
 from jax_kv.cache import append, pages, storage
 from jax_kv.cache.formats import Encoded, decode
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import Ledger, State
+from jax_kv.cache.state import CacheMetadata, State
 
 
-def reset(spec: Spec, ledger: Ledger, rows: Array) -> Ledger:
-    ledger = _shorten(spec, ledger, jnp.where(rows, 0, ledger.lengths))
-    return ledger._replace(overflowed=ledger.overflowed & ~rows)
+def reset(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
+    metadata = _shorten(spec, metadata, jnp.where(rows, 0, metadata.lengths))
+    return metadata._replace(overflowed=metadata.overflowed & ~rows)
 
 
-def resume(spec: Spec, ledger: Ledger, rows: Array) -> Ledger:
+def resume(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
     """Layers that took the tokens of a step before a later one refused them give them back."""
-    refused_at = jnp.where(ledger.overflowed, ledger.lengths, 0).max(0)
-    lengths = jnp.where(rows & ledger.frozen, jnp.minimum(ledger.lengths, refused_at), ledger.lengths)
-    return _shorten(spec, ledger, lengths)._replace(overflowed=ledger.overflowed & ~rows)
+    refused_at = jnp.where(metadata.overflowed, metadata.lengths, 0).max(0)
+    lengths = jnp.where(rows & metadata.frozen, jnp.minimum(metadata.lengths, refused_at), metadata.lengths)
+    return _shorten(spec, metadata, lengths)._replace(overflowed=metadata.overflowed & ~rows)
 
 
-def rewind(spec: Spec, ledger: Ledger, n: Array) -> Ledger:
-    lengths = jnp.maximum(ledger.lengths - jnp.where(ledger.frozen | (n < 0), 0, n), 0)
-    return _shorten(spec, ledger, lengths)._replace(overflowed=_flagged(ledger, n < 0))
+def rewind(spec: Spec, metadata: CacheMetadata, n: Array) -> CacheMetadata:
+    lengths = jnp.maximum(metadata.lengths - jnp.where(metadata.frozen | (n < 0), 0, n), 0)
+    return _shorten(spec, metadata, lengths)._replace(overflowed=_flagged(metadata, n < 0))
 
 
-def rewind_to_append(spec: Spec, ledger: Ledger, step: tuple[Array, Array, Array]) -> Ledger:
+def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Array, Array]) -> CacheMetadata:
     """Rewinds the rows that can then take their real tokens with that window, and flags the others."""
     n, mask, window = step
     counts = mask.sum(1, dtype=jnp.int32)
 
     def refuse(n: Array) -> Array:
-        rewound = rewind(spec, ledger, n)
+        rewound = rewind(spec, metadata, n)
         last, wanted = jax.tree.map(lambda array: array[-1], rewound), jnp.where(rewound.frozen, 0, counts)
         plan = append.plan(spec, last, wanted, mask.shape[1], window, jnp.array(True))
         return jnp.where(plan.counts < wanted, -1, n)
@@ -45,12 +45,12 @@ def rewind_to_append(spec: Spec, ledger: Ledger, step: tuple[Array, Array, Array
         _, checked = lax.while_loop(
             lambda ns: (ns[0] != ns[1]).any(), lambda ns: (ns[1], refuse(ns[1])), (n, checked)
         )
-    return rewind(spec, ledger, checked)
+    return rewind(spec, metadata, checked)
 
 
-def _flagged(ledger: Ledger, rows: Array) -> Array:
+def _flagged(metadata: CacheMetadata, rows: Array) -> Array:
     """A row that is frozen already keeps its flags, which tell `resume` the layer that refused it."""
-    return ledger.overflowed | (rows & ~ledger.frozen)
+    return metadata.overflowed | (rows & ~metadata.frozen)
 
 
 def steps_back(lengths: Array, positions: Array, mask: Array) -> Array:
@@ -61,18 +61,18 @@ def steps_back(lengths: Array, positions: Array, mask: Array) -> Array:
     return jnp.where(mask.any(1), jnp.where(consecutive & (start >= 0), lengths - start, -1), 0)
 
 
-def _shorten(spec: Spec, ledger: Ledger, lengths: Array) -> Ledger:
-    oldest, pool = ledger.oldest, ledger.pool
+def _shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadata:
+    oldest, pool = metadata.oldest, metadata.pool
     if oldest is not None:
         oldest = jnp.minimum(oldest, lengths)
     if pool is not None:
         pool = jax.vmap(lambda pool, lengths: pages.trim(pool, lengths, spec.slots))(pool, lengths)
-    return Ledger(lengths, ledger.overflowed, oldest, pool)
+    return CacheMetadata(lengths, metadata.overflowed, oldest, pool)
 
 
-def take(spec: Spec, ledger: Ledger, indices: Array) -> Ledger:
+def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
     """All that a paged cache needs. Unpaged rows need `take_storage` too."""
-    lengths, overflowed, oldest, pool = ledger
+    lengths, overflowed, oldest, pool = metadata
     valid = (indices >= 0) & (indices < lengths.shape[1])
 
     def select(array: Array) -> Array:
@@ -80,8 +80,8 @@ def take(spec: Spec, ledger: Ledger, indices: Array) -> Ledger:
 
     if pool is not None:
         pool = pool._replace(table=select(pool.table))  # Shortening counts the references afresh.
-    ledger = Ledger(select(lengths), select(overflowed) | ~valid, jax.tree.map(select, oldest), pool)
-    return _shorten(spec, ledger, jnp.where(valid, ledger.lengths, 0))
+    metadata = CacheMetadata(select(lengths), select(overflowed) | ~valid, jax.tree.map(select, oldest), pool)
+    return _shorten(spec, metadata, jnp.where(valid, metadata.lengths, 0))
 
 
 def take_storage(stored: Encoded, indices: Array) -> Encoded:
@@ -90,8 +90,8 @@ def take_storage(stored: Encoded, indices: Array) -> Encoded:
 
 def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
     """Returns the state, and which of the other's rows were refused."""
-    ledger, theirs = state.ledger, other.ledger
-    batch = ledger.lengths.shape[1]
+    metadata, theirs = state.metadata, other.metadata
+    batch = metadata.lengths.shape[1]
     targets = indices == jnp.arange(batch, dtype=jnp.int32)[:, None]  # [B, rows of the other]
     source, named = jnp.argmax(targets, axis=1), targets.sum(1)
 
@@ -99,13 +99,13 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     if spec.ring:
         first = jnp.maximum(first, theirs.lengths - spec.capacity)
     fits = ((first == 0) & (theirs.lengths <= spec.capacity)) | spec.ring
-    lengths, served, pool = theirs.lengths[:, source], (named == 1) & fits[:, source], ledger.pool
+    lengths, served, pool = theirs.lengths[:, source], (named == 1) & fits[:, source], metadata.pool
     if pool is not None:
         pool, served = jax.vmap(functools.partial(pages.replace, page_size=spec.slots))(pool, served, lengths)
-    ledger = Ledger(
-        jnp.where(served, lengths, ledger.lengths),
-        jnp.where(served, theirs.overflowed[:, source], _flagged(ledger, named > 0)),
-        None if ledger.oldest is None else jnp.where(served, first[:, source], ledger.oldest),
+    metadata = CacheMetadata(
+        jnp.where(served, lengths, metadata.lengths),
+        jnp.where(served, theirs.overflowed[:, source], _flagged(metadata, named > 0)),
+        None if metadata.oldest is None else jnp.where(served, first[:, source], metadata.oldest),
         pool,
     )
 
@@ -119,25 +119,25 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         tokens = tokens._replace(data=storage.padded(spec, tokens.data[..., : spec.head_dim]))
     places = storage.locate(spec, None if pool is None else pool.table, indices.clip(0, batch - 1), positions)
     where = copied[..., None] & (positions < theirs.lengths[..., None])
-    return State(storage.scatter(state.storage, layers, *places, tokens, where), ledger), ~copied.all(0)
+    return State(storage.scatter(state.storage, layers, *places, tokens, where), metadata), ~copied.all(0)
 
 
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
-    ledger = jax.tree.map(lambda array: array[layer], state.ledger)
-    positions = _oldest(ledger)[:, None] + jnp.arange(spec.capacity, dtype=jnp.int32)
-    tokens = _decoded(spec, _tokens(spec, state.storage, layer, ledger, positions))
-    tokens = jnp.where((positions < ledger.lengths[:, None])[..., None, None, None], tokens, 0)
+    metadata = jax.tree.map(lambda array: array[layer], state.metadata)
+    positions = _oldest(metadata)[:, None] + jnp.arange(spec.capacity, dtype=jnp.int32)
+    tokens = _decoded(spec, _tokens(spec, state.storage, layer, metadata, positions))
+    tokens = jnp.where((positions < metadata.lengths[:, None])[..., None, None, None], tokens, 0)
     tokens = jnp.where((layer >= 0) & (layer < spec.layers), tokens, jnp.nan)
     return tokens[:, :, 0], tokens[:, :, 1]
 
 
-def _oldest(ledger: Ledger) -> Array:
-    return jnp.zeros_like(ledger.lengths) if ledger.oldest is None else ledger.oldest
+def _oldest(metadata: CacheMetadata) -> Array:
+    return jnp.zeros_like(metadata.lengths) if metadata.oldest is None else metadata.oldest
 
 
-def _tokens(spec: Spec, stored: Encoded, layers: Array, ledger: Ledger, positions: Array) -> Encoded:
-    rows = jnp.arange(ledger.lengths.shape[-1], dtype=jnp.int32)
-    table = None if ledger.pool is None else ledger.pool.table
+def _tokens(spec: Spec, stored: Encoded, layers: Array, metadata: CacheMetadata, positions: Array) -> Encoded:
+    rows = jnp.arange(metadata.lengths.shape[-1], dtype=jnp.int32)
+    table = None if metadata.pool is None else metadata.pool.table
     return storage.gather(stored, layers, *storage.locate(spec, table, rows, positions))
 
 

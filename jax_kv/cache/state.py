@@ -11,7 +11,7 @@ from jax_kv.cache.formats import Encoded, storage_dtype
 from jax_kv.cache.spec import Spec
 
 
-class Ledger(NamedTuple):
+class CacheMetadata(NamedTuple):
     """What each row holds. Every array has a leading axis `L`, which `attend` indexes away."""
 
     lengths: Array  # int32 [L, B]
@@ -30,7 +30,7 @@ class State(NamedTuple):
     # over rows happens in place; heads before slots so that a block of keys is contiguous; keys and values
     # share the array so that one launch writes both.
     storage: Encoded
-    ledger: Ledger
+    metadata: CacheMetadata
 
 
 def empty(spec: Spec, batch_size: int) -> State:
@@ -44,7 +44,7 @@ def empty(spec: Spec, batch_size: int) -> State:
         pool = jax.vmap(lambda table: pages.pool_of(table, num_pages))(tables)
     oldest = jnp.zeros(rows, jnp.int32) if spec.ring else None
     return State(
-        Encoded(data, scales), Ledger(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)
+        Encoded(data, scales), CacheMetadata(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)
     )
 
 

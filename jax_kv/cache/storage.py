@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.cache.formats import Encoded, encode
-from jax_kv.cache.pages import Copies
+from jax_kv.cache.pages import PageCopies
 from jax_kv.cache.spec import Spec
 
 
@@ -93,7 +93,7 @@ def _starts(layers: Array, pages: Array, slots: Array) -> Array:
     return jnp.stack(jnp.broadcast_arrays(pages, 2 * layers, jnp.int32(0), slots), axis=-1)
 
 
-def copy_pages(storage: Encoded, layer: Array, copies: Copies) -> Encoded:
+def copy_pages(storage: Encoded, layer: Array, copies: PageCopies) -> Encoded:
     """Copies are rare, so a CPU loops over those there are. A GPU would wait on the host in such a loop."""
     zero = jnp.int32(0)
 

@@ -54,7 +54,7 @@ class Pair:
         for layer, oracle in zip(self.layers, self.oracles, strict=True):
             got = np.asarray(cache.read(layer), np.float64)
             np.testing.assert_array_equal(got, oracle.read(got.shape[1:]))
-        if (pool := cache._state.ledger.pool) is not None:
+        if (pool := cache._state.metadata.pool) is not None:
             for table, references, free, free_count in zip(*map(np.asarray, pool), strict=True):
                 np.testing.assert_array_equal(references, np.bincount(table[table >= 0], minlength=len(free)))
                 assert sorted(free[:free_count]) == np.flatnonzero(references == 0).tolist()

@@ -88,8 +88,8 @@ def step(
             backend_for(cache, "pallas", query)
         except jax_kv.UnsupportedError as error:
             return {**report, "refusal": str(error)}
-    stored, ledger = cache._state
-    store = Store.of(stored, 0, ledger.pool and ledger.pool.table)
+    stored, metadata = cache._state
+    store = Store.of(stored, 0, metadata.pool and metadata.pool.table)
     return {**report, "shared_estimate": tiles.shared_bytes(tiles.choose(backend.gpu, query, store), store)}
 
 
@@ -146,7 +146,7 @@ def summarise(build, cache):
     data = max(leaves, key=lambda leaf: leaf.size)
     shards = data.size // np.prod(data.sharding.shard_shape(data.shape)) if data.sharding else 1
     layer = data.size // (data.shape[1] if data.ndim == 5 else 1) // shards
-    ptx = build.ptx.get("attend", "")
+    ptx = build.ptx.get("partial", "")
     return {
         "kernels": sorted(build.ptx),
         "instructions": [" ".join(op.split()) for op in INSTRUCTION.findall(ptx)],

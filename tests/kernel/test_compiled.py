@@ -58,7 +58,7 @@ def test_compiles(gpu, names):
 
 
 def check_kernel(gpu, name, report):
-    assert "attend" in report["kernels"]
+    assert "partial" in report["kernels"]
     assert report["registers"] > 0
     assert report["spilled_bytes"] == 0
     assert 0 < report["shared_bytes"] <= report.get("shared_estimate", GPUS[gpu].shared_memory)

@@ -78,7 +78,7 @@ def test_many_blocks_with_little_to_do(monkeypatch):
     ("fault", "message"), [("no wait", "(?i)race|barrier"), ("no fence", "(?i)race"), ("page -1", "copied")]
 )
 def test_the_interpreter_catches_faults_and_works_afterwards(monkeypatch, fault, message):
-    from jax_kv.backends.mosaic import seams
+    from jax_kv.backends.mosaic import arch
     from jax_kv.backends.operands import Store
 
     monkeypatch.setattr(
@@ -87,7 +87,7 @@ def test_the_interpreter_catches_faults_and_works_afterwards(monkeypatch, fault,
     if fault == "page -1":
         monkeypatch.setattr(Store, "page", lambda self, row, *_: row - 1)
     else:
-        monkeypatch.setattr(seams.Copies, "wait" if fault == "no wait" else "release", lambda *_: None)
+        monkeypatch.setattr(arch.AsyncCopies, "wait" if fault == "no wait" else "release", lambda *_: None)
     inputs = tokens(np.random.default_rng(0), 1, 1, 1, 1, 32)
     cache = jax.numpy.zeros((1, 1024, 1, 32), jax.numpy.bfloat16)
 

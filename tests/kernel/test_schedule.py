@@ -9,31 +9,31 @@ import pytest
 
 from jax_kv import KVCache
 from jax_kv.backends.mosaic import schedule, tiles
-from jax_kv.backends.operands import Spans, Store
+from jax_kv.backends.operands import KeyRange, Store
 from tests.kernel.absent_gpu import GPUS
 
 
 def operands(batch=1, tokens=1, heads=32, kv_heads=8, dim=128, **options):
     shape = {"batch_size": batch, "capacity": 65_536, "num_kv_heads": kv_heads, "head_dim": dim}
-    stored, ledger = jax.eval_shape(lambda: KVCache.create(**shape, **options))._state
-    table = ledger.pool and ledger.pool.table
+    stored, metadata = jax.eval_shape(lambda: KVCache.create(**shape, **options))._state
+    table = metadata.pool and metadata.pool.table
     return jax.ShapeDtypeStruct((batch, tokens, heads, dim), jnp.bfloat16), Store.of(stored, 0, table)
 
 
-def walk(work, spans):
+def walk(launch, key_range):
     """For every key tile on the line: its block, head, item and tile, as each block finds them."""
 
     @jax.jit
-    def line():
-        line = schedule.Line(work, spans, schedule.item_ends(work, spans))
-        return line.length, line.start_of(jnp.arange(work.blocks + 1))
+    def stream_k():
+        stream_k = schedule.StreamKSchedule(launch, key_range, schedule.item_ends(launch, key_range))
+        return stream_k.length, stream_k.start_of(jnp.arange(launch.blocks + 1))
 
     @jax.jit
     def locate(units):
-        line = schedule.Line(work, spans, schedule.item_ends(work, spans))
-        return jax.vmap(line.seek)(units), line.block_at(units)
+        stream_k = schedule.StreamKSchedule(launch, key_range, schedule.item_ends(launch, key_range))
+        return jax.vmap(stream_k.seek)(units), stream_k.block_at(units)
 
-    length, starts = line()
+    length, starts = stream_k()
     units = np.arange(length, dtype=np.int32)
     cursor, merged_from = jax.tree.map(np.asarray, locate(units))
     blocks = np.searchsorted(starts, units, side="right") - 1
@@ -46,16 +46,16 @@ def walk(work, spans):
 @pytest.mark.parametrize("lengths", [[65_536], [65_536] + [128] * 63], ids=["alone", "with 63 short rows"])
 def test_multiprocessors_get_equal_work(gpu, kv_heads, lengths):
     gpu = GPUS[gpu]
-    work = schedule.plan(gpu, *operands(len(lengths), kv_heads=kv_heads))
-    blocks, heads, items, _ = walk(work, Spans(jnp.array(lengths), jnp.ones(len(lengths), jnp.int32)))
+    launch = schedule.plan(gpu, *operands(len(lengths), kv_heads=kv_heads))
+    blocks, heads, items, _ = walk(launch, KeyRange(jnp.array(lengths), jnp.ones(len(lengths), jnp.int32)))
     assert len(blocks) == kv_heads * sum(lengths) // tiles.KEYS
     parts = np.unique(np.stack([blocks, heads, items]), axis=1)[0]
-    costs = np.bincount(blocks, minlength=work.blocks) + work.tiles.charge * np.bincount(
-        parts, minlength=work.blocks
+    costs = np.bincount(blocks, minlength=launch.blocks) + launch.tiles.segment_overhead * np.bincount(
+        parts, minlength=launch.blocks
     )
     mean = costs.sum() / gpu.multiprocessors
-    busiest = np.sort(costs)[-work.tiles.resident :].sum()  # Wherever the GPU places the blocks.
-    assert busiest <= max(1.15 * mean, mean + work.tiles.smallest_share + work.tiles.charge)
+    busiest = np.sort(costs)[-launch.tiles.resident :].sum()  # Wherever the GPU places the blocks.
+    assert busiest <= max(1.15 * mean, mean + launch.tiles.smallest_share + launch.tiles.segment_overhead)
 
 
 @pytest.mark.parametrize(("tokens", "window"), [(1, 200), (100, 70), (100, 10**6)])
@@ -63,19 +63,19 @@ def test_every_visible_tile_is_on_the_line_once(tokens, window):
     rng = np.random.default_rng(tokens)
     counts = np.array([tokens, 0, 1, tokens // 2, tokens])
     ends = counts + rng.integers(0, 900, 5)
-    work = schedule.plan(GPUS["h100"], *operands(5, tokens, heads=6, kv_heads=2))
+    launch = schedule.plan(GPUS["h100"], *operands(5, tokens, heads=6, kv_heads=2))
     blocks, heads, items, keys = walk(
-        work, Spans(jnp.array(ends), jnp.array(counts), left=jnp.array([window - 1]))
+        launch, KeyRange(jnp.array(ends), jnp.array(counts), left=jnp.array([window - 1]))
     )
     expected = {
-        (head, row * work.query_tiles + (token * 3 + member) // work.tiles.queries, key // tiles.KEYS)
+        (head, row * launch.query_tiles + (token * 3 + member) // launch.tiles.block_q, key // tiles.KEYS)
         for row in range(5)
         for token, position in enumerate(range(ends[row] - counts[row], ends[row]))
         for key in range(max(position - window + 1, 0), position + 1)
         for head, member in itertools.product(range(2), range(3))
     }
     assert list(zip(heads, items, keys, strict=True)) == sorted(expected)
-    parts = np.unique(np.stack([blocks, heads * work.items + items]), axis=1)
+    parts = np.unique(np.stack([blocks, heads * launch.items + items]), axis=1)
     assert len(set(parts.sum(0))) == parts.shape[1]  # Each part has a place of its own for its result.
 
 

@@ -33,7 +33,7 @@ def shared(shape: tuple[int, ...], dtype: Any, *, parts: int = 1) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
-class Copies:
+class AsyncCopies:
     """Asynchronous copies into the stages of a pipeline, `per_stage` of them for each."""
 
     def __init__(self, gpu: Gpu, stages: int, per_stage: int):
@@ -76,12 +76,12 @@ class Copies:
             plgpu.commit_smem()
 
 
-class Products:
+class Matmul:
     """Matrix products of operands in shared memory, and the register layout of their results."""
 
     def __init__(self, gpu: Gpu, tiles: Tiles, dtype: Any):
-        self.wgmma = gpu.capability == (9, 0) and tiles.queries == 64
-        self._interpreted, self._dtype, self._warps = gpu.interpreted, dtype, tiles.queries // 16
+        self.wgmma = gpu.capability == (9, 0) and tiles.block_q == 64
+        self._interpreted, self._dtype, self._warps = gpu.interpreted, dtype, tiles.block_q // 16
         self.layout = plgpu.Layout.WGMMA if self.wgmma else self._mma(plgpu.Layout.MMA_ACC)
 
     def _mma(self, operand: Callable[..., Any]) -> Any:

@@ -11,50 +11,50 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_kv.backends.mosaic import interpreter, kernel, schedule, tiles
 from jax_kv.backends.mosaic.tiles import KEYS, Gpu
-from jax_kv.backends.operands import FLOOR, Attended, Scoring, Spans, Store
+from jax_kv.backends.operands import FLOOR, Attended, KeyRange, Scoring, Store
 
 
-def attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
+def attend(gpu: Gpu, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
     if not gpu.interpreted:
-        return _attend(gpu, query, store, spans, scoring)
+        return _attend(gpu, query, store, key_range, scoring)
     # Behind a callback the interpreter is compiled once for all layers, and works under vmap and shard_map.
     callback = functools.partial(interpreter.run, functools.partial(_compiled, gpu))
     shapes = ShapeDtypeStruct(query.shape, query.dtype), ShapeDtypeStruct(query.shape[:3], jnp.float32)
-    out, lse = jax.pure_callback(callback, shapes, query, store, spans, scoring, vmap_method="sequential")
+    out, lse = jax.pure_callback(callback, shapes, query, store, key_range, scoring, vmap_method="sequential")
     return Attended(out, lse)
 
 
-def _attend(gpu: Gpu, query: Array, store: Store, spans: Spans, scoring: Scoring) -> Attended:
+def _attend(gpu: Gpu, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
         store = _padded(store)
-        work, dim = schedule.plan(gpu, query, store), store.keys.shape[-1]
-        ends = None if work.scans_itself else schedule.item_ends(work, spans)
+        launch, dim = schedule.plan(gpu, query, store), store.keys.shape[-1]
+        ends = None if launch.scans_itself else schedule.item_ends(launch, key_range)
         if scoring.slopes is not None:
             slopes = jnp.broadcast_to(scoring.slopes[:, None, :, None], (*query.shape[:3], 1))
-            scoring = scoring._replace(slopes=_pack(work, slopes, 1)[..., 0])
+            scoring = scoring._replace(slopes=_pack(launch, slopes, 1)[..., 0])
 
         def results(count: int, dtype: Any) -> Any:
-            rows = (count, work.tiles.queries)
+            rows = (count, launch.tiles.block_q)
             return kernel.Results(ShapeDtypeStruct((*rows, dim), dtype), ShapeDtypeStruct(rows, jnp.float32))
 
         partials = _launch(
             gpu,
-            functools.partial(kernel.attend, gpu, work, store),
-            {"block": work.blocks},
-            (_pack(work, query, dim), _flattened(store), spans, scoring, ends),
-            results(work.blocks + work.segments, jnp.float32),
-            kernel.scratch(gpu, work, store, query.dtype),
+            functools.partial(kernel.partial_attention, gpu, launch, store),
+            {"block": launch.blocks},
+            (_pack(launch, query, dim), _flattened(store), key_range, scoring, ends),
+            results(launch.blocks + launch.segments, jnp.float32),
+            kernel.scratch(gpu, launch, store, query.dtype),
         )
         out, lse = _launch(
             gpu,
-            functools.partial(kernel.merge, gpu, work),
-            {"segment": work.segments, "strip": dim // kernel.merged_columns(work, dim)},
-            (spans, ends, partials),
-            results(work.segments, query.dtype),
-            kernel.merge_scratch(work),
+            functools.partial(kernel.merge_partials, gpu, launch),
+            {"segment": launch.segments, "strip": dim // kernel.merged_columns(launch, dim)},
+            (key_range, ends, partials),
+            results(launch.segments, query.dtype),
+            kernel.merge_scratch(launch),
         )
-        lse = _unpack(work, lse[..., None], (*query.shape[:3], 1))[..., 0]
-        return Attended(_unpack(work, out, query.shape), jnp.where(lse <= FLOOR / 2, -jnp.inf, lse))
+        lse = _unpack(launch, lse[..., None], (*query.shape[:3], 1))[..., 0]
+        return Attended(_unpack(launch, out, query.shape), jnp.where(lse <= FLOOR / 2, -jnp.inf, lse))
 
 
 _compiled = jax.jit(_attend, static_argnums=0)
@@ -80,20 +80,22 @@ def _launch(
     return kernel.Results(*call(*leaves))
 
 
-def _pack(work: schedule.Work, array: Array, dim: int) -> Array:
+def _pack(launch: schedule.LaunchShape, array: Array, dim: int) -> Array:
     """`[B, T, H, D]` as `[segments, queries, dim]`."""
     batch, tokens, _, features = array.shape
-    array = array.reshape(batch, tokens, work.kv_heads, -1).transpose(2, 0, 1, 3)
-    array = array.reshape(work.kv_heads, batch, -1, features)
-    rows = work.query_tiles * work.tiles.queries
+    array = array.reshape(batch, tokens, launch.kv_heads, -1).transpose(2, 0, 1, 3)
+    array = array.reshape(launch.kv_heads, batch, -1, features)
+    rows = launch.query_tiles * launch.tiles.block_q
     array = jnp.pad(array, ((0, 0), (0, 0), (0, rows - array.shape[2]), (0, dim - features)))
-    return array.reshape(work.segments, work.tiles.queries, dim)
+    return array.reshape(launch.segments, launch.tiles.block_q, dim)
 
 
-def _unpack(work: schedule.Work, array: Array, shape: tuple[int, ...]) -> Array:
+def _unpack(launch: schedule.LaunchShape, array: Array, shape: tuple[int, ...]) -> Array:
     batch, tokens, _, features = shape
-    array = array.reshape(work.kv_heads, batch, -1, array.shape[-1])[:, :, : tokens * work.group, :features]
-    return array.reshape(work.kv_heads, batch, tokens, -1).transpose(1, 2, 0, 3).reshape(shape)
+    array = array.reshape(launch.kv_heads, batch, -1, array.shape[-1])[
+        :, :, : tokens * launch.group, :features
+    ]
+    return array.reshape(launch.kv_heads, batch, tokens, -1).transpose(1, 2, 0, 3).reshape(shape)
 
 
 def _flattened(store: Store) -> Store:

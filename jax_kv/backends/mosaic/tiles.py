@@ -46,11 +46,11 @@ INTERPRETED = Gpu("an interpreted H100", (9, 0), 2, 232_448, interpreted=True)
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    queries: int  # Rows of a query tile: a key/value head's query group, times tokens.
-    keys: int
+    block_q: int  # Rows of a query tile: a key/value head's query group, times tokens.
+    block_k: int  # Keys in a tile.
     stages: int  # Key and value tiles in shared memory at once.
     resident: int  # Blocks on each multiprocessor.
-    charge: int = 1  # What starting a segment costs, in key tiles.
+    segment_overhead: int = 1  # What starting a segment costs, in key tiles.
     smallest_share: int = 2  # Less work than this is not worth a block's partial result.
 
 
@@ -71,17 +71,17 @@ def needs_padding(store: Store) -> bool:
 
 
 def stage_bytes(tiles: Tiles, store: Store) -> int:
-    return 2 * tiles.keys * _dim(store) * store.keys.dtype.itemsize
+    return 2 * tiles.block_k * _dim(store) * store.keys.dtype.itemsize
 
 
 def shared_bytes(tiles: Tiles, store: Store) -> int:
     """An upper bound on a block's shared memory."""
     dim = _dim(store)
-    expanded = 0 if store.scales is None else 2 * tiles.keys * dim * 2
+    expanded = 0 if store.scales is None else 2 * tiles.block_k * dim * 2
     return (
         tiles.stages * stage_bytes(tiles, store)
         + expanded
-        + tiles.queries * (dim + tiles.keys) * 2
+        + tiles.block_q * (dim + tiles.block_k) * 2
         + _SCRATCH
     )
 
@@ -123,9 +123,9 @@ def obstacle(gpu: Gpu, query: Any, store: Store) -> str | None:
         )
     if (tiles := choose(gpu, query, store)) is None:
         return f"two tiles of head_dim {dim} do not fit the shared memory of {gpu.name}"
-    segments = batch * (tokens * heads // tiles.queries + store.num_kv_heads)
-    key_tiles = (store.slots * store.pages_a_row + tokens) // tiles.keys + 2 + tiles.charge
-    if segments * max(key_tiles, 2 * tiles.queries * _dim(store)) >= 2**31:
+    segments = batch * (tokens * heads // tiles.block_q + store.num_kv_heads)
+    key_tiles = (store.slots * store.pages_a_row + tokens) // tiles.block_k + 2 + tiles.segment_overhead
+    if segments * max(key_tiles, 2 * tiles.block_q * _dim(store)) >= 2**31:
         return f"{batch} rows of {tokens} tokens are more than one launch can index; pass them in chunks"
     return None
 
