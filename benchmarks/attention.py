@@ -1,21 +1,19 @@
 """The races of one attention step."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
-
-import jax
 
 from benchmarks import jax_side, torch_side
 from benchmarks.jax_side import ours
 from benchmarks.timing import Measure, Race, Target, medians
 from benchmarks.workload import Workload
-from jax_kv.backends import xla
-from jax_kv.backends.mosaic import schedule, tiles
+from jax_kv import UnsupportedError
+from jax_kv.backends.mosaic import tiles
+from jax_kv.backends.mosaic.backend import PallasBackend
+from jax_kv.backends.xla import XlaBackend
 
 OURS, SDPA, JAX_NN, FLAX = (
     "jax_kv",
@@ -50,7 +48,7 @@ def race(title: str, entries: dict[str, Entry], targets: list[Target], repeats: 
         except AssertionError:
             raise
         except Exception as error:
-            if name not in _GPU_PEERS:
+            if name not in _GPU_PEERS and not isinstance(error, UnsupportedError):
                 raise
             absent[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
     moved, contestants[COPY] = jax_side.copy_bandwidth()
@@ -136,37 +134,22 @@ def on_gpu(repeats: int, short: bool) -> Iterator[Race]:
 def sweep(repeats: int) -> Iterator[Race]:
     """The kernel's tile settings on a GPU, and the XLA loop's block size elsewhere."""
 
-    def under(patch: Callable[[], contextlib.AbstractContextManager], work: Workload) -> Measure:
-        jax.clear_caches()
-        with patch():
-            return ours(work)
-
-    def tiled(**changes: int) -> contextlib.AbstractContextManager:
-        def choose(gpu: tiles.Gpu, query: Any, store: Any) -> tiles.Tiles:
-            chosen = tiles.choose(gpu, query, store)
-            changed = dataclasses.replace(chosen, **changes)
-            return changed if tiles.fits(gpu, changed, store) else chosen
-
-        return mock.patch.object(schedule, "choose", choose)
-
     if jax_side.on_gpu():
-        settings = [
-            {"stages": stages, "resident": resident} for stages, resident in ((2, 2), (2, 3), (4, 1), (6, 1))
-        ]
-        settings += [
-            {},
-            {"block_k": 32, "stages": 4},
-            {"block_q": 64, "stages": 2},
-            {"smallest_share": 4},
-            {"segment_overhead": 2},
-        ]
-        patches = {str(changes or "as chosen"): functools.partial(tiled, **changes) for changes in settings}
+        usual = tiles.Tiles(block_q=16, block_k=64, stages=3, resident=2)
+        changes = [{"stages": 2}, {"stages": 2, "resident": 3}, {"stages": 4, "resident": 1}]
+        changes += [{"stages": 6, "resident": 1}, {"block_k": 32, "stages": 4}, {"block_q": 64, "stages": 2}]
+        changes += [{"smallest_share": 4}, {"segment_overhead": 2}]
+        backends = {str(each): PallasBackend(tiles=dataclasses.replace(usual, **each)) for each in changes}
     else:
-        patches = {
-            f"blocks of 2^{power} bytes": functools.partial(mock.patch.object, xla, "_BLOCK_BYTES", 2**power)
+        usual = XlaBackend().on_cpu
+        backends = {
+            f"blocks of 2^{power} bytes": XlaBackend(dataclasses.replace(usual, block_bytes=2**power))
             for power in (20, 21, 22)
         }
     for name, lengths in {"even": (4096,) * 8, "ragged": (4096, *[128] * 7)}.items():
         work = Workload(lengths, 4096)
-        entries = {setting: (work, functools.partial(under, patch)) for setting, patch in patches.items()}
-        yield race(f"Sweep, {name} rows (a setting that does not fit runs as chosen)", entries, [], repeats)
+        entries = {
+            setting: (work, functools.partial(ours, implementation=backend))
+            for setting, backend in {"as chosen": None, **backends}.items()
+        }
+        yield race(f"Sweep, {name} rows", entries, [], repeats)

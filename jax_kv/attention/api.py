@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from jax_kv import checks
+from jax_kv.attention.call import Call
 from jax_kv.attention.step import step
 from jax_kv.attention.uncached import uncached_attention
 from jax_kv.backends import dispatch
-from jax_kv.backends.dispatch import Implementation
-from jax_kv.backends.operands import Call, Scoring, Store
+from jax_kv.backends.operands import Scoring, Store
+from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import KVCache, raise_if_refused
 from jax_kv.errors import UnsupportedError
 
@@ -77,7 +78,7 @@ def attend(
             return jnp.asarray(query), None
         return uncached_attention(call), None
 
-    index, backend = cache._layer(layer), backend_for(cache, implementation, query)
+    index, backend = cache._layer(layer), backend_for(cache, implementation, query).backend
     if cache._spec.ring:
         call = call._replace(window=_ring_window(window, cache.capacity))
     if not tokens:
@@ -88,14 +89,14 @@ def attend(
     return out, after
 
 
-def backend_for(cache: KVCache, implementation: Implementation | None, query: Any = None) -> dispatch.Backend:
+def backend_for(cache: KVCache, implementation: Implementation | None, query: Any = None) -> dispatch.Choice:
     """The back end that `attend` uses for this cache, and why. The default query is one token a row."""
     spec, (stored, metadata) = cache._spec, cache._state
     if query is None:
         query = jax.ShapeDtypeStruct((cache._batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
     store = Store.of(stored, np.int32(0), None if metadata.pool is None else metadata.pool.table, spec.ring)
     return dispatch.choose(
-        implementation, query, store, None if spec.sharding is None else spec.sharding.mesh
+        implementation, Request(query, store, None if spec.sharding is None else spec.sharding.mesh)
     )
 
 

@@ -11,8 +11,8 @@ from jax import Array
 from jax_kv import checks
 from jax_kv.attention.api import checked_scoring
 from jax_kv.backends import dispatch
-from jax_kv.backends.dispatch import Implementation
 from jax_kv.backends.operands import UNBOUNDED, KeyRange, Scoring, Store
+from jax_kv.backends.protocol import Backend, Implementation, Request
 from jax_kv.errors import CacheOverflowError
 from jax_kv.layers.rope import rotate
 
@@ -87,7 +87,7 @@ def flash_attn_with_kvcache(
     reach = tuple(UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (left, 0 if causal else right))
     scoring = checked_scoring(q, softmax_scale, _cap(softcap), alibi_slopes, "softmax_scale")
 
-    backend = dispatch.choose(implementation, q, store)
+    backend = dispatch.choose(implementation, Request(q, store)).backend
     options = backend, reach, causal or left >= 0 or right >= 0, bool(rotary_interleaved)
     out, lse, store, fits = _run(*options, q, store, _Rows(lengths, cache_leftpad), new, rotary, scoring)
     if (fits := checks.concrete(fits)) is not None and not fits.all():
@@ -157,7 +157,7 @@ def _checked_table(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _run(
-    backend: dispatch.Backend,
+    backend: Backend,
     reach: tuple[int, int],
     queries_advance: bool,
     interleaved: bool,

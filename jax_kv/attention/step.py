@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
-from jax_kv.backends.dispatch import Backend
-from jax_kv.backends.operands import UNBOUNDED, Attended, Call, KeyRange, Scoring, Store
+from jax_kv.attention.call import Call
+from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+from jax_kv.backends.protocol import Backend
 from jax_kv.cache import append, placement, storage
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
@@ -51,8 +52,7 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
         query, key, value = _reorder(query, own(order)), _reorder(key, order), _reorder(value, order)
     new = storage.pack(spec, jnp.stack([key, value], axis=1).swapaxes(2, 3))
 
-    left = None if window is None else jnp.clip(window - 1, 0, UNBOUNDED)[None]
-    key_range = KeyRange(own(plan.after.lengths), own(plan.counts), left=left)
+    key_range = KeyRange.causal(own(plan.after.lengths), own(plan.counts), window)
     if append.evicts_own_window(spec, tokens):
         attended = _attend_before_writing(backend, query, state.storage, layer, new, key_range, scoring)
         # XLA copies the ring unless the write waits for the read, and JAX 0.10 drops a barrier too soon for

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.operands import Call
+from jax_kv.attention.call import Call
+from jax_kv.backends.operands import KeyRange
 
 _QUERY_BLOCK = 256
 _STAGES = 4  # Each stage reads only the keys up to its last query, which skips most of the masked half.
@@ -19,6 +20,7 @@ def uncached_attention(call: Call) -> Array:
     # Padding may hold NaN, which must reach neither the result nor the gradients.
     query, key, value = (jnp.where(mask[..., None, None], x, 0) for x in (query, key, value))
     positions = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
+    key_range = KeyRange.causal(positions[:, -1] + 1, positions[:, -1] + 1, window)
     slopes = None if scoring.slopes is None else scoring.slopes.reshape(batch, kv_heads, -1, 1)
 
     def one_token(query: Array, position: Array, keys: int) -> Array:
@@ -26,9 +28,7 @@ def uncached_attention(call: Call) -> Array:
         grouped = query.reshape(batch, kv_heads, -1, dim)
         products = jnp.einsum("bkgd,bskd->bkgs", grouped, key[:, :keys], preferred_element_type=jnp.float32)
         distance = (position[:, None] - positions[:, :keys])[:, None, None]
-        seen = mask[:, None, None, :keys] & (distance >= 0)
-        if window is not None:
-            seen &= distance < window
+        seen = mask[:, None, None, :keys] & key_range.window().covers(distance)
         # Finite, so that a padding token that sees nothing has finite gradients.
         logits = jnp.where(seen, scoring.logits(products, distance, slopes), jnp.finfo(jnp.float32).min)
         if sinks is not None:

@@ -63,6 +63,17 @@ class Store:
         return jnp.minimum(jnp.maximum(entry, 0), len(self.keys) - 1)
 
 
+class Window(NamedTuple):
+    """How many keys a query sees before its own position, and how many after it."""
+
+    left: Array | int
+    right: Array | int
+
+    def covers(self, distance: Array) -> Array:
+        """`distance` is the query's position less the key's."""
+        return (distance <= self.left) & (distance >= -self.right)
+
+
 class KeyRange(NamedTuple):
     """Which keys each query sees. The real queries of a row come first, at consecutive positions.
 
@@ -76,18 +87,23 @@ class KeyRange(NamedTuple):
     left: Array | None = None  # int32 [1]: a query sees this many keys before its position; None is all
     right: Array | None = None  # int32 [1]: and this many after it; None is none
 
+    @classmethod
+    def causal(cls, end: Array, queries: Array, window: Array | None) -> "KeyRange":
+        """The queries are the last of their row, and each sees `window` keys, its own included."""
+        return cls(end, queries, left=None if window is None else jnp.clip(window - 1, 0, UNBOUNDED)[None])
+
     def position(self, row: Any) -> Array:
         """The position of the row's first query."""
         return self.end[row] - self.queries[row] if self.origin is None else self.origin[row]
 
-    def reach(self) -> tuple[Any, Any]:
-        """How many keys a query sees to its left and to its right."""
-        return UNBOUNDED if self.left is None else self.left[0], 0 if self.right is None else self.right[0]
+    def window(self) -> Window:
+        left = UNBOUNDED if self.left is None else self.left[0]
+        return Window(left, 0 if self.right is None else self.right[0])
 
     def visible(self, row: Any, first: Any, stop: Any) -> tuple[Array, Array]:
         """The positions seen by the row's real queries among `first .. stop - 1`; (0, 0) if none."""
         position, stop = self.position(row), jnp.minimum(stop, self.queries[row])
-        left, right = self.reach()
+        left, right = self.window()
         low = jnp.maximum(0 if self.start is None else self.start[row], position + first - left)
         high = jnp.minimum(self.end[row], position + stop + right)
         some = (first < stop) & (low < high)
@@ -109,34 +125,6 @@ class Scoring(NamedTuple):
         if slopes is not None:
             logits -= slopes * jnp.abs(distance.astype(jnp.float32))
         return logits
-
-
-class Call(NamedTuple):
-    """The arrays of one call of `attend`."""
-
-    query: Array  # [B, T, H, D]
-    key: Array  # [B, T, K, D]
-    value: Array  # [B, T, K, D]
-    mask: Array | None  # [B, T], in the dtype that it came in
-    scoring: Scoring
-    window: Array | None  # int32 []
-    sinks: Array | None  # float32 [H]
-
-    @property
-    def real(self) -> Array:
-        """bool `[B, T]`: the tokens that are not padding."""
-        return jnp.ones(self.key.shape[:2], bool) if self.mask is None else self.mask.astype(bool)
-
-    @property
-    def valid(self) -> Array:
-        """bool `[B]`: the rows whose arguments make sense. Traced ones could not raise when checked."""
-        valid = jnp.ones(len(self.key), bool)
-        for positive in (self.window, self.scoring.softcap):
-            if positive is not None:
-                valid &= positive > 0
-        if self.mask is not None and self.mask.dtype != bool:
-            valid &= ((self.mask == 0) | (self.mask == 1)).all(1)
-        return valid
 
 
 class Attended(NamedTuple):

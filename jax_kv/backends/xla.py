@@ -1,20 +1,17 @@
 """The back end for every platform: an online softmax in a loop over the live blocks of each row."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.backends.operands import FLOOR, Attended, KeyRange, Scoring, Store
+from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache.formats import Encoded, decode
-
-_QUERY_BLOCK = 256
-_BLOCK_BYTES = 2**21  # Of float32 keys or scores: a block is used while it is in the processor's cache.
-_SHORT_BLOCK = 128
-FEW_ROWS = 64  # Up to this many, the rows of a product's small operand make better columns on a CPU.
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -26,10 +23,32 @@ class _Softmax(NamedTuple):
     row_sum: Array  # [K, G * T]
 
 
-def attend(query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
-    """A CPU takes the rows in turn, each for its own length. An accelerator takes them side by side."""
-    on_cpu, elsewhere = (functools.partial(_attend, cpu) for cpu in (True, False))
-    return lax.platform_dependent(query, store, key_range, scoring, cpu=on_cpu, default=elsewhere)
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """How the loop is cut up and ordered. The defaults are for an accelerator."""
+
+    block_q: int = 256  # Tokens.
+    block_bytes: int = 2**21  # Of float32 keys or scores: a block is used while it is in the chip's cache.
+    short_block_k: int = 128  # Finishes a row without reading far past its end.
+    few_queries: int = 64
+    rows_in_turn: bool = False  # Each for its own length, rather than side by side.
+    keys_first: bool = False  # Makes few queries the right operand of their product, which a CPU repacks.
+    barriers: bool = False  # Keeps XLA's CPU compiler from fusing steps into loops that it cannot vectorise.
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaBackend:
+    name: ClassVar[Implementation] = "xla"
+
+    on_cpu: Tiles = Tiles(rows_in_turn=True, keys_first=True, barriers=True)
+    elsewhere: Tiles = Tiles()
+
+    def declines(self, request: Request) -> None:
+        return None
+
+    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+        cpu, default = (functools.partial(_attend_rows, tiles) for tiles in (self.on_cpu, self.elsewhere))
+        return lax.platform_dependent(query, store, key_range, scoring, cpu=cpu, default=default)
 
 
 def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
@@ -38,9 +57,9 @@ def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
     return jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], xs)))
 
 
-def _attend(cpu: bool, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+def _attend_rows(tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
     batch, tokens, heads, dim = query.shape
-    blocks = -(-tokens // _QUERY_BLOCK)
+    blocks = -(-tokens // tiles.block_q)
     block = -(-tokens // blocks)
     query = jnp.pad(query, ((0, 0), (0, blocks * block - tokens), (0, 0), (0, 0)))
 
@@ -48,16 +67,16 @@ def _attend(cpu: bool, query: Array, store: Store, key_range: KeyRange, scoring:
         index, queries = xs
         firsts = jnp.arange(blocks, dtype=jnp.int32) * block
         return _in_turn(
-            lambda x: _attend_block(cpu, x[0], index, x[1], store, key_range, scoring), (queries, firsts)
+            lambda x: _attend_block(tiles, x[0], index, x[1], store, key_range, scoring), (queries, firsts)
         )
 
     rows = jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim)
-    out, lse = _in_turn(row, rows) if cpu else jax.vmap(row)(rows)
+    out, lse = _in_turn(row, rows) if tiles.rows_in_turn else jax.vmap(row)(rows)
     return Attended(out.reshape(batch, -1, heads, dim)[:, :tokens], lse.reshape(batch, -1, heads)[:, :tokens])
 
 
 def _attend_block(
-    cpu: bool, query: Array, row: Array, first: Array, store: Store, key_range: KeyRange, scoring: Scoring
+    tiles: Tiles, query: Array, row: Array, first: Array, store: Store, key_range: KeyRange, scoring: Scoring
 ) -> Attended:
     """`query` `[T, H, D]` is a row's queries from the `first` on."""
     tokens, heads, dim = query.shape
@@ -69,11 +88,8 @@ def _attend_block(
     if slopes is not None:
         slopes = jnp.repeat(slopes[row], tokens).reshape(kv_heads, -1, 1)
     low, high = key_range.visible(row, first, first + tokens)
-    left, right = key_range.reach()
-    # Left alone, XLA's CPU compiler fuses the steps below into loops that it cannot vectorise.
-    settle: Callable[[Array], Array] = lax.optimization_barrier if cpu else jnp.asarray
-    # A CPU product repacks its right operand, so a few queries go there and the keys on the left.
-    keys_first = cpu and group * tokens <= FEW_ROWS
+    settle: Callable[[Array], Array] = lax.optimization_barrier if tiles.barriers else jnp.asarray
+    keys_first = tiles.keys_first and group * tokens <= tiles.few_queries
     columns = settle(packed.swapaxes(1, 2).astype(jnp.float32))
 
     def step(size: int, state: _Softmax) -> _Softmax:
@@ -86,7 +102,7 @@ def _attend_block(
         else:
             products = _einsum("kqd,ksd->kqs", packed, keys)
         distance = positions[:, None] - key_positions
-        seen = live & (distance <= left) & (distance >= -right)
+        seen = live & key_range.window().covers(distance)
         logits = settle(jnp.where(seen, scoring.logits(products, distance, slopes), -jnp.inf))
         row_max = jnp.maximum(state.row_max, logits.max(-1))
         decay, weights = jnp.exp(state.row_max - row_max), jnp.exp(logits - row_max[..., None])
@@ -99,7 +115,7 @@ def _attend_block(
 
     zeros = jnp.zeros_like(packed, jnp.float32)
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
-    for size, least in _block_sizes(store, query):
+    for size, least in _block_sizes(tiles, store, query):
         state = lax.while_loop(functools.partial(remain, least), functools.partial(step, size), state)
     out = state.acc / jnp.where(state.row_sum > 0, state.row_sum, 1)[..., None]
     lse = state.row_max + jnp.log(state.row_sum)
@@ -114,19 +130,19 @@ def _zero_unless(live: Array, values: Array) -> Array:
     return lax.bitcast_convert_type(jnp.where(live, bits, 0), values.dtype)
 
 
-def _block_sizes(store: Store, query: Array) -> list[tuple[int, int]]:
+def _block_sizes(tiles: Tiles, store: Store, query: Array) -> list[tuple[int, int]]:
     """Each loop's block size, and the fewest keys that must be left for it to take one.
 
     Long blocks spread the cost of an iteration. Short ones finish a row without reading far past its end.
     """
     tokens, heads, dim = query.shape
     bytes_a_key = 4 * max(store.num_kv_heads * dim, heads * tokens)
-    long = min(1024, max(_QUERY_BLOCK, 1 << (_BLOCK_BYTES // bytes_a_key).bit_length() >> 1))
-    if tokens > FEW_ROWS:
+    long = min(1024, max(tiles.block_q, 1 << (tiles.block_bytes // bytes_a_key).bit_length() >> 1))
+    if tokens > tiles.few_queries:
         return [(long, 1)]
     if store.slots * store.pages_a_row < long:
-        return [(_SHORT_BLOCK, 1)]
-    return [(long, long * 3 // 4), (_SHORT_BLOCK, 1)]
+        return [(tiles.short_block_k, 1)]
+    return [(long, long * 3 // 4), (tiles.short_block_k, 1)]
 
 
 def _load(store: Store, row: Array, position: Array, size: int, query: Array) -> tuple[Array, Array, Array]:

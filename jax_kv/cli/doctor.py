@@ -17,7 +17,8 @@ import numpy as np
 from jax import lax
 
 from jax_kv.attention.api import attend, backend_for
-from jax_kv.backends.dispatch import Implementation, kernel_missing
+from jax_kv.backends.mosaic.backend import jax_too_old
+from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import KVCache
 from jax_kv.cli import terminal
 
@@ -65,11 +66,11 @@ def _findings(implementation: Implementation | None) -> Iterator[tuple[str, str]
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
         yield "Note", "an NVIDIA driver is here but JAX uses the CPU: see JAX_PLATFORMS and the cuda13 extra"
     yield "Compiled programs", getattr(jax.config, "jax_compilation_cache_dir", None) or "not kept"
-    yield "Kernel", kernel_missing() or "this JAX supports it"
+    yield "Kernel", jax_too_old() or "this JAX supports it"
     for dtype in ("bfloat16", "float16", "float32"):
         chosen = backend_for(_empty_cache(_WORKLOADS["pallas_interpret"], dtype), None)
-        yield f"Back end, {dtype}", f"{chosen.name}: {chosen.reason}"
-    kernel = backend_for(_empty_cache(_WORKLOADS["pallas_interpret"]), implementation).name
+        yield f"Back end, {dtype}", f"{chosen.backend.name}: {chosen.reason}"
+    kernel = backend_for(_empty_cache(_WORKLOADS["pallas_interpret"]), implementation).backend.name
     if kernel == "xla":
         yield "Kernel check", "not run; --implementation pallas_interpret runs it on a CPU"
     else:

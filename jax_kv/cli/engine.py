@@ -51,7 +51,7 @@ class Engine:
         )
 
     def backend(self, cache: Any) -> str:
-        return backend_for(kv_caches(cache)[0], self._options.implementation).name
+        return backend_for(kv_caches(cache)[0], self._options.implementation).backend.name
 
     def start(self, prompts: list[list[int]], cache: Any, max_new_tokens: int, turn: int = 0) -> "Run":
         """Reads the prompts into the cache. Each turn of a chat draws its own random numbers."""

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
 from jax_kv.attention.api import attend
-from jax_kv.backends.dispatch import Implementation, checked_name
+from jax_kv.backends.dispatch import checked_name
+from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import KVCache, token_mask, token_positions
 from jax_kv.layers.rope import RoPE, Rotation
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_kv import checks
-from jax_kv.backends.dispatch import Implementation
+from jax_kv.backends.protocol import Implementation
 from jax_kv.models.checkpoint import Checkpoint, Wanted
 from jax_kv.models.config import Config, read_config
 from jax_kv.models.decoder import Decoder

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_kv.backends.xla import FEW_ROWS
 from jax_kv.layers.attention import dot_general
+
+_FEW_ROWS = 64  # Up to this many, the rows of a product's small operand make better columns on a CPU.
 
 
 def _product(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -38,7 +39,7 @@ class Linear:
         rows = x.reshape(batch, tokens, -1).reshape(batch * tokens, -1)  # An explicit mesh needs two steps.
         y = (
             _product(rows, self.kernel)
-            if len(rows) > FEW_ROWS
+            if len(rows) > _FEW_ROWS
             else jax.lax.platform_dependent(rows, self.kernel, cpu=_kernel_first, default=_product)
         )
         if self.bias is not None:

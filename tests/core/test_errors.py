@@ -9,7 +9,6 @@ import pytest
 
 import jax_kv
 from jax_kv import KVCache, UnsupportedError
-from jax_kv.backends import dispatch
 from tests.core.helpers import BF16, poisoned
 
 SHAPE = {"batch_size": 2, "capacity": 100, "num_kv_heads": 2, "head_dim": 32}
@@ -129,11 +128,9 @@ def test_huge_numbers_saturate_instead_of_wrapping():
 def test_only_none_falls_back_and_it_says_why(caplog):
     with jax.default_device(jax.devices("cpu")[0]), caplog.at_level(logging.DEBUG, "jax_kv"):
         call()
-        with pytest.raises(
-            UnsupportedError, match="needs JAX" if dispatch.kernel_missing() else "NVIDIA GPU"
-        ):
+        with pytest.raises(UnsupportedError, match="NVIDIA GPU"):
             call(implementation="pallas")
-    assert "uses the 'xla' back end: the kernel needs an NVIDIA GPU" in caplog.text
+    assert "uses the 'xla' back end: the GPU kernel needs an NVIDIA GPU" in caplog.text
 
 
 def test_old_jax_is_named(monkeypatch):

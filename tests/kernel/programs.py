@@ -83,7 +83,7 @@ def step(
 
     report = summarise(absent_gpu.build(attend, (cache, query, key, key, extras), devices[0], 0), cache)
     with jax.default_device(devices[0]):
-        backend = backend_for(cache, None, query)
+        backend = backend_for(cache, None, query).backend
         try:
             backend_for(cache, "pallas", query)
         except jax_kv.UnsupportedError as error:

@@ -9,6 +9,7 @@ import pytest
 
 import jax_kv
 from jax_kv.backends.mosaic import interpreter, tiles
+from jax_kv.backends.mosaic.backend import InterpretedBackend
 from tests.core.helpers import assert_close, poisoned, tokens
 from tests.core.oracle import ListCache
 from tests.kernel.absent_gpu import GPUS
@@ -40,17 +41,13 @@ def copies(monkeypatch):
         ("b200", 32, 64, {0: [192, 256, 320, 384] * 2, 2: [0, 64]}),
     ],
 )
-def test_only_visible_tiles_are_loaded_once_for_each_query_tile(
-    monkeypatch, copies, gpu, count, dim, expected
-):
-    monkeypatch.setattr(
-        tiles, "INTERPRETED", dataclasses.replace(GPUS[gpu], multiprocessors=2, interpreted=True)
-    )
+def test_only_visible_tiles_are_loaded_once_for_each_query_tile(copies, gpu, count, dim, expected):
+    kernel = InterpretedBackend(dataclasses.replace(GPUS[gpu], multiprocessors=2, interpreted=True))
     rng = np.random.default_rng(0)
     cache, oracle = poisoned(3, 2000, 1, dim), ListCache(3, 2000)
     for width, counts, implementation in [
         (400, [400, 300, 70], "xla"),
-        (count, [count, 0, 16], "pallas_interpret"),
+        (count, [count, 0, 16], kernel),
     ]:
         inputs, options = (
             tokens(rng, 3, width, 4, 1, dim),
@@ -64,13 +61,11 @@ def test_only_visible_tiles_are_loaded_once_for_each_query_tile(
         assert copies[source] == collections.Counter(wanted)
 
 
-def test_many_blocks_with_little_to_do(monkeypatch):
+def test_many_blocks_with_little_to_do():
     """Most blocks get no work, and the few segments are merged in strips."""
-    monkeypatch.setattr(tiles, "INTERPRETED", dataclasses.replace(tiles.INTERPRETED, multiprocessors=12))
+    kernel = InterpretedBackend(dataclasses.replace(tiles.INTERPRETED, multiprocessors=12))
     five, mask = np.full((2, 3, 1, 64), 5, jax.numpy.bfloat16), np.array([[0, 0, 0], [1, 1, 1]])
-    out, _ = jax_kv.attend(
-        five, five, five, poisoned(head_dim=64), mask=mask, implementation="pallas_interpret"
-    )
+    out, _ = jax_kv.attend(five, five, five, poisoned(head_dim=64), mask=mask, implementation=kernel)
     assert out[:, 2, 0].tolist() == [[0] * 64, [5] * 64]
 
 
@@ -81,9 +76,7 @@ def test_the_interpreter_catches_faults_and_works_afterwards(monkeypatch, fault,
     from jax_kv.backends.mosaic import arch
     from jax_kv.backends.operands import Store
 
-    monkeypatch.setattr(
-        tiles, "INTERPRETED", dataclasses.replace(tiles.INTERPRETED, name=fault, multiprocessors=1)
-    )
+    faulty = InterpretedBackend(dataclasses.replace(tiles.INTERPRETED, name=fault, multiprocessors=1))
     if fault == "page -1":
         monkeypatch.setattr(Store, "page", lambda self, row, *_: row - 1)
     else:
@@ -91,10 +84,10 @@ def test_the_interpreter_catches_faults_and_works_afterwards(monkeypatch, fault,
     inputs = tokens(np.random.default_rng(0), 1, 1, 1, 1, 32)
     cache = jax.numpy.zeros((1, 1024, 1, 32), jax.numpy.bfloat16)
 
-    def attend():
-        return jax_kv.flash_attn_with_kvcache(inputs[0], cache, cache + 5, implementation="pallas_interpret")
+    def attend(kernel):
+        return jax_kv.flash_attn_with_kvcache(inputs[0], cache, cache + 5, implementation=kernel)
 
     with pytest.raises(Exception, match=message):
-        jax.block_until_ready(attend())
+        jax.block_until_ready(attend(faulty))
     monkeypatch.undo()
-    assert (attend()[0] == 5).all()
+    assert (attend("pallas_interpret")[0] == 5).all()

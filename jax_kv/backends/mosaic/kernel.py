@@ -87,7 +87,7 @@ def partial_attention(
     pipeline = Pipeline(gpu, stream_k, stop, store, views, stream)
     matmul = arch.Matmul(gpu, launch.tiles, packed.dtype)
     layout, shape = matmul.layout, weights.shape
-    left, right = key_range.reach()
+    window = key_range.window()
     scoring = scoring._replace(  # Loaded once, rather than for every tile.
         scale=[scoring.scale[0]], softcap=None if scoring.softcap is None else [scoring.softcap[0]]
     )
@@ -112,7 +112,7 @@ def partial_attention(
             scores = matmul.add(full(shape, 0, layout), queries, keys, transposed=True)
 
             positions, distance = iota(shape, 1, layout) + first, diagonal - first
-            seen = (positions >= low) & (positions < high) & (distance <= left) & (distance >= -right)
+            seen = (positions >= low) & (positions < high) & window.covers(distance)
             logits = jnp.where(seen, scoring.logits(scores, distance, slopes), -jnp.inf)
             acc, row_max, row_sum = softmax.raised_to(logits.max(axis=1))
             probabilities = _exp(logits - per_row(row_max, logits))

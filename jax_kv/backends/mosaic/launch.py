@@ -10,24 +10,24 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_kv.backends.mosaic import interpreter, kernel, schedule, tiles
-from jax_kv.backends.mosaic.tiles import KEYS, Gpu
+from jax_kv.backends.mosaic.tiles import KEYS, Gpu, Tiles
 from jax_kv.backends.operands import FLOOR, Attended, KeyRange, Scoring, Store
 
 
-def attend(gpu: Gpu, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
-    if not gpu.interpreted:
-        return _attend(gpu, query, store, key_range, scoring)
+def interpreted(gpu: Gpu, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
     # Behind a callback the interpreter is compiled once for all layers, and works under vmap and shard_map.
-    callback = functools.partial(interpreter.run, functools.partial(_compiled, gpu))
+    callback = functools.partial(interpreter.run, functools.partial(_compiled, gpu, None))
     shapes = ShapeDtypeStruct(query.shape, query.dtype), ShapeDtypeStruct(query.shape[:3], jnp.float32)
     out, lse = jax.pure_callback(callback, shapes, query, store, key_range, scoring, vmap_method="sequential")
     return Attended(out, lse)
 
 
-def _attend(gpu: Gpu, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+def on_gpu(
+    gpu: Gpu, sizes: Tiles | None, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+) -> Attended:
     with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"):
         store = _padded(store)
-        launch, dim = schedule.plan(gpu, query, store), store.keys.shape[-1]
+        launch, dim = schedule.plan(gpu, query, store, sizes), store.keys.shape[-1]
         ends = None if launch.scans_itself else schedule.item_ends(launch, key_range)
         if scoring.slopes is not None:
             slopes = jnp.broadcast_to(scoring.slopes[:, None, :, None], (*query.shape[:3], 1))
@@ -57,7 +57,7 @@ def _attend(gpu: Gpu, query: Array, store: Store, key_range: KeyRange, scoring: 
         return Attended(_unpack(launch, out, query.shape), jnp.where(lse <= FLOOR / 2, -jnp.inf, lse))
 
 
-_compiled = jax.jit(_attend, static_argnums=0)
+_compiled = jax.jit(on_gpu, static_argnums=(0, 1))
 
 
 def _launch(

@@ -60,9 +60,9 @@ class LaunchShape(NamedTuple):
         )
 
 
-def plan(gpu: Gpu, query: Any, store: Store) -> LaunchShape:
+def plan(gpu: Gpu, query: Any, store: Store, sizes: Tiles | None = None) -> LaunchShape:
     batch, tokens, heads, _ = query.shape
-    sizes, group = choose(gpu, query, store), heads // store.num_kv_heads
+    sizes, group = sizes or choose(gpu, query, store), heads // store.num_kv_heads
     assert sizes is not None
     query_tiles = -(-tokens * group // sizes.block_q)
     return LaunchShape(

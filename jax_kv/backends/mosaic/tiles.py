@@ -27,10 +27,10 @@ class Gpu:
     def of(cls, device: Any) -> "Gpu | str":
         """The description of a JAX device, or why the kernel does not run on it."""
         if device.platform not in ("gpu", "cuda") or not str(device.compute_capability)[:1].isdigit():
-            return f"the kernel needs an NVIDIA GPU, but the default device is {device.device_kind}"
+            return f"the GPU kernel needs an NVIDIA GPU, but the default device is {device.device_kind}"
         major, minor = (int(part) for part in device.compute_capability.split("."))
         if (major, minor) not in _ARCHITECTURES:
-            return f"the kernel supports sm_80 to sm_121, but {device.device_kind} is sm_{major}{minor}"
+            return f"the GPU kernel supports sm_80 to sm_121, but {device.device_kind} is sm_{major}{minor}"
         return cls(
             device.device_kind, (major, minor), device.core_count, device.shared_memory_per_block_optin
         )
@@ -106,23 +106,23 @@ def choose(gpu: Gpu, query: Any, store: Store) -> Tiles | None:
     return None
 
 
-def obstacle(gpu: Gpu, query: Any, store: Store) -> str | None:
+def obstacle(gpu: Gpu, query: Any, store: Store, tiles: Tiles | None = None) -> str | None:
     """Why the kernel cannot take these operands on this GPU, if it cannot."""
     batch, tokens, heads, dim = query.shape
     if query.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"the kernel takes bfloat16 and float16, not {query.dtype}"
+        return f"the GPU kernel takes bfloat16 and float16, not {query.dtype}"
     if dim > 256:
-        return f"the kernel takes a head_dim of up to 256, not {dim}"
+        return f"the GPU kernel takes a head_dim of up to 256, not {dim}"
     if store.keys.dtype == jnp.uint8 and gpu.capability < (8, 9):
         return f"{gpu.name} has no fp8 instructions, which came with sm_89 (quantize='int8' runs there)"
     if piece(store) < 16:
-        return f"the kernel takes pages in multiples of 16 slots, not {store.slots}"
+        return f"the GPU kernel takes pages in multiples of 16 slots, not {store.slots}"
     if _dim(store) * store.keys.dtype.itemsize % (32 * column_parts(gpu, store)):
         return (
             f"{gpu.name} copies pages of {store.slots} slots only if head_dim is a multiple of 32, not {dim}"
         )
-    if (tiles := choose(gpu, query, store)) is None:
-        return f"two tiles of head_dim {dim} do not fit the shared memory of {gpu.name}"
+    if (tiles := tiles or choose(gpu, query, store)) is None or not fits(gpu, tiles, store):
+        return f"the tiles for head_dim {dim} do not fit the shared memory of {gpu.name}"
     segments = batch * (tokens * heads // tiles.block_q + store.num_kv_heads)
     key_tiles = (store.slots * store.pages_a_row + tokens) // tiles.block_k + 2 + tiles.segment_overhead
     if segments * max(key_tiles, 2 * tiles.block_q * _dim(store)) >= 2**31:

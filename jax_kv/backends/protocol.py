@@ -1,0 +1,60 @@
+"""What a back end is, and what it is told about a call before it accepts."""
+
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
+
+import jax
+from jax import Array, ShapeDtypeStruct
+from jax.extend.backend import get_default_device
+from jax.sharding import AbstractMesh, Mesh
+
+from jax_kv import checks
+from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+
+Implementation = Literal["xla", "pallas", "pallas_interpret"]
+
+
+class Request(NamedTuple):
+    """A call that is looking for a back end. Its arrays may be traced, or shapes alone."""
+
+    query: Array | ShapeDtypeStruct
+    store: Store
+    mesh: Mesh | AbstractMesh | None = None  # Given if the call will run under `shard_map` over it.
+
+    def device_kinds(self) -> set[str]:
+        """The kinds of device that the arrays are known to lie on, or else that of the default device."""
+        kinds = {mesh.abstract_device.device_kind for mesh in self._meshes() if mesh.abstract_device}
+        if isinstance(keys := self.store.keys, Array) and not checks.is_traced(keys):
+            kinds |= {device.device_kind for device in keys.devices()}
+        return kinds or {get_default_device().device_kind}
+
+    def unsplittable(self) -> str | None:
+        """The compiler cannot split a kernel over devices. Says so, if this call would need that."""
+        sizes = [mesh.shape[axis] for mesh in self._meshes() for axis in mesh.auto_axes + mesh.explicit_axes]
+        if self.mesh is None and any(size > 1 for size in sizes):
+            return "the cache lies on several devices, but was not created with sharding="
+        return None
+
+    def _meshes(self) -> list[AbstractMesh]:
+        meshes = [jax.sharding.get_abstract_mesh()]
+        if self.mesh is not None:
+            meshes.append(self.mesh.abstract_mesh)
+        if isinstance(self.store.keys, Array):
+            meshes.append(jax.typeof(self.store.keys).sharding.mesh)
+        return meshes
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """One way to compute attention. It is a frozen dataclass of its settings, and a static jit argument.
+
+    Benchmarks and tests pass one as `implementation=` to choose those settings.
+    """
+
+    @property
+    def name(self) -> Implementation: ...
+
+    def declines(self, request: Request) -> str | None:
+        """Why this back end cannot serve the request, or None if it can."""
+
+    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+        """Attention of `query` `[B, T, H, D]` over the stored keys that `key_range` shows it."""
