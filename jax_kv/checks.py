@@ -1,13 +1,16 @@
 """Checks of arguments. Each error names the argument, what came and what was expected."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+Values = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # An array, or a list that makes one.
 Shape = tuple[int | str, ...]  # A string names an axis of any size.
 
 INT32_MAX = 2**31 - 1
@@ -27,6 +30,11 @@ def concrete(value: Any) -> np.ndarray | None:
 
         return multihost_utils.process_allgather(value, tiled=True)
     return np.asarray(value)
+
+
+def on_host(value: Any) -> np.ndarray:
+    """The same for a value that is known not to be traced."""
+    return np.asarray(concrete(value))
 
 
 def size(name: str, value: Any, least: int = 1) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv.backends.protocol import Implementation
-from jax_kv.cache import KVCache
+from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.layers import attention as _layer
 from jax_kv.layers.rope import RoPE
 
@@ -55,7 +55,7 @@ class CachedAttention(nn.Module):
         self.key_norm = nn.RMSNorm(**common) if self.qk_norm else None
 
     @nn.nowrap
-    def init_cache(self, batch_size: int, capacity: int, **create_options: Any) -> KVCache:
+    def init_cache(self, batch_size: int, capacity: int, **create_options: Unpack[CacheOptions]) -> KVCache:
         """An empty cache for this layer, with `KVCache.create`'s options. It needs no parameters."""
         dtype = self.param_dtype if self.dtype is None else self.dtype
         return self._attention().init_cache(batch_size, capacity, dtype, create_options)

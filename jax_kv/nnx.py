@@ -1,7 +1,7 @@
 """The attention layer for Flax NNX."""
 
 import functools
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv.backends.protocol import Implementation
-from jax_kv.cache import KVCache
+from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.layers import attention as _layer
 from jax_kv.layers.rope import RoPE
 
@@ -78,7 +78,7 @@ class CachedAttention(nnx.Module):
         self.query_norm = nnx.data(nnx.RMSNorm(attention.head_dim, **common) if qk_norm else None)
         self.key_norm = nnx.data(nnx.RMSNorm(attention.head_dim, **common) if qk_norm else None)
 
-    def init_cache(self, batch_size: int, capacity: int, **create_options: Any) -> KVCache:
+    def init_cache(self, batch_size: int, capacity: int, **create_options: Unpack[CacheOptions]) -> KVCache:
         """An empty cache for this layer, in its dtype by default. The options are `KVCache.create`'s."""
         return self._attention.init_cache(batch_size, capacity, self._cache_dtype, create_options)
 

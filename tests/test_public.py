@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 
 import pytest
 
@@ -16,6 +17,33 @@ def test_type_checkers_see_the_names_that_are_served():
     assert sorted(declared) == sorted(jax_kv.__all__) == dir(jax_kv)
     for name, module in declared.items():
         assert getattr(jax_kv, name) is getattr(__import__(module, fromlist=[name]), name)
+
+
+def public_functions():
+    from jax_kv.generation.loop import Result, Stream
+    from jax_kv.models.decoder import Decoder
+    from jax_kv.models.tokenizer import Tokenizer
+
+    named = [getattr(jax_kv, name) for name in jax_kv.__all__]
+    layers = jax_kv.nnx.CachedAttention, jax_kv.linen.CachedAttention
+    yield from filter(inspect.isfunction, named)
+    for kind in (*filter(inspect.isclass, named), *layers, Result, Stream, Decoder, Tokenizer):
+        source = ast.parse(inspect.getsource(kind)).body[0]
+        for name in (node.name for node in source.body if isinstance(node, ast.FunctionDef)):
+            if name.endswith("__") or not name.startswith("_"):
+                member = getattr(kind, name)
+                yield getattr(member, "fget", member)
+
+
+def test_public_signatures_have_real_types():
+    signatures = {function.__qualname__: str(inspect.signature(function)) for function in public_functions()}
+    assert {"attend", "KVCache.rewind", "Tokenizer.chat"} <= signatures.keys()
+    # JAX's own DTypeLike has a type[Any] in it.
+    assert not [
+        name
+        for name, text in signatures.items()
+        if re.search(r"\bAny\b", text.replace("type[typing.Any]", "").replace("type[Any]", ""))
+    ]
 
 
 def test_an_unknown_name_is_an_attribute_error():

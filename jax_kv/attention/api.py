@@ -1,11 +1,12 @@
 """`attend`: the public front of cached and uncached attention."""
 
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.attention.call import Call
@@ -14,25 +15,28 @@ from jax_kv.attention.uncached import uncached_attention
 from jax_kv.backends import dispatch
 from jax_kv.backends.operands import Scoring, Store
 from jax_kv.backends.protocol import Implementation, Request
-from jax_kv.cache import KVCache, raise_if_refused
+from jax_kv.cache import KVCache, spec_of, state_of
+from jax_kv.cache.stepping import raise_if_refused
 from jax_kv.errors import UnsupportedError
+
+CacheOrNone = TypeVar("CacheOrNone", bound=KVCache | None)
 
 
 def attend(
-    query: Array,
-    key: Array,
-    value: Array,
-    cache: KVCache | None,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cache: CacheOrNone,
     *,
-    mask: Array | None = None,
-    layer: int | Array | None = None,
-    scale: float | Array | None = None,
-    window: int | Array | None = None,
-    softcap: float | Array | None = None,
-    alibi_slopes: Array | None = None,
-    sinks: Array | None = None,
+    mask: ArrayLike | None = None,
+    layer: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    window: ArrayLike | None = None,
+    softcap: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     implementation: Implementation | None = None,
-) -> tuple[Array, Any]:
+) -> tuple[Array, CacheOrNone]:
     """Appends the real tokens to the cache and attends causally: prefill, chunks and decode alike.
 
     Args:
@@ -75,26 +79,27 @@ def attend(
                 f"implementation={implementation!r} needs a cache, and has no gradients. Use 'xla' or None."
             )
         if not query.size:
-            return jnp.asarray(query), None
-        return uncached_attention(call), None
+            return jnp.asarray(query), cache
+        return uncached_attention(call), cache
 
-    index, backend = cache._layer(layer), backend_for(cache, implementation, query).backend
-    if cache._spec.ring:
+    spec = spec_of(cache)
+    index, backend = spec.layer_index(layer), backend_for(cache, implementation, query).backend
+    if spec.ring:
         call = call._replace(window=_ring_window(window, cache.capacity))
     if not tokens:
         return jnp.asarray(query), cache
-    out, state = step(cache._spec, backend, cache._state, index, call)
-    after = KVCache(state, cache._spec)
+    out, state = step(spec, backend, state_of(cache), index, call)
+    after = KVCache(state, spec)
     raise_if_refused(cache, after, np.ones((batch, tokens), bool) if mask is None else mask)
-    return out, after
+    return out, cast(CacheOrNone, after)
 
 
 def backend_for(cache: KVCache, implementation: Implementation | None, query: Any = None) -> dispatch.Choice:
     """The back end that `attend` uses for this cache, and why. The default query is one token a row."""
-    spec, (stored, metadata) = cache._spec, cache._state
+    spec, (stored, metadata) = spec_of(cache), state_of(cache)
     if query is None:
-        query = jax.ShapeDtypeStruct((cache._batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
-    store = Store.of(stored, np.int32(0), None if metadata.pool is None else metadata.pool.table, spec.ring)
+        query = jax.ShapeDtypeStruct((cache.batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
+    store = Store.of(stored, np.int32(0), metadata.table, spec.ring)
     return dispatch.choose(
         implementation, Request(query, store, None if spec.sharding is None else spec.sharding.mesh)
     )
@@ -126,10 +131,10 @@ def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array
     if cache is None:
         checks.same_dtype(checks.float_dtype("query", query.dtype), "query", key=key, value=value)
         return query, key, value
-    spec = cache._spec
-    cache._check_intact()
+    spec = spec_of(cache)
+    state_of(cache)  # A sliced cache is named as such, before its shapes mislead.
     checks.array(
-        "key, to match the cache,", key, "float", (cache._batch_size, "T", spec.num_kv_heads, spec.head_dim)
+        "key, to match the cache,", key, "float", (cache.batch_size, "T", spec.num_kv_heads, spec.head_dim)
     )
     checks.same_dtype(spec.dtype, "the cache", query=query, key=key, value=value)
     return query, key, value

@@ -13,6 +13,7 @@ from jax_kv.attention.api import checked_scoring
 from jax_kv.backends import dispatch
 from jax_kv.backends.operands import UNBOUNDED, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, Implementation, Request
+from jax_kv.cache import addressing, storage
 from jax_kv.errors import CacheOverflowError
 from jax_kv.layers.rope import rotate
 
@@ -75,7 +76,7 @@ def flash_attn_with_kvcache(
         k_cache, v_cache, table=_checked_table(batch, k_cache, cache_batch_idx, block_table, cache_leftpad)
     )
     if cache_seqlens is None:
-        cache_seqlens = store.slots * store.pages_a_row
+        cache_seqlens = store.slots_a_row
     lengths = jnp.broadcast_to(
         checks.integers("cache_seqlens", cache_seqlens, (), (batch,), least=0), (batch,)
     )
@@ -94,7 +95,7 @@ def flash_attn_with_kvcache(
         row = int(fits.argmin())
         raise CacheOverflowError(
             f"Row {row}, with cache_seqlens {lengths[row]} and {new[0].shape[1] if new else 0} new tokens, "
-            f"does not fit: its tokens must lie within its {store.slots * store.pages_a_row} slots, after "
+            f"does not fit: its tokens must lie within its {store.slots_a_row} slots, after "
             "cache_leftpad, on pages that exist, within the rotary tables, and where no other row writes."
         )
     return (out, store.keys, store.values, lse) if return_softmax_lse else (out, store.keys, store.values)
@@ -178,11 +179,11 @@ def _run(
             fits &= rows.lengths + jnp.maximum(added, offsets[-1] + 1) <= len(rotary[0])
             q = _rotate(q, *rotary, rows.lengths[:, None] + offsets, interleaved)
             k = _rotate(k, *rotary, positions, interleaved)
-        pages = store.page(jnp.arange(len(q), dtype=jnp.int32)[:, None], positions // store.slots)
+        places = addressing.locate(store.table, jnp.arange(len(q), dtype=jnp.int32), positions, store.slots)
         if added and store.table is not None:
-            fits &= ~_collide(jnp.broadcast_to(pages, positions.shape), positions % store.slots, fits)
-        places = jnp.where(fits[:, None], pages, len(store.keys)), positions % store.slots
-        keys, values = store.keys.at[places].set(k, mode="drop"), store.values.at[places].set(v, mode="drop")
+            fits &= ~addressing.collisions(places, fits)
+        keys = storage.scatter_slot_major(store.keys, places, k, fits[:, None])
+        values = storage.scatter_slot_major(store.values, places, v, fits[:, None])
         store = Store(keys, values, table=store.table)
 
     left, right = (jnp.full(1, side, jnp.int32) for side in reach)
@@ -194,22 +195,12 @@ def _run(
 
 def _fits(store: Store, rows: _Rows, added: int) -> Array:
     """bool `[B]`: the row's old and new tokens all have a slot, on a page that exists."""
-    fits = (rows.lengths >= 0) & (rows.lengths <= store.slots * store.pages_a_row - added)
+    fits = (rows.lengths >= 0) & (rows.lengths <= store.slots_a_row - added)
     if rows.leftpad is not None:
         fits &= (rows.leftpad >= 0) & (rows.leftpad <= rows.lengths)
     if store.table is not None:
-        used = jnp.arange(store.pages_a_row, dtype=jnp.int32) * store.slots < rows.lengths[:, None] + added
-        fits &= (~used | ((store.table >= 0) & (store.table < len(store.keys)))).all(1)
+        fits &= addressing.pages_exist(store.table, rows.lengths + added, store.slots, len(store.keys))
     return fits
-
-
-def _collide(pages: Array, slots: Array, writes: Array) -> Array:
-    """bool `[B]`: another token of this call is bound for one of the row's places `[B, new]`."""
-    rows = jnp.broadcast_to(jnp.arange(len(pages), dtype=jnp.int32)[:, None], pages.shape)
-    pages = jnp.where(writes[:, None], pages, -1 - rows)
-    pages, slots, rows = jax.lax.sort((pages.ravel(), slots.ravel(), rows.ravel()), num_keys=2)
-    same = (pages[1:] == pages[:-1]) & (slots[1:] == slots[:-1])
-    return jnp.zeros_like(writes).at[rows].max(jnp.pad(same, (1, 0)) | jnp.pad(same, (0, 1)))
 
 
 def _rotate(x: Array, cos: Array, sin: Array, positions: Array, interleaved: bool) -> Array:

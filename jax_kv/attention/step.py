@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
+from jax_kv import compat
 from jax_kv.attention.call import Call
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend
@@ -55,14 +56,10 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
     key_range = KeyRange.causal(own(plan.after.lengths), own(plan.counts), window)
     if append.evicts_own_window(spec, tokens):
         attended = _attend_before_writing(backend, query, state.storage, layer, new, key_range, scoring)
-        # XLA copies the ring unless the write waits for the read, and JAX 0.10 drops a barrier too soon for
-        # that. So the counts depend on the result, through a bound that they never exceed.
-        bound = tokens + (attended.lse[0, 0, 0] > 0).astype(jnp.int32)
-        plan = plan._replace(counts=jnp.minimum(plan.counts, bound))
-        stored = append.write(spec, state.storage, layer, plan, new)
+        stored = _write_after(attended, spec, state.storage, layer, plan, new)
     else:
         stored = append.write(spec, state.storage, layer, plan, new)
-        table = None if plan.after.pool is None else own(plan.after.pool.table)
+        table = own(plan.after.table)
         attended = backend.attend(query, Store.of(stored, layer, table, spec.ring), key_range, scoring)
 
     out = attended.with_sinks(sinks).out
@@ -109,3 +106,16 @@ def _attend_before_writing(
         query, Store.of(new, jnp.int32(0)), key_range._replace(end=key_range.queries), scoring
     )
     return past.merge(chunk)
+
+
+def _write_after(
+    read: Attended, spec: Spec, ring: Encoded, layer: Array, plan: append.Plan, new: Encoded
+) -> Encoded:
+    """XLA copies the ring unless the write waits for the read."""
+    if compat.DROPS_BARRIERS_EARLY:
+        # The counts are made to depend on the result, through a bound that they never exceed.
+        bound = new.data.shape[3] + (read.lse[0, 0, 0] > 0).astype(jnp.int32)
+        plan = plan._replace(counts=jnp.minimum(plan.counts, bound))
+    else:
+        _, ring = lax.optimization_barrier((read, ring))
+    return append.write(spec, ring, layer, plan, new)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_kv.cache.addressing import page_in_range
 from jax_kv.cache.formats import Encoded
 
 FLOOR = -1e38  # The running maximum of a softmax starts here: finite, so that no inf - inf arises.
@@ -52,6 +53,10 @@ class Store:
     def pages_a_row(self) -> int:
         return 1 if self.table is None else self.table.shape[-1]
 
+    @property
+    def slots_a_row(self) -> int:
+        return self.slots * self.pages_a_row
+
     def page(self, row: Any, index: Any, table: Any = None) -> Array:
         """The row's `index`-th page, always in range, since a GPU copy does not check.
 
@@ -59,8 +64,7 @@ class Store:
         """
         if self.table is None:
             return row
-        entry = (self.table if table is None else table)[row, jnp.minimum(index, self.pages_a_row - 1)]
-        return jnp.minimum(jnp.maximum(entry, 0), len(self.keys) - 1)
+        return page_in_range(self.table if table is None else table, row, index, len(self.keys))
 
 
 class Window(NamedTuple):

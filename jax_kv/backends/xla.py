@@ -140,7 +140,7 @@ def _block_sizes(tiles: Tiles, store: Store, query: Array) -> list[tuple[int, in
     long = min(1024, max(tiles.block_q, 1 << (tiles.block_bytes // bytes_a_key).bit_length() >> 1))
     if tokens > tiles.few_queries:
         return [(long, 1)]
-    if store.slots * store.pages_a_row < long:
+    if store.slots_a_row < long:
         return [(tiles.short_block_k, 1)]
     return [(long, long * 3 // 4), (tiles.short_block_k, 1)]
 

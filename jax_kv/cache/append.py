@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache import pages, storage
+from jax_kv.cache import addressing, pages, storage
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata
@@ -64,6 +64,6 @@ def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, new: Encoded) -
         stored = storage.copy_pages(stored, layer, plan.copies)
     nth, counts = jnp.arange(tokens, dtype=jnp.int32), plan.counts[:, None]
     rows = jnp.arange(batch, dtype=jnp.int32)
-    places = storage.locate(spec, None if pool is None else pool.table, rows, lengths[:, None] + nth)
+    places = addressing.locate(plan.after.table, rows, lengths[:, None] + nth, spec.slots)
     kept = (nth < counts) & (nth >= counts - spec.slots * spec.pages_a_row)
-    return storage.scatter(stored, layer, *places, jax.tree.map(lambda x: jnp.moveaxis(x, 3, 1), new), kept)
+    return storage.scatter(stored, layer, places, jax.tree.map(lambda x: jnp.moveaxis(x, 3, 1), new), kept)

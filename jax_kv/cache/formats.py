@@ -2,10 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jax_kv import compat
 
 Quantize = Literal["int8", "fp8"]
 
@@ -23,11 +24,11 @@ def storage_dtype(dtype: np.dtype, quantize: Quantize | None) -> np.dtype:
     """The dtype of `Encoded.data`.
 
     XLA's CPU compiler converts a whole array in order to update a part of it when the array is fp8 or,
-    before JAX 0.11, bf16. Those are kept as unsigned integers with the same bits.
+    in older versions, bf16. Those are kept as unsigned integers with the same bits.
     """
     if quantize:
         return np.dtype(np.int8 if quantize == "int8" else np.uint8)
-    return np.dtype(np.uint16) if dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11) else dtype
+    return np.dtype(np.uint16) if dtype == jnp.bfloat16 and compat.WIDENS_BF16_TO_UPDATE else dtype
 
 
 def encode(vectors: Array, quantize: Quantize | None) -> Encoded:

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, P
 from jax.sharding import NamedSharding
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
 from jax_kv.cache import programs, state
@@ -17,7 +17,20 @@ from jax_kv.cache import rows as row_ops
 from jax_kv.cache.formats import Quantize
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.cache.state import CacheMetadata, State
+from jax_kv.checks import Values
 from jax_kv.errors import CacheOverflowError
+
+
+class CacheOptions(TypedDict, total=False):
+    """The optional arguments of `KVCache.create`, for the methods that pass them on."""
+
+    dtype: DTypeLike
+    num_layers: int | None
+    ring: bool
+    quantize: Quantize | None
+    page_size: int | None
+    num_pages: int | None
+    sharding: NamedSharding | None
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +78,16 @@ class KVCache:
         return cls(programs.allocate(spec, batch_size), spec)
 
     @property
+    def batch_size(self) -> int:
+        """The number of rows."""
+        return self._state.metadata.lengths.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the queries, keys and values, however they are stored."""
+        return self._spec.dtype
+
+    @property
     def capacity(self) -> int:
         """The number of tokens that a row holds."""
         return self._spec.capacity
@@ -90,61 +113,59 @@ class KVCache:
         pool = self._state.metadata.pool
         return None if pool is None else pool.free_count[..., -1]
 
-    def positions(self, mask_or_count: Any) -> Array:
+    def positions(self, mask_or_count: Values) -> Array:
         """int32 `[B, T]`: the position that each real new token will get, and 0 at padding."""
         if np.ndim(mask_or_count) == 0:
             count = checks.size("the count of tokens", mask_or_count, least=0)
-            mask = token_mask(None, self._batch_size, count)
+            mask = jnp.ones((self.batch_size, count), bool)
         else:
-            mask = checks.mask(mask_or_count, self._batch_size, "T").astype(bool)
-        return token_positions(mask, self.lengths)
+            mask = checks.mask(mask_or_count, self.batch_size, "T").astype(bool)
+        return row_ops.token_positions(mask, self.lengths)
 
-    def read(self, layer: Any = None) -> tuple[Array, Array]:
+    def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array]:
         """A layer's keys and values, each `[B, capacity, K, D]`: oldest first, then zeros. For inspection."""
-        self._check_intact()
-        return programs.read(self._spec, self._state, self._layer(layer))
+        return programs.read(self._spec, state_of(self), self._spec.layer_index(layer))
 
-    def reset(self, rows: Any = None) -> "KVCache":
+    def reset(self, rows: Values | None = None) -> "KVCache":
         """Empties the rows marked in bool `[B]`, or all."""
-        return self._with_metadata(row_ops.reset, self._marked(rows))
+        return with_metadata(self, row_ops.reset, self._marked(rows))
 
-    def resume(self, rows: Any = None) -> "KVCache":
+    def resume(self, rows: Values | None = None) -> "KVCache":
         """Clears `overflowed` in the rows marked in bool `[B]`, or all, and keeps their tokens."""
-        return self._with_metadata(row_ops.resume, self._marked(rows))
+        return with_metadata(self, row_ops.resume, self._marked(rows))
 
-    def rewind(self, n: Any) -> "KVCache":
+    def rewind(self, n: Values) -> "KVCache":
         """Forgets each row's last `n` tokens (an int, or int32 `[B]`), at most all of them."""
-        return self._with_metadata(row_ops.rewind, checks.integers("n", n, (), (self._batch_size,), least=0))
+        return with_metadata(self, row_ops.rewind, checks.integers("n", n, (), (self.batch_size,), least=0))
 
-    def take(self, indices: Any) -> "KVCache":
+    def take(self, indices: Values) -> "KVCache":
         """A cache whose row `i` is row `indices[i]`: reorder, drop or fork. Forks share pages."""
         indices = self._indices(indices, "rows")
         self._spec.check_rows(len(indices))
-        stored, metadata = self._with_metadata(row_ops.take, indices)._state
+        stored, metadata = with_metadata(self, row_ops.take, indices)._state
         if not self._spec.page_size:
             stored = programs.take_storage(self._spec, stored, indices)
         return KVCache(State(stored, metadata), self._spec)
 
-    def put(self, indices: Any, other: "KVCache") -> "KVCache":
+    def put(self, indices: Values, other: "KVCache") -> "KVCache":
         """Copies row `i` of `other` over row `indices[i]`. Heads must match; kind and capacity may differ."""
         if not isinstance(other, KVCache):
             raise TypeError(f"other must be a KVCache, got {type(other).__name__}.")
         for name in ("num_kv_heads", "head_dim", "layers"):
             if (ours := getattr(self._spec, name)) != (theirs := getattr(other._spec, name)):
                 raise ValueError(f"other must match this cache in {name}: it has {theirs}, not {ours}.")
-        self._check_intact()
-        other._check_intact()
-        indices = self._indices(indices, other._batch_size)
+        target, source = state_of(self), self._fetched(other)
+        indices = self._indices(indices, other.batch_size)
         known = checks.concrete(indices)
         if known is not None and len(set(known)) < len(known):
             raise ValueError(f"indices must name each row at most once, got {known.tolist()}.")
-        new, refused = programs.put(self._spec, self._state, indices, other._spec, self._fetched(other))
+        new, refused = programs.put(self._spec, target, indices, other._spec, source)
         if (refused := checks.concrete(refused)) is not None and refused.any():
             row = int(refused.argmax())
             hint = " Once it has evicted tokens, a ring fits only another ring." * other._spec.ring
             raise CacheOverflowError(
-                f"Row {row} of other, at length {_on_host(other.lengths)[row]}, does not fit "
-                f"{self._room()}.{hint}"
+                f"Row {row} of other, at length {checks.on_host(other.lengths)[row]}, does not fit "
+                f"{describe_room(self)}.{hint}"
             )
         return KVCache(new, self._spec)
 
@@ -154,121 +175,53 @@ class KVCache:
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
 
-    @property
-    def _batch_size(self) -> int:
-        return self._state.metadata.lengths.shape[-1]
-
-    def _check_intact(self) -> None:
-        stored, metadata = self._state
-        expected = (self._spec.layers, self._batch_size), self._spec.num_pages or self._batch_size
-        if (metadata.lengths.shape, len(stored.data)) != expected:
-            raise ValueError(
-                "This cache's arrays were sliced or stacked, but they have no common row axis. Select rows "
-                "with take(), stack layers with num_layers=, and call a stack of caches under vmap."
-            )
-
-    def _seek(self, input_pos: Any, mask: Any, window: int) -> "KVCache":
-        """Prepares a step over all layers, in which the real tokens get `input_pos`, or the next positions.
-
-        Rows are rewound to fit. One with a gap is handled like an overflow. So is, when traced, one that a
-        layer with this `window` would refuse: before it loses a token, and before any layer takes one.
-        """
-        mask = checks.mask(mask, self._batch_size, "T").astype(bool)
-        input_pos = self.positions(mask) if input_pos is None else input_pos
-        positions = checks.integers("input_pos", input_pos, mask.shape[1:], mask.shape)
-        back = row_ops.steps_back(self.lengths, positions, mask)
-        if (known := checks.concrete(back)) is not None and (known < 0).any():
-            row = int(known.argmin())
-            given = np.broadcast_to(_on_host(positions), mask.shape)[row][_on_host(mask)[row]]
-            raise CacheOverflowError(
-                f"input_pos must be consecutive and start between 0 and the row's length. Row {row} has "
-                f"length {_on_host(self.lengths)[row]} and got {np.array2string(given, threshold=12)}."
-            )
-        if known is None:
-            return self._with_metadata(row_ops.rewind_to_append, (back, mask, np.int32(window)))
-        # A step that is not traced raises if it must, and the caller keeps this cache.
-        return self._with_metadata(row_ops.rewind, back)
-
-    def _lengths_of(self, layer: Any) -> Array:
-        return jnp.take(self._state.metadata.lengths, self._layer(layer), axis=0, mode="clip")
-
     def _fetched(self, other: "KVCache") -> State:
         """The other's arrays on this cache's devices, where a compiled program can read both."""
         ours, theirs = (cache._spec.sharding and cache._spec.sharding.mesh for cache in (self, other))
         if ours == theirs or checks.is_traced(self, other):
-            return other._state
+            return state_of(other)
         return jax.device_put(
-            other._state, NamedSharding(ours, P()) if ours else self._state.storage.data.sharding
+            state_of(other), NamedSharding(ours, P()) if ours else self._state.storage.data.sharding
         )
 
-    def _layer(self, layer: Any) -> Array:
-        stacked = self._spec.num_layers
-        if stacked and layer is None:
-            raise ValueError(f"This cache stacks {stacked} layers: pass layer= to say which.")
-        if not stacked and layer is not None:
-            raise ValueError(
-                "layer was given, but this cache has no stacked layers: create it with num_layers=."
-            )
-        return checks.integers("layer", 0 if layer is None else layer, (), least=0, below=self._spec.layers)
-
-    def _marked(self, rows: Any) -> Array:
+    def _marked(self, rows: Values | None) -> Array:
         if rows is None:
-            rows = np.ones(self._batch_size, bool)
-        return checks.array("rows (a mark for each row, not indices)", rows, "bool", (self._batch_size,))
+            rows = np.ones(self.batch_size, bool)
+        return checks.array("rows (a mark for each row, not indices)", rows, "bool", (self.batch_size,))
 
-    def _indices(self, indices: Any, count: int | str) -> Array:
+    def _indices(self, indices: Values, count: int | str) -> Array:
         if not checks.is_traced(indices) and np.size(indices) == 0:
             raise ValueError("indices must name at least one row.")
-        return checks.integers("indices", indices, (count,), least=0, below=self._batch_size)
-
-    def _with_metadata(self, operation: Callable[..., CacheMetadata], argument: Any) -> "KVCache":
-        """Storage stays out of the compiled call, which would copy it."""
-        self._check_intact()
-        metadata = programs.update_metadata(self._spec, operation, self._state.metadata, argument)
-        return KVCache(self._state._replace(metadata=metadata), self._spec)
-
-    def _room(self) -> str:
-        if self.free_pages is None or checks.is_traced(self):
-            return f"capacity {self.capacity}"
-        return f"capacity {self.capacity} with {self.free_pages} free pages of {self._spec.page_size} tokens"
+        return checks.integers("indices", indices, (count,), least=0, below=self.batch_size)
 
 
-def token_mask(mask: Any, batch: int, tokens: int) -> Array:
-    """bool `[B, T]`: the real tokens, which are all of them if `mask` is None."""
-    if mask is None:
-        return jnp.ones((batch, tokens), bool)
-    return jnp.asarray(checks.mask(mask, batch, tokens), bool)
+# The package's own way in. These are functions so that the class shows users only what is theirs.
 
 
-def token_positions(mask: Array, lengths: Array | None) -> Array:
-    """int32 `[B, T]`: where the real tokens stand after `lengths` earlier ones, and 0 at padding."""
-    ranks = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
-    return jnp.where(mask, ranks if lengths is None else lengths[:, None] + ranks, 0)
+def spec_of(cache: KVCache) -> Spec:
+    return cache._spec
 
 
-def raise_if_refused(before: KVCache, after: KVCache, mask: Any) -> None:
-    """Turns the flags of a compiled append into an error, unless the caller is being traced too."""
-    if checks.is_traced(after):
-        return
-    counts = _on_host(mask).astype(bool).sum(1)
-    refused = np.flatnonzero(_on_host(after.overflowed) & (counts > 0))
-    if not refused.size:
-        return
-    row = refused[0]
-    if _on_host(before.overflowed)[row]:
-        cause = "it is frozen by an earlier overflow. Call resume(), reset() or put() first"
-    elif before._spec.ring:
-        cause = (
-            "their window reaches a key that was evicted. Use a smaller window (a rewind by n needs "
-            "capacity >= window + n), or reset() the row"
+def state_of(cache: KVCache) -> State:
+    """The arrays, once it is known that they still belong together."""
+    spec, (stored, metadata) = cache._spec, cache._state
+    expected = (spec.layers, cache.batch_size), spec.num_pages or cache.batch_size
+    if (metadata.lengths.shape, len(stored.data)) != expected:
+        raise ValueError(
+            "This cache's arrays were sliced or stacked, but they have no common row axis. Select rows "
+            "with take(), stack layers with num_layers=, and call a stack of caches under vmap."
         )
-    else:
-        cause = f"they do not fit {before._room()}. Make room with rewind() or reset(), or use a larger cache"
-    raise CacheOverflowError(
-        f"Row {row}, at length {_on_host(before.lengths)[row]}, cannot take {counts[row]} more "
-        f"tokens: {cause}."
-    )
+    return cache._state
 
 
-def _on_host(value: Any) -> np.ndarray:
-    return np.asarray(checks.concrete(value))
+def with_metadata(cache: KVCache, operation: Callable[..., CacheMetadata], argument: object) -> KVCache:
+    """Applies one of `rows`' operations. Storage stays out of the compiled call, which would copy it."""
+    stored, metadata = state_of(cache)
+    metadata = programs.update_metadata(cache._spec, operation, metadata, argument)
+    return KVCache(State(stored, metadata), cache._spec)
+
+
+def describe_room(cache: KVCache) -> str:
+    if cache.free_pages is None or checks.is_traced(cache):
+        return f"capacity {cache.capacity}"
+    return f"capacity {cache.capacity} with {cache.free_pages} free pages of {cache._spec.page_size} tokens"

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv.cache.addressing import pages_for, pages_to_append
+
 NO_PAGE = -1
 
 
@@ -16,15 +18,11 @@ class Pool(NamedTuple):
 
 
 class PageCopies(NamedTuple):
-    """Shared pages that must be copied before their rows write to them."""
+    """Copy-on-write: the shared pages that must be copied before their rows write to them."""
 
     needed: Array  # bool [B]
     source: Array  # int32 [B]
     target: Array  # int32 [B]
-
-
-def pages_for(tokens: Array, page_size: int) -> Array:
-    return (tokens + page_size - 1) // page_size
 
 
 def pool_of(table: Array, num_pages: int) -> Pool:
@@ -54,7 +52,7 @@ def extend(
     batch, width = pool.table.shape
     rows = jnp.arange(batch, dtype=jnp.int32)
     held = pages_for(lengths, page_size)
-    fresh = pages_for(lengths + counts, page_size) - held
+    fresh = pages_to_append(lengths, counts, page_size)
     tail = pool.table[rows, jnp.maximum(held - 1, 0)]
     writes_tail = (counts > 0) & (lengths % page_size > 0)
     earlier = rows < rows[:, None]

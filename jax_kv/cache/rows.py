@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache import append, pages, storage
+from jax_kv.cache import addressing, append, pages, storage
 from jax_kv.cache.formats import Encoded, decode
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
@@ -51,6 +51,12 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Arr
 def _flagged(metadata: CacheMetadata, rows: Array) -> Array:
     """A row that is frozen already keeps its flags, which tell `resume` the layer that refused it."""
     return metadata.overflowed | (rows & ~metadata.frozen)
+
+
+def token_positions(mask: Array, lengths: Array | None) -> Array:
+    """int32 `[B, T]`: where the real tokens stand after `lengths` earlier ones, and 0 at padding."""
+    ranks = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
+    return jnp.where(mask, ranks if lengths is None else lengths[:, None] + ranks, 0)
 
 
 def steps_back(lengths: Array, positions: Array, mask: Array) -> Array:
@@ -117,9 +123,9 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         tokens = storage.pack(spec, _decoded(other_spec, tokens))
     else:
         tokens = tokens._replace(data=storage.padded(spec, tokens.data[..., : spec.head_dim]))
-    places = storage.locate(spec, None if pool is None else pool.table, indices.clip(0, batch - 1), positions)
+    places = addressing.locate(metadata.table, indices.clip(0, batch - 1), positions, spec.slots)
     where = copied[..., None] & (positions < theirs.lengths[..., None])
-    return State(storage.scatter(state.storage, layers, *places, tokens, where), metadata), ~copied.all(0)
+    return State(storage.scatter(state.storage, layers, places, tokens, where), metadata), ~copied.all(0)
 
 
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
@@ -137,8 +143,7 @@ def _oldest(metadata: CacheMetadata) -> Array:
 
 def _tokens(spec: Spec, stored: Encoded, layers: Array, metadata: CacheMetadata, positions: Array) -> Encoded:
     rows = jnp.arange(metadata.lengths.shape[-1], dtype=jnp.int32)
-    table = None if metadata.pool is None else metadata.pool.table
-    return storage.gather(stored, layers, *storage.locate(spec, table, rows, positions))
+    return storage.gather(stored, layers, addressing.locate(metadata.table, rows, positions, spec.slots))
 
 
 def _decoded(spec: Spec, tokens: Encoded) -> Array:

@@ -5,9 +5,12 @@ import math
 from typing import Any
 
 import numpy as np
+from jax import Array
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 
 from jax_kv import checks
+from jax_kv.cache.addressing import pages_for
 from jax_kv.cache.formats import Quantize
 
 _SLOT_MULTIPLE = 64  # The kernel's tile of keys.
@@ -50,13 +53,23 @@ class Spec:
 
     @property
     def pages_a_row(self) -> int:
-        return -(-self.capacity // self.slots)
+        return pages_for(self.capacity, self.slots)
 
     @property
     def stored_dim(self) -> int:
         """`head_dim`, padded to the width of the kernel's copies: 32 bytes, or 64 for the smallest pages."""
         width = 64 if self.page_size == 16 else 32
         return round_up(self.head_dim, width if self.quantize else width // 2)
+
+    def layer_index(self, layer: ArrayLike | None) -> Array:
+        """A caller's `layer` argument, checked, as an index."""
+        if self.num_layers and layer is None:
+            raise ValueError(f"This cache stacks {self.num_layers} layers: pass layer= to say which.")
+        if not self.num_layers and layer is not None:
+            raise ValueError(
+                "layer was given, but this cache has no stacked layers: create it with num_layers=."
+            )
+        return checks.integers("layer", 0 if layer is None else layer, (), least=0, below=self.layers)
 
     def mesh_axes(self, axis: int) -> Any:
         """The mesh axes that split this axis of `[B, capacity, K, D]`, if any."""

@@ -20,6 +20,10 @@ class CacheMetadata(NamedTuple):
     pool: pages.Pool | None
 
     @property
+    def table(self) -> Array | None:
+        return None if self.pool is None else self.pool.table
+
+    @property
     def frozen(self) -> Array:
         """bool `[B]`: a row that one layer refused is frozen in all."""
         return self.overflowed.any(-2)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv.cache.addressing import Places
 from jax_kv.cache.formats import Encoded, encode
 from jax_kv.cache.pages import PageCopies
 from jax_kv.cache.spec import Spec
@@ -16,14 +17,6 @@ def pack(spec: Spec, vectors: Array) -> Encoded:
 
 def padded(spec: Spec, vectors: Array) -> Array:
     return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, spec.stored_dim - spec.head_dim)])
-
-
-def locate(spec: Spec, table: Array | None, rows: Array, positions: Array) -> tuple[Array, Array]:
-    """The page and slot of each row's positions `[..., rows, T]`."""
-    index, slots = jnp.divmod(positions, spec.slots)
-    if table is None:
-        return jnp.broadcast_to(rows[:, None], positions.shape), slots
-    return jnp.take_along_axis(table[..., rows, :], index, axis=-1, mode="clip"), slots
 
 
 def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
@@ -63,11 +56,9 @@ def write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, counts
     return jax.tree.map(lambda array, tokens: jax.vmap(write)(array, tokens, slots, counts), storage, new)
 
 
-def scatter(
-    storage: Encoded, layers: Array, pages: Array, slots: Array, new: Encoded, where: Array
-) -> Encoded:
+def scatter(storage: Encoded, layers: Array, places: Places, new: Encoded, where: Array) -> Encoded:
     """Writes tokens `[..., 2, K, D]` to any places. The index arrays broadcast to `[...]`."""
-    starts = _starts(layers, jnp.where(where, pages, len(storage.data)), slots)
+    starts = _starts(layers, _only(where, places, len(storage.data)))
     axes = tuple(range(starts.ndim - 1, starts.ndim + 2))
     numbers = lax.ScatterDimensionNumbers(axes, (0, 3), (0, 1, 2, 3))
     return jax.tree.map(
@@ -75,9 +66,19 @@ def scatter(
     )
 
 
-def gather(storage: Encoded, layers: Array, pages: Array, slots: Array) -> Encoded:
+def scatter_slot_major(array: Array, places: Places, tokens: Array, where: Array) -> Array:
+    """The same for tokens `[..., K, D]` and flash-attn's layout, `[P, S, K, D]`."""
+    return array.at[tuple(_only(where, places, len(array)))].set(tokens, mode="drop")
+
+
+def _only(where: Array, places: Places, num_pages: int) -> Places:
+    """Sends the other tokens past the last page, where a scatter drops them. Page -1 would be the last."""
+    return places._replace(pages=jnp.where(where, places.pages, num_pages))
+
+
+def gather(storage: Encoded, layers: Array, places: Places) -> Encoded:
     """Reads tokens `[..., 2, K, D]` from any places."""
-    starts = _starts(layers, pages, slots)
+    starts = _starts(layers, places)
     axes = tuple(range(starts.ndim - 1, starts.ndim + 2))
     numbers = lax.GatherDimensionNumbers(axes, (0, 3), (0, 1, 2, 3))
     return jax.tree.map(
@@ -88,13 +89,13 @@ def gather(storage: Encoded, layers: Array, pages: Array, slots: Array) -> Encod
     )
 
 
-def _starts(layers: Array, pages: Array, slots: Array) -> Array:
+def _starts(layers: Array, places: Places) -> Array:
     # The head axis is indexed too, at 0: XLA transposes an operand whose indexed axes do not come first.
-    return jnp.stack(jnp.broadcast_arrays(pages, 2 * layers, jnp.int32(0), slots), axis=-1)
+    return jnp.stack(jnp.broadcast_arrays(places.pages, 2 * layers, jnp.int32(0), places.slots), axis=-1)
 
 
 def copy_pages(storage: Encoded, layer: Array, copies: PageCopies) -> Encoded:
-    """Copies are rare, so a CPU loops over those there are. A GPU would wait on the host in such a loop."""
+    """Copy-on-write. It is rare, so a CPU loops over the copies; a GPU would wait on the host in a loop."""
     zero = jnp.int32(0)
 
     def read(array: Array, page: Array) -> Array:

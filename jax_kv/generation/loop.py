@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Generic, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,18 @@ from jax_kv.generation.sampling import Sampler
 
 _RUNNING = "interrupted"  # A running row's reason: what it will be if the stream is left now.
 
+Cache = TypeVar("Cache")  # A `KVCache`, or any pytree of them.
+
+
+class Model(Protocol[Cache]):
+    """What `generate` needs of a model, which must also be a pytree."""
+
+    def init_cache(self, batch_size: int, capacity: int, /) -> Cache: ...
+
+    def __call__(
+        self, tokens: jax.Array, cache: Cache, /, *, mask: jax.Array, last_only: bool
+    ) -> tuple[jax.Array, Cache | None]: ...
+
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -24,7 +36,7 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
+class Result(Generic[Cache]):
     """What `generate` gives. The lists have an entry for each row.
 
     Attributes:
@@ -38,10 +50,10 @@ class Result:
     tokens: list[list[int]]
     logprobs: list[list[float]]
     finish_reasons: list[str]
-    cache: Any = dataclasses.field(repr=False)
+    cache: Cache = dataclasses.field(repr=False)
 
 
-class Stream:
+class Stream(Generic[Cache]):
     """An iterator of `Step`s, as `stream` gives it."""
 
     def __init__(self, runner: Runner, request: Request, sampler: Sampler, stops: np.ndarray) -> None:
@@ -68,7 +80,7 @@ class Stream:
     def __next__(self) -> Step:
         return next(self._steps)
 
-    def result(self) -> Result:
+    def result(self) -> Result[Cache]:
         """The result so far. Taking another step afterwards consumes its cache."""
         if self._astray:
             added = self._prompt_sizes + [len(row) for row in self._tokens]
@@ -140,7 +152,7 @@ def _check_finite(logprobs: np.ndarray, live: np.ndarray, index: int) -> None:
 
 
 def stream(
-    model: Any,
+    model: Model[Cache],
     prompts: Iterable[Sequence[int]],
     *,
     max_new_tokens: int,
@@ -149,8 +161,8 @@ def stream(
     top_p: float | None = None,
     key: jax.Array | None = None,
     stop_tokens: Iterable[int] | None = None,
-    cache: Any = None,
-) -> Stream:
+    cache: Cache | None = None,
+) -> Stream[Cache]:
     """Like `generate`, with the same arguments and tokens, but gives each step as it is made.
 
     The call itself checks the request and reads the prompts. Iterate over what it returns for steps with
@@ -174,7 +186,7 @@ def stream(
 
 
 def generate(
-    model: Any,
+    model: Model[Cache],
     prompts: Iterable[Sequence[int]],
     *,
     max_new_tokens: int,
@@ -183,12 +195,12 @@ def generate(
     top_p: float | None = None,
     key: jax.Array | None = None,
     stop_tokens: Iterable[int] | None = None,
-    cache: Any = None,
-) -> Result:
+    cache: Cache | None = None,
+) -> Result[Cache]:
     """Continues each prompt until it stops or has `max_new_tokens` new tokens.
 
     Args:
-      model: Any pytree with `init_cache(batch_size, capacity)` that is called as
+      model: Model[Cache] pytree with `init_cache(batch_size, capacity)` that is called as
         `model(tokens, cache, mask=mask, last_only=True)` and returns `(logits, cache)`. Its `stop_tokens`
         and `max_length` are read where they exist.
       prompts: Non-empty lists of token ids, of any lengths.

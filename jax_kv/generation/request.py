@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_kv import checks
+from jax_kv.cache.addressing import pages_to_append
 from jax_kv.errors import CacheOverflowError
 from jax_kv.generation.runner import CacheState
 
@@ -75,8 +76,8 @@ class Request:
                 "create it with a larger capacity, or lower max_new_tokens."
             )
         if state.page_size is not None:
-            pages = -(-np.stack([state.lengths, state.lengths + self.sizes]) // state.page_size)
-            if (needed := (pages[1] - pages[0]).sum()) > state.free_pages:
+            needed = pages_to_append(state.lengths, self.sizes, state.page_size).sum()
+            if needed > state.free_pages:
                 raise CacheOverflowError(
                     f"The prompts need {needed} more pages of {state.page_size} tokens, but the pool has "
                     f"{state.free_pages} free. Reset finished rows, or create the cache with more num_pages."

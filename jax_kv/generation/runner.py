@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_kv import checks
-from jax_kv.cache import KVCache
+from jax_kv.cache import KVCache, spec_of
+from jax_kv.cache.addressing import tokens_assured
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class CacheState:
         """How many more tokens every row can take before a pool might run out."""
         if self.page_size is None:
             return math.inf
-        return (self.free_pages // len(self.lengths) - 1) * self.page_size  # A shared page may be copied.
+        return tokens_assured(self.free_pages, len(self.lengths), self.page_size)
 
 
 def kv_caches(cache: Any) -> list[KVCache]:
@@ -95,8 +96,8 @@ class Runner:
             CacheState(
                 lengths=lengths,
                 overflowed=overflowed,
-                limit=None if part._spec.ring else part.capacity,
-                page_size=part._spec.page_size,
+                limit=None if spec_of(part).ring else part.capacity,
+                page_size=spec_of(part).page_size,
                 free_pages=int(free_pages or 0),
             )
             for part, (lengths, overflowed, free_pages) in zip(kv_caches(self.cache), arrays, strict=True)

@@ -13,8 +13,10 @@ from jax_kv import checks
 from jax_kv.attention.api import attend
 from jax_kv.backends.dispatch import checked_name
 from jax_kv.backends.protocol import Implementation
-from jax_kv.cache import KVCache, token_mask, token_positions
-from jax_kv.layers.rope import RoPE, Rotation
+from jax_kv.cache import CacheOptions, KVCache
+from jax_kv.cache.rows import token_positions
+from jax_kv.cache.stepping import lengths_in_layer, token_mask
+from jax_kv.layers.rope import RoPE, Rotation, rotate, rotated_pairs, rotation_at
 
 Transform = Callable[[jax.Array], jax.Array]
 
@@ -82,7 +84,7 @@ class Attention:
         if rope is not None:
             if not isinstance(rope, RoPE):
                 raise TypeError(f"rope must be a jax_kv.RoPE or None, got {rope!r}")
-            rope._pairs(head_dim)
+            rotated_pairs(rope, head_dim)
         if scale is not None:
             checks.number("scale", scale)
         if window is not None:
@@ -101,11 +103,9 @@ class Attention:
             implementation=checked_name(implementation),
         )
 
-    def init_cache(
-        self, batch_size: int, capacity: int, dtype: DTypeLike, options: dict[str, Any]
-    ) -> KVCache:
+    def init_cache(self, batch_size: int, capacity: int, dtype: DTypeLike, options: CacheOptions) -> KVCache:
         """An empty cache for these heads, in `dtype` unless `options` names another."""
-        options = {"dtype": dtype} | options
+        options = {"dtype": dtype, **options}
         return KVCache.create(
             batch_size=batch_size,
             capacity=capacity,
@@ -118,15 +118,15 @@ class Attention:
         """The rotation of new tokens that follow `lengths` earlier ones."""
         if self.rope is None:
             return None
-        return self.rope._rotation(token_positions(mask, lengths), self.head_dim)
+        return rotation_at(self.rope, token_positions(mask, lengths), self.head_dim)
 
     def __call__(
         self,
         projections: Projections,
         x: ArrayLike,
         cache: KVCache | None,
-        mask: Any,
-        layer: Any,
+        mask: ArrayLike | None,
+        layer: ArrayLike | None,
         rotation: Rotation | None = None,
     ) -> tuple[jax.Array, KVCache | None]:
         """The layer's output and its cache. `rotation` is computed here unless it is passed."""
@@ -142,11 +142,11 @@ class Attention:
         value = projections.value(x).reshape(key.shape)
         if projections.query_norm is not None and projections.key_norm is not None:
             query, key = projections.query_norm(query), projections.key_norm(key)
-        rotation = rotation or self.rotation(real, None if cache is None else cache._lengths_of(layer))
+        rotation = rotation or self.rotation(real, None if cache is None else lengths_in_layer(cache, layer))
         if self.rope is not None and rotation is not None:
-            query, key = self.rope._rotate(query, rotation), self.rope._rotate(key, rotation)
+            query, key = (rotate(heads, *rotation, self.rope.interleaved) for heads in (query, key))
 
-        dtype = value.dtype if cache is None else cache._spec.dtype
+        dtype = value.dtype if cache is None else cache.dtype
         heads, cache = attend(
             query.astype(dtype),
             key.astype(dtype),
@@ -162,13 +162,13 @@ class Attention:
         return projections.out(heads.astype(value.dtype)), cache
 
 
-def check_cache(cache: Any, batch: int) -> None:
+def check_cache(cache: object, batch: int) -> None:
     """Raises unless `cache` is None or a cache with a row for each row of the input."""
     if cache is None:
         return
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must come from init_cache, or be None, got {type(cache).__name__}")
-    if (rows := cache._batch_size) != batch:
+    if (rows := cache.batch_size) != batch:
         raise ValueError(f"the input has {batch} rows but the cache has {rows}: make it with that batch_size")
 
 

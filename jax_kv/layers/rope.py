@@ -115,43 +115,42 @@ class RoPE:
         checks.number("theta", self.theta, positive=True)
         if self.rotary_dim is not None:
             checks.size("rotary_dim", self.rotary_dim)
-            self._pairs(self.rotary_dim)
+            rotated_pairs(self, self.rotary_dim)
         if not isinstance(self.scaling, Scaling | None):
             raise TypeError(
                 f"scaling must be a LinearScaling, Llama3Scaling, YaRNScaling or None, got {self.scaling!r}"
             )
 
-    def __call__(self, x: ArrayLike, positions: ArrayLike) -> jax.Array:
+    def __call__(self, x: ArrayLike, positions: checks.Values) -> jax.Array:
         """Rotates `x` `[B, T, H, D]` to the integer `positions`, `[B, T]` or `[T]`."""
         x = jnp.asarray(checks.array("x", x, "float", ("B", "T", "H", "D")))
         batch, tokens, _, head_dim = x.shape
         positions = checks.integers("positions", positions, (batch, tokens), (tokens,), (1, tokens))
-        return self._rotate(x, self._rotation(jnp.atleast_2d(positions), head_dim))
+        return rotate(x, *rotation_at(self, jnp.atleast_2d(positions), head_dim), self.interleaved)
 
-    def _pairs(self, head_dim: int) -> int:
-        width = self.rotary_dim or head_dim
-        if width % 2 or width > head_dim:
-            raise ValueError(
-                f"RoPE cannot rotate {width} of a head's {head_dim} features: rotary_dim must be even and at "
-                "most head_dim"
-            )
-        return width // 2
 
-    def _rotation(self, positions: jax.Array, head_dim: int) -> Rotation:
-        pairs = self._pairs(head_dim)
-        frequencies = float(self.theta) ** (-np.arange(pairs) / pairs)
-        if self.scaling is not None:
-            share = self.scaling._share(frequencies, self.theta)
-            frequencies *= 1 - share + share / self.scaling.factor
-        angles = positions.astype(jnp.float32)[..., None] * frequencies.astype(np.float32)[None, None]
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        if isinstance(self.scaling, YaRNScaling):
-            gain = float(self.scaling.attention_factor or yarn_gain(self.scaling.factor))
-            return cos * gain, sin * gain
-        return cos, sin
+def rotated_pairs(rope: RoPE, head_dim: int) -> int:
+    width = rope.rotary_dim or head_dim
+    if width % 2 or width > head_dim:
+        raise ValueError(
+            f"RoPE cannot rotate {width} of a head's {head_dim} features: rotary_dim must be even and at "
+            "most head_dim"
+        )
+    return width // 2
 
-    def _rotate(self, x: jax.Array, rotation: Rotation) -> jax.Array:
-        return rotate(x, *rotation, self.interleaved)
+
+def rotation_at(rope: RoPE, positions: jax.Array, head_dim: int) -> Rotation:
+    pairs = rotated_pairs(rope, head_dim)
+    frequencies = float(rope.theta) ** (-np.arange(pairs) / pairs)
+    if rope.scaling is not None:
+        share = rope.scaling._share(frequencies, rope.theta)
+        frequencies *= 1 - share + share / rope.scaling.factor
+    angles = positions.astype(jnp.float32)[..., None] * frequencies.astype(np.float32)[None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if isinstance(rope.scaling, YaRNScaling):
+        gain = float(rope.scaling.attention_factor or yarn_gain(rope.scaling.factor))
+        return cos * gain, sin * gain
+    return cos, sin
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:

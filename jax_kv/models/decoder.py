@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sized
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_kv import checks
-from jax_kv.cache import KVCache, raise_if_refused, token_mask
+from jax_kv.cache import CacheOptions, KVCache, spec_of
+from jax_kv.cache.stepping import raise_if_refused, seek, token_mask
 from jax_kv.layers.attention import check_cache
 from jax_kv.layers.rope import Rotation
 from jax_kv.models.config import ACTIVATIONS, Config
@@ -44,7 +45,7 @@ class Decoder(nnx.Module):
     def max_length(self) -> int:
         return self._config.max_length
 
-    def init_cache(self, batch_size: int, capacity: int, **create_options: Any) -> KVCache:
+    def init_cache(self, batch_size: int, capacity: int, **create_options: Unpack[CacheOptions]) -> KVCache:
         """An empty cache for all layers, in the model's dtype and on its mesh by default.
 
         The options are `KVCache.create`'s. In a ring, no layer sees more than `capacity` tokens.
@@ -58,13 +59,13 @@ class Decoder(nnx.Module):
             raise ValueError(f"num_layers is the model's own ({layers}): leave it out")
         heads = placement.features(config.attention.num_kv_heads)
         sharding = placement.sharding(placement.rows(batch_size), None, heads, None)
-        options = {"num_layers": layers, "sharding": sharding} | create_options
+        options: CacheOptions = {"num_layers": layers, "sharding": sharding, **create_options}
         dtype = self._weights.get_value().embedding.dtype
         return config.attention.init_cache(batch_size, capacity, dtype, options)
 
     def __call__(
         self,
-        tokens: ArrayLike,
+        tokens: checks.Values,
         cache: KVCache | None,
         *,
         mask: ArrayLike | None = None,
@@ -88,8 +89,10 @@ class Decoder(nnx.Module):
         self._check_fit(ids.shape, cache, explicit=input_pos is not None)
         real = np.ones(ids.shape, bool) if mask is None else mask
         if cache is not None and input_pos is not None:
-            cache = cache._seek(input_pos, real, _widest(_windows(self._config, cache), cache))
-        logits, after = _forward(self, ids, cache, mask, bool(last_only))
+            cache = seek(cache, input_pos, real, _widest(_windows(self._config, cache), cache))
+        logits, after = _forward(
+            self._config, self._placement, self._weights.get_value(), ids, cache, mask, bool(last_only)
+        )
         if cache is not None:
             raise_if_refused(cache, after, real)
         return logits, after
@@ -123,13 +126,13 @@ class Decoder(nnx.Module):
             if explicit:
                 raise ValueError("input_pos needs a cache: pass one from init_cache, or leave input_pos out")
             return
-        if cache._spec.num_layers != (layers := len(self._config.windows)):
+        if spec_of(cache).num_layers != (layers := len(self._config.windows)):
             raise ValueError(
-                f"the cache has num_layers={cache._spec.num_layers}, but the model has {layers} layers: make "
-                "it with the model's init_cache"
+                f"the cache has num_layers={spec_of(cache).num_layers}, but the model has {layers} layers: "
+                "make it with the model's init_cache"
             )
         self._check_capacity(cache.capacity)
-        if explicit and count > cache.capacity and not cache._spec.ring:
+        if explicit and count > cache.capacity and not spec_of(cache).ring:
             raise ValueError(
                 f"got {count} tokens with input_pos, but the cache's capacity is {cache.capacity}: pass "
                 "fewer, or use a larger cache or a ring"
@@ -142,11 +145,16 @@ class Decoder(nnx.Module):
             )
 
 
-@functools.partial(jax.jit, static_argnames="last_only")
+@functools.partial(jax.jit, static_argnames=("config", "placement", "last_only"))
 def _forward(
-    model: Decoder, tokens: jax.Array, cache: KVCache | None, mask: jax.Array | None, last_only: bool
+    config: Config,
+    placement: Placement,
+    weights: Weights,
+    tokens: jax.Array,
+    cache: KVCache | None,
+    mask: jax.Array | None,
+    last_only: bool,
 ) -> tuple[jax.Array, Any]:
-    config, placement, weights = model._config, model._placement, model._weights.get_value()
     with placement.context():
         real = placement.by_row(token_mask(mask, *tokens.shape))
         x = weights.embedding.at[jnp.where(real, placement.by_row(tokens), 0)].get(
@@ -158,9 +166,9 @@ def _forward(
             x *= x.shape[-1] ** 0.5
         rotation = config.attention.rotation(real, None if cache is None else cache.lengths)
         windows = _windows(config, cache)
-        if cache is not None and cache._spec.ring and len(set(windows)) > 1:
+        if cache is not None and spec_of(cache).ring and len(set(windows)) > 1:
             # After a rewind, a wide window can reach an evicted key that a narrow one does not.
-            cache = cache._seek(None, real, _widest(windows, cache))
+            cache = seek(cache, None, real, _widest(windows, cache))
 
         # Unrolled: on a CPU, a scan copies each layer's weights out of their stack at every step.
         for layer, (block, window) in enumerate(zip(weights.blocks, windows, strict=True)):
@@ -204,7 +212,7 @@ def _block(
 
 def _windows(config: Config, cache: KVCache | None) -> tuple[int | None, ...]:
     """Each layer's window, which a ring narrows to its capacity."""
-    if cache is None or not cache._spec.ring:
+    if cache is None or not spec_of(cache).ring:
         return config.windows
     return tuple(min(window or cache.capacity, cache.capacity) for window in config.windows)
 

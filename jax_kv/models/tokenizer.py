@@ -64,7 +64,7 @@ class Tokenizer:
         return self._codec.decode(row, skip_special_tokens=skip_special_tokens)
 
     def chat(
-        self, messages: Sequence[Mapping[str, Any]], *, variables: Mapping[str, Any] | None = None
+        self, messages: Sequence[Mapping[str, object]], *, variables: Mapping[str, object] | None = None
     ) -> list[int]:
         """The ids of a whole conversation in the checkpoint's template, ready for the reply.
 

@@ -1,7 +1,7 @@
 """The two kernels: one computes each block's partial results, and one merges those of each segment.
 
-A block writes its part of a segment at index `block + segment`. Both only grow along the line, so no two
-parts share an index.
+A block writes its part of a segment at index `block + segment`. From one part to the next, the block or
+the segment goes up and neither goes down, so no two parts share an index.
 """
 
 import math
@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_kv import compat
 from jax_kv.backends.mosaic import arch
 from jax_kv.backends.mosaic.arch import Ref, full, iota, per_row
 from jax_kv.backends.mosaic.pipeline import Pipeline, PipelineState
@@ -19,7 +20,7 @@ from jax_kv.backends.mosaic.schedule import Cursor, LaunchShape, StreamKSchedule
 from jax_kv.backends.mosaic.tiles import Gpu
 from jax_kv.backends.operands import FLOOR, KeyRange, Store
 
-_TINY = 1e-30  # Stands in for the total of a query that saw no key. Any other total is at least 1.
+_TINY = 1e-30  # Stands in for the row_sum of a query that saw no key. Any other is at least 1.
 _LOG2_E = math.log2(math.e)
 
 
@@ -156,7 +157,7 @@ def merge_partials(
         lses = [plgpu.load(partials.lse.at[i], layout=layout.reduce(1), optimized=False) for i in indices]
         outs = [plgpu.load(partials.out.at[i, :, window], layout=layout, optimized=False) for i in indices]
         for offset, lse, out in zip(offsets, lses, outs, strict=True):
-            lse += jnp.where(offset < count, 0.0, -jnp.inf)  # Past the last part, that one was loaded again.
+            lse += jnp.where(offset < count, 0.0, -jnp.inf)  # Offsets past the end reloaded the last part.
             acc, row_max, row_sum = softmax.raised_to(lse)
             weight = _exp(lse - row_max)
             softmax = _Softmax(acc + out * per_row(weight, out), row_max, row_sum + weight)
@@ -193,7 +194,7 @@ def _exp(x: Array) -> Array:
 
 def _store(target: Ref, value: Array) -> None:
     """A store to global memory straight from the accumulator's layout, whole sectors at a time."""
-    if hasattr(plgpu, "store"):  # From JAX 0.12 on, a plain store must be fully coalesced.
-        plgpu.store(target, value, optimized=False)
-    else:
+    if compat.LACKS_MOSAIC_STORE:
         target[...] = value
+    else:
+        plgpu.store(target, value, optimized=False)

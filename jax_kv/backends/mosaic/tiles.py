@@ -124,7 +124,7 @@ def obstacle(gpu: Gpu, query: Any, store: Store, tiles: Tiles | None = None) -> 
     if (tiles := tiles or choose(gpu, query, store)) is None or not fits(gpu, tiles, store):
         return f"the tiles for head_dim {dim} do not fit the shared memory of {gpu.name}"
     segments = batch * (tokens * heads // tiles.block_q + store.num_kv_heads)
-    key_tiles = (store.slots * store.pages_a_row + tokens) // tiles.block_k + 2 + tiles.segment_overhead
+    key_tiles = (store.slots_a_row + tokens) // tiles.block_k + 2 + tiles.segment_overhead
     if segments * max(key_tiles, 2 * tiles.block_q * _dim(store)) >= 2**31:
         return f"{batch} rows of {tokens} tokens are more than one launch can index; pass them in chunks"
     return None

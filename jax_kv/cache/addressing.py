@@ -1,0 +1,61 @@
+"""From a row's positions to pages and slots, as in PagedAttention. All such arithmetic is here.
+
+Storage is `P` pages of `S` slots. A table `[B, pages a row]` lists each row's pages in order. Without a table
+row `b` has page `b`, and a position past `S` wraps around, which makes a ring.
+"""
+
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Counts = TypeVar("Counts", int, np.ndarray, Array)
+
+
+class Places(NamedTuple):
+    pages: Array
+    slots: Array
+
+
+def pages_for(tokens: Counts, page_size: int) -> Counts:
+    return (tokens + page_size - 1) // page_size
+
+
+def pages_to_append(lengths: Counts, counts: Counts, page_size: int) -> Counts:
+    """The pages that each row must be given to take `counts` more tokens, leaving aside copy-on-write."""
+    return pages_for(lengths + counts, page_size) - pages_for(lengths, page_size)
+
+
+def tokens_assured(free_pages: int, rows: int, page_size: int) -> int:
+    """How many more tokens every row can surely take. Each may first have to copy a shared page."""
+    return (free_pages // rows - 1) * page_size
+
+
+def page_in_range(table: Array, row: Array, index: Array, num_pages: int) -> Array:
+    """The row's `index`-th page, clamped, for readers that do not check. `table` may be a kernel's ref."""
+    entry = table[row, jnp.minimum(index, table.shape[-1] - 1)]
+    return jnp.minimum(jnp.maximum(entry, 0), num_pages - 1)
+
+
+def locate(table: Array | None, rows: Array, positions: Array, page_size: int) -> Places:
+    """Where the positions `[..., rows, T]` of these rows lie."""
+    index, slots = jnp.divmod(positions, page_size)
+    if table is None:
+        return Places(jnp.broadcast_to(rows[:, None], positions.shape), slots)
+    return Places(jnp.take_along_axis(table[..., rows, :], index, axis=-1, mode="clip"), slots)
+
+
+def pages_exist(table: Array, lengths: Array, page_size: int, num_pages: int) -> Array:
+    """bool `[B]`: every page that the row needs for its length is one of the storage's."""
+    used = jnp.arange(table.shape[1], dtype=jnp.int32) < pages_for(lengths, page_size)[:, None]
+    return (~used | ((table >= 0) & (table < num_pages))).all(1)
+
+
+def collisions(places: Places, writes: Array) -> Array:
+    """bool `[B]`: one of the row's places `[B, T]` is named twice among the rows that write."""
+    rows = jnp.broadcast_to(jnp.arange(len(writes), dtype=jnp.int32)[:, None], places.pages.shape)
+    pages = jnp.where(writes[:, None], places.pages, -1 - rows)
+    pages, slots, rows = lax.sort((pages.ravel(), places.slots.ravel(), rows.ravel()), num_keys=2)
+    same = (pages[1:] == pages[:-1]) & (slots[1:] == slots[:-1])
+    return jnp.zeros_like(writes).at[rows].max(jnp.pad(same, (1, 0)) | jnp.pad(same, (0, 1)))

@@ -1,0 +1,12 @@
+"""Every workaround for an older JAX, with its version. Delete each when support for that version ends."""
+
+import jax
+
+# XLA's CPU compiler converts a whole bf16 array in order to update a part of it.
+WIDENS_BF16_TO_UPDATE = jax.__version_info__ < (0, 11)
+
+# An optimization barrier is dropped before XLA decides which buffers to copy.
+DROPS_BARRIERS_EARLY = jax.__version_info__ < (0, 11)
+
+# Mosaic GPU has no `store`. A plain assignment does its work, and need not be coalesced.
+LACKS_MOSAIC_STORE = jax.__version_info__ < (0, 12)
