@@ -1,6 +1,7 @@
 """One layer's pool of pages: who holds which, and how they are taken, shared and given back."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,6 +9,7 @@ from jax import Array, lax
 from jax_kv.cache.addressing import pages_for, pages_to_append
 
 NO_PAGE = -1
+_FEW_ROWS = 32  # Up to this many, comparing every pair of rows is one small fusion, and beats a sort.
 
 
 class Pool(NamedTuple):
@@ -55,15 +57,14 @@ def extend(
     fresh = pages_to_append(lengths, counts, page_size)
     tail = pool.table[rows, jnp.maximum(held - 1, 0)]
     writes_tail = (counts > 0) & (lengths % page_size > 0)
-    earlier = rows < rows[:, None]
-    earlier_sharer = earlier & writes_tail & (tail == tail[:, None])
+    count_earlier_sharers = _counter_of_earlier_equals(tail)
 
     def demand(served: Array) -> tuple[Array, Array, Array]:
         """Whether each row copies its last page, the pages it needs, and those taken before its turn."""
-        sharers = pool.references[tail] - (earlier_sharer & served).sum(1, dtype=jnp.int32)
+        sharers = pool.references[tail] - count_earlier_sharers(writes_tail & served)
         copies = writes_tail & (sharers > 1)
         need = fresh + copies.astype(jnp.int32)
-        return copies, need, jnp.where(earlier & served, need, 0).sum(1, dtype=jnp.int32)
+        return copies, need, _sum_before(jnp.where(served, need, 0))
 
     def refuse(_: Array, served: Array) -> Array:
         """Refuses the first row that does not fit, and each later one that needs more than is left there."""
@@ -81,7 +82,7 @@ def extend(
 
     nth = jnp.arange(min(width, -(-tokens // page_size) + 1), dtype=jnp.int32)
     wanted = nth < need[:, None]
-    ids = pool.free[jnp.maximum(pool.free_count - 1 - taken[:, None] - nth, 0)]
+    ids = _from_stack(pool, taken, nth)
     columns = jnp.where(wanted, (held - copies.astype(jnp.int32))[:, None] + nth, width)
     table = pool.table.at[rows[:, None], columns].set(ids, mode="drop")
     references = _add(_add(pool.references, ids, wanted, 1), tail, copies, -1)
@@ -89,27 +90,56 @@ def extend(
     return pool, served, PageCopies(copies, tail, ids[:, 0])
 
 
-def replace(pool: Pool, wanted: Array, lengths: Array, page_size: int) -> tuple[Pool, Array]:
+def replace(pool: Pool, rows: Array, wanted: Array, lengths: Array, page_size: int) -> tuple[Pool, Array]:
     """Gives each `wanted` row, in row order, pages of its own for `lengths` tokens in place of those it has.
 
-    Returns the pool and which rows were served. The others keep their pages.
+    `rows` is sorted and names each wanted row once; its other entries are passed over. Returns the pool and
+    bool `[B]`, the rows that were served. The others keep their pages. The work is linear in the pool.
     """
-    width, num_pages = pool.table.shape[1], len(pool.free)
+    need = pages_for(lengths, page_size)
 
-    def one_row(references: Array, row: Any) -> tuple[Array, Any]:
-        old, wants, need = row
-        released = _add(references, old, old != NO_PAGE, -1)
-        unused = jnp.cumsum(released == 0, dtype=jnp.int32)
-        served = wants & (need <= unused[-1])
-        nth = jnp.arange(width, dtype=jnp.int32)
-        new = jnp.where(nth < need, jnp.searchsorted(unused, nth + 1).astype(jnp.int32), NO_PAGE)
-        references = jnp.where(served, _add(released, new, new != NO_PAGE, 1), references)
-        return references, (jnp.where(served, new, old), served)
+    def take_turn(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], Array]:
+        references, free_count = carry
+        old = pool.table[row]
+        left = free_count + ((old != NO_PAGE) & (references[old] == 1)).sum(dtype=jnp.int32) - need[row]
+        served = (row < len(wanted)) & wanted[row] & (left >= 0)
+        return (
+            _add(references, old, served & (old != NO_PAGE), -1),
+            jnp.where(served, left, free_count),
+        ), served
 
-    _, (table, served) = lax.scan(
-        one_row, pool.references, (pool.table, wanted, pages_for(lengths, page_size))
-    )
-    return pool_of(table, num_pages), served
+    _, turns = lax.scan(take_turn, (pool.references, pool.free_count), rows)
+    served = jnp.zeros_like(wanted).at[rows].max(turns, mode="drop")
+
+    pool = pool_of(jnp.where(served[:, None], NO_PAGE, pool.table), len(pool.free))
+    need, nth = jnp.where(served, need, 0), jnp.arange(pool.table.shape[1], dtype=jnp.int32)
+    table = jnp.where(nth < need[:, None], _from_stack(pool, _sum_before(need), nth), pool.table)
+    return pool_of(table, len(pool.free)), served
+
+
+def _from_stack(pool: Pool, taken: Array, nth: Array) -> Array:
+    """int32 `[B, n]`: the `nth` free pages after those `taken` before each row's turn."""
+    return pool.free[jnp.maximum(pool.free_count - 1 - taken[:, None] - nth, 0)]
+
+
+def _sum_before(values: Array) -> Array:
+    return jnp.cumsum(values, dtype=jnp.int32) - values
+
+
+def _counter_of_earlier_equals(ids: Array) -> Callable[[Array], Array]:
+    """A function from marks `[B]` to the number of earlier marked rows that have each row's id."""
+    rows = jnp.arange(len(ids), dtype=jnp.int32)
+    if len(ids) <= _FEW_ROWS:
+        pairs = (rows < rows[:, None]) & (ids == ids[:, None])
+        return lambda marks: (pairs & marks).sum(1, dtype=jnp.int32)
+    ids, order = lax.sort((ids, rows), num_keys=1)
+    first_equal = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), rows, 0))
+
+    def count(marks: Array) -> Array:
+        before = _sum_before(marks[order].astype(jnp.int32))
+        return jnp.zeros_like(rows).at[order].set(before - before[first_equal], unique_indices=True)
+
+    return count
 
 
 def _add(references: Array, pages: Array, where: Array, amount: int) -> Array:

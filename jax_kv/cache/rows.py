@@ -1,7 +1,5 @@
 """Operations on whole rows, over all layers. A traced argument that is wrong flags its row."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -98,8 +96,10 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     """Returns the state, and which of the other's rows were refused."""
     metadata, theirs = state.metadata, other.metadata
     batch = metadata.lengths.shape[1]
-    targets = indices == jnp.arange(batch, dtype=jnp.int32)[:, None]  # [B, rows of the other]
-    source, named = jnp.argmax(targets, axis=1), targets.sum(1)
+    in_range, indices = (indices >= 0) & (indices < batch), indices.clip(0, batch - 1)
+    zeros, sources = jnp.zeros(batch, jnp.int32), jnp.arange(len(indices), dtype=jnp.int32)
+    named = zeros.at[indices].add(in_range.astype(jnp.int32))  # How often each of our rows is a target.
+    source = zeros.at[indices].max(jnp.where(in_range, sources, 0))
 
     first = _oldest(theirs)
     if spec.ring:
@@ -107,7 +107,8 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     fits = ((first == 0) & (theirs.lengths <= spec.capacity)) | spec.ring
     lengths, served, pool = theirs.lengths[:, source], (named == 1) & fits[:, source], metadata.pool
     if pool is not None:
-        pool, served = jax.vmap(functools.partial(pages.replace, page_size=spec.slots))(pool, served, lengths)
+        rows = jnp.sort(jnp.where(in_range, indices, batch))
+        pool, served = jax.vmap(pages.replace, (0, None, 0, 0, None))(pool, rows, served, lengths, spec.slots)
     metadata = CacheMetadata(
         jnp.where(served, lengths, metadata.lengths),
         jnp.where(served, theirs.overflowed[:, source], _flagged(metadata, named > 0)),
@@ -115,7 +116,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         pool,
     )
 
-    copied = (targets & served[..., None]).any(1)  # [L, rows of the other]
+    copied = in_range & served[:, indices]  # [L, rows of the other]
     layers = jnp.arange(spec.layers, dtype=jnp.int32)[:, None, None]
     positions = first[..., None] + jnp.arange(min(spec.capacity, other_spec.capacity), dtype=jnp.int32)
     tokens = _tokens(other_spec, other.storage, layers, theirs, positions)
@@ -123,7 +124,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         tokens = storage.pack(spec, _decoded(other_spec, tokens))
     else:
         tokens = tokens._replace(data=storage.padded(spec, tokens.data[..., : spec.head_dim]))
-    places = addressing.locate(metadata.table, indices.clip(0, batch - 1), positions, spec.slots)
+    places = addressing.locate(metadata.table, indices, positions, spec.slots)
     where = copied[..., None] & (positions < theirs.lengths[..., None])
     return State(storage.scatter(state.storage, layers, places, tokens, where), metadata), ~copied.all(0)
 

@@ -105,7 +105,7 @@ def copy_pages(storage: Encoded, layer: Array, copies: PageCopies) -> Encoded:
         order = jnp.cumsum(copies.needed, dtype=jnp.int32)
 
         def copy(nth: Array, array: Array) -> Array:
-            row = jnp.argmax(order > nth)
+            row = jnp.searchsorted(order, nth + 1)
             page = lax.optimization_barrier(read(array, copies.source[row]))
             return lax.dynamic_update_slice(array, page, (copies.target[row], 2 * layer, zero, zero, zero))
 
