@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jax_kv
-from jax_kv import formats
+from jax_kv.cache import formats
 from tests.core.helpers import BF16, poisoned
 
 FORMATS = pytest.mark.parametrize("quantize", ["int8", "fp8"])
