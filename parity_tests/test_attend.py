@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parity_tests.harness.attend import AttendCase, check_attend
-from parity_tests.harness.grid import brief, in_full_grid, on_kernel, on_xla, spread
+from parity_tests.harness.grid import brief, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
 
 AXES = {
     "kind": [
@@ -36,6 +36,8 @@ EVERY_KIND = [*AXES["kind"], {}, {"quantize": "int8"}, {"quantize": "fp8"}]
 FULL = grid(AXES | {"kind": EVERY_KIND}, crossed=("kind", "head_dim"), seed=2)
 
 
-@pytest.mark.parametrize(("case", "implementation"), on_xla(XLA) + on_kernel(KERNEL) + in_full_grid(FULL))
+@pytest.mark.parametrize(
+    ("case", "implementation"), on_xla(XLA) + on_cpu_kernel(XLA) + on_kernel(KERNEL) + in_full_grid(FULL)
+)
 def test_attend(judge, case, implementation):
     check_attend(judge, case, implementation)

@@ -7,7 +7,7 @@ import torch
 
 from parity_tests.harness.devices import device
 from parity_tests.harness.flash import FlashCase, check_flash
-from parity_tests.harness.grid import in_full_grid, on_kernel, on_xla, spread
+from parity_tests.harness.grid import in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
 
 SIZES = [(1, 128), (1, 339), (3, 1024), (64, 800), (64, 256), (3, 799), (64, 2048), (128, 128)]
 LONG_SIZES = [(16, 20_000), (1, 131_072), (16, 131_072)]
@@ -64,13 +64,14 @@ FLOAT32 = [
 # With few live tiles, sizes that differ only in their slots would tell the interpreter nothing new.
 KERNEL_AXES = AXES if device() == "cuda" else AXES | {"size": [(1, 339), (3, 799), (64, 256), (16, 131_072)]}
 XLA_COVER = [affordable(case) for case in grid(AXES)]
+XLA = XLA_COVER + CORNERS + FLOAT32
 KERNEL_COVER = [affordable(case, interpreted=True) for case in grid(KERNEL_AXES, seed=1)]
 FULL = [affordable(case, interpreted=True) for case in grid(AXES, crossed=("size", "head_dim", "kv_heads"))]
 
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
-    on_xla(XLA_COVER + CORNERS + FLOAT32) + on_kernel(KERNEL_COVER + CORNERS) + in_full_grid(FULL),
+    on_xla(XLA) + on_cpu_kernel(XLA) + on_kernel(KERNEL_COVER + CORNERS) + in_full_grid(FULL),
 )
 def test_flash_function(judge, case, implementation):
     check_flash(judge, case, implementation)

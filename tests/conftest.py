@@ -1,12 +1,23 @@
 import jax
 import pytest
 
+from tests.backends import EVERY, NATIVE, WITHOUT_GPU_KERNEL, resolve
+
 jax.config.update("jax_num_cpu_devices", 4)
 
 
-@pytest.fixture(params=["xla", pytest.param("kernel", marks=pytest.mark.kernel)])
+@pytest.fixture(params=EVERY)
 def implementation(request):
-    """Each back end: the kernel runs for real on a GPU, and is interpreted (detecting races) elsewhere."""
-    if request.param == "xla":
-        return "xla"
-    return "pallas" if jax.default_backend() == "gpu" else "pallas_interpret"
+    """Each back end, and the CPU kernel once for each instruction set that this machine has."""
+    return resolve(request.param)
+
+
+@pytest.fixture(params=WITHOUT_GPU_KERNEL)
+def quick_implementation(request):
+    """The back ends that are fast enough, without a GPU, for long rows and many steps."""
+    return resolve(request.param)
+
+
+@pytest.fixture(params=NATIVE)
+def native(request):
+    return resolve(request.param)

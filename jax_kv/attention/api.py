@@ -74,7 +74,7 @@ def attend(
     if cache is None:
         if layer is not None:
             raise ValueError("layer selects a part of a cache, but cache is None.")
-        if dispatch.checked_name(implementation) not in (None, "xla"):
+        if dispatch.checked(implementation) not in (None, "xla"):
             raise UnsupportedError(
                 f"implementation={implementation!r} needs a cache, and has no gradients. Use 'xla' or None."
             )

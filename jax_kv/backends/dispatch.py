@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple, cast, get_args
 
+from jax_kv.backends.cpu.backend import CpuBackend
 from jax_kv.backends.mosaic.backend import InterpretedBackend, PallasBackend
 from jax_kv.backends.protocol import Backend, Implementation, Request
 from jax_kv.backends.xla import XlaBackend
@@ -11,6 +12,7 @@ from jax_kv.errors import UnsupportedError
 _log = logging.getLogger("jax_kv")
 _BY_NAME: dict[str, type[Backend]] = {
     "xla": XlaBackend,
+    "cpu": CpuBackend,
     "pallas": PallasBackend,
     "pallas_interpret": InterpretedBackend,
 }
@@ -24,11 +26,12 @@ class Choice(NamedTuple):
 def _by_preference() -> list[Backend]:
     """What `None` tries, in order. The last declines nothing."""
     xla = XlaBackend()
-    return [PallasBackend(fallback=xla), xla]
+    return [PallasBackend(fallback=xla), CpuBackend(fallback=xla), xla]
 
 
-def checked_name(implementation: object) -> Implementation | None:
-    if implementation is not None and implementation not in get_args(Implementation):
+def checked(implementation: object) -> Implementation | None:
+    """Also lets a `Backend` through, which the public signatures do not advertise."""
+    if not isinstance(implementation, Backend) and implementation not in (None, *get_args(Implementation)):
         raise ValueError(
             f"implementation must be None or one of {get_args(Implementation)}, got {implementation!r}."
         )
@@ -38,7 +41,7 @@ def checked_name(implementation: object) -> Implementation | None:
 def choose(implementation: Implementation | Backend | None, request: Request) -> Choice:
     if isinstance(implementation, Backend):
         return _insist(implementation, request)
-    if (name := checked_name(implementation)) is not None:
+    if (name := checked(implementation)) is not None:
         return _insist(_BY_NAME[name](), request)
     obstacles = []
     for backend in _by_preference():

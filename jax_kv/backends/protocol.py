@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jax_kv import checks
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 
-Implementation = Literal["xla", "pallas", "pallas_interpret"]
+Implementation = Literal["xla", "cpu", "pallas", "pallas_interpret"]
 
 
 class Request(NamedTuple):
@@ -38,9 +38,8 @@ class Request(NamedTuple):
         meshes = [jax.sharding.get_abstract_mesh()]
         if self.mesh is not None:
             meshes.append(self.mesh.abstract_mesh)
-        if isinstance(self.store.keys, Array):
-            meshes.append(jax.typeof(self.store.keys).sharding.mesh)
-        return meshes
+        arrays = [array for array in (self.query, self.store.keys) if isinstance(array, Array)]
+        return meshes + [jax.typeof(array).sharding.mesh for array in arrays]
 
 
 @runtime_checkable

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from jax_kv.attention.api import attend, backend_for
+from jax_kv.backends.cpu.library import LIBRARY
 from jax_kv.backends.mosaic.backend import jax_too_old
 from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import KVCache
@@ -43,6 +44,7 @@ class _Workload:
 
 
 _WORKLOADS = {
+    "cpu": _Workload(batch_size=4, length=4096, num_kv_heads=8, steps=10, repeats=3),
     "pallas": _Workload(batch_size=16, length=8192, num_kv_heads=8, steps=50, repeats=5),  # Far above any L2.
     "pallas_interpret": _Workload(batch_size=2, length=192, num_kv_heads=1, steps=2, repeats=1),
 }
@@ -66,13 +68,14 @@ def _findings(implementation: Implementation | None) -> Iterator[tuple[str, str]
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
         yield "Note", "an NVIDIA driver is here but JAX uses the CPU: see JAX_PLATFORMS and the cuda13 extra"
     yield "Compiled programs", getattr(jax.config, "jax_compilation_cache_dir", None) or "not kept"
-    yield "Kernel", jax_too_old() or "this JAX supports it"
+    yield "GPU kernel", jax_too_old() or "this JAX supports it"
+    yield "CPU kernel", LIBRARY.obstacle or f"built, and uses {LIBRARY.instruction_sets[0]} instructions"
     for dtype in ("bfloat16", "float16", "float32"):
         chosen = backend_for(_empty_cache(_WORKLOADS["pallas_interpret"], dtype), None)
         yield f"Back end, {dtype}", f"{chosen.backend.name}: {chosen.reason}"
     kernel = backend_for(_empty_cache(_WORKLOADS["pallas_interpret"]), implementation).backend.name
     if kernel == "xla":
-        yield "Kernel check", "not run; --implementation pallas_interpret runs it on a CPU"
+        yield "Kernel check", "not run, because no kernel applies here"
     else:
         yield from _check_kernel(kernel, _WORKLOADS[kernel])
 

@@ -55,11 +55,11 @@ def _add_chat(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
 
 
 def _add_doctor(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
-    about = "Show versions, devices and the back end, and check the kernel on a GPU."
+    about = "Show versions, devices and the back end, and check the kernel that this machine runs."
     parser = commands.add_parser("doctor", help=about, description=about)
     parser.add_argument(
         "--implementation",
-        choices=["pallas", "pallas_interpret"],
+        choices=["cpu", "pallas", "pallas_interpret"],
         help="check this back end, and fail if it cannot run here",
     )
     return parser
@@ -74,7 +74,7 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     )
     add(
         "--implementation",
-        choices=["xla", "pallas", "pallas_interpret"],
+        choices=["xla", "cpu", "pallas", "pallas_interpret"],
         help="the attention back end; default: the fastest that applies",
     )
 

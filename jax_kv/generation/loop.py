@@ -200,7 +200,7 @@ def generate(
     """Continues each prompt until it stops or has `max_new_tokens` new tokens.
 
     Args:
-      model: Model[Cache] pytree with `init_cache(batch_size, capacity)` that is called as
+      model: Any pytree with `init_cache(batch_size, capacity)` that is called as
         `model(tokens, cache, mask=mask, last_only=True)` and returns `(logits, cache)`. Its `stop_tokens`
         and `max_length` are read where they exist.
       prompts: Non-empty lists of token ids, of any lengths.

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
 from jax_kv.attention.api import attend
-from jax_kv.backends.dispatch import checked_name
+from jax_kv.backends import dispatch
 from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.cache.rows import token_positions
@@ -100,7 +100,7 @@ class Attention:
             scale=scale,
             window=window,
             softcap=softcap,
-            implementation=checked_name(implementation),
+            implementation=dispatch.checked(implementation),
         )
 
     def init_cache(self, batch_size: int, capacity: int, dtype: DTypeLike, options: CacheOptions) -> KVCache:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import jax_kv
+from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, jax_dtype, to_jax, to_torch
 from parity_tests.harness.judge import Judge, ParityError, Results, errors, exactly
 from parity_tests.harness.script import BATCH, Padding, Script, as_read, first_slots
@@ -70,7 +71,7 @@ class AttendRun:
                 raise ParityError(f"{self.case.quantize} lost more than half a step.")
         return stored
 
-    def ours(self, implementation: str) -> Results:
+    def ours(self, implementation: str | CpuBackend) -> Results:
         case = self.case
         cache = self._create(
             capacity=self.capacity,
@@ -130,7 +131,7 @@ class AttendRun:
         return results | {"keys": keys, "values": values, "lengths": taken}
 
 
-def check_attend(judge: Judge, case: AttendCase, implementation: str) -> None:
+def check_attend(judge: Judge, case: AttendCase, implementation: str | CpuBackend) -> None:
     run = AttendRun(case)
     kinds = {"ring": case.ring, "paged": case.page_size, "quantised": case.quantize}
     judge.compare(

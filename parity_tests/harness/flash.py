@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import jax_kv
+from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, device, to_jax, to_torch
 from parity_tests.harness.grid import label
 from parity_tests.harness.judge import Judge, Results, exactly, rounded_once
@@ -116,7 +117,7 @@ def run_torch(arguments: dict[str, Any], provider: Provider, dtype: torch.dtype)
     return _results(out, cast["k_cache"], cast["v_cache"], lse)
 
 
-def run_jax(arguments: dict[str, Any], implementation: str) -> Results:
+def run_jax(arguments: dict[str, Any], implementation: str | CpuBackend) -> Results:
     arrays = {name: to_jax(x) for name, x in arguments.items() if isinstance(x, Tensor)}
     options = {name: x for name, x in arguments.items() if name not in arrays}
     call = functools.partial(jax_kv.flash_attn_with_kvcache, **options, implementation=implementation)
@@ -128,7 +129,7 @@ def run_jax(arguments: dict[str, Any], implementation: str) -> Results:
     return _results(*map(to_torch, step({name: arrays.pop(name) for name in ("k_cache", "v_cache")}, arrays)))
 
 
-def check_flash(judge: Judge, case: FlashCase, implementation: str) -> None:
+def check_flash(judge: Judge, case: FlashCase, implementation: str | CpuBackend) -> None:
     arguments = make_arguments(case)
     judge.compare(
         "flash_attn_with_kvcache",

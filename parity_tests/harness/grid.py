@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from parity_tests.harness.devices import device, kernel
+from tests.backends import NATIVE, resolve
 
 
 def spread(axes: Mapping[str, Sequence[Any]], crossed: Sequence[str] = (), seed: int = 0) -> list[dict]:
@@ -44,10 +45,19 @@ def on_xla(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:
     return [pytest.param(case, "xla", id=f"xla-{label(case)}", marks=marks) for case in cases]
 
 
+def on_cpu_kernel(cases: Sequence[Any], *marks: pytest.MarkDecorator) -> list:
+    """Once for each instruction set, unless the run takes place on a GPU."""
+    return [
+        pytest.param(case, resolve(name), id=f"cpu-{name}-{label(case)}", marks=[*marks, *its_marks])
+        for [name], its_marks, _ in (NATIVE if device() == "cpu" else [])
+        for case in cases
+    ]
+
+
 def on_kernel(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:
     marks = (*marks, pytest.mark.kernel)
     return [pytest.param(case, kernel(), id=f"{kernel()}-{label(case)}", marks=marks) for case in cases]
 
 
 def in_full_grid(cases: Sequence[Any]) -> list:
-    return on_xla(cases, pytest.mark.full_grid) + on_kernel(cases, pytest.mark.full_grid)
+    return [each for on in (on_xla, on_cpu_kernel, on_kernel) for each in on(cases, pytest.mark.full_grid)]

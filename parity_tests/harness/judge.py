@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import device, full_precision, one_torch_thread
 from parity_tests.report import Case
 from torch_ref import Provider, ProviderLacksError, get_provider
@@ -60,7 +61,7 @@ class Judge:
     def compare(
         self,
         level: str,
-        implementation: str,
+        implementation: str | CpuBackend,
         dtype: torch.dtype,
         ours: Callable[[], Results],
         theirs: Callable[[Provider, torch.dtype], Results],
@@ -90,6 +91,8 @@ class Judge:
             }
 
         sides = {"jax_kv": shares(ours_results), source: shares(provided)}
+        if isinstance(implementation, CpuBackend):
+            implementation = f"cpu ({implementation.instruction_set})"
         self.cases.append(Case(level, source, implementation, *(max(s.values()) for s in sides.values())))
         if beyond := [
             f"{side}: the error in {name!r} is {share:.3g} times its bound"

@@ -10,6 +10,7 @@ from flax import nnx
 from torch import Tensor
 
 import jax_kv
+from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, jax_dtype, to_jax, to_torch
 from parity_tests.harness.judge import Judge, Results, exactly
 from parity_tests.harness.script import BATCH, Script, as_read, first_slots
@@ -66,7 +67,7 @@ class TorchLayer:
 class FlaxLayer:
     """The same for jax_kv, with the same weights."""
 
-    def __init__(self, case: LayerCase, capacity: int, implementation: str) -> None:
+    def __init__(self, case: LayerCase, capacity: int, implementation: str | CpuBackend) -> None:
         config, dtype = case.config, jax_dtype(case.dtype)
         self.weights: Any = flax_parameters(randomised(PaddedAttention(config, Maths()), case.dtype))
         options = {
@@ -106,7 +107,7 @@ class FlaxLayer:
         return dict(zip(("keys", "values", "lengths"), map(to_torch, arrays), strict=True))
 
 
-def check_layer(judge: Judge, case: LayerCase, implementation: str) -> None:
+def check_layer(judge: Judge, case: LayerCase, implementation: str | CpuBackend) -> None:
     script = Script.ragged(case.steps, short_chunk=case.short_chunk)
     x = Random(3).normal(*script.mask.shape, case.config.hidden_size, dtype=case.dtype)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import jax_kv
+from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, device, jax_dtype, to_jax, to_torch
 from parity_tests.harness.judge import Judge, Results
 from parity_tests.harness.script import BATCH, Script, as_read, first_slots
@@ -49,7 +50,7 @@ def torch_model(case: ModelCase, provider: Provider | None = None, dtype: torch.
     return randomised(model, case.dtype, dtype)
 
 
-def jax_model(case: ModelCase, implementation: str) -> Any:
+def jax_model(case: ModelCase, implementation: str | CpuBackend) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(torch_model(case), Path(folder))
         model = jax_kv.load_model(folder, dtype=jax_dtype(case.dtype), implementation=implementation)
@@ -65,7 +66,12 @@ def _by_layer(layers: Iterable[Iterable[Tensor]]) -> Results:
 
 
 def _run_jax(
-    case: ModelCase, implementation: str, script: Script, capacity: int, tokens: Tensor, *input_pos: Tensor
+    case: ModelCase,
+    implementation: str | CpuBackend,
+    script: Script,
+    capacity: int,
+    tokens: Tensor,
+    *input_pos: Tensor,
 ) -> Results:
     model = jax_model(case, implementation)
     cache = model.init_cache(BATCH, capacity, ring=case.ring is not None, page_size=case.page_size)
@@ -115,7 +121,7 @@ def _positioned_script(steps: int) -> tuple[Script, Tensor]:
     return Script([phase for phase, _, _ in calls], masks), positions[None]
 
 
-def check_model(judge: Judge, case: ModelCase, implementation: str) -> None:
+def check_model(judge: Judge, case: ModelCase, implementation: str | CpuBackend) -> None:
     if case.family in GPT.families:
         script, *input_pos = _positioned_script(STEPS)
         longest = int(input_pos[0].max()) + 1

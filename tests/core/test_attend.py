@@ -1,4 +1,4 @@
-"""Both back ends against the float64 oracle, with NaN in every unused slot and at padding."""
+"""Every back end against the float64 oracle, with NaN in every unused slot and at padding."""
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +38,12 @@ def test_prefill_then_a_chunk_then_decode(implementation, options):
 
 
 @pytest.mark.parametrize("name", ALL_OPTIONS)
-def test_each_option_alone_in_float32(name):
-    check([(70, "xla"), (1, "xla")], dtype=jnp.float32, **{name: ALL_OPTIONS[name]})
+def test_each_option_alone_in_float32(quick_implementation, name):
+    check(
+        [(70, quick_implementation), (1, quick_implementation)],
+        dtype=jnp.float32,
+        **{name: ALL_OPTIONS[name]},
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,8 +65,9 @@ def test_head_counts_and_widths(implementation, heads, dim, dtype):
     [{}, {"page_size": 16}, {"page_size": 2048}, {"ring": True}, {"quantize": "int8"}],
     ids=str,
 )
-def test_long_rows_take_several_blocks_of_queries_and_keys(kind):
-    check([(700, "xla"), (700, "xla"), (1, "xla")], capacity=1100 if kind.get("ring") else 1500, kind=kind)
+def test_long_rows_take_several_blocks_of_queries_and_keys(quick_implementation, kind):
+    steps = [(count, quick_implementation) for count in (700, 700, 1)]
+    check(steps, capacity=1100 if kind.get("ring") else 1500, kind=kind)
 
 
 def test_chunk_longer_than_the_storage_fits_if_its_real_tokens_do(implementation):

@@ -125,12 +125,13 @@ def test_huge_numbers_saturate_instead_of_wrapping():
     assert cache.rewind(2**32).lengths.tolist() == [0, 0]
 
 
+@pytest.mark.native
 def test_only_none_falls_back_and_it_says_why(caplog):
     with jax.default_device(jax.devices("cpu")[0]), caplog.at_level(logging.DEBUG, "jax_kv"):
         call()
         with pytest.raises(UnsupportedError, match="NVIDIA GPU"):
             call(implementation="pallas")
-    assert "uses the 'xla' back end: the GPU kernel needs an NVIDIA GPU" in caplog.text
+    assert "uses the 'cpu' back end: the GPU kernel needs an NVIDIA GPU" in caplog.text
 
 
 def test_old_jax_is_named(monkeypatch):

@@ -70,11 +70,12 @@ def test_rows_may_read_one_cache_row_but_not_write_the_same_slot():
 
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32, pytest.param(BF16, marks=pytest.mark.kernel)])
-def test_donated_caches_are_not_copied(dtype, paged):
+@pytest.mark.parametrize("name", ["xla", None])
+def test_donated_caches_are_not_copied(name, dtype, paged):
     """bf16 needs the JAX that the kernel needs: before it, XLA's CPU compiler widens such an array whole."""
     cache = jax.ShapeDtypeStruct((512, 256, 2, 64) if paged else (2, 65_536, 2, 64), dtype)
     new, table = jax.ShapeDtypeStruct((2, 1, 2, 64), dtype), np.arange(512).reshape(2, 256) if paged else None
-    step = jax.jit(functools.partial(flash_attn_with_kvcache, implementation="xla"), donate_argnums=(1, 2))
+    step = jax.jit(functools.partial(flash_attn_with_kvcache, implementation=name), donate_argnums=(1, 2))
     compiled = step.lower(
         new, cache, cache, new, new, cache_seqlens=np.array([1, 2]), block_table=table
     ).compile()

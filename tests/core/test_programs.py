@@ -32,8 +32,14 @@ def assert_in_place(program, cache):
     assert not hlo.moves(program.as_text(), data.size // data.shape[1])
 
 
-def step(token, cache, **options):
-    return jax_kv.attend(token, token, token, cache, implementation="xla", **options)
+def step(token, cache, implementation="xla", **options):
+    return jax_kv.attend(token, token, token, cache, implementation=implementation, **options)
+
+
+# None wraps the CPU kernel, so that XLA can stand in for it.
+WITH_AND_WITHOUT_THE_KERNEL = pytest.mark.parametrize(
+    "name", ["xla", pytest.param(None, marks=pytest.mark.native)]
+)
 
 
 @pytest.mark.parametrize(
@@ -52,14 +58,18 @@ def step(token, cache, **options):
     ],
     ids=str,
 )
-def test_donated_step_works_in_place(count, options):
-    assert_in_place(*compiled(step, count, **options))
+@WITH_AND_WITHOUT_THE_KERNEL
+def test_donated_step_works_in_place(name, count, options):
+    assert_in_place(*compiled(functools.partial(step, implementation=name), count, **options))
 
 
 @pytest.mark.parametrize("options", [{}, {"page_size": 64}], ids=str)
-def test_scanned_steps_over_scanned_layers_work_in_place(options):
+@WITH_AND_WITHOUT_THE_KERNEL
+def test_scanned_steps_over_scanned_layers_work_in_place(name, options):
     def model(carry, _):
-        return jax.lax.scan(lambda carry, layer: (step(*carry, layer=layer), None), carry, jnp.arange(8))
+        return jax.lax.scan(
+            lambda carry, layer: (step(*carry, name, layer=layer), None), carry, jnp.arange(8)
+        )
 
     assert_in_place(
         *compiled(lambda *carry: jax.lax.scan(model, carry, length=64)[0], num_layers=8, **options)
@@ -75,10 +85,12 @@ def test_swapping_a_row_works_in_place(options):
     assert_in_place(*compiled(swap, **options))
 
 
-@pytest.mark.parametrize("cached", [True, False])
-def test_prefill_memory_is_linear_in_the_tokens(cached):
+@pytest.mark.parametrize(
+    ("cached", "name"), [(True, "xla"), pytest.param(True, "cpu", marks=pytest.mark.native), (False, "xla")]
+)
+def test_prefill_memory_is_linear_in_the_tokens(cached, name):
     def prefill(token, cache):
-        return step(token, cache if cached else None, mask=token[..., 0, 0] > 0)[0], cache
+        return step(token, cache if cached else None, name, mask=token[..., 0, 0] > 0)[0], cache
 
     short, long = (compiled(prefill, count, capacity=16_384)[0] for count in (1638, 16_384))
     assert long.memory_analysis().temp_size_in_bytes <= 12 * short.memory_analysis().temp_size_in_bytes
@@ -140,8 +152,8 @@ def test_float32_products_follow_the_default_precision():
 def test_accelerators_take_rows_side_by_side_with_the_same_result(monkeypatch):
     """Runs the branches that other platforms take, here."""
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
-    _, cache = ramp(poisoned(3, 90, page_size=16), [70, 0, 3], 71)
-    outs, cache = ramp(cache.take([0, 0, 2]).rewind(np.array([0, 2, 0])), [2, 1, 0], 2)
+    _, cache = ramp(poisoned(3, 90, page_size=16), [70, 0, 3], 71, implementation="xla")
+    outs, cache = ramp(cache.take([0, 0, 2]).rewind(np.array([0, 2, 0])), [2, 1, 0], 2, implementation="xla")
     assert outs == [[35, 35.5], [34], []]
     assert stored(cache) == [list(range(72)), list(range(69)), [0, 1, 2]]
 

@@ -90,8 +90,8 @@ def run(layout, quantize, num_layers, appends, implementation, widths):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("quantize", "num_layers"), [(None, None), ("int8", 2), ("fp8", None)])
-def test_every_kind_on_xla(layout, quantize, num_layers):
-    seen = run(layout, quantize, num_layers, 90, "xla", widths=[1, 70])
+def test_every_kind(quick_implementation, layout, quantize, num_layers):
+    seen = run(layout, quantize, num_layers, 90, quick_implementation, widths=[1, 70])
     assert set(seen) == {"append", "overflow", *OPERATIONS}
 
 
@@ -100,6 +100,6 @@ def test_every_kind_on_xla(layout, quantize, num_layers):
     [("plain", "fp8", None, 70), ("ring", "int8", 2, 70), ("paged", None, None, 70), ("paged", "int8", 2, 1)],
 )
 @pytest.mark.parametrize("implementation", [pytest.param("kernel", marks=pytest.mark.kernel)], indirect=True)
-def test_the_kernel_reads_every_kind(implementation, layout, quantize, num_layers, width):
+def test_the_gpu_kernel_reads_every_kind(implementation, layout, quantize, num_layers, width):
     seen = run(layout, quantize, num_layers, 4, implementation, widths=[width])
     assert seen.keys() & OPERATIONS.keys()

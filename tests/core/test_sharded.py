@@ -1,6 +1,7 @@
 """Sharded caches give one device's results, on four CPU devices and in two processes."""
 
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -18,22 +19,25 @@ from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
 from tests.core.oracle import ListCache
 
 BOTH = P("data", None, "model")
+KERNELS = [
+    pytest.param("cpu", marks=pytest.mark.native),
+    pytest.param("pallas_interpret", marks=pytest.mark.kernel),
+]
 
 
 def mesh_of(*types):
     return jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu"))
 
 
-def story(sharding, implementation="xla", **kind):
+def story(sharding, implementation=None, **kind):
     """Prefill, every row operation, then decode. Returns what a user could see."""
     rng = np.random.default_rng(0)
     options = {"alibi_slopes": rng.random((4, 4)), "sinks": rng.random(4), "window": 8}
     cache = jax_kv.KVCache.create(
         batch_size=4, capacity=20, num_kv_heads=2, head_dim=32, sharding=sharding, **kind
     )
-    first, cache = jax_kv.attend(
-        *tokens(rng, 4, 9, 4, 2, 32), cache, mask=rng.random((4, 9)) < 0.7, **options
-    )
+    prefill = functools.partial(jax_kv.attend, implementation="xla" if implementation else None, **options)
+    first, cache = prefill(*tokens(rng, 4, 9, 4, 2, 32), cache, mask=rng.random((4, 9)) < 0.7)
     cache = cache.take([3, 0, 0, 1]).put([0, 3], cache.take([2, 2])).rewind(np.arange(4) % 2)
     cache = cache.reset(np.arange(4) == 3).resume()
     step = jax.jit(
@@ -65,11 +69,12 @@ def assert_same(got, expected):
         ((AxisType.Explicit, AxisType.Auto), BOTH, True, {}),
     ],
 )
-def test_sharded_equals_one_device(types, axes, context, kind):
+@pytest.mark.parametrize("name", [None, "xla"])
+def test_sharded_equals_one_device(name, types, axes, context, kind):
     mesh = mesh_of(*types)
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
-        got, cache = story(NamedSharding(mesh, axes), **kind)
-    assert_same(got, story(None, **kind)[0])
+        got, cache = story(NamedSharding(mesh, axes), name, **kind)
+    assert_same(got, story(None, name, **kind)[0])
     data = cache._state.storage.data
     parts = (2 if "model" in axes else 1) * (2 if "data" in axes and "page_size" not in kind else 1)
     assert data.addressable_shards[0].data.size * parts == data.size
@@ -81,15 +86,13 @@ def test_put_between_one_device_and_a_mesh():
     assert stored(single.reset().put([0, 1], split.put([1, 0], single))) == [[0, 1], [0, 1, 2]]
 
 
-@pytest.mark.kernel
-def test_kernel_runs_on_each_shard():
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel_runs_on_each_shard(name):
     sharding = NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH)
-    assert_same(story(sharding, "pallas_interpret")[0], story(None)[0])
+    assert_same(story(sharding, name)[0], story(None, "xla")[0])
 
 
-@pytest.mark.parametrize(
-    "implementation", ["xla", pytest.param("pallas_interpret", marks=pytest.mark.kernel)]
-)
+@pytest.mark.parametrize("implementation", [None, "xla", *KERNELS])
 def test_inside_a_shard_map_of_the_user(implementation):
     inputs = tokens(np.random.default_rng(0), 4, 6, 2, 2, 32)
 
@@ -139,9 +142,9 @@ def one_of_two_processes(address, rank):
     jax.distributed.initialize(
         address, num_processes=2, process_id=int(rank), coordinator_bind_address=address
     )
-    for kind in ({}, {"page_size": 16}):
-        got, cache = story(NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH), **kind)
-        assert_same(got, story(None, **kind)[0])
+    for name, kind in ((None, {}), (None, {"page_size": 16}), ("xla", {}), ("xla", {"page_size": 16})):
+        got, cache = story(NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH), name, **kind)
+        assert_same(got, story(None, name, **kind)[0])
     with pytest.raises(jax_kv.CacheOverflowError):
         jax_kv.attend(*tokens(np.random.default_rng(0), 4, 21, 4, 2, 32), cache)
     print(f"agreed over {jax.process_count()} processes")

@@ -12,8 +12,10 @@ def test_versions_devices_and_the_back_end_with_its_reason(command):
     assert outcome.status == 0
     assert re.search(rf"^jax +{re.escape(jax.__version__)}$", outcome.out, re.MULTILINE)
     assert re.search(r"^Device 0 +cpu$", outcome.out, re.MULTILINE)
-    assert re.search(r"^Back end, bfloat16 +xla: \w+", outcome.out, re.MULTILINE)
-    assert "GB/s" not in outcome.out
+    assert re.search(r"^CPU kernel +built, and uses (avx512|avx2|neon|baseline) ", outcome.out, re.MULTILINE)
+    assert re.search(r"^Back end, bfloat16 +cpu: \w+", outcome.out, re.MULTILINE)
+    assert "cpu agrees with xla" in outcome.out
+    assert re.search(r"^Bandwidth +[\d.]+ GB/s", outcome.out, re.MULTILINE)
 
 
 def test_a_named_back_end_that_cannot_run_fails(command):

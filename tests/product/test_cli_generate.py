@@ -27,7 +27,7 @@ def test_text_goes_to_standard_output_with_no_markup_obeyed(generate):
     outcome = generate("x a")
     assert (outcome.status, outcome.out) == (0, "x a[b]é\\x1b😀\n")
     assert "Compiling" in outcome.err
-    assert re.search(r"11 new tokens at [\d.]+ tokens/s, back end xla\n$", outcome.err)
+    assert re.search(r"11 new tokens at [\d.]+ tokens/s, back end cpu\n$", outcome.err)
 
 
 def test_a_character_cut_by_the_budget_is_not_printed(generate):
@@ -45,7 +45,7 @@ def test_json_is_exact(generate):
     assert rows(outcome, "tokens")[0] == [*byte_ids(SCRIPT), EOS]
     assert rows(outcome, "prompt_tokens")[0] == [BOS, *byte_ids("a")]
     assert rows(outcome, "finish_reason") == ["stop", "length"]
-    assert json.loads(outcome.out)["implementation"] == "xla"
+    assert json.loads(outcome.out)["implementation"] == "cpu"
 
 
 def test_sampling_is_the_librarys_and_the_seed_shown_repeats_it(command, random_checkpoint):

@@ -1,0 +1,1 @@
+"""The native CPU kernel: the C++ in `native/`, and its binding."""

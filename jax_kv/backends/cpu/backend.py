@@ -1,0 +1,75 @@
+"""The CPU kernel as a back end."""
+
+import dataclasses
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_kv.backends.cpu.fallback import native_where_possible
+from jax_kv.backends.cpu.library import LIBRARY, TARGET
+from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+from jax_kv.backends.protocol import Backend, Implementation, Request
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """How the work is cut up. What depends on the registers is fixed when the kernel is compiled."""
+
+    few_queries: int = 16  # A key/value head with no more than these, and at most 16, takes the decode loop.
+    split_keys: int = 256  # The fewest keys that are split off a row for another thread.
+    thread_work: int = 2**18  # The fewest multiplications that repay waking a thread.
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuBackend:
+    name: ClassVar[Implementation] = "cpu"
+
+    instruction_set: str | None = None  # None is the fastest that the processor has.
+    tiles: Tiles = Tiles()
+    fallback: Backend | None = None  # Serves for derivatives, `jax.export` and other platforms.
+
+    def declines(self, request: Request) -> str | None:
+        if others := request.device_kinds() - {"cpu"}:
+            return f"the arrays are on {others.pop()}, not on a CPU"
+        if self.instruction_set not in (None, *LIBRARY.instruction_sets):
+            return LIBRARY.obstacle or f"this processor lacks {self.instruction_set}"
+        return LIBRARY.obstacle or request.unsplittable()
+
+    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+        kernel = functools.partial(_call, self.instruction_set or LIBRARY.instruction_sets[0], self.tiles)
+        if self.fallback is None:
+            return kernel(query, store, key_range, scoring)
+        return native_where_possible(kernel, self.fallback.attend, query, store, key_range, scoring)
+
+
+def _call(
+    instruction_set: str, tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+) -> Attended:
+    """The operands are in the order of `native/handler.cc`, and an empty one stands for None."""
+    stored = store.keys, store.values, store.scales, store.layer, store.table
+    given = query.astype(jnp.float32), *stored, _each_query(key_range, *query.shape[:2]), *scoring
+    operands = _vary_alike([jnp.zeros(0, jnp.float32) if array is None else array for array in given])
+    results = operands[0], operands[0][..., 0]
+    settings = {name: np.int64(value) for name, value in dataclasses.asdict(tiles).items()}
+    call = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims")
+    out, lse = call(*operands, instruction_set=instruction_set, **settings)
+    return Attended(out.astype(query.dtype), lse)
+
+
+def _each_query(key_range: KeyRange, batch: int, tokens: int) -> Array:
+    """int32 `[B, T, 3]`: each query's first key, the key after its last, and its own position."""
+    rows, nth = np.s_[:, None], lax.broadcasted_iota(jnp.int32, (batch, tokens), 1)
+    return jnp.stack([*key_range.visible(rows, nth, nth + 1), key_range.position(rows) + nth], axis=-1)
+
+
+def _vary_alike(arrays: list[Array]) -> list[Array]:
+    """Under `shard_map`, the operands of an FFI call must all vary over the same mesh axes."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    every = frozenset().union(*varying)
+    return [
+        lax.pcast(array, tuple(every - own), to="varying") for array, own in zip(arrays, varying, strict=True)
+    ]

@@ -1,0 +1,61 @@
+"""Calling native code where it can run, and its equal in plain JAX everywhere else.
+
+An FFI call has no derivative, runs on one platform, and cannot be exported. None of that is known while a
+function is traced, and `jit` reuses the trace. So a primitive holds both functions until it is lowered.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+Result = TypeVar("Result")
+Flat = Callable[..., list[Array]]
+
+_either = Primitive("jax_kv_native")
+_either.multiple_results = True
+
+
+def native_where_possible(
+    native: Callable[..., Result], portable: Callable[..., Result], *args: Any
+) -> Result:
+    """`native(*args)` or `portable(*args)`. Neither may close over a traced array."""
+    leaves, structure = jax.tree.flatten(args)
+
+    def flat(function: Callable[..., Result]) -> Flat:
+        return lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
+
+    either = jax.custom_jvp(functools.partial(_either.bind, native=flat(native), portable=flat(portable)))
+    either.defjvp(functools.partial(jax.jvp, flat(portable)))
+    return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(native, *args)), either(*leaves))
+
+
+@_either.def_impl
+def _run(*args: Array, native: Flat, portable: Flat) -> list[Array]:
+    return native(*args)
+
+
+@_either.def_abstract_eval
+def _result_types(*types: Any, native: Flat, portable: Flat) -> list[Any]:
+    return jax.make_jaxpr(native)(*types).out_avals
+
+
+def _batch(
+    args: Sequence[Array], axes: Sequence[int | None], **functions: Flat
+) -> tuple[list[Array], list[int]]:
+    results = _either.bind(*args, **{name: jax.vmap(each, tuple(axes)) for name, each in functions.items()})
+    return results, [0] * len(results)
+
+
+def _lower(context: mlir.LoweringRuleContext, *args: Any, native: Flat, portable: Flat) -> Any:
+    module = context.module_context
+    runs_here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
+    return mlir.lower_fun(native if runs_here else portable)(context, *args)
+
+
+batching.primitive_batchers[_either] = _batch
+mlir.register_lowering(_either, _lower)

@@ -1,0 +1,175 @@
+// Attention for a few queries, where reading the cache is the cost. Features lie across the lanes, so each
+// key and value goes from where it lies into a register once, and serves all the queries there.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <functional>
+
+#include "block.h"
+#include "formats.h"
+#include "problem.h"
+#include "scoring.h"
+#include "simd.h"
+
+namespace jax_kv::JAX_KV_ISA {
+
+// A group of queries, times a strip of keys or of a value's vectors, fills half the registers with sums.
+constexpr int kDecodeGroup = 4;
+constexpr int kDecodeStrip = kRegisters / 2 / kDecodeGroup;
+constexpr int kMostDecodeQueries = 4 * kDecodeGroup;
+
+// Weights are taken against a row_max that is raised only when a logit passes it by this much, in base 2.
+// That is rare, so the exponentials need not wait for a maximum across lanes.
+constexpr float kHeadroom = 8;
+
+// The online softmax of a few queries, over entries in format `Stored` that are whole vectors long.
+template <class Stored>
+class Decode {
+ public:
+  static constexpr int kBlockKeys = 32;  // Also how far ahead it prefetches.
+
+  // `scratch` has room for the queries' features. Results are accumulated in `partial` itself.
+  Decode(const Split& split, float* scratch, const Partial& partial)
+      : scoring_(*split.tile.problem),
+        partial_(partial),
+        count_(split.tile.queries),
+        vectors_(ceil_div(split.tile.problem->dim, kLanes)),
+        features_(scratch) {
+    std::fill_n(scratch, count_ * vectors_ * kLanes, 0.F);
+    for (int64_t q = 0; q < count_; ++q, scratch += vectors_ * kLanes) {
+      const Query query = split.query(q);
+      queries_[q] = QueryLanes::all(query);
+      scoring_.admit(query);
+      for (int64_t d = 0; d < split.tile.problem->dim; ++d) scratch[d] = query.features[d] * scoring_.scale();
+      std::fill_n(partial.acc(q), vectors_ * kLanes, 0.F);
+      row_max_[q] = kFloor;
+      row_sum_[q] = Floats{};
+    }
+  }
+
+  // Memory is never left idle: values are prefetched while keys are read, and the next keys while values are.
+  void step(const Block& block, const Block& next) {
+    for (int64_t query = 0; query < count_; query += kDecodeGroup) {
+      with_constant<kDecodeGroup>(count_ - query, [&](auto group) { attend<group>(block, next, query); });
+    }
+  }
+
+  void finish() const {
+    for (int64_t q = 0; q < count_; ++q) {
+      partial_.row_max(q) = row_max_[q];
+      partial_.row_sum(q) = reduce(row_sum_[q], std::plus<>());
+    }
+  }
+
+ private:
+  static constexpr int64_t kVectorBytes = kLanes * Stored::kBytes;
+  // Keys read side by side share each load of a query. float32 comes faster than memory can follow, so some
+  // prefetches are dropped; its keys are read one by one, and the processor's own prefetcher makes up for
+  // them.
+  static constexpr int kKeyStrip = Stored::kBytes == 4 ? 1 : kDecodeStrip;
+
+  // One block, for `Group` queries from `query` on.
+  template <int Group>
+  [[gnu::flatten]] void attend(const Block& block, const Block& next, int64_t query) {
+    Prefetcher values(block.values, vectors_ * kVectorBytes);
+    for (int key = 0; key < block.count; key += kLanes) {
+      Floats products[Group];
+      multiply_keys(products, block, query, key, values);
+      weigh(products, block, query, key);
+    }
+    Prefetcher keys(next.keys, vectors_ * kVectorBytes);
+    in_strips<kDecodeStrip>(
+        vectors_, [&](auto width, int64_t first) { add_values<Group, width>(block, query, first, keys); });
+  }
+
+  // The products of each query with one vector's worth of keys.
+  template <int Group>
+  void multiply_keys(Floats (&products)[Group], const Block& block, int64_t query, int first_key,
+                     Prefetcher& ahead) const {
+    constexpr int kStrips = kLanes / kKeyStrip;
+    const float* features = features_ + query * vectors_ * kLanes;
+    Floats folded[Group][kStrips];
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const std::byte* const* keys = &block.keys.data[first_key + strip * kKeyStrip];
+      Floats sums[Group][kKeyStrip] = {};
+      in_strips<kDecodeStrip / kKeyStrip>(vectors_, [&](auto width, int64_t first) {
+        ahead.advance<kKeyStrip * width * kVectorBytes>();
+        for (int k = 0; k < kKeyStrip; ++k) {
+          for (int v = 0; v < width; ++v) {
+            const Floats stored = Stored::widen(keys[k] + (first + v) * kVectorBytes);
+            for (int q = 0; q < Group; ++q)
+              sums[q][k] += stored * load<Floats>(features + (q * vectors_ + first + v) * kLanes);
+          }
+        }
+      });
+      for (int q = 0; q < Group; ++q) folded[q][strip] = fold<kKeyStrip>(sums[q]);
+    }
+    for (int q = 0; q < Group; ++q) products[q] = fold<kStrips, kKeyStrip>(folded[q]);
+  }
+
+  // Turns those products into the weights of the values. Scales are applied here, once for a whole entry.
+  template <int Group>
+  void weigh(Floats (&scores)[Group], const Block& block, int64_t query, int key) {
+    if constexpr (Stored::kQuantised) {
+      for (Floats& each : scores) each *= load<Floats>(&block.keys.scales[key]) * Stored::kUnit;
+    }
+    if (const int64_t first = int64_t{block.first} + key; !scoring_.changes_nothing(first, first + kLanes)) {
+      const Ints keys = lane_numbers(EachLane{}) + static_cast<int32_t>(first);
+      for (int q = 0; q < Group; ++q) scores[q] = scoring_.logits(scores[q], queries_[query + q], keys);
+    }
+    Floats excess{};
+    for (int q = 0; q < Group; ++q) excess = max(scores[q] - row_max_[query + q], excess);
+    if (reduce(excess, max) > kHeadroom) {
+      for (int q = 0; q < Group; ++q) raise_row_max(query + q, scores[q], weights_[q], key);
+    }
+    for (int q = 0; q < Group; ++q) {
+      Floats weights = exp2(scores[q] - row_max_[query + q]);
+      row_sum_[query + q] += weights;
+      if constexpr (Stored::kQuantised) weights *= load<Floats>(&block.values.scales[key]) * Stored::kUnit;
+      store(&weights_[q][key], weights);
+    }
+  }
+
+  // Rescales all that was taken against the old maximum, which includes the block's first `count` weights.
+  void raise_row_max(int64_t query, Floats logits, float* weights, int count) {
+    const float row_max = reduce(max(logits, splat(row_max_[query])), max);
+    const Floats decay = exp2(splat(row_max_[query] - row_max));
+    row_max_[query] = row_max;
+    row_sum_[query] *= decay;
+    for (int key = 0; key < count; key += kLanes) store(weights + key, load<Floats>(weights + key) * decay);
+    float* acc = partial_.acc(query);
+    for (int64_t d = 0; d < vectors_ * kLanes; d += kLanes) store(acc + d, load<Floats>(acc + d) * decay);
+  }
+
+  // Adds the block's weighted values to `Width` vectors of each query's result.
+  template <int Group, int Width>
+  void add_values(const Block& block, int64_t query, int64_t first_vector, Prefetcher& ahead) {
+    Floats sums[Group][Width] = {};
+    for (int key = 0; key < block.count; ++key) {
+      ahead.advance<Width * kVectorBytes>();
+      const std::byte* value = block.values.data[key] + first_vector * kVectorBytes;
+      for (int v = 0; v < Width; ++v) {
+        const Floats stored = Stored::widen(value + v * kVectorBytes);
+        for (int q = 0; q < Group; ++q) sums[q][v] += stored * weights_[q][key];
+      }
+    }
+    for (int q = 0; q < Group; ++q) {
+      float* acc = partial_.acc(query + q) + first_vector * kLanes;
+      for (int64_t v = 0; v < Width; ++v)
+        store(acc + v * kLanes, load<Floats>(acc + v * kLanes) + sums[q][v]);
+    }
+  }
+
+  alignas(kLineBytes) float weights_[kDecodeGroup][kBlockKeys];
+  Floats row_sum_[kMostDecodeQueries];  // The lanes are added up at the end.
+  QueryLanes queries_[kMostDecodeQueries];
+  float row_max_[kMostDecodeQueries];
+  Scoring scoring_;
+  Partial partial_;
+  int64_t count_, vectors_;
+  const float* features_;
+};
+
+}  // namespace jax_kv::JAX_KV_ISA

@@ -1,0 +1,138 @@
+#include "schedule.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "problem.h"
+#include "threads.h"
+
+namespace jax_kv {
+namespace {
+
+constexpr int64_t kSplitsAThread = 4;  // For one row, so that threads that start late still finish together.
+
+struct alignas(kLineBytes) Line {
+  float floats[kLineFloats];
+};
+
+struct Task {
+  Split split;
+  int64_t first_sibling, siblings;  // The tasks of the same tile, this one included.
+  int64_t partials;                 // Where the siblings' partial results begin, if there are several.
+};
+
+struct Plan {
+  std::vector<Task> tasks;
+  int64_t partial_floats = 0;
+  int64_t work = 0;  // Multiplications, roughly.
+};
+
+// The keys that any of the tile's queries sees: never more than a row can hold.
+Split visible(const Tile& tile) {
+  int64_t low = INT32_MAX;
+  int64_t high = 0;
+  for (int64_t token = tile.token(0); token <= tile.token(tile.queries - 1); ++token) {
+    const KeyRange& range = tile.problem->ranges[token];
+    if (range.low >= range.high) continue;
+    low = std::min<int64_t>(low, range.low);
+    high = std::max<int64_t>(high, range.high);
+  }
+  const Store& store = tile.problem->store;
+  low = std::clamp<int64_t>(std::max(low, high - store.slots * store.pages_a_row), 0, high);
+  return {tile, low, high - low};
+}
+
+// A tile's splits depend on its own keys alone, so the bits of a row do not depend on the other rows.
+void add_splits(Plan& plan, const Tile& tile, const Tiles& tiles, int64_t most) {
+  const Split whole = visible(tile);
+  const int64_t fewest_keys = tiles.split_keys * ceil_div(tile.queries, 16);  // Keeps partial results small.
+  const int64_t count = std::clamp<int64_t>(whole.keys / fewest_keys, 1, most);
+  const auto boundary = [&](int64_t nth) {
+    return std::min(round_up(whole.keys * nth / count, 16), whole.keys);
+  };
+  const auto first_sibling = static_cast<int64_t>(plan.tasks.size());
+  for (int64_t nth = 0; nth < count; ++nth) {
+    const Split split{tile, whole.first_key + boundary(nth), boundary(nth + 1) - boundary(nth)};
+    plan.tasks.push_back({split, first_sibling, count, plan.partial_floats});
+  }
+  if (count > 1) plan.partial_floats += count * Partial::floats(tile);
+  plan.work += (whole.keys + 16) * round_up(tile.queries, 4) * tile.problem->dim;
+}
+
+// A head's tiles stay together, which keeps its keys in the chip's cache. The last see most, and go first.
+void add_tiles(Plan& plan, const Problem& problem, const Kernel& kernel, const Tiles& tiles,
+               int64_t threads) {
+  const int64_t queries = problem.tokens * problem.group();
+  const int64_t tiles_a_head = ceil_div(queries, kernel.tile_queries);
+  const int64_t most_splits =
+      threads > 1 ? ceil_div(kSplitsAThread * threads, tiles_a_head * problem.kv_heads) : 1;
+  for (int64_t row = 0; row < problem.batch; ++row) {
+    for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
+      for (int64_t nth = tiles_a_head - 1; nth >= 0; --nth) {
+        const int64_t first = nth * kernel.tile_queries;
+        add_splits(plan, {&problem, row, kv_head, first, std::min(kernel.tile_queries, queries - first)},
+                   tiles, most_splits);
+      }
+    }
+  }
+}
+
+// Writes the tile's results from the partial results of its splits, which are always added in one order.
+void merge(const Tile& tile, float* partials, int64_t count) {
+  const Problem& problem = *tile.problem;
+  const auto partial = [&](int64_t split) { return Partial(tile, partials + split * Partial::floats(tile)); };
+  for (int64_t nth = 0; nth < tile.queries; ++nth) {
+    float row_max = kFloor;
+    for (int64_t split = 0; split < count; ++split) row_max = std::max(row_max, partial(split).row_max(nth));
+    float* out = problem.out + tile.index(nth) * problem.dim;
+    std::fill_n(out, problem.dim, 0.F);
+    float row_sum = 0;
+    for (int64_t split = 0; split < count; ++split) {
+      const float weight = std::exp2(partial(split).row_max(nth) - row_max);
+      const float* acc = partial(split).acc(nth);
+      for (int64_t d = 0; d < problem.dim; ++d) out[d] += weight * acc[d];
+      row_sum += weight * partial(split).row_sum(nth);
+    }
+    const float divisor = row_sum == 0 ? 1 : row_sum;
+    for (int64_t d = 0; d < problem.dim; ++d) out[d] /= divisor;
+    problem.lse[tile.index(nth)] = row_max / kLog2E + std::log(row_sum);
+  }
+}
+
+}  // namespace
+
+void attend(const std::vector<Problem>& problems, const Kernel& kernel, const Tiles& tiles,
+            const Pool& pool) {
+  Plan plan;
+  for (const Problem& problem : problems) add_tiles(plan, problem, kernel, tiles, pool.threads);
+  const auto count = static_cast<int64_t>(plan.tasks.size());
+  if (count == 0) return;
+  const int64_t workers =
+      std::max<int64_t>(1, std::min({pool.threads, count, plan.work / tiles.thread_work}));
+
+  // On the heap, because XLA's threads have small stacks. A worker has scratch, and one partial result.
+  const Problem& shapes = problems.front();
+  const int64_t scratch_floats = round_up(kernel.scratch_floats(shapes.dim), kLineFloats);
+  const int64_t worker_floats = scratch_floats + Partial::floats({&shapes, 0, 0, 0, kernel.tile_queries});
+  const std::unique_ptr<Line[]> memory(
+      new Line[(workers * worker_floats + plan.partial_floats) / kLineFloats]);
+  auto* const floats = reinterpret_cast<float*>(memory.get());
+  std::vector<std::atomic<int64_t>> finished(count);
+
+  in_parallel(pool, workers, count, [&](int64_t worker, int64_t index) {
+    const Task& task = plan.tasks[index];
+    const Tile& tile = task.split.tile;
+    float* scratch = floats + worker * worker_floats;
+    float* partials =
+        task.siblings == 1 ? scratch + scratch_floats : floats + workers * worker_floats + task.partials;
+    kernel.attend(task.split, tiles, scratch,
+                  Partial(tile, partials + (index - task.first_sibling) * Partial::floats(tile)));
+    if (++finished[task.first_sibling] == task.siblings) merge(tile, partials, task.siblings);
+  });
+}
+
+}  // namespace jax_kv

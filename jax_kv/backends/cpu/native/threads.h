@@ -1,0 +1,38 @@
+// Sharing tasks among the threads of a pool that others use too.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <thread>
+
+namespace jax_kv {
+
+struct Pool {
+  int64_t threads;
+  std::function<void(std::function<void()>)> schedule;
+};
+
+// Calls `task(worker, index)` for each index below `count`, on up to `workers` threads.
+//
+// The caller is worker 0. It waits only for tasks that have begun, so a busy pool cannot deadlock it.
+// A helper that starts after the return finds no task left, and touches nothing but `progress`.
+template <class Task>
+void in_parallel(const Pool& pool, int64_t workers, int64_t count, const Task& task) {
+  struct Progress {
+    std::atomic<int64_t> begun{0}, done{0};
+  };
+  const auto progress = std::make_shared<Progress>();
+  const auto work = [progress, count, task = &task](int64_t worker) {
+    for (int64_t index = progress->begun++; index < count; index = progress->begun++) {
+      (*task)(worker, index);
+      ++progress->done;
+    }
+  };
+  for (int64_t worker = 1; worker < workers; ++worker) pool.schedule([work, worker] { work(worker); });
+  work(0);
+  while (progress->done < count) std::this_thread::yield();
+}
+
+}  // namespace jax_kv

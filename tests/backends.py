@@ -1,0 +1,22 @@
+"""The back ends that a test runs over."""
+
+import jax
+import pytest
+
+from jax_kv.backends.cpu.backend import CpuBackend
+from jax_kv.backends.cpu.library import LIBRARY
+
+# If the kernel was not built, its tests fail with the reason. `make test` runs the fastest instruction set.
+NATIVE = [
+    pytest.param(name, marks=[pytest.mark.native, *[pytest.mark.exhaustive] * (nth > 0)])
+    for nth, name in enumerate(LIBRARY.instruction_sets or ["baseline"])
+]
+WITHOUT_GPU_KERNEL = ["xla", *NATIVE]
+EVERY = [*WITHOUT_GPU_KERNEL, pytest.param("kernel", marks=pytest.mark.kernel)]
+
+
+def resolve(name):
+    """The GPU kernel runs for real on a GPU, and is interpreted (detecting races) elsewhere."""
+    if name == "kernel":
+        return "pallas" if jax.default_backend() == "gpu" else "pallas_interpret"
+    return name if name == "xla" else CpuBackend(name)
