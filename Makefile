@@ -1,4 +1,4 @@
-# `make run` and `make test` need only a Python: they build their own virtual environments.
+# `make run` needs only a Python, and `make test` a C++ compiler too: they build their own virtual environments.
 
 PROMPT ?= Once upon a time, in a village by the sea,
 ARGS ?=
@@ -11,6 +11,8 @@ PYTHON ?= $(shell command -v python || command -v python3)
 
 RUN := .venv
 DEV := .venv-dev
+NATIVE := jax_kv/backends/cpu/native
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard $(NATIVE)/*)
 export PROMPT
 
 .PHONY: run test lint bench gpu-check
@@ -18,7 +20,7 @@ export PROMPT
 run: $(RUN)/installed$(EXTRA)
 	@$(RUN)/bin/jax-kv generate "$$PROMPT" $(ARGS)
 
-# The development environment has the CUDA plugin, to compile the kernel. It is noisy without a driver.
+# The development environment has the CUDA plugin, to compile the GPU kernel. It is noisy without a driver.
 # Tests spend their time compiling, so LLVM's optimiser is off; XLA's passes, which they inspect, still run.
 test: $(DEV)/installed
 	@export JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 OMP_NUM_THREADS=1; \
@@ -26,7 +28,7 @@ test: $(DEV)/installed
 		$(DEV)/bin/python -m pytest -n 2 --dist worksteal -m "$(MARKS)" $(ARGS); \
 	else \
 		$(DEV)/bin/python -m pytest -n 2 --dist worksteal -m "($(MARKS)) and not kernel" $(ARGS); status=$$?; \
-		echo "The kernel's tests were LEFT OUT: they need Python 3.12 or newer. Install one and remove $(DEV)."; \
+		echo "The GPU kernel's tests were LEFT OUT: they need Python 3.12 or newer. Install one and remove $(DEV)."; \
 		[ -z "$(REQUIRE_KERNEL)" ] && exit $$status; \
 	fi
 
@@ -34,6 +36,8 @@ lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
+	$(DEV)/bin/clang-format --dry-run --Werror $(NATIVE)/*
+	scripts/tidy $(DEV)
 
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
 bench: $(DEV)/installed
@@ -46,12 +50,12 @@ endif
 gpu-check:
 	$(PYTHON) -m parity_tests.gpu_check $(ARGS)
 
-$(RUN)/installed$(EXTRA): pyproject.toml
+$(RUN)/installed$(EXTRA): $(BUILD_INPUTS)
 	@python=$$(scripts/find-python) && echo "Installing into $(RUN) with $$python" && \
 		{ [ -x $(RUN)/bin/pip ] || "$$python" -m venv $(RUN); }
 	$(RUN)/bin/python -m pip install --quiet --editable ".$(if $(EXTRA),[$(EXTRA)])"
 	@touch $@
 
-$(DEV)/installed: pyproject.toml
+$(DEV)/installed: $(BUILD_INPUTS)
 	scripts/make-env $(DEV) dev
 	@touch $@
