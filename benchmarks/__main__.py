@@ -8,26 +8,28 @@ import pathlib
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU too.
 
-PARTS = ("attention", "generation", "perplexity", "sweep")
+PARTS = ("attention", "paging", "generation", "perplexity", "sweep")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--short", action="store_true", help="a few attention races, with no download")
     parser.add_argument(
-        "--only", nargs="+", choices=PARTS, default=PARTS[:3], help="'sweep' tries tile settings"
+        "--only", nargs="+", choices=PARTS, default=PARTS[:-1], help="'sweep' tries tile settings"
     )
     parser.add_argument(
         "--out", type=pathlib.Path, default=pathlib.Path("reports"), help="the folder to write to"
     )
     options = parser.parse_args()
-    parts, repeats = ["attention"] if options.short else options.only, 5 if options.short else 15
+    parts, repeats = ["attention"] if options.short else options.only, 3 if options.short else 7
 
-    from benchmarks import attention, jax_side, report
+    from benchmarks import attention, jax_side, paging, report
 
     suites, perplexities = [], {}
     if "attention" in parts:
         suites.append((attention.on_gpu if jax_side.on_gpu() else attention.on_cpu)(repeats, options.short))
+    if "paging" in parts:
+        suites.append(paging.scaling(repeats))
     if "sweep" in parts:
         suites.append(attention.sweep(repeats))
     if {"generation", "perplexity"} & set(parts):

@@ -8,12 +8,13 @@ from typing import Any
 
 from benchmarks import jax_side, torch_side
 from benchmarks.jax_side import ours
-from benchmarks.timing import Measure, Race, Target, medians
+from benchmarks.timing import MEMORY, Measure, Race, Target, medians
 from benchmarks.workload import Workload
 from jax_kv import UnsupportedError
+from jax_kv.backends.cpu.backend import CpuBackend, Tiles
+from jax_kv.backends.cpu.library import LIBRARY
 from jax_kv.backends.mosaic import tiles
 from jax_kv.backends.mosaic.backend import PallasBackend
-from jax_kv.backends.xla import XlaBackend
 
 OURS, SDPA, JAX_NN, FLAX = (
     "jax_kv",
@@ -21,9 +22,11 @@ OURS, SDPA, JAX_NN, FLAX = (
     "jax.nn with lengths",
     "Flax decode=True",
 )
-COPY = "a copy of as many bytes"
+XLA = 'jax_kv, implementation="xla"'
+_DECODE_TOKENS = 16  # With more, the arithmetic is the limit and not the memory.
 Entry = tuple[Workload, Callable[[Workload], Measure]]
 
+_DTYPES = "float32", "bfloat16"
 _GPU_PEERS = {
     "flash-attn": functools.partial(torch_side.flash, provider="flash-attn"),
     "PyTorch's flash kernels": functools.partial(torch_side.flash, provider="torch"),
@@ -51,12 +54,20 @@ def race(title: str, entries: dict[str, Entry], targets: list[Target], repeats: 
             if name not in _GPU_PEERS and not isinstance(error, UnsupportedError):
                 raise
             absent[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
-    moved, contestants[COPY] = jax_side.copy_bandwidth()
+    if max(work.tokens for work, _ in entries.values()) > _DECODE_TOKENS:
+        return Race(title, medians(contestants, repeats), targets, absent, **fields)
+    moved, contestants[MEMORY] = (
+        jax_side.copy_bandwidth() if jax_side.on_gpu() else torch_side.read_bandwidth()
+    )
     seconds = medians(contestants, repeats)
     live_bytes = {name: entries[name][0].live_bytes for name in contestants if name in entries}
-    live_bytes[COPY] = next(iter(live_bytes.values()))
-    seconds[COPY] *= live_bytes[COPY] / moved
+    live_bytes[MEMORY] = next(iter(live_bytes.values()))
+    seconds[MEMORY] *= live_bytes[MEMORY] / moved
     return Race(title, seconds, targets, absent, live_bytes, **fields)
+
+
+def _on(implementation: object) -> Callable[[Workload], Measure]:
+    return functools.partial(ours, implementation=implementation)
 
 
 def _kinds(work: Workload) -> dict[str, Entry]:
@@ -67,43 +78,73 @@ def _kinds(work: Workload) -> dict[str, Entry]:
 
 
 def on_cpu(repeats: int, short: bool) -> Iterator[Race]:
-    for dtype, live in itertools.product(
-        ("float32", "bfloat16"), (256, 4096) if short else (64, 256, 1024, 4096)
-    ):
+    yield from _cpu_decode(repeats, short)
+    yield from _cpu_prefill(repeats)
+    if not short:
+        yield from _cpu_costs(repeats)
+
+
+def _cpu_decode(repeats: int, short: bool) -> Iterator[Race]:
+    contestants = {OURS: ours, XLA: _on("xla"), SDPA: torch_side.sdpa}
+    if not short:
+        contestants |= {JAX_NN: jax_side.jax_nn, FLAX: jax_side.flax_decode}
+    targets = {
+        256: [Target(SDPA, OURS, least=1), Target(JAX_NN, OURS, least=50), Target(FLAX, OURS, least=50)],
+        4096: [Target(SDPA, OURS, least=2)],
+    }
+    for dtype, live in itertools.product(_DTYPES, targets if short else (64, 256, 1024, 4096)):
         work = Workload((live,) * 4, 8192, dtype)
-        peers = {SDPA: torch_side.sdpa, JAX_NN: jax_side.jax_nn, FLAX: jax_side.flax_decode}
-        targets = {
-            256: [Target(JAX_NN, OURS, least=50), Target(FLAX, OURS, least=50)],
-            4096: [Target(SDPA, OURS, least=1)],
-        }
-        entries = {name: (work, enter) for name, enter in {OURS: ours, **peers}.items()}
-        plotted = live if dtype == "float32" else None
         yield race(
             f"Decode, {dtype}, 4 rows, {live:,} live of 8,192",
-            entries,
+            {name: (work, enter) for name, enter in contestants.items()},
             targets.get(live, []),
             repeats,
-            live_tokens=plotted,
+            live_tokens=live if dtype == "float32" else None,
         )
-    if short:
-        return
+
+
+def _cpu_prefill(repeats: int) -> Iterator[Race]:
+    peers = {
+        "torch SDPA, enable_gqa": functools.partial(torch_side.causal_sdpa, repeated=False),
+        "torch SDPA, keys repeated": functools.partial(torch_side.causal_sdpa, repeated=True),
+    }
+    for dtype in _DTYPES:
+        work = Workload((2048,), 2048, dtype, tokens=2048, heads=9, kv_heads=3, dim=64)
+        yield race(
+            f"Prefill, {dtype}, 2,048 tokens, 9 heads over 3, D = 64",
+            {name: (work, enter) for name, enter in {OURS: ours, XLA: _on("xla"), **peers}.items()},
+            [Target(peer, OURS, least=1.25) for peer in peers],
+            repeats,
+        )
+
+
+def _cpu_costs(repeats: int) -> Iterator[Race]:
+    """What the cost of a step follows, and what it does not."""
     entries = {f"capacity {size:,}": (Workload((256,) * 4, size, "float32"), ours) for size in (512, 65_536)}
-    yield race(
-        "Decode, float32, 256 live",
-        entries,
-        [Target("capacity 65,536", "capacity 512", most=1.2)],
-        5 * repeats,
-    )
+    targets = [Target("capacity 65,536", "capacity 512", most=1.2)]
+    yield race("Decode, float32, 256 live", entries, targets, 2 * repeats)
 
     rows = {"one of 4,096, seven of 64": (4096, *[64] * 7), "eight of 4,096": (4096,) * 8}
     entries = {name: (Workload(lengths, 8192, "float32"), ours) for name, lengths in rows.items()}
     yield race("Decode, float32, ragged rows", entries, [Target(*rows, most=0.3)], repeats)
 
-    for dtype, live in (("float32", 4096), ("bfloat16", 4096), ("bfloat16", 256)):
-        work, large = Workload((live,) * 4, 8192, dtype), "pages of 64, pool 16 times as large"
+    work = Workload((65_536,), 65_536, heads=8, kv_heads=1)
+    contestants = {
+        OURS: ours,
+        "on one core": _on(CpuBackend(tiles=Tiles(thread_work=2**62))),
+        SDPA: torch_side.sdpa,
+    }
+    entries = {name: (work, enter) for name, enter in contestants.items()}
+    targets = [Target("on one core", OURS, least=1.5)]
+    yield race("Decode, bfloat16, MQA, one row of 65,536", entries, targets, repeats)
+
+    large = "pages of 64, pool 16 times as large"
+    targets = [Target(pages, OURS, most=1.15) for pages in ("pages of 64", "pages of 16")]
+    targets += [Target("int8", OURS, most=1), Target(large, "pages of 64", most=1.1)]
+    for dtype in _DTYPES:
+        work = Workload((4096,) * 4, 8192, dtype)
         entries = {**_kinds(work), large: (work, functools.partial(ours, page_size=64, num_pages=8192))}
-        targets = [Target("pages of 64", OURS, most=1.3), Target(large, "pages of 64", most=1.1)]
-        yield race(f"Kinds of cache, {dtype}, {live:,} live", entries, targets, 2 * repeats)
+        yield race(f"Kinds of cache, {dtype}, 4,096 live", entries, targets, 2 * repeats)
 
 
 def on_gpu(repeats: int, short: bool) -> Iterator[Race]:
@@ -113,7 +154,7 @@ def on_gpu(repeats: int, short: bool) -> Iterator[Race]:
         return race(title, entries, [*targets, *more], repeats, **fields)
 
     for live in (16_384,) if short else (256, 1024, 4096, 16_384):
-        bandwidth = [Target(COPY, OURS, least=0.9)] * (live == 16_384)
+        bandwidth = [Target(MEMORY, OURS, least=0.9)] * (live == 16_384)
         yield against_peers(
             f"Decode, 8 full rows of {live:,}", Workload((live,) * 8, live), 1, *bandwidth, live_tokens=live
         )
@@ -132,8 +173,7 @@ def on_gpu(repeats: int, short: bool) -> Iterator[Race]:
 
 
 def sweep(repeats: int) -> Iterator[Race]:
-    """The kernel's tile settings on a GPU, and the XLA loop's block size elsewhere."""
-
+    """The tile settings of this device's kernel, and the CPU kernel's instruction sets."""
     if jax_side.on_gpu():
         usual = tiles.Tiles(block_q=16, block_k=64, stages=3, resident=2)
         changes = [{"stages": 2}, {"stages": 2, "resident": 3}, {"stages": 4, "resident": 1}]
@@ -141,15 +181,12 @@ def sweep(repeats: int) -> Iterator[Race]:
         changes += [{"smallest_share": 4}, {"segment_overhead": 2}]
         backends = {str(each): PallasBackend(tiles=dataclasses.replace(usual, **each)) for each in changes}
     else:
-        usual = XlaBackend().on_cpu
-        backends = {
-            f"blocks of 2^{power} bytes": XlaBackend(dataclasses.replace(usual, block_bytes=2**power))
-            for power in (20, 21, 22)
-        }
+        changes = [{"few_queries": 0}, {"split_keys": 64}, {"split_keys": 4096}, {"thread_work": 2**62}]
+        backends = {str(each): CpuBackend(tiles=Tiles(**each)) for each in changes}
+        backends |= {name: CpuBackend(name) for name in LIBRARY.instruction_sets}
     for name, lengths in {"even": (4096,) * 8, "ragged": (4096, *[128] * 7)}.items():
         work = Workload(lengths, 4096)
         entries = {
-            setting: (work, functools.partial(ours, implementation=backend))
-            for setting, backend in {"as chosen": None, **backends}.items()
+            setting: (work, _on(backend)) for setting, backend in {"as chosen": None, **backends}.items()
         }
         yield race(f"Sweep, {name} rows", entries, [], repeats)

@@ -139,7 +139,7 @@ def flax_decode(work: Workload) -> Measure:
 
 def copy_bandwidth() -> tuple[int, Measure]:
     """The bytes read and written by a pass over an array far larger than any cache, and its timing."""
-    arrays = [jnp.zeros(2**29 if on_gpu() else 2**26, jnp.float32)]
+    arrays = [jnp.zeros(2**29, jnp.float32)]
     touch = jax.jit(lambda x: x + 1, donate_argnums=0)
     return 2 * arrays[0].nbytes, lambda: seconds_of(
         lambda: arrays.append(touch(arrays.pop()).block_until_ready())

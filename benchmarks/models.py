@@ -59,30 +59,41 @@ def generation(repeats: int) -> Iterator[Race]:
         out = peer.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return out[:, ids.shape[1] :].tolist(), np.array(clock.times) - start
 
-    for batch, length, speedup in ((1, 32, 2.2), (8, 32, 1.5), (1, 2048, 1.6)):
-        prompts = [prose()[row * length : (row + 1) * length] for row in range(batch)]
-        if ours(prompts)[0] != theirs(prompts)[0]:
-            raise AssertionError(
-                f"jax_kv and transformers disagree after {batch} prompts of {length} tokens."
-            )
-        contestants = {
-            "jax_kv": functools.partial(ours, prompts),
-            "transformers": functools.partial(theirs, prompts),
-        }
-        times = {name: [at for _, at in runs] for name, runs in interleave(contestants, repeats).items()}
-        a_token = {
-            name: statistics.median((at[-1] - at[0]) / (len(at) - 1) for at in runs)
-            for name, runs in times.items()
-        }
-        title = f"SmolLM2-135M, float32, a decode step of batch {batch} after {length:,} tokens"
-        yield Race(title, a_token, [Target("transformers", "jax_kv", least=speedup)])
-        if length == 2048:
-            first = {name: statistics.median(at[0] for at in runs) for name, runs in times.items()}
-            yield Race(
-                "SmolLM2-135M, float32, prefill of 2,048 tokens",
-                first,
-                [Target("transformers", "jax_kv", least=1)],
-            )
+    def timings(batch: int, lengths: tuple[int, ...]) -> dict[str, list[np.ndarray]]:
+        """When each token came, for prompts of each length. All take turns, so any two can be compared."""
+        contestants = {}
+        for length in lengths:
+            prompts = [prose()[row * length : (row + 1) * length] for row in range(batch)]
+            if ours(prompts)[0] != theirs(prompts)[0]:
+                raise AssertionError(
+                    f"jax_kv and transformers disagree after {batch} prompts of {length} tokens."
+                )
+            contestants[f"jax_kv after {length:,}"] = functools.partial(ours, prompts)
+            contestants[f"transformers after {length:,}"] = functools.partial(theirs, prompts)
+        return {name: [at for _, at in runs] for name, runs in interleave(contestants, repeats).items()}
+
+    def a_step(times: dict[str, list[np.ndarray]]) -> dict[str, float]:
+        return {name: statistics.median(np.diff(at).mean() for at in runs) for name, runs in times.items()}
+
+    def ahead(length: str, speedup: float) -> Target:
+        return Target(f"transformers after {length}", f"jax_kv after {length}", least=speedup)
+
+    times = timings(1, (16, 2048))
+    targets = [
+        Target("jax_kv after 2,048", "jax_kv after 16", most=1.25),
+        ahead("16", 2.2),
+        ahead("2,048", 1.6),
+    ]
+    yield Race("SmolLM2-135M, float32, a decode step of batch 1", a_step(times), targets)
+    first = {
+        name: statistics.median(at[0] for at in times[f"{name} after 2,048"])
+        for name in ("jax_kv", "transformers")
+    }
+    targets = [Target("transformers", "jax_kv", least=1.2)]
+    yield Race("SmolLM2-135M, float32, prefill of 2,048 tokens", first, targets)
+    yield Race(
+        "SmolLM2-135M, float32, a decode step of batch 8", a_step(timings(8, (16,))), [ahead("16", 1.5)]
+    )
 
 
 def perplexities(tokens: int = 2048, formats: tuple = (None, "int8", "fp8")) -> dict[str, float]:

@@ -11,8 +11,7 @@ import re
 
 import jax
 
-from benchmarks.attention import COPY
-from benchmarks.timing import Race
+from benchmarks.timing import MEMORY, Race
 
 
 def machine() -> dict[str, str]:
@@ -28,21 +27,16 @@ def machine() -> dict[str, str]:
     }
 
 
-def share(race: Race, name: str) -> float:
-    """The unquantised live bytes that a contestant gets through in a second, over those that a copy moves."""
-    return race.live_bytes[name] / race.seconds[name] / (race.live_bytes[COPY] / race.seconds[COPY])
-
-
 def markdown(race: Race) -> str:
-    lines = [f"### {race.title}", "", "| Contestant | ms | Share of copy bandwidth |", "|---|---:|---:|"]
+    lines = [f"### {race.title}", "", "| Contestant | ms | Share of bandwidth |", "|---|---:|---:|"]
     for name, seconds in race.seconds.items():
         lines.append(
-            f"| {name} | {1e3 * seconds:.4g} | {f'{share(race, name):.0%}' if race.live_bytes else ''} |"
+            f"| {name} | {1e3 * seconds:.4g} | {f'{race.share(name):.0%}' if race.live_bytes else ''} |"
         )
     lines.append("")
     for verdict in race.verdicts():
         goal = f"at least {verdict['least']}" if verdict["most"] is None else f"at most {verdict['most']}"
-        outcome = "met" if verdict["met"] else "MISSED"
+        outcome = "met by bandwidth" if verdict["by_bandwidth"] else "met" if verdict["met"] else "MISSED"
         lines.append(
             f"- {verdict['over']} / {verdict['under']} = {verdict['ratio']:.2f} (target {goal}: {outcome})"
         )
@@ -79,13 +73,13 @@ def plot(folder: pathlib.Path, races: list[Race]) -> None:
     for name, marker in zip(races[0].seconds, itertools.cycle("osDx^v")):  # Some lines coincide.
         present = [race for race in races if name in race.seconds]
         style = (
-            {"color": "grey", "linestyle": ":"} if name == COPY else {"marker": marker, "fillstyle": "none"}
+            {"color": "grey", "linestyle": ":"} if name == MEMORY else {"marker": marker, "fillstyle": "none"}
         )
         lengths = [race.live_tokens for race in present]
         times.loglog(lengths, [1e3 * race.seconds[name] for race in present], label=name, **style)
-        shares.semilogx(lengths, [100 * share(race, name) for race in present], **style)
+        shares.semilogx(lengths, [100 * race.share(name) for race in present], **style)
     times.set(ylabel="Milliseconds a decode step")
-    shares.set(ylabel="Share of copy bandwidth (%)")
+    shares.set(ylabel="Share of the memory's bandwidth (%)")
     for axes in (times, shares):
         axes.set(xlabel="Live tokens a row")
         axes.set_xticks(ticks := [race.live_tokens for race in races], [f"{tick:,}" for tick in ticks])

@@ -74,6 +74,27 @@ def sdpa(work: Workload) -> Measure:
     return _contestant("torch SDPA", work, fresh)
 
 
+def causal_sdpa(work: Workload, repeated: bool) -> Measure:
+    """SDPA for a whole prompt, head-major: with `enable_gqa`, or with the keys `repeated` beforehand."""
+    query, keys, values = (_tensor(x).transpose(1, 2).contiguous() for x in (work.query, *work.new))
+    if repeated:
+        keys, values = (x.repeat_interleave(work.heads // work.kv_heads, dim=1) for x in (keys, values))
+
+    def step() -> Tensor:
+        options = {"is_causal": True, "enable_gqa": not repeated}
+        return torch.nn.functional.scaled_dot_product_attention(query, keys, values, **options).transpose(
+            1, 2
+        )
+
+    return _contestant("torch SDPA", work, lambda: step)
+
+
+def read_bandwidth() -> tuple[int, Measure]:
+    """The bytes of a sum over an array far larger than any cache, and its timing. JAX's sum is slower."""
+    array = torch.ones(2**27)
+    return array.nbytes, lambda: seconds_of(array.sum)
+
+
 def flash(work: Workload, provider: str) -> Measure:
     """`flash_attn_with_kvcache`. Only flash-attn appends in its kernel, so the others are spared that."""
     function = get_provider(provider, _device()).flash_attn_with_kvcache

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from benchmarks import attention, jax_side, report, torch_side
-from benchmarks.timing import Race, Target
+from benchmarks import attention, jax_side, paging, report, torch_side
+from benchmarks.timing import MEMORY, Race, Target
 from benchmarks.workload import Workload
 
 WORK = Workload((70, 70), 128, "float32", heads=4, kv_heads=2, dim=32)
@@ -24,7 +24,7 @@ def test_contestants_agree_and_are_reported(tmp_path):
     report.write(tmp_path, races, {})
     report.plot(tmp_path, races)
     [written] = json.loads((tmp_path / "benchmarks.json").read_text())["races"]
-    assert list(written["seconds"]) == [*contestants, attention.COPY]
+    assert list(written["seconds"]) == [*contestants, MEMORY]
     assert (tmp_path / "decode.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -46,3 +46,26 @@ def test_targets_are_ratios_and_a_miss_is_shown():
         "- slow / fast = 3.00 (target at most 2: MISSED)",
         "- absent did not run: not installed",
     ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "outcome"), [(1.1, 1.9, "met by bandwidth"), (1.2, 1.9, "MISSED"), (1.1, 2.1, "MISSED")]
+)
+def test_most_of_the_bandwidth_meets_only_a_target_that_asks_for_more_than_all(ours, peer, outcome):
+    seconds = {"ours": ours, "peer": peer, MEMORY: 1.0}
+    race = Race("Tiny", seconds, [Target("peer", "ours", least=2)], live_bytes=dict.fromkeys(seconds, 1))
+    assert f"(target at least 2: {outcome})" in report.markdown(race)
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_prefill_contestants_agree(repeated):
+    work = Workload((70,), 70, "float32", tokens=70, heads=4, kv_heads=2, dim=32)
+    entries = {
+        "ours": (work, jax_side.ours),
+        "torch": (work, lambda _: torch_side.causal_sdpa(work, repeated)),
+    }
+    assert list(attention.race("Tiny", entries, [], 1).seconds) == ["ours", "torch"]
+
+
+def test_paging_races_have_verdicts():
+    assert [len(race.verdicts()) for race in paging.scaling(1, rows=(2, 4))] == [1, 1]
