@@ -75,6 +75,11 @@ def test_rows_of_every_length_are_split_and_merged(native, few_queries, options)
     check(backend, query[:, :2], keys, values, [*range(2, 142)], **options)
 
 
+def test_long_rows_whose_heads_are_taken_abreast(native):
+    query, keys, values = tokens(np.random.default_rng(0), 3, 3000, 12, 6, 16, jnp.float32)
+    check(native, query[:, :2], keys, values, [3000, 40, 1700], layout=Store)
+
+
 @BOTH_LOOPS
 @pytest.mark.parametrize("slope", [-3, 0.05, 0.4, 3])
 def test_logits_that_keep_rising_or_falling(native, few_queries, slope):

@@ -70,6 +70,9 @@ class Decode {
   // them.
   static constexpr int kKeyStrip = Stored::kBytes == 4 ? 1 : kDecodeStrip;
 
+  // How many steps of `vectors` a loop takes at a turn: enough to pay for prefetching and counting.
+  static constexpr int a_turn(int vectors) { return std::max(1, 8 / vectors); }
+
   // One block, for `Group` queries from `query` on.
   template <int Group>
   [[gnu::flatten]] void attend(const Block& block, const Block& next, int64_t query) {
@@ -94,13 +97,14 @@ class Decode {
     for (int strip = 0; strip < kStrips; ++strip) {
       const std::byte* const* keys = &block.keys.data[first_key + strip * kKeyStrip];
       Floats sums[Group][kKeyStrip] = {};
-      in_strips<kDecodeStrip / kKeyStrip>(vectors_, [&](auto width, int64_t first) {
+      in_strips<a_turn(kKeyStrip)>(vectors_, [&](auto width, int64_t first) JAX_KV_INLINE {
         ahead.advance<kKeyStrip * width * kVectorBytes>();
-        for (int k = 0; k < kKeyStrip; ++k) {
-          for (int v = 0; v < width; ++v) {
-            const Floats stored = Stored::widen(keys[k] + (first + v) * kVectorBytes);
-            for (int q = 0; q < Group; ++q)
-              sums[q][k] += stored * load<Floats>(features + (q * vectors_ + first + v) * kLanes);
+        for (int64_t v = 0; v < width; ++v) {
+          Floats stored[kKeyStrip];
+          for (int k = 0; k < kKeyStrip; ++k) stored[k] = Stored::widen(keys[k] + (first + v) * kVectorBytes);
+          for (int q = 0; q < Group; ++q) {
+            const auto part = load<Floats>(features + (q * vectors_ + first + v) * kLanes);
+            for (int k = 0; k < kKeyStrip; ++k) sums[q][k] += stored[k] * part;
           }
         }
       });
@@ -147,14 +151,16 @@ class Decode {
   template <int Group, int Width>
   void add_values(const Block& block, int64_t query, int64_t first_vector, Prefetcher& ahead) {
     Floats sums[Group][Width] = {};
-    for (int key = 0; key < block.count; ++key) {
-      ahead.advance<Width * kVectorBytes>();
-      const std::byte* value = block.values.data[key] + first_vector * kVectorBytes;
-      for (int v = 0; v < Width; ++v) {
-        const Floats stored = Stored::widen(value + v * kVectorBytes);
-        for (int q = 0; q < Group; ++q) sums[q][v] += stored * weights_[q][key];
+    in_strips<a_turn(Width)>(block.count, [&](auto keys, int64_t first_key) JAX_KV_INLINE {
+      ahead.advance<keys * Width * kVectorBytes>();
+      for (int k = 0; k < keys; ++k) {
+        const std::byte* value = block.values.data[first_key + k] + first_vector * kVectorBytes;
+        for (int v = 0; v < Width; ++v) {
+          const Floats stored = Stored::widen(value + v * kVectorBytes);
+          for (int q = 0; q < Group; ++q) sums[q][v] += stored * weights_[q][first_key + k];
+        }
       }
-    }
+    });
     for (int q = 0; q < Group; ++q) {
       float* acc = partial_.acc(query + q) + first_vector * kLanes;
       for (int64_t v = 0; v < Width; ++v)

@@ -105,15 +105,20 @@ class Prefill {
                 [&](auto stored) { as_floats<decltype(stored)>(entries, count, dim_, widened_, entries_); });
   }
 
-  // sums[i] += columns[k] * number(i, k), for each k below `depth`.
-  template <int Strip, class Number>
-  [[gnu::always_inline]] static void multiply(Floats (&sums)[Strip][Vectors], const Column* columns,
-                                              int64_t depth, Number number) {
+  // Calls `use(i, v, sum)` with the sum of columns[k][v] * number(i, k) over each k below `depth`. With 16
+  // registers it needs every one, so it is not inlined. Unrolling keeps GCC from putting the sums in memory.
+  template <int Strip, class Number, class Use>
+  [[gnu::noinline]] static void multiply(const Column* columns, int64_t depth, Number number, Use use) {
+    Floats sums[Strip][Vectors] = {};
+#pragma GCC unroll 2
     for (int64_t k = 0; k < depth; ++k) {
-      for (int i = 0; i < Strip; ++i) {
-        for (int v = 0; v < Vectors; ++v) sums[i][v] += columns[k][v] * number(i, k);
+#pragma GCC unroll 24
+      for (int i = 0; i < Strip * Vectors; ++i) {
+        sums[i / Vectors][i % Vectors] += columns[k][i % Vectors] * number(i / Vectors, k);
       }
     }
+#pragma GCC unroll 24
+    for (int i = 0; i < Strip * Vectors; ++i) use(i / Vectors, i % Vectors, sums[i / Vectors][i % Vectors]);
   }
 
   void multiply_keys(const Block& block, const Block& next, int first) {
@@ -123,11 +128,9 @@ class Prefill {
         __builtin_prefetch(next.keys.data[key] + byte);
       }
     }
-    Floats sums[kPrefillStrip][Vectors] = {};
-    multiply(sums, features_, dim_, [&](int key, int64_t feature) { return entries_[first + key][feature]; });
-    for (int key = 0; key < kPrefillStrip; ++key) {
-      for (int v = 0; v < Vectors; ++v) scores_[first + key][v] = sums[key][v];
-    }
+    multiply<kPrefillStrip>(
+        features_, dim_, [keys = &entries_[first]](int key, int64_t feature) { return keys[key][feature]; },
+        [scores = scores_ + first](int key, int v, Floats sum) { scores[key][v] = sum; });
   }
 
   void score(const Block& block) {
@@ -161,12 +164,11 @@ class Prefill {
   // Adds the block's weighted values to `Width` features of the results, from feature `first` on.
   template <int Width>
   void add_values(int count, int64_t first) {
-    Floats sums[Width][Vectors] = {};
-    multiply(sums, scores_, count, [&](int feature, int64_t key) { return entries_[key][first + feature]; });
-    for (int feature = 0; feature < Width; ++feature) {
-      for (int v = 0; v < Vectors; ++v)
-        acc_[first + feature][v] = acc_[first + feature][v] * decay_[v] + sums[feature][v];
-    }
+    multiply<Width>(
+        scores_, count, [this, first](int feature, int64_t key) { return (entries_[key] + first)[feature]; },
+        [this, acc = acc_ + first](int feature, int v, Floats sum) {
+          acc[feature][v] = acc[feature][v] * decay_[v] + sum;
+        });
   }
 
   Column row_max_, row_sum_{}, decay_;

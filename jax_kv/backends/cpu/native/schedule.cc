@@ -14,6 +14,9 @@ namespace jax_kv {
 namespace {
 
 constexpr int64_t kSplitsAThread = 4;  // For one row, so that threads that start late still finish together.
+constexpr int64_t kFewQueries = 16;    // Up to this many, a tile is bound by memory.
+constexpr int64_t kMemoryPageBytes = 4096;
+constexpr int64_t kAbreastKeys = 512;
 
 struct alignas(kLineBytes) Line {
   float floats[kLineFloats];
@@ -21,13 +24,13 @@ struct alignas(kLineBytes) Line {
 
 struct Task {
   Split split;
-  int64_t first_sibling, siblings;  // The tasks of the same tile, this one included.
-  int64_t partials;                 // Where the siblings' partial results begin, if there are several.
+  int64_t tile, nth, splits;  // It is the nth of that tile's splits.
+  int64_t partials;           // Where the tile's partial results begin, if there are several.
 };
 
 struct Plan {
   std::vector<Task> tasks;
-  int64_t partial_floats = 0;
+  int64_t tiles = 0, partial_floats = 0;
   int64_t work = 0;  // Multiplications, roughly.
 };
 
@@ -46,19 +49,28 @@ Split visible(const Tile& tile) {
   return {tile, low, high - low};
 }
 
+// With small pages, and in flash-attn's layout, neighbouring heads share pages of memory. Decode then takes
+// the heads abreast, a short split of each in turn, while those pages are still translated and prefetched.
+bool heads_go_abreast(const Problem& problem) {
+  return problem.kv_heads > 1 && problem.tokens * problem.group() <= kFewQueries &&
+         problem.store.head_stride * problem.store.entry_bytes <= kMemoryPageBytes;
+}
+
 // A tile's splits depend on its own keys alone, so the bits of a row do not depend on the other rows.
 void add_splits(Plan& plan, const Tile& tile, const Tiles& tiles, int64_t most) {
   const Split whole = visible(tile);
-  const int64_t fewest_keys = tiles.split_keys * ceil_div(tile.queries, 16);  // Keeps partial results small.
+  const int64_t fewest_keys =
+      tiles.split_keys * ceil_div(tile.queries, kFewQueries);  // Keeps partials small.
+  if (heads_go_abreast(*tile.problem)) most = std::max(most, whole.keys / kAbreastKeys);
   const int64_t count = std::clamp<int64_t>(whole.keys / fewest_keys, 1, most);
   const auto boundary = [&](int64_t nth) {
     return std::min(round_up(whole.keys * nth / count, 16), whole.keys);
   };
-  const auto first_sibling = static_cast<int64_t>(plan.tasks.size());
   for (int64_t nth = 0; nth < count; ++nth) {
     const Split split{tile, whole.first_key + boundary(nth), boundary(nth + 1) - boundary(nth)};
-    plan.tasks.push_back({split, first_sibling, count, plan.partial_floats});
+    plan.tasks.push_back({split, plan.tiles, nth, count, plan.partial_floats});
   }
+  ++plan.tiles;
   if (count > 1) plan.partial_floats += count * Partial::floats(tile);
   plan.work += (whole.keys + 16) * round_up(tile.queries, 4) * tile.problem->dim;
 }
@@ -71,12 +83,17 @@ void add_tiles(Plan& plan, const Problem& problem, const Kernel& kernel, const T
   const int64_t most_splits =
       threads > 1 ? ceil_div(kSplitsAThread * threads, tiles_a_head * problem.kv_heads) : 1;
   for (int64_t row = 0; row < problem.batch; ++row) {
+    const auto earlier_rows = static_cast<int64_t>(plan.tasks.size());
     for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
       for (int64_t nth = tiles_a_head - 1; nth >= 0; --nth) {
         const int64_t first = nth * kernel.tile_queries;
         add_splits(plan, {&problem, row, kv_head, first, std::min(kernel.tile_queries, queries - first)},
                    tiles, most_splits);
       }
+    }
+    if (heads_go_abreast(problem)) {
+      std::stable_sort(plan.tasks.begin() + earlier_rows, plan.tasks.end(),
+                       [](const Task& a, const Task& b) { return a.nth < b.nth; });
     }
   }
 }
@@ -121,17 +138,16 @@ void attend(const std::vector<Problem>& problems, const Kernel& kernel, const Ti
   const std::unique_ptr<Line[]> memory(
       new Line[(workers * worker_floats + plan.partial_floats) / kLineFloats]);
   auto* const floats = reinterpret_cast<float*>(memory.get());
-  std::vector<std::atomic<int64_t>> finished(count);
+  std::vector<std::atomic<int64_t>> finished(plan.tiles);
 
   in_parallel(pool, workers, count, [&](int64_t worker, int64_t index) {
     const Task& task = plan.tasks[index];
     const Tile& tile = task.split.tile;
     float* scratch = floats + worker * worker_floats;
     float* partials =
-        task.siblings == 1 ? scratch + scratch_floats : floats + workers * worker_floats + task.partials;
-    kernel.attend(task.split, tiles, scratch,
-                  Partial(tile, partials + (index - task.first_sibling) * Partial::floats(tile)));
-    if (++finished[task.first_sibling] == task.siblings) merge(tile, partials, task.siblings);
+        task.splits == 1 ? scratch + scratch_floats : floats + workers * worker_floats + task.partials;
+    kernel.attend(task.split, tiles, scratch, Partial(tile, partials + task.nth * Partial::floats(tile)));
+    if (++finished[task.tile] == task.splits) merge(tile, partials, task.splits);
   });
 }
 

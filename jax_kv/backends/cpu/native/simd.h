@@ -6,6 +6,9 @@
 #include <type_traits>
 #include <utility>
 
+// For code that works on its caller's sums, which a call would move from registers to memory.
+#define JAX_KV_INLINE __attribute__((always_inline))
+
 namespace jax_kv::JAX_KV_ISA {
 
 #if defined(__AVX512F__)
@@ -35,7 +38,7 @@ void with_constant(int64_t count, Function function) {
 
 // Covers 0 .. count - 1 with calls of `function(width, first)`. The width is a constant: `Width`, then 1.
 template <int Width, class Function>
-void in_strips(int64_t count, Function function) {
+JAX_KV_INLINE inline void in_strips(int64_t count, Function function) {
   int64_t first = 0;
   for (; first + Width <= count; first += Width) function(std::integral_constant<int, Width>{}, first);
   for (; first < count; ++first) function(std::integral_constant<int, 1>{}, first);
@@ -106,7 +109,7 @@ struct Terms {
 // Packs `Count` vectors, each with the terms of `Sums` sums, into one by adding terms together.
 // When that one holds as many sums as it has lanes, they are complete and in order.
 template <int Count, int Sums = 1>
-[[gnu::always_inline]] inline Floats fold(const Floats* vectors) {
+JAX_KV_INLINE inline Floats fold(const Floats* vectors) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
