@@ -140,7 +140,11 @@ void attend(const std::vector<Problem>& problems, const Kernel& kernel, const Ti
   auto* const floats = reinterpret_cast<float*>(memory.get());
   std::vector<std::atomic<int64_t>> finished(plan.tiles);
 
-  in_parallel(pool, workers, count, [&](int64_t worker, int64_t index) {
+  // Heads that go abreast stay on one thread, if there are enough tasks to go round.
+  const int64_t grain = heads_go_abreast(shapes)
+                            ? std::clamp<int64_t>(count / (kSplitsAThread * workers), 1, shapes.kv_heads)
+                            : 1;
+  in_parallel(pool, workers, count, grain, [&](int64_t worker, int64_t index) {
     const Task& task = plan.tasks[index];
     const Tile& tile = task.split.tile;
     float* scratch = floats + worker * worker_floats;
