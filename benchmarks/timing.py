@@ -8,7 +8,7 @@ from collections.abc import Callable
 Measure = Callable[[], float]  # Does the work once, and returns the seconds that it took.
 MEMORY = "a plain pass over as many bytes"  # The contestant that stands for the memory's bandwidth.
 _ENOUGH = 0.85  # This share of the bandwidth meets a target that asks for more than all of it.
-_PAUSE = 0.05  # Seconds.
+_PAUSE, _LONGEST_RUN = 0.05, 0.3  # Seconds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,11 @@ def interleave(contestants: dict[str, Callable], turns: int, *, in_a_row: int = 
     for _ in range(turns):
         for name, measure in contestants.items():
             time.sleep(_PAUSE)
-            results[name] += [measure() for _ in range(in_a_row)]
+            start = time.perf_counter()
+            for _ in range(in_a_row):
+                results[name].append(measure())
+                if time.perf_counter() - start > _LONGEST_RUN:
+                    break
     return results
 
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <memory>
+#include <tuple>
 #include <vector>
 
 #include "problem.h"
@@ -92,8 +93,9 @@ void add_tiles(Plan& plan, const Problem& problem, const Kernel& kernel, const T
       }
     }
     if (heads_go_abreast(problem)) {
-      std::stable_sort(plan.tasks.begin() + earlier_rows, plan.tasks.end(),
-                       [](const Task& a, const Task& b) { return a.nth < b.nth; });
+      std::sort(plan.tasks.begin() + earlier_rows, plan.tasks.end(), [](const Task& a, const Task& b) {
+        return std::tie(a.nth, a.tile) < std::tie(b.nth, b.tile);
+      });
     }
   }
 }
