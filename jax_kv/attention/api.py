@@ -13,7 +13,7 @@ from jax_kv.attention.call import Call
 from jax_kv.attention.step import step
 from jax_kv.attention.uncached import uncached_attention
 from jax_kv.backends import dispatch
-from jax_kv.backends.operands import Scoring, Store
+from jax_kv.backends.operands import HIGHEST_CAP, Scoring, Store
 from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import KVCache, spec_of, state_of
 from jax_kv.cache.stepping import raise_if_refused
@@ -113,11 +113,10 @@ def checked_scoring(
         slopes = jnp.broadcast_to(
             checks.floats("alibi_slopes", slopes, (heads,), (batch, heads)), (batch, heads)
         )
-    return Scoring(
-        checks.number(scale_name, dim**-0.5 if scale is None else scale)[None],
-        None if softcap is None else checks.number("softcap", softcap, positive=True)[None],
-        slopes,
-    )
+    scale = checks.number(scale_name, dim**-0.5 if scale is None else scale)[None]
+    if softcap is not None:
+        softcap = jnp.minimum(checks.number("softcap", softcap, positive=True), HIGHEST_CAP)[None]
+    return Scoring(scale, softcap, slopes)
 
 
 def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array, Array, Array]:

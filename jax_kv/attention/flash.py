@@ -11,7 +11,7 @@ from jax import Array
 from jax_kv import checks
 from jax_kv.attention.api import checked_scoring
 from jax_kv.backends import dispatch
-from jax_kv.backends.operands import UNBOUNDED, KeyRange, Scoring, Store
+from jax_kv.backends.operands import HIGHEST_CAP, UNBOUNDED, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, Implementation, Request
 from jax_kv.cache import addressing, storage
 from jax_kv.errors import CacheOverflowError
@@ -104,7 +104,7 @@ def flash_attn_with_kvcache(
 def _cap(softcap: Any) -> Any:
     """flash-attn's 0 means no cap. Traced, it becomes a cap too high to change any score."""
     if checks.is_traced(softcap):
-        return jnp.where(softcap == 0, 2.0**60, checks.floats("softcap", softcap, ()))
+        return jnp.where(softcap == 0, HIGHEST_CAP, checks.floats("softcap", softcap, ()))
     return None if np.ndim(softcap) == 0 and softcap == 0 else softcap
 
 

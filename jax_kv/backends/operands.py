@@ -10,6 +10,7 @@ from jax import Array
 from jax_kv.cache.addressing import page_in_range
 from jax_kv.cache.formats import Encoded
 
+HIGHEST_CAP = 2.0**60  # A soft cap that changes no score. Much higher, and a score over it underflows.
 FLOOR = -1e38  # The running maximum of a softmax starts here: finite, so that no inf - inf arises.
 UNBOUNDED = 2**30  # A window at least this wide hides nothing.
 

@@ -36,9 +36,9 @@ def encode(vectors: Array, quantize: Quantize | None) -> Encoded:
     if not quantize:
         return Encoded(lax.bitcast_convert_type(vectors, stored))
     vectors = vectors.astype(jnp.float32)
-    # A NaN or infinity ends up in the scale, so it still shows when the vector is read.
     scales = jnp.abs(vectors).max(-1, keepdims=True) / _LARGEST[quantize]
-    scales = jnp.where(jnp.isnan(vectors).any(-1, keepdims=True), jnp.nan, scales)
+    # Eight bits hold no NaN or infinity. A scale of NaN shows wherever a back end applies it.
+    scales = jnp.where(jnp.isfinite(vectors).all(-1, keepdims=True), scales, jnp.nan)
     scaled = vectors / jnp.where(scales > 0, scales, 1)
     if quantize == "int8":
         return Encoded(jnp.round(scaled).astype(stored), scales)

@@ -46,6 +46,10 @@ def test_each_option_alone_in_float32(quick_implementation, name):
     )
 
 
+def test_the_highest_soft_cap_changes_nothing(implementation):
+    check([(70, implementation), (1, implementation)], softcap=float(np.finfo(np.float32).max))
+
+
 @pytest.mark.parametrize(
     ("heads", "dim", "dtype"),
     [

@@ -48,6 +48,17 @@ def test_error_is_half_a_step_and_nan_stays_nan(quantize, step):
     assert not np.isfinite(got[1, 4:, 0, 7]).any()
 
 
+@FORMATS
+@pytest.mark.parametrize("infinity", [np.inf, -np.inf])
+def test_a_soft_cap_does_not_hide_an_infinite_key(quick_implementation, quantize, infinity):
+    ones = np.ones((2, 1, 1, 32), BF16)
+    key = ones.copy()
+    key[0, 0, 0, 0] = infinity
+    cache = poisoned(quantize=quantize)
+    out, _ = jax_kv.attend(ones, key, ones, cache, softcap=30.0, implementation=quick_implementation)
+    np.testing.assert_array_equal(np.asarray(out, np.float32)[:, 0, 0, 0], [np.nan, 1])
+
+
 def test_every_finite_fp8_number_is_decoded_exactly():
     bits = np.array([byte for byte in range(256) if byte & 0x7F != 0x7F], np.uint8)
     decoded = formats.decode(formats.Encoded(jnp.asarray(bits), jnp.ones(1)), np.dtype(np.float32))

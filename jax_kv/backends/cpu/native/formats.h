@@ -7,7 +7,7 @@
 #include "problem.h"
 #include "simd.h"
 
-#if defined(__AVX2__)
+#if defined(JAX_KV_AVX512) || defined(JAX_KV_AVX2)
 #include <immintrin.h>
 #elif defined(JAX_KV_NEON)
 #include <arm_neon.h>
@@ -17,7 +17,7 @@ namespace jax_kv::JAX_KV_ISA {
 
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-#if defined(__AVX512F__)
+#if defined(JAX_KV_AVX512)
 
 // The masked forms, with every lane on, because GCC 12 warns about the insides of the plain ones.
 constexpr __mmask16 kAll = 0xFFFF;
@@ -34,7 +34,7 @@ inline Halves bytes_to_halves(const std::byte* from) {
   return bit_cast<Halves>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 }
 
-#elif defined(__AVX2__)
+#elif defined(JAX_KV_AVX2)
 
 inline Floats from_float16(Halves bits) { return _mm256_cvtph_ps(bit_cast<__m128i>(bits)); }
 inline Floats from_bfloat16(const std::byte* from) {

@@ -11,9 +11,9 @@
 
 namespace jax_kv::JAX_KV_ISA {
 
-#if defined(__AVX512F__)
+#if defined(JAX_KV_AVX512)
 constexpr int kLanes = 16, kRegisters = 32;
-#elif defined(__AVX2__)
+#elif defined(JAX_KV_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
 #elif defined(__aarch64__)
 constexpr int kLanes = 4, kRegisters = 32;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <new>
 #include <thread>
 
 namespace jax_kv {
@@ -33,9 +34,17 @@ void in_parallel(const Pool& pool, int64_t workers, int64_t count, int64_t grain
       progress->done += stop - first;
     }
   };
-  for (int64_t worker = 1; worker < workers; ++worker) pool.schedule([work, worker] { work(worker); });
-  work(0);
-  while (progress->done < count) std::this_thread::yield();
+  const auto finish = [&] {
+    work(0);
+    while (progress->done < count) std::this_thread::yield();
+  };
+  try {
+    for (int64_t worker = 1; worker < workers; ++worker) pool.schedule([work, worker] { work(worker); });
+  } catch (const std::bad_alloc&) {
+    finish();  // The helpers that were scheduled must find no task left.
+    throw;
+  }
+  finish();
 }
 
 }  // namespace jax_kv
