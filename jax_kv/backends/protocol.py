@@ -31,7 +31,10 @@ class Request(NamedTuple):
         """The compiler cannot split a kernel over devices. Says so, if this call would need that."""
         sizes = [mesh.shape[axis] for mesh in self._meshes() for axis in mesh.auto_axes + mesh.explicit_axes]
         if self.mesh is None and any(size > 1 for size in sizes):
-            return "the cache lies on several devices, but was not created with sharding="
+            return (
+                "the call spans several devices, but it is outside shard_map and the cache was not created "
+                "with sharding="
+            )
         return None
 
     def _meshes(self) -> list[AbstractMesh]:

@@ -92,6 +92,19 @@ def test_arrays_that_the_compiler_splits_go_to_xla():
         attended(*inputs, implementation="cpu")
 
 
+def test_a_cache_that_in_shardings_splits_is_not_gathered():
+    mesh = jax.make_mesh((2,), ("heads",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    inputs = tokens(np.random.default_rng(0), 2, 6, 4, 2, 32, jnp.float32)
+
+    def flash(*inputs):
+        return jax_kv.flash_attn_with_kvcache(*inputs, causal=True)[0]
+
+    split = jax.jit(flash, in_shardings=NamedSharding(mesh, P(None, None, "heads")))
+    assert uses_the_kernel(flash, *inputs)
+    assert "all-gather" not in split.lower(*inputs).compile().as_text()
+    assert_close(split(*inputs), ListCache(2, 100).attend(*inputs))
+
+
 @pytest.mark.parametrize(
     ("contents", "cause"), [(None, "was not built"), (b"not a library", "does not load")]
 )

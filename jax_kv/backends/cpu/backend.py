@@ -19,7 +19,7 @@ from jax_kv.backends.protocol import Backend, Implementation, Request
 class Tiles:
     """How the work is cut up. What depends on the registers is fixed when the kernel is compiled."""
 
-    few_queries: int = 16  # A key/value head with no more than these, and at most 16, takes the decode loop.
+    few_queries: int = 16  # The most queries in a tile that takes the decode loop. Above 16 counts as 16.
     split_keys: int = 256  # The fewest keys that are split off a row for another thread.
     thread_work: int = 2**18  # The fewest multiplications that repay waking a thread.
 
@@ -30,7 +30,7 @@ class CpuBackend:
 
     instruction_set: str | None = None  # None is the fastest that the processor has.
     tiles: Tiles = Tiles()
-    fallback: Backend | None = None  # Serves for derivatives, `jax.export` and other platforms.
+    fallback: Backend | None = None  # Serves where an FFI call cannot: see `fallback.py`.
 
     def declines(self, request: Request) -> str | None:
         if others := request.device_kinds() - {"cpu"}:

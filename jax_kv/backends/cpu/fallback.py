@@ -1,7 +1,8 @@
 """Calling native code where it can run, and its equal in plain JAX everywhere else.
 
-An FFI call has no derivative, runs on one platform, and cannot be exported. None of that is known while a
-function is traced, and `jit` reuses the trace. So a primitive holds both functions until it is lowered.
+An FFI call has no derivative, runs on one platform, and cannot be exported or split over devices. Whether
+that matters is not known while a function is traced, and `jit` reuses the trace. So a primitive holds both
+functions until it is lowered.
 """
 
 import functools
@@ -54,7 +55,9 @@ def _batch(
 def _lower(context: mlir.LoweringRuleContext, *args: Any, native: Flat, portable: Flat) -> Any:
     module = context.module_context
     runs_here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
-    return mlir.lower_fun(native if runs_here else portable)(context, *args)
+    # As with `jit(in_shardings=...)`: every device would gather the whole cache. `shard_map` has no count.
+    split = getattr(module.axis_context, "num_devices", 1) > 1
+    return mlir.lower_fun(native if runs_here and not split else portable)(context, *args)
 
 
 batching.primitive_batchers[_either] = _batch

@@ -30,5 +30,5 @@ def _load() -> Library:
     return Library(tuple(name.decode() for name in names))
 
 
-# On import, so that a program that was compiled in another process finds its target too.
+# When `attend` is imported, so that a program that was compiled in another process finds its target too.
 LIBRARY = _load()
