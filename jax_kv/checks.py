@@ -33,7 +33,7 @@ def concrete(value: Any) -> np.ndarray | None:
 
 
 def on_host(value: Any) -> np.ndarray:
-    """The same for a value that is known not to be traced."""
+    """The value on the host, where it is known not to be traced."""
     return np.asarray(concrete(value))
 
 

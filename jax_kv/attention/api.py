@@ -99,7 +99,7 @@ def backend_for(cache: KVCache, implementation: Implementation | None, query: An
     spec, (stored, metadata) = spec_of(cache), state_of(cache)
     if query is None:
         query = jax.ShapeDtypeStruct((cache.batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
-    store = Store.of(stored, np.int32(0), metadata.table, spec.ring)
+    store = Store.of(stored, np.int32(0), metadata.table)
     return dispatch.choose(
         implementation, Request(query, store, None if spec.sharding is None else spec.sharding.mesh)
     )
@@ -131,7 +131,7 @@ def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array
         checks.same_dtype(checks.float_dtype("query", query.dtype), "query", key=key, value=value)
         return query, key, value
     spec = spec_of(cache)
-    state_of(cache)  # A sliced cache is named as such, before its shapes mislead.
+    state_of(cache)  # Raises for a sliced cache, before its shapes can mislead.
     checks.array(
         "key, to match the cache,", key, "float", (cache.batch_size, "T", spec.num_kv_heads, spec.head_dim)
     )

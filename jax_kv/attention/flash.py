@@ -10,12 +10,12 @@ from jax import Array
 
 from jax_kv import checks
 from jax_kv.attention.api import checked_scoring
+from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
 from jax_kv.backends.operands import HIGHEST_CAP, UNBOUNDED, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, Implementation, Request
 from jax_kv.cache import addressing, storage
 from jax_kv.errors import CacheOverflowError
-from jax_kv.layers.rope import rotate
 
 
 class _Rows(NamedTuple):

@@ -60,7 +60,7 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
     else:
         stored = append.write(spec, state.storage, layer, plan, new)
         table = own(plan.after.table)
-        attended = backend.attend(query, Store.of(stored, layer, table, spec.ring), key_range, scoring)
+        attended = backend.attend(query, Store.of(stored, layer, table), key_range, scoring)
 
     out = attended.with_sinks(sinks).out
     if padded:
@@ -100,7 +100,7 @@ def _attend_before_writing(
     """A long chunk attends to the ring as it stands and to itself, and the two results are merged."""
     before = key_range.end - key_range.queries
     past = backend.attend(
-        query, Store.of(ring, layer, ring=True), key_range._replace(end=before, origin=before), scoring
+        query, Store.of(ring, layer), key_range._replace(end=before, origin=before), scoring
     )
     chunk = backend.attend(
         query, Store.of(new, jnp.int32(0)), key_range._replace(end=key_range.queries), scoring

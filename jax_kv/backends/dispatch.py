@@ -11,10 +11,7 @@ from jax_kv.errors import UnsupportedError
 
 _log = logging.getLogger("jax_kv")
 _BY_NAME: dict[str, type[Backend]] = {
-    "xla": XlaBackend,
-    "cpu": CpuBackend,
-    "pallas": PallasBackend,
-    "pallas_interpret": InterpretedBackend,
+    kind.name: kind for kind in (XlaBackend, CpuBackend, PallasBackend, InterpretedBackend)
 }
 
 

@@ -24,7 +24,7 @@ class Store:
     in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values. flash-attn's is two
     arrays `[P, S, K, D]`, with no `layer`.
 
-    Without a `table`, row `b` has page `b`. In a `ring`, position `p` lies in slot `p % S`.
+    Position `p` lies in slot `p % S`. Without a `table`, row `b` has page `b` alone, which may be a ring.
     """
 
     keys: Array
@@ -32,11 +32,10 @@ class Store:
     scales: Array | None = None  # float32 [P, 2 * layers, K, S, 1], when quantised
     layer: Array | None = None  # int32 []
     table: Array | None = None  # int32 [B, pages a row]; entries past a row's end may hold anything
-    ring: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def of(cls, encoded: Encoded, layer: Any, table: Array | None = None, ring: bool = False) -> "Store":
-        return cls(encoded.data, encoded.data, encoded.scales, layer, table, ring)
+    def of(cls, encoded: Encoded, layer: Any, table: Array | None = None) -> "Store":
+        return cls(encoded.data, encoded.data, encoded.scales, layer, table)
 
     @property
     def slot_major(self) -> bool:

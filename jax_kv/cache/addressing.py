@@ -1,4 +1,4 @@
-"""From a row's positions to pages and slots, as in PagedAttention. All such arithmetic is here.
+"""From a row's positions to pages and slots, as in PagedAttention.
 
 Storage is `P` pages of `S` slots. A table `[B, pages a row]` lists each row's pages in order. Without a table
 row `b` has page `b`, and a position past `S` wraps around, which makes a ring.

@@ -73,14 +73,15 @@ def extend(
         first = lax.argmax(short, 0, jnp.int32)
         return served & ~(short.any() & (rows >= first) & (need > pool.free_count - taken[first]))
 
-    # A refusal leaves fewer pages than the most that a row can need. Each number left takes two rounds at
-    # most, the second for rows that are no longer the last sharer of their page.
-    rounds = min(batch, 2 * (-(-(tokens - 1) // page_size) + 1))
+    # The pages left at the first refusal are fewer than `most_needed`, and only fall from round to round.
+    # Each such count takes one round, and one more for rows that a refusal has made copy their last page.
+    most_needed = pages_for(tokens - 1, page_size) + 1
+    rounds = min(batch, 2 * most_needed)
     served = lax.fori_loop(0, rounds, refuse, jnp.ones_like(writes_tail), unroll=rounds <= 4)
     copies, need, taken = demand(served)
     copies, need = copies & served, jnp.where(served, need, 0)
 
-    nth = jnp.arange(min(width, -(-tokens // page_size) + 1), dtype=jnp.int32)
+    nth = jnp.arange(min(width, pages_for(tokens, page_size) + 1), dtype=jnp.int32)
     wanted = nth < need[:, None]
     ids = _from_stack(pool, taken, nth)
     columns = jnp.where(wanted, (held - copies.astype(jnp.int32))[:, None] + nth, width)

@@ -67,7 +67,7 @@ def scatter(storage: Encoded, layers: Array, places: Places, new: Encoded, where
 
 
 def scatter_slot_major(array: Array, places: Places, tokens: Array, where: Array) -> Array:
-    """The same for tokens `[..., K, D]` and flash-attn's layout, `[P, S, K, D]`."""
+    """Writes tokens `[..., K, D]` to any places in flash-attn's layout, `[P, S, K, D]`."""
     return array.at[tuple(_only(where, places, len(array)))].set(tokens, mode="drop")
 
 

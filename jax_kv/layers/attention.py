@@ -11,12 +11,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
 from jax_kv.attention.api import attend
+from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
 from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.cache.rows import token_positions
 from jax_kv.cache.stepping import lengths_in_layer, token_mask
-from jax_kv.layers.rope import RoPE, Rotation, rotate, rotated_pairs, rotation_at
+from jax_kv.layers.rope import RoPE, Rotation, rotated_pairs, rotation_at
 
 Transform = Callable[[jax.Array], jax.Array]
 

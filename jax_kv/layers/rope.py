@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_kv import checks
+from jax_kv.attention.rotary import rotate
 
 Rotation = tuple[jax.Array, jax.Array]
 """Cosines and sines, each float32 `[B, T, rotary_dim / 2]`."""
@@ -151,19 +152,6 @@ def rotation_at(rope: RoPE, positions: jax.Array, head_dim: int) -> Rotation:
         gain = float(rope.scaling.attention_factor or yarn_gain(rope.scaling.factor))
         return cos * gain, sin * gain
     return cos, sin
-
-
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
-    """Turns the leading pairs of `x` `[B, T, H, D]`, in float32, by `cos` and `sin` `[B, T, pairs]`."""
-    pairs = cos.shape[-1]
-    cos, sin = (table.astype(jnp.float32)[:, :, None] for table in (cos, sin))
-    leading = x[..., : 2 * pairs].astype(jnp.float32)
-    if interleaved:
-        a, b = leading[..., 0::2], leading[..., 1::2]
-    else:
-        a, b = leading[..., :pairs], leading[..., pairs:]
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
-    return jnp.concatenate([turned.reshape(leading.shape).astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
 
 
 def _check_rising(**bounds: Any) -> None:

@@ -30,7 +30,8 @@ class PallasBackend:
 
     name: ClassVar[Implementation] = "pallas"
 
-    gpu: Gpu | str = dataclasses.field(default_factory=lambda: Gpu.of(get_default_device()))  # Or why none.
+    # The card to compile for, or the reason that the default device is not one.
+    gpu: Gpu | str = dataclasses.field(default_factory=lambda: Gpu.of(get_default_device()))
     tiles: Tiles | None = None  # None leaves them to `tiles.choose`.
     fallback: Backend | None = None  # Serves if the program turns out to be compiled for another platform.
 

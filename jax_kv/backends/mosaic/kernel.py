@@ -20,7 +20,7 @@ from jax_kv.backends.mosaic.schedule import Cursor, LaunchShape, StreamKSchedule
 from jax_kv.backends.mosaic.tiles import Gpu
 from jax_kv.backends.operands import FLOOR, KeyRange, Store
 
-_TINY = 1e-30  # Stands in for the row_sum of a query that saw no key. Any other is at least 1.
+_TINY = 1e-30  # The softmax's denominator for a query that saw no key. A real one is at least 1.
 _LOG2_E = math.log2(math.e)
 
 
@@ -59,7 +59,7 @@ def scratch(gpu: Gpu, launch: LaunchShape, store: Store, dtype: Any) -> dict[str
     return {
         "queries": arch.shared((queries, dim), dtype),
         "weights": arch.shared((queries, launch.tiles.block_k), dtype, parts=parts),
-        "stream": Pipeline.scratch(gpu, launch.tiles, store, dtype),
+        "staging": Pipeline.scratch(gpu, launch.tiles, store, dtype),
         **merge_scratch(launch),
     }
 
@@ -77,15 +77,15 @@ def partial_attention(
     *,
     queries: Ref,
     weights: Ref,
-    stream: dict[str, Any],
+    staging: dict[str, Any],
     scanned: Ref,
 ) -> None:
-    """Walks one block's share of the line with an online softmax."""
+    """Walks one block's share of the stream-K schedule with an online softmax."""
     packed, views, key_range, scoring, ends = inputs
     block = lax.axis_index("block")
     stream_k = _stream_k(gpu, launch, key_range, ends, scanned)
     stop = stream_k.start_of(block + 1)
-    pipeline = Pipeline(gpu, stream_k, stop, store, views, stream)
+    pipeline = Pipeline(gpu, stream_k, stop, store, views, staging)
     matmul = arch.Matmul(gpu, launch.tiles, packed.dtype)
     layout, shape = matmul.layout, weights.shape
     window = key_range.window()

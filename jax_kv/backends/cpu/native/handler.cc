@@ -130,7 +130,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer query, ffi::AnyBuffer key
     problem.kv_heads = instance.size(keys, 2);
     problem.store = store_of(instance, *format, keys, values, scales, layer, table);
     problem.query = instance.data<float>(query);
-    problem.ranges = instance.data<KeyRange>(ranges);
+    problem.ranges = instance.data<QueryRange>(ranges);
     problem.slopes = instance.data<float>(slopes);
     problem.scale = *instance.data<float>(scale);
     problem.softcap = softcap.element_count() > 0 ? *instance.data<float>(softcap) : 0;

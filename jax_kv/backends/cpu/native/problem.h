@@ -31,16 +31,16 @@ struct Store {
 };
 
 // A query at `position` sees the keys at low .. high - 1. The numbers may have been traced, so be anything.
-struct KeyRange {
+struct QueryRange {
   int32_t low, high, position;
 };
 
 struct Problem {
   int64_t batch, tokens, heads, kv_heads, dim;  // B, T, H, K, D
   Store store;
-  const float* query;      // [B, T, H, D]
-  const KeyRange* ranges;  // [B, T]
-  const float* slopes;     // [B, H]; null without ALiBi.
+  const float* query;        // [B, T, H, D]
+  const QueryRange* ranges;  // [B, T]
+  const float* slopes;       // [B, H]; null without ALiBi.
   float scale;
   float softcap;  // 0 for none.
   float* out;     // [B, T, H, D]
@@ -75,7 +75,7 @@ struct Split {
 
   Query query(int64_t nth) const {
     const Problem& problem = *tile.problem;
-    const KeyRange& range = problem.ranges[tile.token(nth)];
+    const QueryRange& range = problem.ranges[tile.token(nth)];
     const auto inside = [&](int64_t key) {
       return static_cast<int32_t>(std::clamp<int64_t>(key - first_key, 0, keys));
     };

@@ -40,7 +40,7 @@ Split visible(const Tile& tile) {
   int64_t low = INT32_MAX;
   int64_t high = 0;
   for (int64_t token = tile.token(0); token <= tile.token(tile.queries - 1); ++token) {
-    const KeyRange& range = tile.problem->ranges[token];
+    const QueryRange& range = tile.problem->ranges[token];
     if (range.low >= range.high) continue;
     low = std::min<int64_t>(low, range.low);
     high = std::max<int64_t>(high, range.high);
