@@ -29,6 +29,9 @@ class CacheMetadata(NamedTuple):
         return self.overflowed.any(-2)
 
 
+Ledger = CacheMetadata  # Its name in older pickles.
+
+
 class State(NamedTuple):
     # [P, 2 * L, K, slots, D], where an unpaged row is one page. Pages come first so that a write vmapped
     # over rows happens in place; heads before slots so that a block of keys is contiguous; keys and values

@@ -92,6 +92,17 @@ def test_arrays_that_the_compiler_splits_go_to_xla():
         attended(*inputs, implementation="cpu")
 
 
+def test_shard_map_keeps_the_kernel():
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+
+    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    def flash(*inputs):
+        return jax_kv.flash_attn_with_kvcache(*inputs, causal=True)[0]
+
+    assert uses_the_kernel(flash, QUERY, KEY, VALUE)
+    assert_close(jax.jit(flash)(QUERY, KEY, VALUE), EXPECTED)
+
+
 def test_a_cache_that_in_shardings_splits_is_not_gathered():
     mesh = jax.make_mesh((2,), ("heads",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
     inputs = tokens(np.random.default_rng(0), 2, 6, 4, 2, 32, jnp.float32)
