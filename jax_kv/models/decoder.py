@@ -173,10 +173,13 @@ def _forward(
         # Unrolled: on a CPU, a scan copies each layer's weights out of their stack at every step.
         for layer, (block, window) in enumerate(zip(weights.blocks, windows, strict=True)):
             index = None if cache is None else _layer_index(layer)
-            x, cache = _block(config, window, block, x, cache, mask, index, rotation)
+            # No later layer reads the last one's MLP, so it is computed for the wanted tokens alone.
+            narrows = last_only and tokens.shape[1] > 1 and layer == len(windows) - 1
+            wanted = real if narrows else None
+            x, cache = _block(config, window, block, x, cache, mask, index, rotation, wanted)
 
         if last_only:
-            x = _last_real(x, real)
+            x = jnp.where(real.any(axis=1)[:, None, None], x, 0)
         logits = (weights.head or Linear(weights.embedding))(weights.final_norm(x), jnp.float32)
         # Or the compiler may gather the head in order to have whole logits.
         logits = placement.by_row(logits, None, placement.features(config.vocab_size))
@@ -195,12 +198,16 @@ def _block(
     mask: jax.Array | None,
     layer: ArrayLike | None,
     rotation: Rotation | None,
+    last_of: jax.Array | None,
 ) -> tuple[jax.Array, KVCache | None]:
+    """One layer. Given a mask as `last_of`, its output is that of each row's last real token."""
     attention = dataclasses.replace(config.attention, window=window)
     attended, cache = attention(block, block.attention_norm(x), cache, mask, layer, rotation)
     if block.attention_post_norm is not None:
         attended = block.attention_post_norm(attended)
     attended += x
+    if last_of is not None:
+        x, attended = _last_real(x, last_of), _last_real(attended, last_of)
 
     y = block.mlp_norm(x if config.parallel_residual else attended)
     activation = ACTIVATIONS[config.activation]
