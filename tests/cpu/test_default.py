@@ -25,6 +25,14 @@ def attended(query, key=KEY, value=VALUE, **options):
     return jax_kv.attend(query, key, value, cache, **options)[0]
 
 
+def flash(query, keys, values):
+    return jax_kv.flash_attn_with_kvcache(query, keys, values, causal=True)[0]
+
+
+def two_devices(axis):
+    return jax.make_mesh((2,), (axis,), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+
+
 def uses_the_kernel(function, *arguments):
     return library.TARGET in jax.jit(function).lower(*arguments).as_text()
 
@@ -84,7 +92,7 @@ def test_vmap_over_nothing():
 
 
 def test_arrays_that_the_compiler_splits_go_to_xla():
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    mesh = two_devices("data")
     inputs = jax.device_put((QUERY, KEY, VALUE), NamedSharding(mesh, P("data")))
     assert not uses_the_kernel(attended, *inputs)
     assert_close(jax.jit(attended)(*inputs), EXPECTED)
@@ -93,23 +101,14 @@ def test_arrays_that_the_compiler_splits_go_to_xla():
 
 
 def test_shard_map_keeps_the_kernel():
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
-
-    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
-    def flash(*inputs):
-        return jax_kv.flash_attn_with_kvcache(*inputs, causal=True)[0]
-
-    assert uses_the_kernel(flash, QUERY, KEY, VALUE)
-    assert_close(jax.jit(flash)(QUERY, KEY, VALUE), EXPECTED)
+    mapped = jax.shard_map(flash, mesh=two_devices("data"), in_specs=P("data"), out_specs=P("data"))
+    assert uses_the_kernel(mapped, QUERY, KEY, VALUE)
+    assert_close(jax.jit(mapped)(QUERY, KEY, VALUE), EXPECTED)
 
 
 def test_a_cache_that_in_shardings_splits_is_not_gathered():
-    mesh = jax.make_mesh((2,), ("heads",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    mesh = two_devices("heads")
     inputs = tokens(np.random.default_rng(0), 2, 6, 4, 2, 32, jnp.float32)
-
-    def flash(*inputs):
-        return jax_kv.flash_attn_with_kvcache(*inputs, causal=True)[0]
-
     split = jax.jit(flash, in_shardings=NamedSharding(mesh, P(None, None, "heads")))
     assert uses_the_kernel(flash, *inputs)
     assert "all-gather" not in split.lower(*inputs).compile().as_text()
