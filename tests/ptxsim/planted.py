@@ -1,0 +1,124 @@
+"""Shows that the emulator can fail, by planting faults in the PTX. usage: python -m tests.ptxsim.planted CARD
+
+Each edit is first made wherever it applies, and the exit status is 1 if such an edit goes unnoticed without
+being listed as unseen. Then barriers and proxy fences are dropped one at a time. Mosaic emits more of those
+than a kernel needs, so the ones that go unnoticed are listed, but are no failure.
+"""
+
+import collections
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .parser import Statement
+from .trial import Case, Trial
+
+Site = tuple[str, Statement]  # A kernel's PTX, and a statement of it.
+
+
+class Edit(NamedTuple):
+    pattern: str
+    replacement: str | Callable[[re.Match[str]], str] = ""
+    unseen: bool = False  # A known blind spot.
+
+
+def _plus(amount: int) -> Callable[[re.Match[str]], str]:
+    return lambda match: f"{match[1]}{int(match[2]) + amount}"
+
+
+_BARRIER, _FENCE = r"bar\.sync[^;]*;", r"fence\.proxy\.async[^;]*;"
+EDITS = {
+    "no mbarrier wait": Edit(r"mbarrier\.try_wait\S* +(\w+),[^;]*;", r"mov.pred \1, 1;"),
+    "mbarrier wait, always for parity 0": Edit(r"(mbarrier\.try_wait[^;]*\], )%\w+", r"\g<1>0"),
+    "mbarrier expects no bytes": Edit(r"(mbarrier\.arrive\.expect_tx[^;]*\], )%\w+", r"\g<1>0"),
+    "mbarrier expects too many arrivals": Edit(r"(mbarrier\.init[^;]*\], )%\w+", r"\g<1>9999"),
+    "no fence after mbarrier.init": Edit(r"fence\.mbarrier_init[^;]*;", unseen=True),
+    "no cp.async wait": Edit(r"cp\.async\.wait_group[^;]*;"),
+    "cp.async wait, one group short": Edit(r"(cp\.async\.wait_group\s+)([1-9]\d*)", _plus(1)),
+    "no cp.async commit": Edit(r"cp\.async\.commit_group;"),
+    "no wgmma wait": Edit(r"wgmma\.wait_group[^;]*;"),
+    "wgmma wait, one group short": Edit(r"(wgmma\.wait_group\S*\s+)(\d+)", _plus(1)),
+    "no wgmma commit": Edit(r"wgmma\.commit_group[^;]*;"),
+    "no wgmma fence": Edit(r"wgmma\.fence[^;]*;"),
+    "no proxy fence": Edit(_FENCE),
+    "no barrier": Edit(_BARRIER),
+    "swizzle by or, not xor": Edit(r"\bxor\.b32", "or.b32"),
+    "wgmma descriptor, 64-byte swizzle for 128": Edit(r"(\.b64\s[^;]*, )(4611686\d{12})", _plus(2**62)),
+    "wgmma operand not transposed": Edit(r"(wgmma\.mma_async[^;]*, )1;", r"\g<1>0;"),
+    "ldmatrix not transposed": Edit(r"(ldmatrix\S*)\.trans", r"\1"),
+    "ldmatrix offset, 16 bytes on": Edit(r"(ldmatrix[^;]*\+)(\d+)", _plus(16)),
+    "cp.async source, 16 bytes on": Edit(r"(cp\.async\.c[^;]*\], \[%\w+\+)(\d+)", _plus(16)),
+    "TMA coordinates swapped": Edit(r"(cp\.async\.bulk\.tensor[^;]*)(%\w+),(%\w+)\}", r"\1\3,\2}"),
+    "global load, 1 MB on": Edit(r"(ld\.(?:global\.)?(?:v\d\.)?b32[^;]*\+)(\d+)", _plus(2**20)),
+    "shuffle with the wrong lane": Edit(r"(shfl\.sync\.bfly[^;]*, )2(, 31)", r"\g<1>4\2"),
+    "unused values not cleared": Edit(r"selp\.b16\s+(%\w+), (%\w+), 0x0000, %\w+;", r"mov.b16 \1, \2;"),
+    "an unknown instruction": Edit(r"\bex2\.approx", "ex3.approx"),
+}
+CASES = {
+    "decode": Case((700, 30), heads=4, kv_heads=1, multiprocessors=1),
+    "prefill": Case((600,), new=32, heads=4, kv_heads=1, multiprocessors=1),
+    "int8": Case((700, 30), heads=4, kv_heads=1, quantize="int8", multiprocessors=1),
+}
+
+
+def _finding(trial: Trial, edit: Callable[[str], str]) -> str | None:
+    trial.function.edit = edit
+    verdict = trial.judge()
+    return None if verdict.status == "ok" else re.split(r", at offset|\. ", verdict.detail)[0][:110]
+
+
+def _without(pattern: str, sites: list[Site], ptx: str) -> str:
+    lines = ptx.split("\n")
+    for kernel, statement in sites:
+        if kernel == ptx:
+            lines[statement.line - 1] = re.sub(pattern, "", lines[statement.line - 1])
+    return "\n".join(lines)
+
+
+def _thin_out(trial: Trial, pattern: str, sites: list[Site]) -> str:
+    """Drops each in turn, for good if nothing is found, so that no spare one can stand in for the next."""
+    spare: list[Site] = []
+    needed: list[Site] = []
+    for site in sites:
+        found = _finding(trial, functools.partial(_without, pattern, [*spare, site]))
+        (needed if found else spare).append(site)
+
+    def listed(sites: list[Site]) -> str:
+        origins = collections.Counter(statement.origin for _, statement in sites)
+        return f"{len(sites)} ({', '.join(f'{origin} x{count}' for origin, count in origins.items())})"
+
+    return f"caught {listed(needed)}; not caught {listed(spare)}"
+
+
+def plant(name: str, trial: Trial) -> collections.Counter[str]:
+    verdict = trial.judge()
+    if verdict.status != "ok":
+        sys.exit(f"{name} does not pass as it is. {verdict.status}: {verdict.detail}")
+    executed = [
+        (launch.ptx, s) for launch in trial.function.launches for s, count in launch.executed if count
+    ]
+    tally: collections.Counter[str] = collections.Counter()
+    for label, edit in EDITS.items():
+        if any(re.search(edit.pattern, f"{statement.text};") for _, statement in executed):
+            finding = _finding(trial, functools.partial(re.sub, edit.pattern, edit.replacement))
+            status = "caught" if finding else "unseen" if edit.unseen else "MISSED"
+            tally[status] += 1
+            print(f"{status:8}{name}, {label}" + f": {finding}" * bool(finding), flush=True)
+    for label, pattern in (("barriers", _BARRIER), ("proxy fences", _FENCE)):
+        if sites := [site for site in executed if re.search(pattern, f"{site[1].text};")]:
+            print(f"{'':8}{name}, {label} in turn: {_thin_out(trial, pattern, sites)}", flush=True)
+    return tally
+
+
+def main(card: str) -> bool:
+    tally = sum((plant(name, Trial(case, card)) for name, case in CASES.items()), collections.Counter[str]())
+    print(f"{card}: {tally['caught']} caught, {tally['unseen']} known to be unseen, {tally['MISSED']} missed")
+    return not tally["MISSED"]
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    sys.exit(not main(sys.argv[1]))
