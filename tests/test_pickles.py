@@ -1,13 +1,18 @@
 """A pickle names each class by its module, so the names that a release wrote must go on loading."""
 
+import copy
 import dataclasses
 import io
 import pickle
 
+import jax
+import numpy as np
 import pytest
 from flax import nnx
 
 import jax_kv
+from tests.core.helpers import poisoned, ramp
+from tests.core.test_sequences import assert_pool_is_sound
 
 # What pickles of release 0.1.0's caches, layers and RoPE refer to, with the fields that they restore.
 RELEASED = {
@@ -37,3 +42,75 @@ def test_a_released_class_is_found_with_its_fields(path, fields):
     found = find(path)
     names = found._fields if issubclass(found, tuple) else [field.name for field in dataclasses.fields(found)]
     assert list(names[: len(fields.split())]) == fields.split()
+
+
+def released(*layers):
+    """Unstacked paged caches as the layers of one cache of release 0.1.0, which had a pool for each."""
+    states = [layer._state for layer in layers]
+    stored = jax.tree.map(lambda *planes: np.concatenate(planes, 1), *(state.storage for state in states))
+    rows = jax.tree.map(
+        lambda *x: np.concatenate(x), *(state.metadata._replace(pool=None) for state in states)
+    )
+    pools = jax.tree.map(lambda *x: np.stack(x), *(state.metadata.pool for state in states))
+    spec = dataclasses.replace(layers[0]._spec, num_layers=len(layers) if len(layers) > 1 else None)
+    state = states[0]._replace(storage=stored, metadata=rows._replace(pool=pools))
+    return jax_kv.KVCache(jax.device_put(state), spec)
+
+
+def reopened(cache):
+    return pickle.loads(pickle.dumps(cache))
+
+
+def filled(counts, **options):
+    return ramp(poisoned(page_size=16, num_pages=4, **options), counts, 40)[1]
+
+
+def assert_holds(cache, layers):
+    assert_pool_is_sound(cache)
+    for index, layer in enumerate(layers):
+        got = cache.read(index if len(layers) > 1 else None)
+        np.testing.assert_array_equal(np.asarray(got, float), np.asarray(layer.read(), float))
+
+
+@pytest.mark.parametrize("num_layers", [1, 2])
+def test_released_layers_that_ran_in_step_keep_their_pool(num_layers):
+    layers = [filled([20, 3]).take([0, 0])] * num_layers
+    cache = reopened(released(*layers))
+    assert_holds(cache, layers)
+    jax.tree.map(np.testing.assert_array_equal, cache._state.metadata.pool, layers[0]._state.metadata.pool)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_released_layers_that_ran_apart_get_new_pages(quantize):
+    layers = [filled([40, 0], quantize=quantize).take([0, 0]), filled([20, 3], quantize=quantize)]
+    cache = reopened(released(*layers))
+    assert_holds(cache, layers)
+    assert (cache._spec.num_pages, cache.free_pages) == (5, 0)  # Only the third page is still shared.
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(cache))
+    outs, _ = ramp(cache, [1, 1], 40, layer=1)
+    np.testing.assert_allclose(outs, [[10], [1.5]], rtol=0.01)
+
+
+def test_a_released_stack_of_caches_opens():
+    members = [[filled([20, 3])] * 2, [filled([40, 0]).take([0, 0]), filled([20, 3])]]
+    stack = reopened(jax.tree.map(lambda *x: np.stack(x), *(released(*layers) for layers in members)))
+    for nth, layers in enumerate(members):
+        assert_holds(jax.tree.map(lambda array, nth=nth: array[nth], stack), layers)
+
+
+def test_a_released_abstract_cache_opens():
+    cache = released(filled([20, 3]), filled([20, 3]))
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), cache)
+    assert jax.tree.map(np.shape, reopened(shapes)._state) == jax.tree.map(np.shape, reopened(cache)._state)
+
+
+@pytest.mark.parametrize("duplicate", [reopened, copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("options", [{}, {"page_size": 16}, {"page_size": 16, "num_layers": 2}], ids=str)
+def test_a_cache_is_duplicated_as_it_is(duplicate, options):
+    cache = jax_kv.KVCache.create(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32, **options)
+    jax.tree.map(np.testing.assert_array_equal, duplicate(cache), cache)
+    stack = jax.tree.map(lambda array: np.stack([array] * 2), cache)
+    jax.tree.map(np.testing.assert_array_equal, duplicate(stack), stack)
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), cache)
+    for other in (shapes, jax.tree.map(lambda _: None, cache)):
+        assert duplicate(other)._state == other._state

@@ -36,10 +36,7 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
     counts = jnp.where(state.metadata.frozen, 0, real.sum(1, dtype=jnp.int32))
     valid = call.valid & (layer >= 0) & (layer < spec.layers)
     layer = layer.clip(0, spec.layers - 1)
-    metadata = jax.tree.map(
-        lambda array: lax.dynamic_index_in_dim(array, layer, keepdims=False), state.metadata
-    )
-    plan = append.plan(spec, metadata, counts, tokens, window, valid)
+    plan = append.plan(spec, state.metadata.of_layer(layer), counts, tokens, window, valid)
 
     def own(array: Any) -> Any:
         """Every device writes all rows to its copy of a pool, but attends for its own rows only."""
@@ -67,10 +64,7 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
         out = _reorder(out, own(jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1))
     out = jnp.where(key_range.queries[:, None, None, None] == 0, jnp.nan, out)
     out = jnp.where(own(real)[..., None, None], out, 0)
-    metadata = jax.tree.map(
-        lambda old, new: lax.dynamic_update_index_in_dim(old, new, layer, 0), state.metadata, plan.after
-    )
-    return out, State(stored, metadata)
+    return out, State(stored, state.metadata.with_layer(layer, plan.after))
 
 
 def _real_first(real: Array) -> Array:

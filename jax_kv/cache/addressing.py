@@ -43,7 +43,7 @@ def locate(table: Array | None, rows: Array, positions: Array, page_size: int) -
     index, slots = jnp.divmod(positions, page_size)
     if table is None:
         return Places(jnp.broadcast_to(rows[:, None], positions.shape), slots)
-    return Places(jnp.take_along_axis(table[..., rows, :], index, axis=-1, mode="clip"), slots)
+    return Places(table.at[rows[:, None], index].get(mode="clip"), slots)
 
 
 def pages_exist(table: Array, lengths: Array, page_size: int, num_pages: int) -> Array:

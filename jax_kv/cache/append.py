@@ -25,7 +25,10 @@ class Plan(NamedTuple):
 def plan(
     spec: Spec, metadata: CacheMetadata, counts: Array, tokens: int, window: Array | None, valid: Array
 ) -> Plan:
-    """Admits `counts` (at most `tokens`) to each `valid` row that has room, and flags the others."""
+    """Admits `counts` (at most `tokens`) to each `valid` row that has room, and flags the others.
+
+    `metadata` is one layer's, from `CacheMetadata.of_layer`.
+    """
     lengths, oldest, pool, copies = metadata.lengths, metadata.oldest, metadata.pool, None
     if oldest is None:
         fits = lengths + counts <= spec.capacity
@@ -53,6 +56,13 @@ def evicts_own_window(spec: Spec, tokens: int) -> bool:
 
 
 def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, new: Encoded) -> Encoded:
+    """Carries out a plan: its page copies, then its tokens."""
+    if plan.copies is not None:
+        stored = storage.copy_pages(stored, plan.copies)
+    return write_tokens(spec, stored, layer, plan, new)
+
+
+def write_tokens(spec: Spec, stored: Encoded, layer: Array, plan: Plan, new: Encoded) -> Encoded:
     """Stores the admitted tokens of `new` `[B, 2, K, T, D]`, in which each row's real tokens come first."""
     batch, _, _, tokens, _ = new.data.shape
     lengths, pool = plan.after.lengths - plan.counts, plan.after.pool
@@ -60,8 +70,6 @@ def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, new: Encoded) -
         return storage.write_unused(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
     if pool is None and not spec.ring:
         return storage.write_run(stored, layer, new, lengths, plan.counts)
-    if plan.copies is not None:
-        stored = storage.copy_pages(stored, layer, plan.copies)
     nth, counts = jnp.arange(tokens, dtype=jnp.int32), plan.counts[:, None]
     rows = jnp.arange(batch, dtype=jnp.int32)
     places = addressing.locate(plan.after.table, rows, lengths[:, None] + nth, spec.slots)

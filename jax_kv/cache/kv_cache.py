@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
-from jax_kv.cache import programs, state
+from jax_kv.cache import migration, programs, state
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.formats import Quantize
 from jax_kv.cache.spec import Spec, checked
@@ -109,9 +109,9 @@ class KVCache:
 
     @property
     def free_pages(self) -> Array | None:
-        """int32 scalar: the pages left in a layer's pool, or None if the cache is not paged."""
+        """int32 scalar: the pages left in the pool, or None if the cache is not paged."""
         pool = self._state.metadata.pool
-        return None if pool is None else pool.free_count[..., -1]
+        return None if pool is None else pool.free_count + 0  # A new array, which outlives a donation.
 
     def positions(self, mask_or_count: Values) -> Array:
         """int32 `[B, T]`: the position that each real new token will get, and 0 at padding."""
@@ -174,6 +174,10 @@ class KVCache:
         rows = getattr(self._state.metadata.lengths, "shape", ("?",))[-1]
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        arrays, spec = migration.upgraded(fields["_state"], fields["_spec"])
+        vars(self).update(_state=arrays, _spec=spec)
 
     def _fetched(self, other: "KVCache") -> State:
         """The other's arrays on this cache's devices, where a compiled program can read both."""

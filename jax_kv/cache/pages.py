@@ -1,4 +1,8 @@
-"""One layer's pool of pages: who holds which, and how they are taken, shared and given back."""
+"""The pool of pages: who holds which, and how they are taken, shared and given back.
+
+One pool serves all layers, like vLLM's block table. A page has every layer's keys and values for its
+positions, and a row holds pages for its longest layer.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,10 +10,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache.addressing import pages_for, pages_to_append
+from jax_kv.cache.addressing import pages_for
 
 NO_PAGE = -1
-_FEW_ROWS = 32  # Up to this many, comparing every pair of rows is one small fusion, and beats a sort.
+_FEW_IDS = 32  # Up to this many, comparing every pair is one small fusion, and beats a sort.
 
 
 class Pool(NamedTuple):
@@ -22,9 +26,9 @@ class Pool(NamedTuple):
 class PageCopies(NamedTuple):
     """Copy-on-write: the shared pages that must be copied before their rows write to them."""
 
-    needed: Array  # bool [B]
-    source: Array  # int32 [B]
-    target: Array  # int32 [B]
+    source: Array  # int32 [N]
+    target: Array  # int32 [N]
+    needed: Array  # int32 []: how many copies there are. Later entries mean nothing.
 
 
 def pool_of(table: Array, num_pages: int) -> Pool:
@@ -47,48 +51,79 @@ def trim(pool: Pool, lengths: Array, page_size: int) -> Pool:
 def extend(
     pool: Pool, lengths: Array, counts: Array, tokens: int, page_size: int
 ) -> tuple[Pool, Array, PageCopies]:
-    """Finds pages for `counts` (at most `tokens`) more tokens: in row order, and all or nothing for a row.
+    """Lets each row write `counts` (at most `tokens`) tokens after its `lengths` in one layer.
 
-    Returns the pool, which rows were served, and the copies to make. The work does not grow with the pool.
+    A column of the table that the tokens touch needs a page if it has none, or shares it with another row.
+    Rows are served in order, and all or nothing. So the first layer of a step allocates, and the others skip
+    the work. Returns the pool, which rows were served, and the copies to make. The work does not grow with
+    the pool.
     """
     batch, width = pool.table.shape
-    rows = jnp.arange(batch, dtype=jnp.int32)
-    held = pages_for(lengths, page_size)
-    fresh = pages_to_append(lengths, counts, page_size)
-    tail = pool.table[rows, jnp.maximum(held - 1, 0)]
-    writes_tail = (counts > 0) & (lengths % page_size > 0)
-    count_earlier_sharers = _counter_of_earlier_equals(tail)
+    rows = jnp.arange(batch, dtype=jnp.int32)[:, None]
+    nth = jnp.arange(min(width, pages_for(tokens - 1, page_size) + 1), dtype=jnp.int32)
+    columns = (lengths // page_size)[:, None] + nth
+    touched = (counts > 0)[:, None] & (columns < pages_for(lengths + counts, page_size)[:, None])
+    held = pool.table[rows, jnp.minimum(columns, width - 1)]
+    fresh = touched & (held == NO_PAGE)
+    others = jnp.where(touched & ~fresh, pool.references[held] - 1, 0)
 
-    def demand(served: Array) -> tuple[Array, Array, Array]:
-        """Whether each row copies its last page, the pages it needs, and those taken before its turn."""
-        sharers = pool.references[tail] - count_earlier_sharers(writes_tail & served)
-        copies = writes_tail & (sharers > 1)
-        need = fresh + copies.astype(jnp.int32)
-        return copies, need, _sum_before(jnp.where(served, need, 0))
+    def allocate(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
+        served, taking = _take_turns(held, fresh, others, pool.free_count)
+        taken_before = _sum_before(taking.ravel()).reshape(taking.shape)
+        ids, copied = _from_stack(pool, taken_before), taking & ~fresh
+        table = table.at[rows, jnp.where(taking, columns, width)].set(ids, mode="drop")
+        references = _add(_add(references, ids, taking, 1), held, copied, -1)
+        free_count = pool.free_count - taking.sum(dtype=jnp.int32)
+        return table, references, free_count, served, _listed(held.ravel(), ids.ravel(), copied.ravel())
 
-    def refuse(_: Array, served: Array) -> Array:
+    def keep(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
+        unused = jnp.zeros(held.size, jnp.int32)
+        copies = PageCopies(unused, unused, jnp.int32(0))
+        return table, references, pool.free_count, jnp.ones(batch, bool), copies
+
+    table, references, free_count, served, copies = lax.cond(
+        (fresh | (others > 0)).any(), allocate, keep, pool.table, pool.references
+    )
+    return Pool(table, references, pool.free, free_count), served, copies
+
+
+def _take_turns(held: Array, fresh: Array, others: Array, free_count: Array) -> tuple[Array, Array]:
+    """What would happen if the rows took pages one after another, worked out for all rows at once.
+
+    The arrays are `[B, columns]`: the page in each column, whether a row writes where it has no page, and how
+    many `others` hold a page that it writes to. Returns bool `[B]`, the rows that are served, and bool
+    `[B, columns]`, where they take a page.
+    """
+    rows = jnp.arange(len(held), dtype=jnp.int32)
+    count_earlier_sharers = _counter_of_earlier_equals(held.ravel())
+
+    def demand(served: Array) -> Array:
+        """A row writes in place once all the other sharers have left with their copies."""
+        left = count_earlier_sharers(((others > 0) & served[:, None]).ravel()).reshape(held.shape)
+        return (fresh | (others > left)) & served[:, None]
+
+    def refuse(turns: tuple[Array, Array]) -> tuple[Array, Array]:
         """Refuses the first row that does not fit, and each later one that needs more than is left there."""
-        _, need, taken = demand(served)
-        short = served & (taken + need > pool.free_count)
-        first = lax.argmax(short, 0, jnp.int32)
-        return served & ~(short.any() & (rows >= first) & (need > pool.free_count - taken[first]))
+        served, taking = turns
+        need = taking.sum(1, dtype=jnp.int32)
+        available = free_count - _sum_before(need)
+        first = lax.argmax(need > available, 0, jnp.int32)
+        served &= (rows < first) | (need <= available[first])
+        return served, demand(served)
 
-    # The pages left at the first refusal are fewer than `most_needed`, and only fall from round to round.
-    # Each such count takes one round, and one more for rows that a refusal has made copy their last page.
-    most_needed = pages_for(tokens - 1, page_size) + 1
-    rounds = min(batch, 2 * most_needed)
-    served = lax.fori_loop(0, rounds, refuse, jnp.ones_like(writes_tail), unroll=rounds <= 4)
-    copies, need, taken = demand(served)
-    copies, need = copies & served, jnp.where(served, need, 0)
+    # A refusal never lowers a later row's need, so no row is refused too soon. The rounds are few, since the
+    # pages left at the first refusal are fewer than one row can need, and never rise from round to round.
+    everyone = jnp.ones(len(held), bool)
+    return lax.while_loop(
+        lambda turns: turns[1].sum(dtype=jnp.int32) > free_count, refuse, (everyone, demand(everyone))
+    )
 
-    nth = jnp.arange(min(width, pages_for(tokens, page_size) + 1), dtype=jnp.int32)
-    wanted = nth < need[:, None]
-    ids = _from_stack(pool, taken, nth)
-    columns = jnp.where(wanted, (held - copies.astype(jnp.int32))[:, None] + nth, width)
-    table = pool.table.at[rows[:, None], columns].set(ids, mode="drop")
-    references = _add(_add(pool.references, ids, wanted, 1), tail, copies, -1)
-    pool = Pool(table, references, pool.free, pool.free_count - need.sum(dtype=jnp.int32))
-    return pool, served, PageCopies(copies, tail, ids[:, 0])
+
+def _listed(sources: Array, targets: Array, needed: Array) -> PageCopies:
+    """The `needed` copies, moved to the front."""
+    places = jnp.where(needed, _sum_before(needed), len(needed))
+    sources, targets = (jnp.zeros_like(ids).at[places].set(ids, mode="drop") for ids in (sources, targets))
+    return PageCopies(sources, targets, needed.sum(dtype=jnp.int32))
 
 
 def replace(pool: Pool, rows: Array, wanted: Array, lengths: Array, page_size: int) -> tuple[Pool, Array]:
@@ -114,31 +149,31 @@ def replace(pool: Pool, rows: Array, wanted: Array, lengths: Array, page_size: i
 
     pool = pool_of(jnp.where(served[:, None], NO_PAGE, pool.table), len(pool.free))
     need, nth = jnp.where(served, need, 0), jnp.arange(pool.table.shape[1], dtype=jnp.int32)
-    table = jnp.where(nth < need[:, None], _from_stack(pool, _sum_before(need), nth), pool.table)
+    table = jnp.where(nth < need[:, None], _from_stack(pool, _sum_before(need)[:, None] + nth), pool.table)
     return pool_of(table, len(pool.free)), served
 
 
-def _from_stack(pool: Pool, taken: Array, nth: Array) -> Array:
-    """int32 `[B, n]`: the `nth` free pages after those `taken` before each row's turn."""
-    return pool.free[jnp.maximum(pool.free_count - 1 - taken[:, None] - nth, 0)]
+def _from_stack(pool: Pool, depths: Array) -> Array:
+    """The free pages that lie this far below the top of the stack."""
+    return pool.free[jnp.maximum(pool.free_count - 1 - depths, 0)]
 
 
 def _sum_before(values: Array) -> Array:
-    return jnp.cumsum(values, dtype=jnp.int32) - values
+    return jnp.cumsum(values, dtype=jnp.int32) - values.astype(jnp.int32)
 
 
 def _counter_of_earlier_equals(ids: Array) -> Callable[[Array], Array]:
-    """A function from marks `[B]` to the number of earlier marked rows that have each row's id."""
-    rows = jnp.arange(len(ids), dtype=jnp.int32)
-    if len(ids) <= _FEW_ROWS:
-        pairs = (rows < rows[:, None]) & (ids == ids[:, None])
+    """A function from marks `[N]` to the number of earlier marked entries that have each entry's id."""
+    entries = jnp.arange(len(ids), dtype=jnp.int32)
+    if len(ids) <= _FEW_IDS:
+        pairs = (entries < entries[:, None]) & (ids == ids[:, None])
         return lambda marks: (pairs & marks).sum(1, dtype=jnp.int32)
-    ids, order = lax.sort((ids, rows), num_keys=1)
-    first_equal = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), rows, 0))
+    ids, order = lax.sort((ids, entries), num_keys=1)
+    first_equal = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), entries, 0))
 
     def count(marks: Array) -> Array:
-        before = _sum_before(marks[order].astype(jnp.int32))
-        return jnp.zeros_like(rows).at[order].set(before - before[first_equal], unique_indices=True)
+        before = _sum_before(marks[order])
+        return jnp.zeros_like(entries).at[order].set(before - before[first_equal], unique_indices=True)
 
     return count
 

@@ -34,7 +34,7 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Arr
 
     def refuse(n: Array) -> Array:
         rewound = rewind(spec, metadata, n)
-        last, wanted = jax.tree.map(lambda array: array[-1], rewound), jnp.where(rewound.frozen, 0, counts)
+        last, wanted = rewound.of_layer(spec.layers - 1), jnp.where(rewound.frozen, 0, counts)
         plan = append.plan(spec, last, wanted, mask.shape[1], window, jnp.array(True))
         return jnp.where(plan.counts < wanted, -1, n)
 
@@ -70,7 +70,7 @@ def _shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetada
     if oldest is not None:
         oldest = jnp.minimum(oldest, lengths)
     if pool is not None:
-        pool = jax.vmap(lambda pool, lengths: pages.trim(pool, lengths, spec.slots))(pool, lengths)
+        pool = pages.trim(pool, lengths.max(0), spec.slots)
     return CacheMetadata(lengths, metadata.overflowed, oldest, pool)
 
 
@@ -83,7 +83,8 @@ def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
         return jnp.take(array, indices, axis=1, mode="clip")
 
     if pool is not None:
-        pool = pool._replace(table=select(pool.table))  # Shortening counts the references afresh.
+        # Shortening counts the references afresh.
+        pool = pool._replace(table=jnp.take(pool.table, indices, axis=0, mode="clip"))
     metadata = CacheMetadata(select(lengths), select(overflowed) | ~valid, jax.tree.map(select, oldest), pool)
     return _shorten(spec, metadata, jnp.where(valid, metadata.lengths, 0))
 
@@ -93,7 +94,7 @@ def take_storage(stored: Encoded, indices: Array) -> Encoded:
 
 
 def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
-    """Returns the state, and which of the other's rows were refused."""
+    """Returns the state, and which of the other's rows were refused. A row is put in all layers or none."""
     metadata, theirs = state.metadata, other.metadata
     batch = metadata.lengths.shape[1]
     in_range, indices = (indices >= 0) & (indices < batch), indices.clip(0, batch - 1)
@@ -104,11 +105,11 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     first = _oldest(theirs)
     if spec.ring:
         first = jnp.maximum(first, theirs.lengths - spec.capacity)
-    fits = ((first == 0) & (theirs.lengths <= spec.capacity)) | spec.ring
-    lengths, served, pool = theirs.lengths[:, source], (named == 1) & fits[:, source], metadata.pool
+    fits = ((first == 0) & (theirs.lengths <= spec.capacity)).all(0) | spec.ring
+    lengths, served, pool = theirs.lengths[:, source], (named == 1) & fits[source], metadata.pool
     if pool is not None:
         rows = jnp.sort(jnp.where(in_range, indices, batch))
-        pool, served = jax.vmap(pages.replace, (0, None, 0, 0, None))(pool, rows, served, lengths, spec.slots)
+        pool, served = pages.replace(pool, rows, served, lengths.max(0), spec.slots)
     metadata = CacheMetadata(
         jnp.where(served, lengths, metadata.lengths),
         jnp.where(served, theirs.overflowed[:, source], _flagged(metadata, named > 0)),
@@ -116,7 +117,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         pool,
     )
 
-    copied = in_range & served[:, indices]  # [L, rows of the other]
+    copied = in_range & served[indices]  # For each row of the other.
     layers = jnp.arange(spec.layers, dtype=jnp.int32)[:, None, None]
     positions = first[..., None] + jnp.arange(min(spec.capacity, other_spec.capacity), dtype=jnp.int32)
     tokens = _tokens(other_spec, other.storage, layers, theirs, positions)
@@ -125,12 +126,12 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     else:
         tokens = tokens._replace(data=storage.padded(spec, tokens.data[..., : spec.head_dim]))
     places = addressing.locate(metadata.table, indices, positions, spec.slots)
-    where = copied[..., None] & (positions < theirs.lengths[..., None])
-    return State(storage.scatter(state.storage, layers, places, tokens, where), metadata), ~copied.all(0)
+    where = copied[:, None] & (positions < theirs.lengths[..., None])
+    return State(storage.scatter(state.storage, layers, places, tokens, where), metadata), ~copied
 
 
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
-    metadata = jax.tree.map(lambda array: array[layer], state.metadata)
+    metadata = state.metadata.of_layer(layer)
     positions = _oldest(metadata)[:, None] + jnp.arange(spec.capacity, dtype=jnp.int32)
     tokens = _decoded(spec, _tokens(spec, state.storage, layer, metadata, positions))
     tokens = jnp.where((positions < metadata.lengths[:, None])[..., None, None, None], tokens, 0)

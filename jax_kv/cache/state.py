@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_kv.cache import pages
 from jax_kv.cache.formats import Encoded, storage_dtype
@@ -12,7 +12,7 @@ from jax_kv.cache.spec import Spec
 
 
 class CacheMetadata(NamedTuple):
-    """What each row holds. Every array has a leading axis `L`, which `attend` indexes away."""
+    """What each row holds. The layers have their own lengths and flags, and share the pool."""
 
     lengths: Array  # int32 [L, B]
     overflowed: Array  # bool [L, B]: set in the layer that refused the row
@@ -27,6 +27,22 @@ class CacheMetadata(NamedTuple):
     def frozen(self) -> Array:
         """bool `[B]`: a row that one layer refused is frozen in all."""
         return self.overflowed.any(-2)
+
+    def of_layer(self, layer: Array | int) -> "CacheMetadata":
+        """One layer's metadata, without the axis `L`, and the pool."""
+        own = jax.tree.map(
+            lambda array: lax.dynamic_index_in_dim(array, layer, keepdims=False), self._replace(pool=None)
+        )
+        return own._replace(pool=self.pool)
+
+    def with_layer(self, layer: Array, new: "CacheMetadata") -> "CacheMetadata":
+        """Puts back what `of_layer` gave, once it has been changed."""
+        layers = jax.tree.map(
+            lambda array, part: lax.dynamic_update_index_in_dim(array, part, layer, 0),
+            self._replace(pool=None),
+            new._replace(pool=None),
+        )
+        return layers._replace(pool=new.pool)
 
 
 Ledger = CacheMetadata  # Its name in older pickles.
@@ -46,9 +62,9 @@ def empty(spec: Spec, batch_size: int) -> State:
     scales = jnp.zeros((*shape, 1), jnp.float32) if spec.quantize else None
     rows = (spec.layers, batch_size)
     pool = None
-    if num_pages := spec.num_pages:
-        tables = jnp.full((*rows, spec.pages_a_row), pages.NO_PAGE, jnp.int32)
-        pool = jax.vmap(lambda table: pages.pool_of(table, num_pages))(tables)
+    if spec.num_pages:
+        table = jnp.full((batch_size, spec.pages_a_row), pages.NO_PAGE, jnp.int32)
+        pool = pages.pool_of(table, spec.num_pages)
     oldest = jnp.zeros(rows, jnp.int32) if spec.ring else None
     return State(
         Encoded(data, scales), CacheMetadata(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)

@@ -94,28 +94,14 @@ def _starts(layers: Array, places: Places) -> Array:
     return jnp.stack(jnp.broadcast_arrays(places.pages, 2 * layers, jnp.int32(0), places.slots), axis=-1)
 
 
-def copy_pages(storage: Encoded, layer: Array, copies: PageCopies) -> Encoded:
-    """Copy-on-write. It is rare, so a CPU loops over the copies; a GPU would wait on the host in a loop."""
-    zero = jnp.int32(0)
+def copy_pages(storage: Encoded, copies: PageCopies) -> Encoded:
+    """Copy-on-write, of all layers at once. It is rare, so this loops over the copies that are needed."""
 
-    def read(array: Array, page: Array) -> Array:
-        return lax.dynamic_slice(array, (page, 2 * layer, zero, zero, zero), (1, 2, *array.shape[2:]))
+    def copy(nth: Array, storage: Encoded) -> Encoded:
+        def within(array: Array) -> Array:
+            page = lax.optimization_barrier(lax.dynamic_index_in_dim(array, copies.source[nth]))
+            return lax.dynamic_update_index_in_dim(array, page, copies.target[nth], 0)
 
-    def in_turn(array: Array) -> Array:
-        order = jnp.cumsum(copies.needed, dtype=jnp.int32)
+        return jax.tree.map(within, storage)
 
-        def copy(nth: Array, array: Array) -> Array:
-            row = jnp.searchsorted(order, nth + 1)
-            page = lax.optimization_barrier(read(array, copies.source[row]))
-            return lax.dynamic_update_slice(array, page, (copies.target[row], 2 * layer, zero, zero, zero))
-
-        return lax.fori_loop(zero, order[-1], copy, array)
-
-    def at_once(array: Array) -> Array:
-        sources = jax.vmap(lambda page: read(array, page)[0])(jnp.where(copies.needed, copies.source, 0))
-        targets = jnp.where(copies.needed, copies.target, len(array))
-        starts = jnp.stack(jnp.broadcast_arrays(targets, 2 * layer), axis=-1)
-        numbers = lax.ScatterDimensionNumbers((1, 2, 3, 4), (0,), (0, 1))
-        return lax.scatter(array, starts, sources, numbers, mode="drop")
-
-    return jax.tree.map(lambda array: lax.platform_dependent(array, cpu=in_turn, default=at_once), storage)
+    return lax.fori_loop(jnp.int32(0), copies.needed, copy, storage)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 
 import numpy as np
 
@@ -31,6 +32,7 @@ class Row:
     values: list = dataclasses.field(default_factory=list)
     oldest: int = 0
     frozen: bool = False
+    refused_at: float = math.inf  # In a stack: the length of the layer that refused the row.
     pages: list = dataclasses.field(default_factory=list)  # Objects that stand for pages.
 
 
@@ -70,15 +72,16 @@ class ListCache:
             return False
         if not self.page_size:
             return True
-        kept = list(row.pages)
-        if length % self.page_size and any(
-            kept[-1] in other.pages for other in self.rows if other is not row
-        ):
-            kept.pop()
-        return self._paginate(row, kept, length + count)
+        pages = list(row.pages)
+        for column in range(length // self.page_size, -(-(length + count) // self.page_size)):
+            if column == len(pages):
+                pages.append(object())
+            elif any(pages[column] in other.pages for other in self.rows if other is not row):
+                pages[column] = object()
+        return self._paginate(row, pages)
 
-    def _paginate(self, row, kept, length):
-        old, row.pages = row.pages, kept + [object() for _ in range(-(-length // self.page_size) - len(kept))]
+    def _paginate(self, row, pages):
+        old, row.pages = row.pages, pages
         if self.free_pages >= 0:
             return True
         row.pages = old
@@ -102,14 +105,7 @@ class ListCache:
         self.rows = [Row(**{k: copy.copy(v) for k, v in vars(self.rows[i]).items()}) for i in indices]
 
     def put(self, indices, other):
-        for index, source in sorted(zip(indices, other.rows, strict=True), key=lambda pair: pair[0]):
-            row, length = self.rows[index], len(source.keys)
-            fits = self.ring or (length <= self.capacity and not source.oldest)
-            if not fits or (self.page_size and not self._paginate(row, [], length)):
-                row.frozen = True
-                continue
-            row.keys, row.values, row.frozen = list(source.keys), list(source.values), source.frozen
-            row.oldest = max(source.oldest, length - self.capacity)
+        _put([self], indices, [other])
 
     def read(self, shape):
         """Keys and values, each of `shape` `[B, capacity, K, D]`."""
@@ -118,3 +114,74 @@ class ListCache:
             if held := len(row.keys) - row.oldest:
                 keys[b, :held], values[b, :held] = row.keys[row.oldest :], row.values[row.oldest :]
         return keys, values
+
+
+def _put(layers, indices, others):
+    """Each row is put in all layers or in none, on pages for its longest."""
+    cache = layers[0]
+    for nth in np.argsort(indices):
+        rows, sources = [layer.rows[indices[nth]] for layer in layers], [other.rows[nth] for other in others]
+        longest = max(len(source.keys) for source in sources)
+        fits = cache.ring or (longest <= cache.capacity and not any(source.oldest for source in sources))
+        if fits and cache.page_size:
+            fits = cache._paginate(rows[0], [object() for _ in range(-(-longest // cache.page_size))])
+        for row, source in zip(rows, sources, strict=True):
+            if not fits:
+                row.frozen = True
+                continue
+            row.keys, row.values, row.pages = list(source.keys), list(source.values), list(rows[0].pages)
+            row.frozen, row.refused_at = source.frozen, source.refused_at
+            row.oldest = max(source.oldest, len(source.keys) - cache.capacity)
+
+
+class ListStack:
+    """A `ListCache` for each layer. A row has the same pages in all of them, and is frozen in all or none."""
+
+    def __init__(self, batch_size, num_layers=None, **kind):
+        self.layers = [ListCache(batch_size, **kind) for _ in range(num_layers or 1)]
+
+    def _rows(self):
+        return zip(*(layer.rows for layer in self.layers), strict=True)
+
+    def attend(self, *inputs, layer=None, **options):
+        cache = self.layers[layer or 0]
+        were_frozen = [row.frozen for row in cache.rows]
+        out = cache.attend(*inputs, **options)
+        for ran, was_frozen, rows in zip(cache.rows, were_frozen, self._rows(), strict=True):
+            for row in rows:
+                row.pages, row.frozen = list(ran.pages), ran.frozen
+                if ran.frozen and not was_frozen:
+                    row.refused_at = len(ran.keys)
+        return out
+
+    def rewind(self, counts):
+        self._rewind([counts] * len(self.layers))
+
+    def _rewind(self, counts_by_layer):
+        for layer, counts in zip(self.layers, counts_by_layer, strict=True):
+            layer.rewind(counts)
+        for rows in self._rows():
+            pages = max((row.pages for row in rows), key=len)
+            for row in rows:
+                row.pages = list(pages)
+
+    def reset(self, marks):
+        for layer in self.layers:
+            layer.reset(marks)
+
+    def resume(self, marks):
+        for layer in self.layers:
+            layer.resume(marks)
+        self._rewind(
+            [[max(len(row.keys) - row.refused_at, 0) for row in layer.rows] for layer in self.layers]
+        )
+        for rows in self._rows():
+            for row in rows:
+                row.refused_at = row.refused_at if row.frozen else math.inf
+
+    def take(self, indices):
+        for layer in self.layers:
+            layer.take(indices)
+
+    def put(self, indices, other):
+        _put(self.layers, indices, other.layers)

@@ -8,7 +8,7 @@ import pytest
 
 from jax_kv import KVCache
 from tests.core.helpers import assert_close, jitted, poisoned, spoil_padding, tokens
-from tests.core.oracle import ListCache
+from tests.core.oracle import ListStack
 
 BATCH, HEADS, KV_HEADS, DIM = 4, 2, 1, 32
 LAYOUTS = {
@@ -20,47 +20,63 @@ OPERATIONS = {name: jax.jit(getattr(KVCache, name)) for name in ("rewind", "rese
 
 
 class Pair:
-    """A cache and one oracle for each of its layers."""
+    """A cache and its oracle."""
 
     def __init__(self, batch, **kind):
         self.kind, self.batch = kind, batch
         self.layers = list(range(kind["num_layers"])) if kind.get("num_layers") else [None]
         self.cache = poisoned(batch, num_kv_heads=KV_HEADS, head_dim=DIM, **kind)
-        self.oracles = [ListCache(batch, **kind) for _ in self.layers]
+        self.oracle = ListStack(batch, **kind)
 
-    def append(self, rng, width, implementation, quantize):
+    def append(self, rng, width, implementation, quantize, layers=None):
         mask = rng.random((self.batch, width)) < rng.choice([0, 0.2, 0.5, 1, 1], (self.batch, 1))
         window = int(rng.choice([5, 30, 40]) if self.kind.get("ring") else rng.choice([30, 1000]))
-        for layer, oracle in zip(self.layers, self.oracles, strict=True):
+        for layer in layers or self.layers:
             inputs = spoil_padding(
                 tokens(rng, self.batch, width, HEADS, KV_HEADS, DIM, quantize=quantize), mask
             )
-            options = {"mask": mask, "window": window}
-            out, self.cache = jitted(
-                *inputs, self.cache, layer=layer, implementation=implementation, **options
-            )
-            assert_close(out, oracle.attend(*inputs, **options))
+            options = {"mask": mask, "window": window, "layer": layer}
+            out, self.cache = jitted(*inputs, self.cache, implementation=implementation, **options)
+            assert_close(out, self.oracle.attend(*inputs, **options))
 
     def apply(self, name, argument, other=None):
         self.cache = OPERATIONS[name](self.cache, argument, *([other.cache] if other else []))
-        for layer, oracle in enumerate(self.oracles):
-            getattr(oracle, name)(argument, *([other.oracles[layer]] if other else []))
+        getattr(self.oracle, name)(argument, *([other.oracle] if other else []))
 
     def check(self):
-        cache, rows = self.cache, self.oracles[-1].rows
-        assert cache.lengths.tolist() == [len(row.keys) for row in rows]
-        assert cache.overflowed.tolist() == [row.frozen for row in rows]
-        assert cache.free_pages == self.oracles[-1].free_pages
-        for layer, oracle in zip(self.layers, self.oracles, strict=True):
+        cache, last = self.cache, self.oracle.layers[-1]
+        assert cache.lengths.tolist() == [len(row.keys) for row in last.rows]
+        assert cache.overflowed.tolist() == [row.frozen for row in last.rows]
+        assert cache.free_pages == last.free_pages
+        for layer, oracle in zip(self.layers, self.oracle.layers, strict=True):
             got = np.asarray(cache.read(layer), np.float64)
             np.testing.assert_array_equal(got, oracle.read(got.shape[1:]))
-        if (pool := cache._state.metadata.pool) is not None:
-            for table, references, free, free_count in zip(*map(np.asarray, pool), strict=True):
-                np.testing.assert_array_equal(references, np.bincount(table[table >= 0], minlength=len(free)))
-                assert sorted(free[:free_count]) == np.flatnonzero(references == 0).tolist()
+        if last.page_size:
+            assert_pool_is_sound(cache)
 
 
-def run(layout, quantize, num_layers, appends, implementation, widths):
+def assert_pool_is_sound(cache):
+    """Rows hold pages for their longest layer, the counts match the table, and every other page is free."""
+    lengths, _, _, (table, references, free, free_count) = jax.device_get(cache._state.metadata)
+    starts = np.arange(table.shape[1]) * cache._spec.page_size
+    np.testing.assert_array_equal(table >= 0, starts < lengths.max(0)[:, None])
+    np.testing.assert_array_equal(references, np.bincount(table[table >= 0], minlength=len(free)))
+    assert sorted(free[:free_count]) == np.flatnonzero(references == 0).tolist()
+
+
+def in_step(rng, layers):
+    return [layers]
+
+
+# Each gives the layers of one append, in groups. The layers of a group get the same mask.
+OUT_OF_STEP = {
+    "alone": lambda rng, layers: [[int(rng.choice(layers))]],
+    "layer-major": lambda rng, layers: [[layer] for layer in layers for _ in range(2)],
+    "reversed": lambda rng, layers: [layers[::-1]],
+}
+
+
+def run(layout, quantize, num_layers, appends, implementation, widths, order=in_step):
     rng = np.random.default_rng(len(layout) + appends)
     pair = Pair(BATCH, **LAYOUTS[layout], quantize=quantize, num_layers=num_layers)
     # Rows come from the next layout, so that each is put into another. Unquantised, they are converted too.
@@ -72,14 +88,16 @@ def run(layout, quantize, num_layers, appends, implementation, widths):
     while seen["append"] < appends:
         name = rng.choice(["append", *OPERATIONS], p=[0.45, 0.12, 0.08, 0.15, 0.12, 0.08])
         if name == "append":
-            pair.append(rng, rng.choice(widths), implementation, quantize)
+            for layers in order(rng, pair.layers):
+                pair.append(rng, rng.choice(widths), implementation, quantize, layers)
         elif name == "rewind":
             pair.apply(name, rng.choice([0, 1, 3, 20, 100], BATCH))
         elif name == "take":
             pair.apply(name, rng.integers(0, BATCH, BATCH))
         elif name == "put":
             other.apply("reset", rng.random(BATCH) < 0.6)
-            other.append(rng, 70, "xla", quantize)
+            for layers in order(rng, other.layers):
+                other.append(rng, 70, "xla", quantize, layers)
             pair.apply(name, rng.permutation(BATCH), other)
         else:
             pair.apply(name, rng.random(BATCH) < (0.4 if name == "reset" else 0.9))
@@ -92,6 +110,13 @@ def run(layout, quantize, num_layers, appends, implementation, widths):
 @pytest.mark.parametrize(("quantize", "num_layers"), [(None, None), ("int8", 2), ("fp8", None)])
 def test_every_kind(quick_implementation, layout, quantize, num_layers):
     seen = run(layout, quantize, num_layers, 90, quick_implementation, widths=[1, 70])
+    assert set(seen) == {"append", "overflow", *OPERATIONS}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("order", OUT_OF_STEP)
+def test_layers_out_of_step(layout, order):
+    seen = run(layout, "int8", 2, 90, "xla", widths=[1, 70], order=OUT_OF_STEP[order])
     assert set(seen) == {"append", "overflow", *OPERATIONS}
 
 

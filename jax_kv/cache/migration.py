@@ -1,0 +1,69 @@
+"""Opening the paged caches that release 0.1.0 pickled, in which each layer had a pool of its own.
+
+Every array of such a pool has an axis `L`. In a stack of caches, further axes come before it.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_kv.cache.formats import Encoded
+from jax_kv.cache.pages import NO_PAGE, Pool, pool_of
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
+
+
+def upgraded(state: State, spec: Spec) -> tuple[State, Spec]:
+    """An unpickled cache with one pool for all layers. Any other cache is returned as it is."""
+    stored, metadata = state
+    pools, stack_axes = metadata.pool, getattr(metadata.lengths, "ndim", 0) - 2
+    if pools is None or stack_axes < 0 or getattr(pools.free_count, "ndim", 0) != stack_axes + 1:
+        return state, spec
+    if isinstance(pools.table, jax.ShapeDtypeStruct) or _agree(np.asarray(pools.table)):
+        pool = jax.tree.map(lambda array: _first_layer(array, stack_axes), pools)
+    else:
+        stored, pool = _laid_out_afresh(stored, np.asarray(pools.table))
+        spec = dataclasses.replace(spec, num_pages=pool.free.shape[-1])
+        if isinstance(pools.table, jax.Array):
+            stored, pool = jax.device_put((stored, pool))
+    return State(stored, metadata._replace(pool=pool)), spec
+
+
+def _agree(tables: np.ndarray) -> bool:
+    return bool((tables == tables[..., :1, :, :]).all())
+
+
+def _first_layer(array: Any, axis: int) -> Any:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(array.shape[:axis] + array.shape[axis + 1 :], array.dtype)
+    return array[(slice(None),) * axis + (0, ...)]
+
+
+def _laid_out_afresh(stored: Encoded, tables: np.ndarray) -> tuple[Encoded, Pool]:
+    """Makes a page for each combination of the layers' pages. The pool grows if that takes more."""
+    stack, stored = tables.shape[:-3], jax.device_get(stored)
+    layouts = {cache: _combinations(tables[cache]) for cache in np.ndindex(stack)}
+    num_pages = max(stored.data.shape[len(stack)], *(len(sources) for _, sources in layouts.values()))
+
+    def moved(array: np.ndarray) -> np.ndarray:
+        new = np.zeros((*stack, num_pages, *array.shape[-4:]), array.dtype)
+        planes = np.arange(array.shape[-4])
+        for cache, (_, sources) in layouts.items():
+            # A layer without a page here reads the last one, whose contents lie past its length.
+            new[cache][: len(sources)] = array[cache][sources[:, planes // 2], planes]
+        return new
+
+    pools = [pool_of(jax.device_put(table), num_pages) for table, _ in layouts.values()]
+    pool = jax.tree.map(lambda *arrays: np.stack(arrays).reshape(stack + arrays[0].shape), *pools)
+    return jax.tree.map(moved, stored), pool
+
+
+def _combinations(tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From tables `[L, B, n]`: the one table `[B, n]`, and each new page's old pages `[pages, L]`."""
+    held = (tables != NO_PAGE).any(0)
+    sources, ids = np.unique(tables[:, held].T, axis=0, return_inverse=True)
+    table = np.full(held.shape, NO_PAGE, np.int32)
+    table[held] = ids.ravel()
+    return table, sources
