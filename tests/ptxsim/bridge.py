@@ -5,6 +5,7 @@ All use of JAX's private modules is here and in `compiler`.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -28,7 +29,7 @@ class _Kernel:
     build: compiler.Build
     config: host.LaunchConfig
     outputs: Sequence[Any]  # Their shapes and dtypes.
-    places: list[int]  # The buffer of each output: an input's if it is aliased, or else one after them.
+    places: list[int]  # The buffer of each output: an input's if it is aliased, or else a new one.
 
 
 class Emulated:
@@ -76,7 +77,8 @@ class Emulated:
             raise Unsupported("An operand with numbers of fewer than 8 bits.")
         build = compiler.build(module, inputs, outputs, self._device)
         aliased = {output: source for source, output in input_output_aliases}
-        places = [aliased.get(nth, len(inputs) + nth) for nth in range(len(outputs))]
+        fresh = itertools.count(len(inputs))
+        places = [aliased[nth] if nth in aliased else next(fresh) for nth in range(len(outputs))]
         config = host.launch_config(build.host_code, [address_of(n) for n in (*range(len(inputs)), *places)])
         if config.shared_bytes > self._card.shared_bytes or max(config.grid[1:]) >= 2**16:
             raise OutOfRange(
@@ -97,10 +99,10 @@ class Emulated:
         return tuple(np.zeros(output.shape, output.dtype) for output in kernel.outputs)
 
     def _run(self, kernel: _Kernel, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        buffers = [
-            *map(np.asarray, inputs),
-            *(poison(output.shape, output.dtype) for output in kernel.outputs),
-        ]
+        buffers = [np.asarray(array) for array in inputs]
+        for output, place in zip(kernel.outputs, kernel.places, strict=True):
+            if place >= len(inputs):
+                buffers.append(poison(output.shape, output.dtype))
         memory = GlobalMemory(buffers, [nth in kernel.places for nth in range(len(buffers))])
         program = _decode(self.edit(kernel.build.ptx))
         self.launches.append(launch.run(program, kernel.config, memory, kernel.build.registers, self.seed))

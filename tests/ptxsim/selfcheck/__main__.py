@@ -12,6 +12,7 @@ from . import arithmetic, ordering, upstream
 def main(card: str, words: list[str]) -> bool:
     families = [
         arithmetic.operators,
+        arithmetic.narrow_operands,
         arithmetic.rare_instructions,
         ordering.between_blocks,
     ]
