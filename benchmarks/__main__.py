@@ -2,52 +2,100 @@
 
 import argparse
 import importlib.util
-import itertools
 import os
 import pathlib
+import sys
+from collections.abc import Iterator, Sequence
+
+from benchmarks.timing import Race, Results, Wanted, reason
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU too.
 
-PARTS = ("attention", "paging", "generation", "perplexity", "sweep")
+PARTS = ("attention", "decoder", "paging", "generation", "perplexity", "sweep")
 
 
-def main() -> None:
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--short", action="store_true", help="a few attention races, with no download")
-    parser.add_argument(
-        "--only", nargs="+", choices=PARTS, default=PARTS[:-1], help="'sweep' tries tile settings"
-    )
-    parser.add_argument(
-        "--out", type=pathlib.Path, default=pathlib.Path("reports"), help="the folder to write to"
-    )
-    options = parser.parse_args()
-    parts, repeats = ["attention"] if options.short else options.only, 3 if options.short else 7
+    add, which = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    which("--short", action="store_true", help="the headline attention races, with no download")
+    which("--skip-short", action="store_true", help="on a GPU, leave out the races of --short")
+    add("--only", nargs="+", choices=PARTS, default=PARTS[:-1], help="'sweep' tries tile settings")
+    add("--match", nargs="+", default=[""], metavar="TEXT", help="only races with one of these in the title")
+    add("--no-profile", action="store_true", help="on a GPU, leave out the profiler's device times")
+    add("--rehearse", action="store_true", help="run the GPU's races on a CPU, tiny and interpreted")
+    add("--out", type=pathlib.Path, default=pathlib.Path("reports"), help="the folder to write to")
+    options = parser.parse_args(argv)
+    if options.short:
+        options.only = ["attention"]
+    return options
 
-    from benchmarks import attention, jax_side, paging, report
 
-    suites, perplexities = [], {}
-    if "attention" in parts:
-        suites.append((attention.on_gpu if jax_side.on_gpu() else attention.on_cpu)(repeats, options.short))
-    if "paging" in parts:
-        suites.append(paging.scaling(repeats))
-    if "sweep" in parts:
-        suites.append(attention.sweep(repeats))
-    if {"generation", "perplexity"} & set(parts):
-        from benchmarks import models
+def _gpu_races(options: argparse.Namespace, wanted: Wanted) -> Iterator[Race]:
+    from benchmarks.gpu import attention, decoder, runner, sweep
 
-        suites += [models.generation(repeats=5)] * ("generation" in parts)
-        perplexities = models.perplexities() if "perplexity" in parts else {}
+    plans = []
+    if "attention" in options.only:
+        plans += attention.headline() * (not options.skip_short) + attention.others() * (not options.short)
+    if "decoder" in options.only:
+        plans += decoder.plans()
+    for plan in sweep.plans() if "sweep" in options.only else ():
+        yield from runner.run([plan] * wanted(plan.title), profile=False)
+    yield from runner.run([plan for plan in plans if wanted(plan.title)], profile=not options.no_profile)
 
-    races = []
-    for race in itertools.chain(*suites):
-        races.append(race)
-        print(report.markdown(race), flush=True)
-        report.write(options.out, races, perplexities)  # So that a run cut short leaves its results.
-    report.write(options.out, races, perplexities)
-    if "attention" in parts and importlib.util.find_spec("matplotlib"):
-        report.plot(options.out, races)
+
+def _cpu_races(options: argparse.Namespace, wanted: Wanted) -> Iterator[Race]:
+    from benchmarks import attention
+
+    repeats = 3 if options.short else 7
+    if "attention" in options.only:
+        yield from attention.races(repeats, options.short, wanted)
+    if "sweep" in options.only:
+        yield from attention.sweep(repeats, wanted)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Fails if jax_kv could not run a race or answered wrongly, but not for a missed target or a peer."""
+    options = _parse(argv)
+
+    import jax
+
+    from benchmarks import paging, report
+
+    def wanted(title: str) -> bool:
+        return any(text.lower() in title.lower() for text in options.match)
+
+    def record(races: Iterator[Race]) -> None:
+        for race in races:
+            results.races[race.title] = race
+            report.write(options.out, results)  # So that a run cut short leaves its results.
+            print(report.markdown(race), flush=True)
+
+    results, for_gpu = Results(), options.rehearse or jax.default_backend() == "gpu"
+    record((_gpu_races if for_gpu else _cpu_races)(options, wanted))
+    whole_plot = not for_gpu or not (options.short or options.skip_short)
+    if whole_plot and importlib.util.find_spec("matplotlib"):
+        report.plot(options.out, list(results.races.values()))
+    if "paging" in options.only:
+        record(paging.scaling(7, wanted=wanted))
+    if {"generation", "perplexity"} & set(options.only):  # Last, since only these download.
+        try:
+            from benchmarks import models
+
+            if "generation" in options.only:
+                record(models.generation(5, wanted))
+            if "perplexity" in options.only and wanted(report.PERPLEXITY):
+                results.perplexities = models.perplexities()
+        except (OSError, ImportError) as error:
+            results.notes.append(f"The pretrained model's benchmarks did not run: {reason(error)}")
+            print(results.notes[-1])
+
+    if results == Results():
+        print("No race was selected: see --only and --match. 'decoder' needs a GPU.", file=sys.stderr)
+        return 2
+    report.write(options.out, results)
     print(f"Wrote {options.out / 'benchmarks.md'}.")
+    return int(any(race.failed for race in results.races.values()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,4 +1,4 @@
-"""The contestants that run in JAX. Each is checked against the workload's answer before it is timed."""
+"""The CPU's contestants that run in JAX. Each is checked against the workload's answer before it is timed."""
 
 import functools
 from collections.abc import Callable
@@ -11,26 +11,7 @@ from flax import nnx
 
 import jax_kv
 from benchmarks.timing import Measure, seconds_of
-from benchmarks.workload import Workload
-
-_TOLERANCES = {None: 0.03, "int8": 0.06, "fp8": 0.2}
-
-
-def on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
-
-
-def rotation(work: Workload) -> int:
-    """How many caches one timed call steps through.
-
-    On a GPU, many steps to a call leave out Python's dispatch, and each on its own cache keeps the L2 cold.
-    """
-    return int(np.clip(2**32 // work.cache_bytes, 2, 16)) if on_gpu() else 1
-
-
-def flush_l2() -> None:
-    if on_gpu():
-        jnp.ones(2**26, jnp.float32).block_until_ready()
+from benchmarks.workload import TOLERANCES, Workload
 
 
 def _contestant(
@@ -43,22 +24,18 @@ def _contestant(
 ) -> Measure:
     """`step(inputs, state)` gives the output and the state, which is donated; `undo` takes the step back."""
     inputs = jax.device_put((work.query, *work.new))
-    states = [fresh() for _ in range(rotation(work))]
+    states = [fresh()]
     steps = jax.jit(lambda inputs, states: [step(inputs, state) for state in states], donate_argnums=1)
     program = steps.lower(inputs, states).compile()
-    nothing = jax.jit(lambda query: query[0, 0, 0, 0]).lower(inputs[0]).compile()
     results: list = []
 
     def run() -> None:
         results[:] = jax.block_until_ready(program(inputs, states))
 
     def measure() -> float:
-        flush_l2()
         seconds = seconds_of(run)
         states[:] = jax.block_until_ready([undo(state) for _, state in results])
-        if on_gpu():
-            seconds -= seconds_of(lambda: nothing(inputs[0]).block_until_ready())
-        return seconds / len(states)
+        return seconds
 
     measure()
     work.check(name, results[0][0], tolerance)
@@ -88,7 +65,7 @@ def ours(work: Workload, implementation: Any = None, **kind: Any) -> Measure:
         lambda inputs, cache: jax_kv.attend(*inputs, cache, implementation=implementation),
         functools.partial(fresh, work.sequence),
         lambda cache: cache.rewind(work.tokens),
-        _TOLERANCES[kind.get("quantize")],
+        TOLERANCES[kind.get("quantize")],
     )
 
 
@@ -98,7 +75,7 @@ def _slots(work: Workload) -> tuple[jax.Array, ...]:
     return tuple(jnp.tile(part, (work.batch, 1, 1, 1)) for part in padded)
 
 
-def jax_nn(work: Workload, implementation: Any = "xla") -> Measure:
+def jax_nn(work: Workload) -> Measure:
     """`jax.nn.dot_product_attention` with lengths. It does not append."""
     if work.tokens > 1:
         raise NotImplementedError(
@@ -107,7 +84,7 @@ def jax_nn(work: Workload, implementation: Any = "xla") -> Measure:
 
     def step(inputs: tuple, state: tuple) -> tuple[jax.Array, tuple]:
         keys, values, lengths = state
-        options = {"key_value_seq_lengths": lengths, "implementation": implementation}
+        options = {"key_value_seq_lengths": lengths, "implementation": "xla"}
         return jax.nn.dot_product_attention(inputs[0], keys, values, **options), state
 
     return _contestant("jax.nn", work, step, lambda: (*_slots(work), jnp.array(work.lengths, jnp.int32)))
@@ -134,13 +111,4 @@ def flax_decode(work: Workload) -> Measure:
         step,
         lambda: (*_slots(work), jnp.int32(length - 1)),
         lambda state: (*state[:2], state[2] - 1),
-    )
-
-
-def copy_bandwidth() -> tuple[int, Measure]:
-    """The bytes read and written by a pass over an array far larger than any cache, and its timing."""
-    arrays = [jnp.zeros(2**29, jnp.float32)]
-    touch = jax.jit(lambda x: x + 1, donate_argnums=0)
-    return 2 * arrays[0].nbytes, lambda: seconds_of(
-        lambda: arrays.append(touch(arrays.pop()).block_until_ready())
     )

@@ -12,8 +12,7 @@ import torch
 import transformers
 
 import jax_kv
-from benchmarks import jax_side
-from benchmarks.timing import Race, Target, interleave
+from benchmarks.timing import Race, Target, Wanted, interleave
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEW_TOKENS = 33
@@ -41,8 +40,13 @@ class _Clock:
         del self.times[0]
 
 
-def generation(repeats: int) -> Iterator[Race]:
-    device = "cuda" if jax_side.on_gpu() else "cpu"
+def generation(repeats: int, wanted: Wanted) -> Iterator[Race]:
+    """The three races share their set-up, so all run if any is wanted."""
+    races = "a decode step of batch 1", "prefill of 2,048 tokens", "a decode step of batch 8"
+    one, prefill, eight = titles = [f"SmolLM2-135M, float32, {race}" for race in races]
+    if not any(map(wanted, titles)):
+        return
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     model = jax_kv.load_model(MODEL, dtype="float32")
     peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
 
@@ -59,15 +63,18 @@ def generation(repeats: int) -> Iterator[Race]:
         out = peer.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return out[:, ids.shape[1] :].tolist(), np.array(clock.times) - start
 
+    disputes: list[str] = []
+
+    def judged(title: str, seconds: dict[str, float], targets: list[Target]) -> Race:
+        return Race(title, seconds, targets, failed=bool(disputes), notes=list(disputes))
+
     def timings(batch: int, lengths: tuple[int, ...]) -> dict[str, list[np.ndarray]]:
         """When each token came, for prompts of each length. All take turns, so any two can be compared."""
         contestants = {}
         for length in lengths:
             prompts = [prose()[row * length : (row + 1) * length] for row in range(batch)]
             if ours(prompts)[0] != theirs(prompts)[0]:
-                raise AssertionError(
-                    f"jax_kv and transformers disagree after {batch} prompts of {length} tokens."
-                )
+                disputes.append(f"jax_kv and transformers disagree after {batch} prompts of {length} tokens.")
             contestants[f"jax_kv after {length:,}"] = functools.partial(ours, prompts)
             contestants[f"transformers after {length:,}"] = functools.partial(theirs, prompts)
         return {name: [at for _, at in runs] for name, runs in interleave(contestants, repeats).items()}
@@ -84,16 +91,14 @@ def generation(repeats: int) -> Iterator[Race]:
         ahead("16", 2.2),
         ahead("2,048", 1.6),
     ]
-    yield Race("SmolLM2-135M, float32, a decode step of batch 1", a_step(times), targets)
+    yield judged(one, a_step(times), targets)
     first = {
         name: statistics.median(at[0] for at in times[f"{name} after 2,048"])
         for name in ("jax_kv", "transformers")
     }
     targets = [Target("transformers", "jax_kv", least=1.2)]
-    yield Race("SmolLM2-135M, float32, prefill of 2,048 tokens", first, targets)
-    yield Race(
-        "SmolLM2-135M, float32, a decode step of batch 8", a_step(timings(8, (16,))), [ahead("16", 1.5)]
-    )
+    yield judged(prefill, first, targets)
+    yield judged(eight, a_step(timings(8, (16,))), [ahead("16", 1.5)])
 
 
 def perplexities(tokens: int = 2048, formats: tuple = (None, "int8", "fp8")) -> dict[str, float]:

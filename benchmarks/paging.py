@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_kv
-from benchmarks.timing import Measure, Race, Target, medians, seconds_of
+from benchmarks.timing import Measure, Race, Target, Wanted, medians, seconds_of
 from jax_kv import KVCache
 
 _TOKENS = 16  # In each row. They fill a page, so a decode step takes a new page for every row.
@@ -37,7 +37,7 @@ def _contestant(rows: int, operation: Callable[[KVCache], tuple[object, KVCache]
     return measure
 
 
-def scaling(repeats: int, rows: tuple[int, int] = (256, 4096)) -> Iterator[Race]:
+def scaling(repeats: int, rows: tuple[int, int] = (256, 4096), wanted: Wanted = bool) -> Iterator[Race]:
     one_row = _filled(1)
     operations = {
         "Paged decode": (lambda cache: _attend(cache, 1), 1),
@@ -45,5 +45,7 @@ def scaling(repeats: int, rows: tuple[int, int] = (256, 4096)) -> Iterator[Race]
     }
     few, many = names = [f"{count:,} rows" for count in rows]
     for title, operation in operations.items():
+        if not wanted(title):
+            continue
         contestants = {name: _contestant(count, *operation) for name, count in zip(names, rows, strict=True)}
         yield Race(title, medians(contestants, repeats), [Target(many, few, most=25)])

@@ -1,6 +1,7 @@
 """Races as Markdown, JSON and plots."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import itertools
 import json
@@ -11,9 +12,12 @@ import re
 
 import jax
 
-from benchmarks.timing import MEMORY, Race
+from benchmarks.timing import MEMORY, Race, Results
+
+PERPLEXITY = "Perplexity of SmolLM2-135M"
 
 
+@functools.cache
 def machine() -> dict[str, str]:
     device = jax.devices()[0].device_kind
     if jax.default_backend() == "cpu":
@@ -27,13 +31,31 @@ def machine() -> dict[str, str]:
     }
 
 
-def markdown(race: Race) -> str:
-    lines = [f"### {race.title}", "", "| Contestant | ms | Share of bandwidth |", "|---|---:|---:|"]
+def _cpu_table(race: Race) -> list[str]:
+    lines = ["| Contestant | ms | Share of bandwidth |", "|---|---:|---:|"]
     for name, seconds in race.seconds.items():
         lines.append(
             f"| {name} | {1e3 * seconds:.4g} | {f'{race.share(name):.0%}' if race.live_bytes else ''} |"
         )
-    lines.append("")
+    return lines
+
+
+def _gpu_table(race: Race) -> list[str]:
+    rate = "TFLOP/s" if race.flops else "Share of bandwidth"
+    lines = [f"| Contestant | Appends | Wall µs | {rate} | Device µs | Launches | CUDA graph |"]
+    lines.append("|---|---|---:|---:|---:|---:|---|")
+    for name, seconds in race.seconds.items():
+        cells = [name, {True: "yes", False: "no", None: ""}[race.appends.get(name)], f"{1e6 * seconds:.1f}"]
+        share = f"{race.share(name):.0%}" if race.live_bytes else ""
+        cells.append(f"{race.flops / seconds / 1e12:.0f}" if race.flops else share)
+        seen = race.device.get(name)
+        cells += [f"{1e6 * seen.seconds:.1f}", f"{seen.launches:.3g}", seen.cuda_graph] if seen else [""] * 3
+        lines.append(f"| {' | '.join(cells)} |")
+    return lines
+
+
+def markdown(race: Race) -> str:
+    lines = [f"### {race.title}", "", *(_gpu_table if race.appends else _cpu_table)(race), ""]
     for verdict in race.verdicts():
         goal = f"at least {verdict['least']}" if verdict["most"] is None else f"at most {verdict['most']}"
         outcome = "met by bandwidth" if verdict["by_bandwidth"] else "met" if verdict["met"] else "MISSED"
@@ -41,36 +63,47 @@ def markdown(race: Race) -> str:
             f"- {verdict['over']} / {verdict['under']} = {verdict['ratio']:.2f} (target {goal}: {outcome})"
         )
     lines += [f"- {name} did not run: {reason}" for name, reason in race.absent.items()]
+    lines += [f"- {note}" for note in race.notes]
     return "\n".join(lines) + "\n"
 
 
-def write(folder: pathlib.Path, races: list[Race], perplexities: dict[str, float]) -> None:
+def _replace(path: pathlib.Path, text: str) -> None:
+    """A process that is killed meanwhile leaves the earlier file whole."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def write(folder: pathlib.Path, results: Results) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    about = machine()
+    about, races = machine(), results.races.values()
     data = [{**dataclasses.asdict(race), "targets": race.verdicts()} for race in races]
-    (folder / "benchmarks.json").write_text(
-        json.dumps({"machine": about, "races": data, "perplexity": perplexities}, indent=1)
-    )
+    whole = {"machine": about, "races": data, "perplexity": results.perplexities, "notes": results.notes}
+    _replace(folder / "benchmarks.json", json.dumps(whole, indent=1))
     parts = [
         "## Benchmarks\n",
         ", ".join(f"{name}: {value}" for name, value in about.items()) + "\n",
+        *(f"{note}\n" for note in results.notes),
         *map(markdown, races),
     ]
-    if perplexities:
+    if results.perplexities:
         parts += [
-            "### Perplexity of SmolLM2-135M\n",
-            *(f"- {name}: {value:.4f}" for name, value in perplexities.items()),
+            f"### {PERPLEXITY}\n",
+            *(f"- {name}: {value:.4f}" for name, value in results.perplexities.items()),
         ]
-    (folder / "benchmarks.md").write_text("\n".join(parts) + "\n")
+    _replace(folder / "benchmarks.md", "\n".join(parts) + "\n")
 
 
 def plot(folder: pathlib.Path, races: list[Race]) -> None:
+    races = [race for race in races if race.live_tokens and race.live_bytes]
+    races.sort(key=lambda race: race.live_tokens)
+    if not races:
+        return
     from matplotlib.figure import Figure
 
-    races = [race for race in races if race.live_tokens]
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     times, shares = figure.subplots(1, 2)
-    for name, marker in zip(races[0].seconds, itertools.cycle("osDx^v")):  # Some lines coincide.
+    for name, marker in zip(races[0].seconds, itertools.cycle("osDx^v<>")):  # Some lines coincide.
         present = [race for race in races if name in race.seconds]
         style = (
             {"color": "grey", "linestyle": ":"} if name == MEMORY else {"marker": marker, "fillstyle": "none"}

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 
 Measure = Callable[[], float]  # Does the work once, and returns the seconds that it took.
+Wanted = Callable[[str], bool]  # Whether to run the race of that title.
+OURS, XLA = "jax_kv", 'jax_kv, implementation="xla"'
 MEMORY = "a plain pass over as many bytes"  # The contestant that stands for the memory's bandwidth.
 _ENOUGH = 0.85  # This share of the bandwidth meets a target that asks for more than all of it.
 _PAUSE, _LONGEST_RUN = 0.05, 0.3  # Seconds.
@@ -21,6 +23,16 @@ class Target:
     most: float | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class DeviceTime:
+    """What the profiler saw of one step on a GPU."""
+
+    seconds: float  # For which some kernel or copy was running.
+    launches: float
+    cuda_graph: str  # "yes", "no" or "in part".
+    kernels: dict[str, dict[str, float]]  # By name: launches in a step, and the mean seconds of one.
+
+
 @dataclasses.dataclass
 class Race:
     """One table of the report."""
@@ -31,6 +43,12 @@ class Race:
     absent: dict[str, str] = dataclasses.field(default_factory=dict)  # Who did not take part, and why.
     live_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     live_tokens: int | None = None  # Set for the races that make up the plots.
+    failed: bool = False  # jax_kv is among the absent, through an error or a wrong answer.
+    notes: list[str] = dataclasses.field(default_factory=list)
+    # The rest is for a GPU.
+    appends: dict[str, bool] = dataclasses.field(default_factory=dict)
+    device: dict[str, DeviceTime] = dataclasses.field(default_factory=dict)
+    flops: int | None = None
 
     def verdicts(self) -> list[dict]:
         verdicts = []
@@ -51,6 +69,18 @@ class Race:
         if target.least is None or MEMORY not in self.seconds:
             return False
         return self.share(target.over) * target.least > 1 and self.share(target.under) >= _ENOUGH
+
+
+@dataclasses.dataclass
+class Results:
+    races: dict[str, Race] = dataclasses.field(default_factory=dict)  # By title.
+    perplexities: dict[str, float] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def reason(error: Exception) -> str:
+    """An error in one line of a report."""
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
 def seconds_of(work: Callable[[], object]) -> float:

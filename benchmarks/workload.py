@@ -6,6 +6,27 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
+KINDS = {
+    "pages of 64": {"page_size": 64},
+    "pages of 16": {"page_size": 16},
+    "ring": {"ring": True},
+    "int8": {"quantize": "int8"},
+    "fp8": {"quantize": "fp8"},
+}
+TOLERANCES = {None: 0.03, "int8": 0.06, "fp8": 0.2}  # For each value of `quantize`.
+_DECODE_TOKENS = 16  # With more, the arithmetic is the limit and not the memory.
+
+
+def check_close(name: str, got: np.ndarray, expected: np.ndarray, tolerance: float, work: object) -> None:
+    error = np.linalg.norm(got.astype(np.float32) - expected) / np.linalg.norm(expected)
+    if not error <= tolerance:
+        raise AssertionError(f"{name} is off by {error:.2g} of the output (limit {tolerance}) on {work}.")
+
+
+@functools.lru_cache(maxsize=8)  # Many workloads share a sequence, and a long one takes half a second.
+def _sequence(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    return np.random.default_rng(1).standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -20,6 +41,16 @@ class Workload:
     @property
     def batch(self) -> int:
         return len(self.lengths)
+
+    @property
+    def is_decode(self) -> bool:
+        return self.tokens <= _DECODE_TOKENS
+
+    @property
+    def flops(self) -> int:
+        """Of the two products, over the pairs that the causal mask leaves."""
+        pairs = self.tokens * sum(self.lengths) - self.batch * self.tokens * (self.tokens - 1) // 2
+        return 4 * pairs * self.heads * self.dim
 
     @property
     def live_bytes(self) -> int:
@@ -38,8 +69,7 @@ class Workload:
     @functools.cached_property
     def sequence(self) -> np.ndarray:
         """Keys and values `[2, longest, K, D]`. Each row holds a prefix of them."""
-        shape = (2, max(self.lengths), self.kv_heads, self.dim)
-        return np.random.default_rng(1).standard_normal(shape, np.float32).astype(jnp.dtype(self.dtype))
+        return _sequence((2, max(self.lengths), self.kv_heads, self.dim), self.dtype)
 
     @property
     def new(self) -> np.ndarray:
@@ -61,7 +91,5 @@ class Workload:
 
     def check(self, name: str, out: np.ndarray, tolerance: float = 0.03) -> None:
         """`tolerance` is a share of the output's norm. The default admits plain bf16 arithmetic."""
-        got = np.asarray(out, np.float32).reshape(self.query.shape)[:, -1]
-        error = np.linalg.norm(got - self.expected) / np.linalg.norm(self.expected)
-        if not error <= tolerance:
-            raise AssertionError(f"{name} is off by {error:.2g} of the output (limit {tolerance}) on {self}.")
+        last = np.asarray(out).reshape(self.batch, -1, self.heads, self.dim)[:, -1]
+        check_close(name, last, self.expected, tolerance, self)

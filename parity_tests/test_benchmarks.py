@@ -1,11 +1,13 @@
 """The benchmark's machinery on a tiny workload. Its times are not judged here."""
 
+import functools
 import json
 
 import pytest
 
-from benchmarks import attention, jax_side, paging, report, torch_side
-from benchmarks.timing import MEMORY, Race, Target
+from benchmarks import attention, jax_side, models, paging, report, torch_side
+from benchmarks.__main__ import main
+from benchmarks.timing import MEMORY, Race, Results, Target
 from benchmarks.workload import Workload
 
 WORK = Workload((70, 70), 128, "float32", heads=4, kv_heads=2, dim=32)
@@ -17,21 +19,39 @@ def test_contestants_agree_and_are_reported(tmp_path):
         attention.SDPA: torch_side.sdpa,
         attention.JAX_NN: jax_side.jax_nn,
         attention.FLAX: jax_side.flax_decode,
-        "maths": lambda work: torch_side.flash(work, "maths"),
     }
     entries = {name: (WORK, enter) for name, enter in contestants.items()}
     races = [attention.race("Tiny", entries, [], 1, live_tokens=70)]
-    report.write(tmp_path, races, {})
+    report.write(tmp_path, Results({"Tiny": races[0]}))
     report.plot(tmp_path, races)
     [written] = json.loads((tmp_path / "benchmarks.json").read_text())["races"]
     assert list(written["seconds"]) == [*contestants, MEMORY]
     assert (tmp_path / "decode.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_wrong_answer_stops_the_race(monkeypatch):
+def test_a_wrong_answer_is_reported_and_fails_the_race_only_if_it_is_ours(monkeypatch):
+    entries = {"ours": (WORK, jax_side.ours), "torch": (WORK, torch_side.sdpa)}
     monkeypatch.setattr(torch_side.torch.nn.functional, "scaled_dot_product_attention", lambda q, k, v: q)
-    with pytest.raises(AssertionError, match="torch SDPA is off by"):
-        attention.race("Tiny", {"flash-attn": (WORK, torch_side.sdpa)}, [], 1)
+    race = attention.race("Tiny", entries, [], 1)
+    assert (list(race.seconds), race.failed) == (["ours", MEMORY], False)
+    assert "torch SDPA is off by" in race.absent["torch"]
+
+    monkeypatch.setattr(jax_side.jax_kv, "attend", lambda query, key, value, cache, **_: (query, cache))
+    assert attention.race("Tiny", entries, [], 1).failed
+
+
+def test_offline_the_selected_races_are_written_before_the_download_fails(tmp_path, monkeypatch):
+    def offline(*_, **__):
+        assert "Paged put" in (tmp_path / "benchmarks.md").read_text()
+        raise OSError("the hub cannot be reached")
+
+    monkeypatch.setattr(models.jax_kv, "load_model", offline)
+    monkeypatch.setattr(paging, "scaling", functools.partial(paging.scaling, rows=(2, 4)))
+    assert main(["--match", "paged put", "SmolLM2", "--out", str(tmp_path)]) == 0
+    written = json.loads((tmp_path / "benchmarks.json").read_text())
+    assert [race["title"] for race in written["races"]] == ["Paged put of one row of 16 tokens"]
+    assert "the hub cannot be reached" in written["notes"][0]
+    assert main(["--short", "--match", "no such race", "--out", str(tmp_path)]) == 2
 
 
 def test_targets_are_ratios_and_a_miss_is_shown():

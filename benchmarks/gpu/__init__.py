@@ -1,0 +1,1 @@
+"""The races for a GPU. On a CPU they are rehearsed: tiny sizes, the interpreter, and meaningless times."""

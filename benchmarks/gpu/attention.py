@@ -1,0 +1,93 @@
+"""The races of one attention step on a GPU."""
+
+import functools
+import importlib.util
+
+from benchmarks.gpu import jax_side, torch_side
+from benchmarks.gpu.runner import Enter, Plan, sized
+from benchmarks.timing import MEMORY, OURS, Race, Target
+from benchmarks.workload import KINDS, Workload
+
+_FLASH = "flash-attn"  # The contestants whose names hold this are flash-attn 2, which the goals are about.
+
+
+def full(rows: int, length: int, **options: int) -> Workload:
+    return Workload((length,) * rows, length, **options)
+
+
+def prefill(tokens: int) -> Workload:
+    return full(1, tokens, tokens=tokens)
+
+
+RAGGED = Workload((16_384, *[128] * 15), 16_384)
+
+
+def peers(work: Workload) -> dict[str, Enter]:
+    """Every call that suits the workload. Which is the fastest depends on the shapes, so all are raced."""
+    even, one_token = len(set(work.lengths)) == 1, work.tokens == 1
+    from_empty = work.tokens == work.lengths[0]
+    calls = {
+        f"{_FLASH} package": (importlib.util.find_spec("flash_attn_2_cuda"), torch_side.flash_attn),
+        f"torch's {_FLASH}, dense": (even, torch_side.flash_dense),
+        f"torch's {_FLASH}, varlen": (True, torch_side.flash_varlen),
+        f"torch's {_FLASH}, varlen, group as rows": (
+            one_token,
+            functools.partial(torch_side.flash_varlen, as_rows=True),
+        ),
+        "cuDNN in torch": (even and (one_token or from_empty), torch_side.cudnn),
+        "cuDNN in torch, group as rows": (
+            even and not from_empty,
+            functools.partial(torch_side.cudnn, as_rows=True),
+        ),
+        "cuDNN in jax.nn": (one_token and not even, jax_side.cudnn),
+        "FlashInfer": (importlib.util.find_spec("flashinfer"), torch_side.flashinfer),
+    }
+    return {name: enter for name, (suits, enter) in calls.items() if suits}
+
+
+def _against_peers(
+    title: str, work: Workload, speedup: float = 1, *, share: float | None = None, plotted: bool = False
+) -> Plan:
+    def conclude(race: Race) -> None:
+        if flash := [name for name in race.seconds if _FLASH in name]:
+            race.targets.append(Target(min(flash, key=race.seconds.get), OURS, least=speedup))
+        if share:
+            race.targets.append(Target(MEMORY, OURS, least=share))
+        race.live_tokens = work.lengths[0] if plotted else None
+
+    return Plan(title, sized(work), {OURS: jax_side.ours}, peers(sized(work)), conclude)
+
+
+def _eight_rows(live: int, share: float | None = None) -> Plan:
+    return _against_peers(f"Decode, 8 full rows of {live:,}", full(8, live), share=share, plotted=True)
+
+
+def headline() -> list[Plan]:
+    """One race for each goal."""
+    return [
+        _eight_rows(16_384, share=0.9),
+        _eight_rows(1024),
+        _against_peers("Decode, ragged, one row of 16,384 and 15 of 128", RAGGED, 1.5),
+        _against_peers("Four new tokens, 8 rows of 8,192", full(8, 8192, tokens=4), 1.5),
+        _against_peers("Prefill of 2,048 tokens", prefill(2048)),
+    ]
+
+
+def others() -> list[Plan]:
+    kinds = {OURS: jax_side.ours} | {name: functools.partial(jax_side.ours, **k) for name, k in KINDS.items()}
+    # Many short rows and a few long ones, in no order, as on a server.
+    mixed = Workload(tuple(round(4096 / 64 ** (row * 27 % 64 / 63)) for row in range(64)), 4096)
+    return [
+        _eight_rows(256),
+        _eight_rows(4096),
+        _against_peers("Decode, one row of 1,024", full(1, 1024)),
+        _against_peers("Decode, one row of 16,384", full(1, 16_384)),
+        _against_peers("Decode, 64 full rows of 1,024", full(64, 1024)),
+        _against_peers("Decode, 128 full rows of 256", full(128, 256)),
+        _against_peers("Decode, ragged, 64 rows of 64 to 4,096", mixed, 1.5),
+        _against_peers("Decode, 2 rows, 2,048 live of 32,768", Workload((2048,) * 2, 32_768), 1.5),
+        _against_peers("Two new tokens, MQA, 8 rows of 8,192", full(8, 8192, tokens=2, kv_heads=1), 1.5),
+        _against_peers("Prefill of 8,192 tokens", prefill(8192)),
+        Plan("Kinds of cache, decode, 8 rows of 8,192", sized(full(8, 8192)), kinds),
+        Plan("Kinds of cache, prefill of 2,048 tokens", sized(prefill(2048)), kinds),
+    ]

@@ -1,0 +1,65 @@
+"""A run of dependent steps on the device, and its wall time. Both frameworks are timed by this one method."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable
+
+import jax
+
+from benchmarks.timing import seconds_of
+from benchmarks.workload import Workload
+
+FLUSH_PASSES = 3  # About 2 ms on an H100, which is longer than any chain's dispatch.
+_WARM_UPS = 2  # XLA records its CUDA graph during the first calls.
+
+
+def on_card() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def large_array_size() -> int:
+    """The float32 numbers of an array far larger than the L2."""
+    return 2**29 if on_card() else 2**10
+
+
+def steps_for(work: Workload) -> int:
+    """The steps of a chain: more when they are short, as far as 8 GiB of caches allow.
+
+    Each step has a cache to itself, so every step finds the L2 cold and the rows at their stated lengths.
+    """
+    if not on_card():
+        return 2
+    return max(4, min(48, 2**31 // work.live_bytes, 2**33 // work.cache_bytes)) if work.is_decode else 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """It holds its device memory for as long as it lives."""
+
+    steps: int
+    run: Callable[[], object]  # Queues the steps, and waits for them.
+    flush: Callable[[], Callable[[], object]]  # Queues reads of a large array. Its result waits for them.
+    undo: Callable[[], object] = lambda: None  # Takes back what `run` appended.
+
+    def warm_up(self) -> None:
+        for _ in range(_WARM_UPS * on_card()):
+            self.flush()
+            self.run()
+            self.undo()
+
+    def wall_seconds(self, repeats: int) -> float:
+        """A step's time. The host dispatches the chain during a flush, whose own time is subtracted."""
+        times = []
+        for _ in range(repeats):
+            flush = seconds_of(lambda: self.flush()())
+            times.append(seconds_of(lambda: (self.flush(), self.run())) - flush)
+            self.undo()
+        return statistics.median(times) / self.steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Contestant:
+    """Compiled or compiling, with no caches yet. `start` makes them, and checks the first step's answer."""
+
+    start: Callable[[], Chain]
+    appends: bool = False

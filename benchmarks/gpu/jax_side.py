@@ -1,0 +1,157 @@
+"""The chains that run in JAX, each as one program. Programs compile in the background, side by side."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jax_kv
+from benchmarks.gpu.chain import FLUSH_PASSES, Chain, Contestant, large_array_size, on_card, steps_for
+from benchmarks.workload import TOLERANCES, Workload
+from jax_kv import KVCache
+
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(max_workers=8)
+_compiling: list[concurrent.futures.Future] = []
+_sum = jax.jit(jnp.sum)
+
+
+def kernel() -> str:
+    """Named, so that a fallback to XLA is never timed as the kernel."""
+    return "pallas" if on_card() else "pallas_interpret"
+
+
+def _compiled(function: Callable, *arguments: Any, donate: tuple[int, ...] = ()) -> Callable:
+    """`function` for arguments of these shapes. Its first call waits for the compiler."""
+    lowered = jax.jit(function, donate_argnums=donate).lower(*arguments)
+    _compiling.append(program := _COMPILERS.submit(lowered.compile))
+    return lambda *arguments: program.result()(*arguments)
+
+
+def wait_for_compilers() -> None:
+    concurrent.futures.wait(_compiling)
+    _compiling.clear()
+
+
+@functools.cache
+def _large_array() -> Array:
+    return jnp.ones(large_array_size(), jnp.float32)
+
+
+def _flush() -> Callable[[], object]:
+    return [_sum(_large_array()) for _ in range(FLUSH_PASSES)][-1].block_until_ready
+
+
+class States:
+    """How to make the state of one step, from `source`, and how to take a step back."""
+
+    def __init__(self, source: np.ndarray, make: Callable[[Array], Any], undo: Callable | None = None):
+        self.source, make = source, jax.jit(make)
+        self.shape = make.eval_shape(source)
+        self.make = _compiled(make, source)
+        self.undo = undo and _compiled(undo, self.shape, donate=(0,))
+
+
+def contestant(
+    step: Callable[[Array, Any, Any], tuple[Array, Any]],
+    first: np.ndarray,
+    shared: Any,
+    states: States,
+    count: int,
+    check: Callable[[np.ndarray], None],
+) -> Contestant:
+    """`count` steps. `step(last, shared, state)` gives an output, the next step's `last`, and the state."""
+
+    def steps(last: Array, shared: Any, before: list) -> tuple[list, list]:
+        outputs, after = [], []
+        for state in before:
+            # Or XLA could merge the appends of several steps, which need no query.
+            last, shared, state = lax.optimization_barrier((last, shared, state))
+            last, state = step(last, shared, state)
+            outputs.append(last)
+            after.append(state)
+        return outputs[:1] + outputs[1:][-1:], after  # The first is checked, and the last keeps all alive.
+
+    program = _compiled(steps, first, shared, [states.shape] * count, donate=(2,))
+
+    def start() -> Chain:
+        inputs, source = jax.device_put(((first, shared), states.source))
+        held = [states.make(source) for _ in range(count)]
+
+        def run() -> Array:
+            outputs, held[:] = program(*inputs, held)
+            outputs[-1].block_until_ready()
+            return outputs[0]
+
+        def undo() -> None:
+            if states.undo:
+                held[:] = jax.block_until_ready([states.undo(state) for state in held])
+
+        run()
+        undo()
+        check(np.asarray(run()))  # A later call, like those that are timed.
+        undo()
+        return Chain(count, run, _flush, undo)
+
+    return Contestant(start, appends=states.undo is not None)
+
+
+def filled(cache: KVCache, work: Workload, sequence: Array, layer: Array | None = None) -> KVCache:
+    """The cache with all but the new tokens. Under `jit` only the append runs, since no output is used."""
+    before = np.array(work.lengths) - work.tokens
+    if not (longest := int(before.max())):
+        return cache
+    keys, values = jnp.broadcast_to(
+        sequence[:, None, :longest], (2, work.batch, longest, *sequence.shape[2:])
+    )
+    mask = jnp.arange(longest) < before[:, None]
+    return jax_kv.attend(keys, keys, values, cache, mask=mask, layer=layer, window=1, implementation="xla")[1]
+
+
+@functools.lru_cache(maxsize=1)  # A sweep's contestants share these programs.
+def _caches(work: Workload, **kind: Any) -> States:
+    def make(sequence: Array) -> KVCache:
+        shape = {"batch_size": work.batch, "num_kv_heads": work.kv_heads, "head_dim": work.dim}
+        return filled(
+            KVCache.create(**shape, capacity=work.capacity, dtype=work.dtype, **kind), work, sequence
+        )
+
+    return States(work.sequence, make, lambda cache: cache.rewind(work.tokens))
+
+
+def ours(work: Workload, implementation: Any = None, **kind: Any) -> Contestant:
+    """A whole donated `attend`: the append, and the attention."""
+
+    def step(query: Array, new: tuple[Array, Array], cache: KVCache) -> tuple[Array, KVCache]:
+        return jax_kv.attend(query, *new, cache, implementation=implementation or kernel())
+
+    check = functools.partial(work.check, "jax_kv", tolerance=TOLERANCES[kind.get("quantize")])
+    return contestant(step, work.query, tuple(work.new), _caches(work, **kind), steps_for(work), check)
+
+
+def cudnn(work: Workload) -> Contestant:
+    """`jax.nn.dot_product_attention` with lengths, for one token. torch's SDPA takes no lengths."""
+
+    def step(query: Array, lengths: Array, slots: tuple[Array, Array]) -> tuple[Array, tuple]:
+        options = {"key_value_seq_lengths": lengths, "implementation": "cudnn" if on_card() else "xla"}
+        return jax.nn.dot_product_attention(query, *slots, **options), slots
+
+    states = States(work.sequence, lambda both: tuple(jnp.tile(x, (work.batch, 1, 1, 1)) for x in both))
+    check = functools.partial(work.check, "jax.nn")
+    return contestant(step, work.query, np.array(work.lengths, np.int32), states, steps_for(work), check)
+
+
+def copy() -> Chain:
+    """Steps that each read and write the large array's bytes."""
+    arrays, touch = [jnp.zeros_like(_large_array())], jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def run() -> None:
+        for _ in range(2):
+            arrays.append(touch(arrays.pop()))
+        arrays[0].block_until_ready()
+
+    return Chain(2, run, _flush)
