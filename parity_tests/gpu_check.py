@@ -1,100 +1,127 @@
-"""Checks jax_kv on this machine's GPU in under eight minutes. It installs and downloads nothing."""
+"""Checks jax_kv on this machine's GPU within a time limit. It installs and downloads nothing."""
 
 import argparse
 import dataclasses
-import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from parity_tests.report import Report, table
-from parity_tests.stages import Outcome, Stage, run_together
+from parity_tests import gpu_report
+from parity_tests.stages import GRACE, Outcome, Stage, run_together
 
 ROOT = Path(__file__).resolve().parent.parent
+STAGES = "smoke", "headline", "parity", "kernel", "races", "decoder", "sweep"
 
 # The environment is the user's, so other libraries' deprecations and absent pytest plugins are no failure.
 PYTEST = [
     *(sys.executable, "-m", "pytest", "--verbose", "--tb=short", "--color=no"),
-    *("-p", "parity_tests.shard", "-p", "no:cacheprovider"),
+    *("-p", "parity_tests.shard", "-p", "parity_tests.journal", "-p", "no:cacheprovider"),
     *(f"-Wdefault::{kind}" for kind in ("DeprecationWarning", "FutureWarning", "pytest.PytestWarning")),
 ]
 # These check the harness or text handling, and would tell nothing about a GPU.
 _NOT_ABOUT_THE_GPU = [
-    f"--ignore=parity_tests/test_{name}.py" for name in ("benchmarks", "gpu_check", "options", "tokenizer")
+    f"--ignore=parity_tests/test_{name}.py"
+    for name in ("benchmarks", "gpu_benchmarks", "gpu_check", "options", "tokenizer")
 ]
+_FIRST = "smoke", "headline"  # These keep their own limits. The later stages share the time that is left.
+_REHEARSED = {"headline": "16,384 and", "races": "Prefill of 8,192", "decoder": "batch 1,", "sweep": "ragged"}
 
 
-def plan(out: Path, workers: int, *, require_flash_attn: bool = False) -> list[list[Stage]]:
-    """Rounds of stages. Tests mostly compile, so they share the GPU; the benchmark has it alone."""
-    required = ["--require-gpu", *["--require-flash-attn"] * require_flash_attn]
-    suite = ["parity_tests", "-m", "not download", "--grid=cover", *_NOT_ABOUT_THE_GPU, *required]
-    parity, kernel = [], []
-    for k in range(1, workers + 1):
-        shard = [*PYTEST, f"--shard={k}/{workers}"]
-        parity.append([*shard, *suite, f"--parity-json={out}/parity-{k}.json"])
-        kernel.append([*shard, "tests/core", "-m", "kernel and not download"])
+def plan(
+    out: Path, workers: int, *, require_flash_attn: bool = False, rehearse: bool = False
+) -> list[list[Stage]]:
+    """Rounds of stages. Tests mostly compile, so they share the GPU; a benchmark has it alone.
+
+    A rehearsal runs the same commands on the CPU, but only one test or race of each.
+    """
+    shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1"}
+    shared |= {"JAX_PLATFORMS": "cpu"} if rehearse else {}
+    # Autotuning takes most of a small program's compilation, and changes no test's verdict.
+    untuned = shared | {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()}
+    gpu, patience = ["--require-gpu"] * (not rehearse), 10 if rehearse else 1
+
+    def tests(name: str, *arguments: str) -> Stage:
+        shards = ["1/10000"] if rehearse else [f"{k}/{workers}" for k in range(1, workers + 1)]
+        commands = []
+        for k, shard in enumerate(shards, 1):
+            path = out / f"{name}-{k}.json"  # The suite's closing table adds the environment to the journal.
+            closing = [f"--parity-json={path}"] * (name == "parity")
+            commands.append([*PYTEST, f"--shard={shard}", f"--journal={path}", *arguments, *closing])
+        return Stage(name, commands, 200, untuned)
+
+    def benchmark(name: str, limit: float, *arguments: str) -> list[Stage]:
+        command = [sys.executable, "-m", "benchmarks", *arguments, "--out", str(out / name)]
+        command += ["--rehearse", "--match", _REHEARSED[name]] * rehearse
+        return [Stage(name, [command], limit * patience, shared)]
+
+    # A process for each kernel, so that one's hang or fault does not hide the other.
+    smoke = [
+        [sys.executable, "-m", "parity_tests.smoke", kernel, *gpu, f"--results={out}/smoke-{k}.jsonl"]
+        for k, kernel in enumerate(("decode", "prefill"), 1)
+    ]
+    parity = ["parity_tests", "-m", "not download", "--grid=cover", *_NOT_ABOUT_THE_GPU, *gpu]
+    parity += ["--require-flash-attn"] * require_flash_attn
     return [
-        [Stage("device", [[*PYTEST, "parity_tests/test_devices.py", "--collect-only", *required]], 40)],
-        [Stage("parity", parity, 280), Stage("kernel", kernel, 280)],
-        [Stage("benchmark", [[sys.executable, "-m", "benchmarks", "--short", "--out", str(out)]], 130)],
+        [Stage("smoke", smoke, 60 * patience, untuned)],
+        benchmark("headline", 75, "--short"),
+        [tests("parity", *parity), tests("kernel", "tests/core", "-m", "kernel and not download")],
+        benchmark("races", 130, "--only", "attention", "--skip-short"),
+        benchmark("decoder", 90, "--only", "decoder"),
+        benchmark("sweep", 130, "--only", "sweep"),
     ]
 
 
-def run(rounds: Sequence[Sequence[Stage]], out: Path) -> list[Outcome]:
-    """The first round is a precondition of the others. After it, one stage's failure stops no other."""
+def limited(rounds: Sequence[Sequence[Stage]], seconds: float) -> list[Stage]:
+    """The first of these rounds, with limits that leave the later ones their share of `seconds`."""
+    stages, seconds = rounds[0], seconds - 2 * GRACE * len(rounds[0])
+    whole = sum(max(stage.limit for stage in stages) for stages in rounds)
+    return [
+        dataclasses.replace(s, limit=min(s.limit, seconds) if s.name in _FIRST else seconds * s.limit / whole)
+        for s in stages
+    ]
+
+
+def run(rounds: Sequence[Sequence[Stage]], out: Path, archive: Path, seconds: float) -> bool:
+    """A failure stops no later stage, unless no smoke launch was right. Every round renews the report."""
+    deadline = time.monotonic() + seconds
+    outcomes = {stage.name: Outcome(stage.name, "not run", 0, 0) for stages in rounds for stage in stages}
     out.mkdir(parents=True, exist_ok=True)
-    earlier = ["parity-*.json", "benchmarks.json", "benchmarks.md", "report.json", "report.md"]
-    for pattern in earlier + [f"{stage.name}-*.log" for stages in rounds for stage in stages]:
-        for path in out.glob(pattern):
-            path.unlink()
-
-    outcomes: list[Outcome] = []
-    for stages in rounds:
-        if outcomes and outcomes[0].status != "passed":
-            outcomes += [Outcome(stage.name, "not run", 0.0, stage.limit) for stage in stages]
-            continue
-        print("Running", " and ".join(f"{s.name} (at most {s.limit:g} s)" for s in stages), file=sys.stderr)
-        outcomes += run_together(stages, out, ROOT)
-    return outcomes
-
-
-def write_report(outcomes: Sequence[Outcome], out: Path) -> bool:
-    """Gathers what the stages left into `report.md` and `report.json`, and tells whether all passed."""
-    passed = all(outcome.status == "passed" for outcome in outcomes)
-    rows = [(o.name, o.status, f"{o.seconds:.0f}", f"{o.limit:g}") for o in outcomes]
-    sections = [f"# GPU check: {'passed' if passed else 'FAILED'}"]
-    sections.append(table(("Stage", "Result", "Seconds", "Limit"), rows))
-    data = {"passed": passed, "stages": [dataclasses.asdict(outcome) for outcome in outcomes]}
-
-    parity = Report()
-    for path in sorted(out.glob("parity-*.json")):
-        parity.merge(path)
-    if parity.cases:
-        sections += ["## Parity", parity.markdown()]
-        data["parity"] = parity.as_json()
-    if (out / "benchmarks.md").exists():
-        sections += ["## Benchmark", (out / "benchmarks.md").read_text(encoding="utf-8").strip()]
-        data["benchmarks"] = json.loads((out / "benchmarks.json").read_text(encoding="utf-8"))
-    for outcome in outcomes:
-        if outcome.evidence:
-            sections += [f"## {outcome.name} {outcome.status}", f"```\n{outcome.evidence}\n```"]
-
-    (out / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    (out / "report.json").write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+    for path in gpu_report.files(out, list(outcomes)):
+        path.unlink()
+    try:
+        for nth in range(len(rounds)):
+            stages = limited(rounds[nth:], deadline - time.monotonic())
+            if stages[0].limit <= 0:
+                break
+            print("Running", " and ".join(f"{s.name} (at most {s.limit:.0f} s)" for s in stages), flush=True)
+            outcomes |= {s.name: Outcome(s.name, "interrupted", 0, s.limit) for s in stages}
+            for outcome in run_together(stages, out, ROOT):
+                outcomes[outcome.name] = outcome
+                print(f"  {outcome.name} {outcome.status} after {outcome.seconds:.0f} s", flush=True)
+            gpu_report.write(list(outcomes.values()), out, archive)
+            if stages[0].name == "smoke":
+                launches = gpu_report.smoke_results(out)
+                print(*(f"  {each['launch']}: {each['detail']}" for each in launches), sep="\n", flush=True)
+                if not any(each["right"] for each in launches):
+                    break
+    finally:
+        passed = gpu_report.write(list(outcomes.values()), out, archive)
     return passed
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m parity_tests.gpu_check", description=__doc__)
-    parser.add_argument(
-        "--out", type=Path, default=ROOT / "reports/gpu-check", help="for the report and logs"
-    )
-    parser.add_argument(
-        "--require-flash-attn", action="store_true", help="fail without the flash-attn package"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("--stages", nargs="+", choices=STAGES, default=STAGES[:-1], help="default: all but the sweep")
+    add("--seconds", type=float, default=570, help="the limit of the whole check (default: %(default)s)")
+    add("--out", type=Path, default=ROOT / "reports/gpu-check", help="for the report and logs")
+    add("--archive", type=Path, help="all of them in one file (default: gpu-check.tar.gz in that folder)")
+    add("--require-flash-attn", action="store_true", help="fail without the flash-attn package")
+    add("--rehearse", action="store_true", help="run a little of each stage on the CPU")
+    add(
         "--workers",
         type=int,
         default=min(6, max(1, (os.cpu_count() or 1) // 3)),
@@ -103,15 +130,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.workers < 1:
         parser.error(f"--workers must be at least 1; got {args.workers}")
+    if not args.seconds > 4 * GRACE:
+        parser.error(f"--seconds must be more than {4 * GRACE:g}; got {args.seconds:g}")
 
     out = args.out.expanduser().resolve()
-    passed = write_report(run(plan(out, args.workers, require_flash_attn=args.require_flash_attn), out), out)
-    print((out / "report.md").read_text(encoding="utf-8"), f"Written to {out / 'report.md'}", sep="\n")
+    archive = (args.archive or out / "gpu-check.tar.gz").expanduser().resolve()
+    rounds = plan(out, args.workers, require_flash_attn=args.require_flash_attn, rehearse=args.rehearse)
+    rounds = [chosen for stages in rounds if (chosen := [s for s in stages if s.name in args.stages])]
+    passed = run(rounds, out, archive, args.seconds)
+    print((out / "report.md").read_text(encoding="utf-8"), f"Written to {out}, and {archive}", sep="\n")
     return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    os.environ["HF_HUB_OFFLINE"] = "1"
     # A cancelled job must take its stages with it, or they would go on holding the GPU.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -5,8 +5,8 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +21,7 @@ class Stage:
     name: str
     commands: Sequence[Sequence[str]]
     limit: float
+    environment: Mapping[str, str] = field(default_factory=dict)  # Added to this process's.
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,20 @@ class Outcome:
     """`evidence` is the end of each log that went wrong."""
 
     name: str
-    status: Literal["passed", "failed", "timed out", "not run"]
+    status: Literal["passed", "failed", "timed out", "interrupted", "not run"]
     seconds: float
     limit: float
     evidence: str = ""
 
 
 class _Job:
-    def __init__(self, command: Sequence[str], log: Path, cwd: Path) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path, cwd: Path) -> None:
         self.log = log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 command,
                 cwd=cwd,
-                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -74,7 +75,8 @@ def run_together(stages: Sequence[Stage], logs: Path, cwd: Path) -> list[Outcome
     try:
         for stage in stages:
             for i, command in enumerate(stage.commands, 1):
-                running.setdefault(stage.name, []).append(_Job(command, logs / f"{stage.name}-{i}.log", cwd))
+                job = _Job(command, stage.environment, logs / f"{stage.name}-{i}.log", cwd)
+                running.setdefault(stage.name, []).append(job)
         while running:
             time.sleep(0.05)
             for stage in (stage for stage in stages if stage.name in running):

@@ -1,4 +1,4 @@
-"""The GPU check's stage runner and report, with small commands standing in for the stages."""
+"""The GPU check's stage runner and report, with small commands for stages, and its rehearsal."""
 
 import fcntl
 import json
@@ -7,11 +7,13 @@ import os
 import re
 import subprocess
 import sys
+import tarfile
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from parity_tests import gpu_check, stages
+from parity_tests import gpu_check, smoke, stages
 from parity_tests.report import Case, Report
 from parity_tests.stages import Stage
 
@@ -21,7 +23,7 @@ def python(code):
 
 
 def check(rounds, out):
-    passed = gpu_check.write_report(gpu_check.run(rounds, out), out)
+    passed = gpu_check.run(rounds, out, out / "all.tar.gz", 3000)
     data = json.loads((out / "report.json").read_text())
     assert data["passed"] == passed
     return data, (out / "report.md").read_text()
@@ -36,19 +38,27 @@ def test_one_report_gathers_every_shard_and_the_benchmark(tmp_path):
     for shard, share in enumerate([0.25, 0.5]):
         case = Case("attend", "torch", "pallas", share, 0.125)
         Report({"device": "a card"}, Counter(passed=1), [("test", case)]).write(made / f"parity-{shard}.json")
-    (made / "benchmarks.md").write_text("the timings")
-    (made / "benchmarks.json").write_text("[1]")
+    (made / "headline").mkdir()
+    (made / "headline/benchmarks.md").write_text("the timings")
+    (made / "headline/benchmarks.json").write_text("[1]")
+    (made / "notes.txt").write_text("not the check's")
     copy = python(f"import shutil; shutil.copytree({str(made)!r}, {str(out)!r}, dirs_exist_ok=True)")
 
     data, text = check([[Stage("copy", [copy], 300)]], out)
     assert data["passed"]
-    assert data["benchmarks"] == [1]
+    assert data["headline"] == [1]
     assert re.search(r"\| attend +\| torch +\| pallas +\| 2 +\| 0 +\| 0.50 +\| 0.12", text)
     for expected in ("GPU check: passed", "device a card", "2 passed", "the timings"):
         assert expected in text
+    with tarfile.open(out / "all.tar.gz") as archive:
+        assert archive.extractfile("gpu-check/report.md").read().decode() == text
+        names = {name.removeprefix("gpu-check/") for name in archive.getnames()}
+    assert {"copy-1.log", "parity-1.json", "headline/benchmarks.json"} <= names
+    assert "notes.txt" not in names
 
     data, text = check([[Stage("nothing", [python("")], 300)]], out)
     assert data.keys() == {"passed", "stages"}, "an earlier run's results must not be reported again"
+    assert (out / "notes.txt").exists()
 
 
 def test_an_unbounded_error_survives_the_json(tmp_path):
@@ -84,26 +94,91 @@ fcntl.flock(held := open({str(lock)!r}, "w"), fcntl.LOCK_EX)
 os.fork() and print("test_that_hangs", end="")
 signal.pause()
 """
-    rounds = [[Stage("device", [python("")], 300)], [Stage("kernel", [python(hang)], 5)]]
+    rounds = [[Stage("device", [python("")], 300)], [Stage("headline", [python(hang)], 5)]]
     data, text = check([*rounds, [Stage("last", [python("")], 300)]], tmp_path)
-    assert statuses(data) == {"device": "passed", "kernel": "timed out", "last": "passed"}
-    assert "kernel-1.log, still running at the limit:\ntest_that_hangs" in text
+    assert statuses(data) == {"device": "passed", "headline": "timed out", "last": "passed"}
+    assert "headline-1.log, still running at the limit:\ntest_that_hangs" in text
     with lock.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Raises while the process or its child lives.
 
 
-def test_the_limits_add_up_to_less_than_eight_minutes(tmp_path):
-    rounds = gpu_check.plan(tmp_path, workers=4)
-    assert sum(max(s.limit for s in each) + 2 * stages.GRACE * len(each) for each in rounds) < 8 * 60
+@pytest.mark.parametrize("seconds", [250, 570, 2000])
+def test_stages_that_all_hang_end_within_the_limit_and_use_it(tmp_path, seconds):
+    rounds, left = gpu_check.plan(tmp_path, workers=4), seconds
+    for nth in range(len(rounds)):
+        limits = [stage.limit for stage in gpu_check.limited(rounds[nth:], left)]
+        assert min(limits) > 0
+        assert nth or limits == [60], "the smoke stage's limit stays short"
+        left -= max(limits) + 2 * stages.GRACE * len(limits)
+    assert left == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize(("right", "later"), [(True, "passed"), (False, "not run")])
+def test_one_right_smoke_launch_lets_the_check_go_on(tmp_path, right, later):
+    lines = [json.dumps({"launch": "a launch", "right": each, "detail": "why"}) for each in (right, False)]
+    launches = python(
+        f"print(*{lines}, sep='\\n', file=open({str(tmp_path / 'smoke-1.jsonl')!r}, 'w')); 1 / 0"
+    )
+    data, text = check([[Stage("smoke", [launches], 300)], [Stage("later", [python("")], 300)]], tmp_path)
+    assert statuses(data) == {"smoke": "failed", "later": later}
+    assert re.search(r"a launch +\| WRONG +\| why", text)
+
+
+@pytest.mark.parametrize(("cached", "right"), [(1.01, True), (1.1, False), (math.nan, False)])
+def test_a_smoke_launch_is_judged_by_its_cache_too(cached, right):
+    assert smoke.judge(lambda name: [[1.0], [1.0 if name == "xla" else cached]], "pallas")[0] == right
+
+
+def test_only_the_benchmarks_are_autotuned(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--mine")
+    show = python("import os; print(os.environ['XLA_FLAGS'], os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])")
+    planned = [stage for each in gpu_check.plan(tmp_path, workers=1) for stage in each]
+    stages.run_together([Stage(s.name, [show], 300, s.environment) for s in planned], tmp_path, tmp_path)
+    for name in gpu_check.STAGES:
+        untuned = " --xla_gpu_autotune_level=0" * (name in ("smoke", "parity", "kernel"))
+        assert (tmp_path / f"{name}-1.log").read_text() == f"--mine{untuned} false\n"
+
+
+def test_a_killed_test_stage_keeps_its_results(tmp_path):
+    (tmp_path / "test_cut.py").write_text("""
+import os
+def test_right(record_property): record_property("parity", ["attend", "torch", "pallas", 0.5, 0.25])
+def test_wrong(): raise ValueError("the evidence")
+def test_killed(): os.kill(os.getpid(), 9)
+""")
+    command = [
+        *gpu_check.PYTEST,
+        str(tmp_path),
+        f"--rootdir={tmp_path}",
+        f"--journal={tmp_path}/parity-1.json",
+    ]
+    data, text = check([[Stage("parity", [command], 300)]], tmp_path)
+    assert [case["share"] for case in data["parity"]["cases"]] == [0.5]
+    assert "Tests: 1 failed, 1 passed.\n\n- Failed: `test_cut.py::test_wrong`" in text
+    assert "the evidence" in (tmp_path / "parity-1.txt").read_text()
 
 
 def test_without_a_gpu_it_fails_and_says_why(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setattr(gpu_check, "Stage", lambda name, commands, limit: Stage(name, commands, 500))
-    assert gpu_check.main(["--out", str(tmp_path)]) == 1
+    monkeypatch.setattr(gpu_check, "limited", lambda rounds, seconds: [replace(rounds[0][0], limit=500)])
+    assert gpu_check.main(["--out", str(tmp_path), "--stages", "kernel", "smoke"]) == 1
     assert "the run would take place on the CPU" in capsys.readouterr().out
     data = json.loads((tmp_path / "report.json").read_text())
-    assert list(statuses(data).values()) == ["failed", "not run", "not run", "not run"]
+    assert statuses(data) == {"smoke": "failed", "kernel": "not run"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.kernel
+def test_the_real_stages_pass_a_rehearsal_on_the_cpu(tmp_path):
+    status = gpu_check.main(["--rehearse", "--seconds=3000", "--out", str(tmp_path)])
+    assert status == 0, (tmp_path / "report.md").read_text()
+    data = json.loads((tmp_path / "report.json").read_text())
+    assert [launch["launch"] for launch in data["smoke"]] == list(smoke.LAUNCHES)
+    assert data["parity"]["cases"]
+    assert data["kernel"]["outcomes"] == {"passed": 1}
+    for name in ("headline", "races", "decoder"):
+        [race] = data[name]["races"]
+        assert race["appends"].keys() > {"jax_kv"}
 
 
 BARE_PYTEST = """
@@ -115,7 +190,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 @pytest.mark.parametrize("name", ["parity", "kernel"])
 def test_the_test_stages_collect_with_no_development_packages(tmp_path, name):
-    (stage,) = (stage for stage in gpu_check.plan(tmp_path, workers=1)[1] if stage.name == name)
+    (stage,) = (stage for stage in gpu_check.plan(tmp_path, workers=1)[2] if stage.name == name)
     arguments = [argument for argument in stage.commands[0][3:] if argument != "--require-gpu"]
     result = subprocess.run(
         [sys.executable, "-c", BARE_PYTEST, *arguments, "--collect-only"],
@@ -129,7 +204,7 @@ def test_the_test_stages_collect_with_no_development_packages(tmp_path, name):
 
 def test_shards_run_every_test_once(tmp_path):
     (tmp_path / "test_many.py").write_text("".join(f"def test_{i}(): pass\n" for i in range(5)))
-    command = [*gpu_check.PYTEST, str(tmp_path), "--rootdir", str(tmp_path)]
+    command = [*gpu_check.PYTEST, str(tmp_path), "--rootdir", str(tmp_path), f"--journal={tmp_path}/j.json"]
     outputs = [
         subprocess.check_output([*command, f"--shard={k}/2"], cwd=gpu_check.ROOT, text=True) for k in (1, 2)
     ]

@@ -25,8 +25,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - name: Parity, the kernel's tests and the short benchmark
-        run: make gpu-check ARGS=--require-flash-attn
+      - name: Smoke launches, parity, the kernel's tests and the benchmarks
+        run: make gpu-check ARGS="--require-flash-attn --seconds=1800"
       - name: Parity over the full grid
         run: >-
           "$PYTHON" -m pytest parity_tests -m "not download"
