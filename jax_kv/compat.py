@@ -8,5 +8,5 @@ WIDENS_BF16_TO_UPDATE = jax.__version_info__ < (0, 11)
 # An optimization barrier is dropped before XLA decides which buffers to copy.
 DROPS_BARRIERS_EARLY = jax.__version_info__ < (0, 11)
 
-# Mosaic GPU has no `store`. A plain assignment does its work, and need not be coalesced.
-LACKS_MOSAIC_STORE = jax.__version_info__ < (0, 12)
+# `inline_mgpu` cannot be told that it only reads a ref, and nothing checks that inputs stay unwritten.
+LACKS_READ_ONLY_REFS = jax.__version_info__ < (0, 12)

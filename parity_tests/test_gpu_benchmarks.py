@@ -9,6 +9,7 @@ from benchmarks import report
 from benchmarks.gpu import attention, jax_side, profiler, runner, sweep
 from benchmarks.timing import MEMORY, OURS, DeviceTime, Race
 from benchmarks.workload import KINDS, Workload
+from jax_kv.backends.mosaic import tiles
 from parity_tests.harness.devices import device
 from torch_ref.providers import aten
 
@@ -103,4 +104,4 @@ def test_the_sweep_names_its_best_setting_as_source():
         text, source, _ = race.notes[0].split("`")
         assert "1.50 times" in text
         backend = plan.peers[best].keywords["implementation"]
-        assert eval(source, dict(vars(sweep.tiles))) in vars(backend).values()
+        assert eval(source, dict(vars(tiles))) in vars(backend).values()

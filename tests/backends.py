@@ -1,5 +1,7 @@
 """The back ends that a test runs over."""
 
+import os
+
 import jax
 import pytest
 
@@ -16,7 +18,11 @@ EVERY = [*WITHOUT_GPU_KERNEL, pytest.param("kernel", marks=pytest.mark.kernel)]
 
 
 def resolve(name):
-    """The GPU kernel runs for real on a GPU, and is interpreted (detecting races) elsewhere."""
+    """The GPU kernels run on a GPU. Elsewhere they are interpreted, or emulated if a card is named."""
+    if name == "kernel" and (card := os.environ.get("JAX_KV_EMULATED_CARD")):
+        from tests.kernel.emulated import EmulatedBackend
+
+        return EmulatedBackend.of(card)
     if name == "kernel":
         return "pallas" if jax.default_backend() == "gpu" else "pallas_interpret"
     return name if name == "xla" else CpuBackend(name)

@@ -1,6 +1,5 @@
 """Races the GPU kernel's tile settings, and names each workload's best as source code."""
 
-import dataclasses
 import functools
 
 from benchmarks.gpu import jax_side
@@ -8,13 +7,14 @@ from benchmarks.gpu.attention import RAGGED, full, prefill
 from benchmarks.gpu.runner import Plan, sized
 from benchmarks.timing import Race
 from benchmarks.workload import Workload
-from jax_kv.backends.mosaic import tiles
 from jax_kv.backends.mosaic.backend import PallasBackend
+from jax_kv.backends.mosaic.tiles import DecodeTiles, PrefillTiles
 
 AS_CHOSEN = "as chosen"
 _WORKLOADS = {
     "decode, 8 rows of 8,192": full(8, 8192),
     "decode, 8 rows of 1,024": full(8, 1024),
+    "decode, 8 rows of 8,192, D = 64": full(8, 8192, dim=64),  # It has the tiles of 8 bits at D = 128.
     "decode, ragged": RAGGED,
     "prefill of 2,048 tokens": prefill(2048),
 }
@@ -23,14 +23,13 @@ _WORKLOADS = {
 def candidates(work: Workload) -> dict[str, PallasBackend]:
     """The back ends to try, each under the `repr` of its tiles."""
     if work.is_decode:
-        usual = tiles.Tiles(block_q=16, block_k=64, stages=3, resident=2)
-        changes = [{"stages": 2}, {"stages": 2, "resident": 3}, {"stages": 6, "resident": 1}]
-        changes += [{"block_k": 32, "stages": 4}, {"smallest_share": 4}, {"segment_overhead": 2}]
-    else:
-        usual = tiles.Tiles(block_q=64, block_k=64, stages=2, resident=2)
-        changes = [{"stages": 4, "resident": 1}, {"block_k": 32, "stages": 4}]
-    settings = [dataclasses.replace(usual, **change) for change in changes]
-    return {repr(setting): PallasBackend(tiles=setting) for setting in settings}
+        # Keys, stages and resident blocks. Those that do not fit the card are listed as absent.
+        sizes = [(16, 2, 1), (16, 3, 1), (16, 2, 2), (16, 3, 2), (32, 3, 1), (32, 3, 2)]
+        settings = [*(DecodeTiles(8, *each) for each in sizes), DecodeTiles(8, 16, 3, 2, smallest_share=4)]
+        return {repr(tiles): PallasBackend(decode=tiles) for tiles in settings}
+    settings = [PrefillTiles(64, 64, 2, 4), PrefillTiles(128, 64, 2, 8), PrefillTiles(128, 32, 3, 4)]
+    settings += [PrefillTiles(128, keys, stages, 8, specialised=True) for keys, stages in [(128, 2), (64, 4)]]
+    return {repr(tiles): PallasBackend(prefill=tiles) for tiles in settings}
 
 
 def name_the_best(race: Race) -> None:

@@ -9,11 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_kv import checks
-from jax_kv.attention.call import Call
 from jax_kv.attention.step import step
 from jax_kv.attention.uncached import uncached_attention
 from jax_kv.backends import dispatch
-from jax_kv.backends.operands import HIGHEST_CAP, Scoring, Store
+from jax_kv.backends.calls import Call
+from jax_kv.backends.operands import Scoring, Store
 from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import KVCache, spec_of, state_of
 from jax_kv.cache.stepping import raise_if_refused
@@ -68,7 +68,7 @@ def attend(
     if window is not None:
         window = checks.integers("window", window, (), least=1)
     if sinks is not None:
-        sinks = checks.floats("sinks", sinks, (heads,))
+        sinks = _for_each_head("sinks", sinks, (heads,))
     call = Call(query, key, value, mask, scoring, window, sinks)
 
     if cache is None:
@@ -110,13 +110,19 @@ def checked_scoring(
 ) -> Scoring:
     batch, _, heads, dim = query.shape
     if slopes is not None:
-        slopes = jnp.broadcast_to(
-            checks.floats("alibi_slopes", slopes, (heads,), (batch, heads)), (batch, heads)
-        )
+        slopes = _for_each_head("alibi_slopes", slopes, (heads,), (batch, heads))
     scale = checks.number(scale_name, dim**-0.5 if scale is None else scale)[None]
     if softcap is not None:
-        softcap = jnp.minimum(checks.number("softcap", softcap, positive=True), HIGHEST_CAP)[None]
+        softcap = checks.number("softcap", softcap, positive=True)[None]
     return Scoring(scale, softcap, slopes)
+
+
+def _for_each_head(name: str, value: Any, *shapes: checks.Shape) -> Array:
+    """In a form that costs a GPU no launch: 16 bits are not widened, and a constant is not repeated."""
+    value = checks.array(name, value, "float int", *shapes)
+    if isinstance(value, np.ndarray) and len(np.unique(value)) == 1:
+        value = value.ravel()[0]
+    return value if value.dtype in (jnp.bfloat16, jnp.float16) else value.astype(np.float32)
 
 
 def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array, Array, Array]:

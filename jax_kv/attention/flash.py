@@ -1,7 +1,7 @@
 """flash-attn's `flash_attn_with_kvcache` on JAX arrays, over the same back ends as `attend`."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,11 @@ from jax_kv import checks
 from jax_kv.attention.api import checked_scoring
 from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
-from jax_kv.backends.operands import HIGHEST_CAP, UNBOUNDED, KeyRange, Scoring, Store
-from jax_kv.backends.protocol import Backend, Implementation, Request
+from jax_kv.backends.calls import FlashCall, FlashResults
+from jax_kv.backends.operands import HIGHEST_CAP, UNBOUNDED, Store
+from jax_kv.backends.protocol import Backend, Implementation, Request, WholeSteps
 from jax_kv.cache import addressing, storage
 from jax_kv.errors import CacheOverflowError
-
-
-class _Rows(NamedTuple):
-    """Where each batch row's keys are before the append."""
-
-    lengths: Array  # int32 [B], left padding included
-    leftpad: Array | None  # int32 [B]
 
 
 def flash_attn_with_kvcache(
@@ -85,12 +79,16 @@ def flash_attn_with_kvcache(
     if np.shape(window_size) != (2,):
         raise ValueError(f"window_size must be a pair (left, right), got {window_size!r}.")
     left, right = (checks.size("window_size", side, least=-1) for side in window_size)
-    reach = tuple(UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (left, 0 if causal else right))
+    before, after = (
+        UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (left, 0 if causal else right)
+    )
     scoring = checked_scoring(q, softmax_scale, _cap(softcap), alibi_slopes, "softmax_scale")
 
     backend = dispatch.choose(implementation, Request(q, store)).backend
-    options = backend, reach, causal or left >= 0 or right >= 0, bool(rotary_interleaved)
-    out, lse, store, fits = _run(*options, q, store, _Rows(lengths, cache_leftpad), new, rotary, scoring)
+    options = (before, after), bool(causal or left >= 0 or right >= 0), bool(rotary_interleaved)
+    out, lse, store, fits = _step(
+        backend, store, FlashCall(q, new, lengths, cache_leftpad, rotary, scoring, *options)
+    )
     if (fits := checks.concrete(fits)) is not None and not fits.all():
         row = int(fits.argmin())
         raise CacheOverflowError(
@@ -133,7 +131,9 @@ def _checked_rotary(dim: int, cos: Any, sin: Any, new: Any) -> tuple[Array, Arra
         raise ValueError(
             f"rotary_cos must have rows, and 1 to {dim // 2} columns (half of D), got {cos.shape}."
         )
-    return cos, checks.array("rotary_sin", sin, "float", cos.shape)
+    sin = checks.array("rotary_sin", sin, "float", cos.shape)
+    cos, sin = (table.astype(np.float32) if table.dtype == np.float64 else table for table in (cos, sin))
+    return cos, sin
 
 
 def _checked_table(
@@ -156,50 +156,43 @@ def _checked_table(
     return None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _run(
-    backend: Backend,
-    reach: tuple[int, int],
-    queries_advance: bool,
-    interleaved: bool,
-    q: Array,
-    store: Store,
-    rows: _Rows,
-    new: tuple[Array, Array] | None,
-    rotary: tuple[Array, Array] | None,
-    scoring: Scoring,
-) -> tuple[Array, Array, Store, Array]:
-    tokens, added = q.shape[1], 0 if new is None else new[0].shape[1]
-    fits = _fits(store, rows, added)
-    if new is not None:
-        k, v = new
-        positions = rows.lengths[:, None] + jnp.arange(added, dtype=jnp.int32)
-        if rotary is not None:
-            offsets = jnp.arange(tokens, dtype=jnp.int32) * int(queries_advance)
-            fits &= rows.lengths + jnp.maximum(added, offsets[-1] + 1) <= len(rotary[0])
-            q = _rotate(q, *rotary, rows.lengths[:, None] + offsets, interleaved)
-            k = _rotate(k, *rotary, positions, interleaved)
-        places = addressing.locate(store.table, jnp.arange(len(q), dtype=jnp.int32), positions, store.slots)
-        if added and store.table is not None:
+@functools.partial(jax.jit, static_argnums=0)
+def _step(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
+    if isinstance(backend, WholeSteps):
+        return backend.flash_step(store, call, _unfused)
+    return _unfused(backend, store, call)
+
+
+def _unfused(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
+    q, lengths, fits = call.query, call.lengths, _fits(store, call)
+    batch, tokens, heads, _ = q.shape
+    if call.new is not None:
+        k, v = call.new
+        positions = lengths[:, None] + jnp.arange(call.added, dtype=jnp.int32)
+        if call.rotary is not None:
+            offsets = jnp.arange(tokens, dtype=jnp.int32) * int(call.queries_advance)
+            q = _rotate(q, *call.rotary, lengths[:, None] + offsets, call.interleaved)
+            k = _rotate(k, *call.rotary, positions, call.interleaved)
+        places = addressing.locate(store.table, jnp.arange(batch, dtype=jnp.int32), positions, store.slots)
+        if call.added and store.table is not None:
             fits &= ~addressing.collisions(places, fits)
         keys = storage.scatter_slot_major(store.keys, places, k, fits[:, None])
         values = storage.scatter_slot_major(store.values, places, v, fits[:, None])
         store = Store(keys, values, table=store.table)
 
-    left, right = (jnp.full(1, side, jnp.int32) for side in reach)
-    end, count = jnp.where(fits, rows.lengths + added, 0), jnp.where(fits, tokens, 0).astype(jnp.int32)
-    out, lse = backend.attend(q, store, KeyRange(end, count, rows.leftpad, left=left, right=right), scoring)
+    end, count = jnp.where(fits, lengths + call.added, 0), jnp.where(fits, tokens, 0).astype(jnp.int32)
+    out, lse = backend.attend(q, store, call.key_range(end, count), call.scoring.normalised(batch, heads))
     out = jnp.where(fits[:, None, None, None], out, jnp.nan)
-    return out, jnp.where(fits[:, None, None], lse.swapaxes(1, 2), jnp.nan), store, fits
+    return FlashResults(out, jnp.where(fits[:, None, None], lse.swapaxes(1, 2), jnp.nan), store, fits)
 
 
-def _fits(store: Store, rows: _Rows, added: int) -> Array:
-    """bool `[B]`: the row's old and new tokens all have a slot, on a page that exists."""
-    fits = (rows.lengths >= 0) & (rows.lengths <= store.slots_a_row - added)
-    if rows.leftpad is not None:
-        fits &= (rows.leftpad >= 0) & (rows.leftpad <= rows.lengths)
+def _fits(store: Store, call: FlashCall) -> Array:
+    """bool `[B]`: the row's old and new tokens all have an angle and a slot, on a page that exists."""
+    fits = (call.lengths >= 0) & (call.lengths <= call.longest(store))
+    if call.leftpad is not None:
+        fits &= (call.leftpad >= 0) & (call.leftpad <= call.lengths)
     if store.table is not None:
-        fits &= addressing.pages_exist(store.table, rows.lengths + added, store.slots, len(store.keys))
+        fits &= addressing.pages_exist(store.table, call.lengths + call.added, store.slots, len(store.keys))
     return fits
 
 

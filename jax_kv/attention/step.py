@@ -1,17 +1,16 @@
 """One cached step, compiled: append the real tokens, then attend. Its arguments are checked already."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
 from jax_kv import compat
-from jax_kv.attention.call import Call
+from jax_kv.backends.calls import Call
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
-from jax_kv.backends.protocol import Backend
-from jax_kv.cache import append, placement, storage
+from jax_kv.backends.protocol import Backend, WholeSteps
+from jax_kv.cache import append, padding, placement
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
@@ -22,8 +21,11 @@ def step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -
     rows, stored_rows, heads = spec.mesh_axes(0), placement.stored_rows(spec), spec.mesh_axes(2)
     queries, tokens, whole = P(rows, None, heads), P(stored_rows, None, heads), P()
     scoring = Scoring._make((whole, whole, P(rows, heads)))
-    axes = Call._make((queries, tokens, tokens, P(stored_rows), scoring, whole, P(heads)))
-    inputs = jax.tree.map(lambda axes, array: None if array is None else axes, axes, call)
+    axes = Call._make((queries, tokens, tokens, P(stored_rows), scoring, whole, P(heads), whole))
+    # Slopes and sinks may lack their leading axes, and broadcast.
+    inputs = jax.tree.map(
+        lambda axes, array: None if array is None else P(*axes[max(len(axes) - array.ndim, 0) :]), axes, call
+    )
     layout, local = placement.partition(spec), functools.partial(_step, spec, backend)
     sharded = placement.on_each_shard(spec, local, (layout, whole, inputs), (queries, layout))
     return sharded(state, layer, call)
@@ -31,24 +33,25 @@ def step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -
 
 def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
     """The step on one device's rows and heads."""
-    query, key, value, mask, scoring, window, sinks = call
-    tokens, real = key.shape[1], call.real
+    if len(call.key) > len(call.query):
+        call = call._replace(first_row=lax.axis_index(spec.mesh_axes(0)) * len(call.query))
+    if isinstance(backend, WholeSteps):
+        return backend.step(spec, state, layer, call, functools.partial(_unfused, spec))
+    return _unfused(spec, backend, state, layer, call)
+
+
+def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
+    (query, key, value, mask, scoring, window, sinks, _), own = call, call.own
+    tokens, real, scoring = key.shape[1], call.real, scoring.normalised(len(query), query.shape[2])
     counts = jnp.where(state.metadata.frozen, 0, real.sum(1, dtype=jnp.int32))
     valid = call.valid & (layer >= 0) & (layer < spec.layers)
     layer = layer.clip(0, spec.layers - 1)
     plan = append.plan(spec, state.metadata.of_layer(layer), counts, tokens, window, valid)
 
-    def own(array: Any) -> Any:
-        """Every device writes all rows to its copy of a pool, but attends for its own rows only."""
-        if array is None or len(array) == len(query):
-            return array
-        return lax.dynamic_slice_in_dim(array, lax.axis_index(spec.mesh_axes(0)) * len(query), len(query))
-
     padded = mask is not None and tokens > 1
     if padded:
-        order = _real_first(real)
-        query, key, value = _reorder(query, own(order)), _reorder(key, order), _reorder(value, order)
-    new = storage.pack(spec, jnp.stack([key, value], axis=1).swapaxes(2, 3))
+        query = padding.reorder(query, own(padding.real_first(real)))
+    new = append.packed(spec, key, value, real if padded else None)
 
     key_range = KeyRange.causal(own(plan.after.lengths), own(plan.counts), window)
     if append.evicts_own_window(spec, tokens):
@@ -61,25 +64,10 @@ def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) 
 
     out = attended.with_sinks(sinks).out
     if padded:
-        out = _reorder(out, own(jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1))
+        out = padding.reorder(out, own(padding.ranks(real)))
     out = jnp.where(key_range.queries[:, None, None, None] == 0, jnp.nan, out)
     out = jnp.where(own(real)[..., None, None], out, 0)
     return out, State(stored, state.metadata.with_layer(layer, plan.after))
-
-
-def _real_first(real: Array) -> Array:
-    """int32 `[B, T]`: the index of each row's first real token, its second, and so on."""
-    batch, tokens = real.shape
-    ranks = jnp.where(real, jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1, tokens)
-    indices = jnp.broadcast_to(jnp.arange(tokens, dtype=jnp.int32), real.shape)
-    return indices.at[jnp.arange(batch)[:, None], ranks].set(indices, mode="drop")
-
-
-def _reorder(array: Array, order: Array) -> Array:
-    """The barriers make a CPU copy whole tokens, where a fused gather would go number by number."""
-    tokens = lax.optimization_barrier(array.reshape(*order.shape, -1))
-    tokens = jnp.take_along_axis(tokens, order[..., None].clip(0), axis=1, mode="clip")
-    return lax.optimization_barrier(tokens).reshape(array.shape)
 
 
 def _attend_before_writing(

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.attention.call import Call
+from jax_kv.backends.calls import Call
 from jax_kv.backends.operands import KeyRange
 
 _QUERY_BLOCK = 256
@@ -13,9 +13,11 @@ _STAGES = 4  # Each stage reads only the keys up to its last query, which skips 
 
 @jax.jit
 def uncached_attention(call: Call) -> Array:
-    query, key, value, _, scoring, window, sinks = call
+    query, key, value, _, scoring, window, sinks, _ = call
     mask = call.real
-    batch, tokens, _, dim = query.shape
+    batch, tokens, heads, dim = query.shape
+    scoring = scoring.normalised(batch, heads)
+    sinks = None if sinks is None else jnp.broadcast_to(sinks, heads).astype(jnp.float32)
     kv_heads = key.shape[2]
     # Padding may hold NaN, which must reach neither the result nor the gradients.
     query, key, value = (jnp.where(mask[..., None, None], x, 0) for x in (query, key, value))

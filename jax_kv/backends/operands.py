@@ -88,21 +88,21 @@ class KeyRange(NamedTuple):
     queries: Array  # int32 [B]: its number of real queries
     start: Array | None = None  # int32 [B]; None is 0
     origin: Array | None = None  # int32 [B]: the position of its first query; None is end - queries
-    left: Array | None = None  # int32 [1]: a query sees this many keys before its position; None is all
-    right: Array | None = None  # int32 [1]: and this many after it; None is none
+    window_size: Array | None = None  # int32 [1]: a query sees so many keys, its own the last; None is all
+    ahead: Array | None = None  # int32 [1]: and this many after it; None is none
 
     @classmethod
-    def causal(cls, end: Array, queries: Array, window: Array | None) -> "KeyRange":
+    def causal(cls, end: Array, queries: Any, window: Array | None) -> "KeyRange":
         """The queries are the last of their row, and each sees `window` keys, its own included."""
-        return cls(end, queries, left=None if window is None else jnp.clip(window - 1, 0, UNBOUNDED)[None])
+        return cls(end, queries, window_size=None if window is None else window[None])
 
     def position(self, row: Any) -> Array:
         """The position of the row's first query."""
         return self.end[row] - self.queries[row] if self.origin is None else self.origin[row]
 
     def window(self) -> Window:
-        left = UNBOUNDED if self.left is None else self.left[0]
-        return Window(left, 0 if self.right is None else self.right[0])
+        left = UNBOUNDED if self.window_size is None else jnp.clip(self.window_size[0], 1, UNBOUNDED + 1) - 1
+        return Window(left, 0 if self.ahead is None else self.ahead[0])
 
     def visible(self, row: Any, first: Any, stop: Any) -> tuple[Array, Array]:
         """The positions seen by the row's real queries among `first .. stop - 1`; (0, 0) if none."""
@@ -120,6 +120,14 @@ class Scoring(NamedTuple):
     scale: Array  # float32 [1]
     softcap: Array | None = None  # float32 [1]
     slopes: Array | None = None  # float32 [B, H]
+
+    def normalised(self, batch: int, heads: int) -> "Scoring":
+        """As back ends take it. A caller's cap may be any size, and slopes may broadcast or have 16 bits."""
+        softcap = None if self.softcap is None else jnp.minimum(self.softcap, HIGHEST_CAP)
+        slopes = (
+            None if self.slopes is None else jnp.broadcast_to(self.slopes, (batch, heads)).astype(jnp.float32)
+        )
+        return Scoring(self.scale, softcap, slopes)
 
     def logits(self, products: Array, distance: Array, slopes: Array | None) -> Array:
         """`distance` is the query's position less the key's; `slopes` are laid out like `products`."""
@@ -150,4 +158,6 @@ class Attended(NamedTuple):
         """The result with one more logit for each head, whose value is 0."""
         if sinks is None:
             return self
-        return self.merge(Attended(jnp.zeros_like(self.out), jnp.broadcast_to(sinks, self.lse.shape)))
+        return self.merge(
+            Attended(jnp.zeros_like(self.out), jnp.broadcast_to(sinks.astype(jnp.float32), self.lse.shape))
+        )

@@ -1,6 +1,7 @@
 """What a back end is, and what it is told about a call before it accepts."""
 
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 from jax import Array, ShapeDtypeStruct
@@ -8,9 +9,13 @@ from jax.extend.backend import get_default_device
 from jax.sharding import AbstractMesh, Mesh
 
 from jax_kv import checks
+from jax_kv.backends.calls import Call, FlashCall, FlashResults
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
 
 Implementation = Literal["xla", "cpu", "pallas", "pallas_interpret"]
+Unfused = Callable[..., Any]  # Takes a back end and a step's arrays, and does the step around its `attend`.
 
 
 class Request(NamedTuple):
@@ -60,3 +65,17 @@ class Backend(Protocol):
 
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         """Attention of `query` `[B, T, H, D]` over the stored keys that `key_range` shows it."""
+
+
+@runtime_checkable
+class WholeSteps(Protocol):
+    """A back end that also does a step's bookkeeping and its append, to save launches.
+
+    It hands a step that it has no shorter way for to `unfused`, whose result it must always equal.
+    """
+
+    def step(
+        self, spec: Spec, state: State, layer: Array, call: Call, unfused: Unfused
+    ) -> tuple[Array, State]: ...
+
+    def flash_step(self, store: Store, call: FlashCall, unfused: Unfused) -> FlashResults: ...

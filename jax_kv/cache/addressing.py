@@ -4,7 +4,7 @@ Storage is `P` pages of `S` slots. A table `[B, pages a row]` lists each row's p
 row `b` has page `b`, and a position past `S` wraps around, which makes a ring.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,8 +32,8 @@ def tokens_assured(free_pages: int, rows: int, page_size: int) -> int:
     return (free_pages // rows - 1) * page_size
 
 
-def page_in_range(table: Array, row: Array, index: Array, num_pages: int) -> Array:
-    """The row's `index`-th page, clamped, for readers that do not check. `table` may be a kernel's ref."""
+def page_in_range(table: Any, row: Array, index: Array, num_pages: int) -> Array:
+    """The row's `index`-th page, clamped, for readers that do not check. `table` may be a kernel's view."""
     entry = table[row, jnp.minimum(index, table.shape[-1] - 1)]
     return jnp.minimum(jnp.maximum(entry, 0), num_pages - 1)
 

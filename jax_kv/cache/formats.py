@@ -10,7 +10,7 @@ from jax_kv import compat
 
 Quantize = Literal["int8", "fp8"]
 
-_LARGEST = {"int8": 127.0, "fp8": 448.0}
+LARGEST = {"int8": 127.0, "fp8": 448.0}
 
 
 class Encoded(NamedTuple):
@@ -36,7 +36,7 @@ def encode(vectors: Array, quantize: Quantize | None) -> Encoded:
     if not quantize:
         return Encoded(lax.bitcast_convert_type(vectors, stored))
     vectors = vectors.astype(jnp.float32)
-    scales = jnp.abs(vectors).max(-1, keepdims=True) / _LARGEST[quantize]
+    scales = jnp.abs(vectors).max(-1, keepdims=True) / LARGEST[quantize]
     # Eight bits hold no NaN or infinity. A scale of NaN shows wherever a back end applies it.
     scales = jnp.where(jnp.isfinite(vectors).all(-1, keepdims=True), scales, jnp.nan)
     scaled = vectors / jnp.where(scales > 0, scales, 1)
@@ -45,7 +45,7 @@ def encode(vectors: Array, quantize: Quantize | None) -> Encoded:
     return Encoded(lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), stored), scales)
 
 
-def _widen(data: Array) -> Array:
+def widen(data: Array) -> Array:
     if data.dtype == jnp.int8:
         return data.astype(jnp.float32)
     # XLA converts fp8 slowly on a CPU. Moved into a float16, its bits are the same number over 256.
@@ -56,4 +56,4 @@ def _widen(data: Array) -> Array:
 def decode(encoded: Encoded, dtype: np.dtype) -> Array:
     if encoded.scales is None:
         return lax.bitcast_convert_type(encoded.data, dtype)
-    return (_widen(encoded.data) * encoded.scales).astype(dtype)
+    return (widen(encoded.data) * encoded.scales).astype(dtype)

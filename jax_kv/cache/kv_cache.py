@@ -33,6 +33,11 @@ class CacheOptions(TypedDict, total=False):
     sharding: NamedSharding | None
 
 
+class _Pickled(TypedDict):
+    _state: State
+    _spec: Spec
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KVCache:
@@ -175,7 +180,7 @@ class KVCache:
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
+    def __setstate__(self, fields: _Pickled) -> None:
         arrays, spec = migration.upgraded(fields["_state"], fields["_spec"])
         vars(self).update(_state=arrays, _spec=spec)
 

@@ -1,5 +1,7 @@
 """Moving tokens into and out of the storage array, in place. No write ever starts out of range."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -26,12 +28,7 @@ def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> 
     def write_row(row: Array, tokens: Array, slot: Array) -> Array:
         return lax.dynamic_update_slice(row, tokens, (2 * layer, zero, slot, zero))
 
-    def write(array: Array, tokens: Array) -> Array:
-        if len(array) == 1:  # Under vmap it is a scatter, and one of a single row costs a GPU two launches.
-            return lax.dynamic_update_slice(array, tokens, (zero, 2 * layer, zero, slots[0], zero))
-        return jax.vmap(write_row)(array, tokens, slots)
-
-    return jax.tree.map(write, storage, new)
+    return jax.tree.map(lambda array, tokens: _each_row(write_row, array, tokens, slots), storage, new)
 
 
 def write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, counts: Array) -> Encoded:
@@ -46,14 +43,22 @@ def write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, counts
         width = min(tokens.shape[2], row.shape[2])
         first = jnp.minimum(slot, row.shape[2] - width)
         starts = 2 * layer, zero, first, zero
-        nth = jnp.arange(width, dtype=jnp.int32) - (slot - first)
-        tokens = jnp.take(tokens, nth, axis=2, mode="clip")
-        old = lax.dynamic_slice(row, starts, tokens.shape)
-        return lax.dynamic_update_slice(
-            row, jnp.where(((nth >= 0) & (nth < count))[:, None], tokens, old), starts
-        )
+        old = lax.dynamic_slice(row, starts, (*tokens.shape[:2], width, tokens.shape[3]))
+        places = jnp.arange(width, dtype=jnp.int32)
+        nth = places - (slot - first)
+        # One gather picks from both. With a select, XLA would spend a GPU launch on the mask.
+        picks = jnp.where((nth >= 0) & (nth < count), width + nth, places)
+        run = jnp.take(jnp.concatenate([old, tokens], axis=2), picks, axis=2, mode="clip")
+        return lax.dynamic_update_slice(row, run, starts)
 
-    return jax.tree.map(lambda array, tokens: jax.vmap(write)(array, tokens, slots, counts), storage, new)
+    return jax.tree.map(lambda array, tokens: _each_row(write, array, tokens, slots, counts), storage, new)
+
+
+def _each_row(write: Callable[..., Array], *arrays: Array) -> Array:
+    """Under vmap an update is a scatter, and a GPU checks that of a single row in a launch of its own."""
+    if len(arrays[0]) == 1:
+        return write(*(array[0] for array in arrays))[None]
+    return jax.vmap(write)(*arrays)
 
 
 def scatter(storage: Encoded, layers: Array, places: Places, new: Encoded, where: Array) -> Encoded:

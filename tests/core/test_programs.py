@@ -128,6 +128,12 @@ def test_x64_with_strict_promotion(implementation, options):
         assert (outs, stored(cache), cache.lengths.dtype) == ([[1], [0]], [[0, 1, 2], [0]], jnp.int32)
 
 
+@pytest.mark.kernel
+def test_the_interpreter_ignores_strict_rank_promotion():
+    with jax.numpy_rank_promotion("raise"):
+        assert ramp(poisoned(), [1, 1], 1, implementation="pallas_interpret")[0] == [[0], [0]]
+
+
 def test_vmap_over_caches(implementation):
     inputs = [x.reshape(3, 2, 6, 1, 32) for x in tokens(np.random.default_rng(0), 6, 6, 1, 1, 32)]
     caches = jax.tree.map(lambda x: jnp.stack([x] * 3), poisoned())

@@ -63,3 +63,15 @@ def test_every_finite_fp8_number_is_decoded_exactly():
     bits = np.array([byte for byte in range(256) if byte & 0x7F != 0x7F], np.uint8)
     decoded = formats.decode(formats.Encoded(jnp.asarray(bits), jnp.ones(1)), np.dtype(np.float32))
     np.testing.assert_array_equal(decoded, bits.view(jnp.float8_e4m3fn).astype(np.float32))
+
+
+@pytest.mark.parametrize("count", [1, 32])
+def test_light_keys_with_small_float16_values_keep_their_weight(implementation, count):
+    """One heavy key has no value, so the output is all that of the light keys, whose logits are 9 lower."""
+    keys, values = np.zeros((2, 1, 400, 1, 32), np.float16)
+    keys[0, 0, 0, 0], values[0, 1:] = 9, 127 / 2**12
+    cache = poisoned(1, 500, dtype=np.float16, quantize="int8")
+    _, cache = jax_kv.attend(keys, keys, values, cache, implementation="xla")
+    query, new = np.ones((1, count, 1, 32), np.float16), np.s_[:, 1 : count + 1]
+    out, _ = jax_kv.attend(query, keys[new], values[new], cache, scale=1.0, implementation=implementation)
+    np.testing.assert_allclose(out[0, 0].astype(np.float32), 127 / 2**12 * 400 / (np.exp(9) + 400), rtol=2e-3)

@@ -122,9 +122,13 @@ def test_layers_out_of_step(layout, order):
 
 @pytest.mark.parametrize(
     ("layout", "quantize", "num_layers", "width"),
-    [("plain", "fp8", None, 70), ("ring", "int8", 2, 70), ("paged", None, None, 70), ("paged", "int8", 2, 1)],
+    [
+        *[("plain", "fp8", None, 70), ("ring", "int8", 2, 70), ("paged", None, None, 70)],
+        *[("plain", None, 2, 16), ("ring", "fp8", None, 9), ("paged", "int8", 2, 1), ("paged", None, 2, 16)],
+    ],
 )
 @pytest.mark.parametrize("implementation", [pytest.param("kernel", marks=pytest.mark.kernel)], indirect=True)
-def test_the_gpu_kernel_reads_every_kind(implementation, layout, quantize, num_layers, width):
-    seen = run(layout, quantize, num_layers, 4, implementation, widths=[width])
-    assert seen.keys() & OPERATIONS.keys()
+def test_the_gpu_kernels_step_every_kind(implementation, layout, quantize, num_layers, width):
+    order = OUT_OF_STEP["alone"] if width == 16 else in_step
+    seen = run(layout, quantize, num_layers, 40, implementation, widths=[width], order=order)
+    assert seen.keys() >= OPERATIONS.keys()

@@ -87,9 +87,10 @@ def test_put_between_one_device_and_a_mesh():
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_kernel_runs_on_each_shard(name):
+@pytest.mark.parametrize("kind", [{}, {"page_size": 16}], ids=["plain", "paged"])
+def test_kernel_runs_on_each_shard(name, kind):
     sharding = NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH)
-    assert_same(story(sharding, name)[0], story(None, "xla")[0])
+    assert_same(story(sharding, name, **kind)[0], story(None, "xla", **kind)[0])
 
 
 @pytest.mark.parametrize("implementation", [None, "xla", *KERNELS])
@@ -100,7 +101,12 @@ def test_inside_a_shard_map_of_the_user(implementation):
     @jax.shard_map(mesh=mesh_of(AxisType.Auto, AxisType.Auto), in_specs=BOTH, out_specs=BOTH)
     def local(q, k, v):
         cache = jax_kv.KVCache.create(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32)
-        return jax_kv.attend(q, k, v, cache, implementation=implementation)[0]
+        out, cache = jax_kv.attend(q, k, v, cache, implementation=implementation)
+
+        def again(cache, _):  # A scan insists that the cache comes back varying over the same axes.
+            return jax_kv.attend(q, k, v, cache.reset(), implementation=implementation)[::-1]
+
+        return (out + jax.lax.scan(again, cache, length=1)[1][0]) / 2
 
     assert_close(local(*inputs), ListCache(4, 100).attend(*inputs))
 

@@ -42,7 +42,7 @@ def check(backend, query, keys, values, lengths, layout=our_layout, scale=0.2, *
     store = layout(*(np.where(unused, np.asarray(np.nan, x.dtype), x) for x in (keys, values)))
     count, window, softcap = query.shape[1], options.get("window"), options.get("softcap")
     key_range = KeyRange(
-        integers(*lengths), integers(count).repeat(len(lengths)), left=window and integers(window - 1)
+        integers(*lengths), integers(count).repeat(len(lengths)), window_size=window and integers(window)
     )
     scoring = scaled(scale)._replace(softcap=softcap and np.array([softcap], np.float32))
     out = np.asarray(run(backend, query, store, key_range, scoring).out)

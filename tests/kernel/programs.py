@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-import re
 import sys
 import tempfile
 
@@ -17,34 +16,47 @@ import numpy as np
 
 import jax_kv
 from jax_kv.attention.api import backend_for
-from jax_kv.backends.mosaic import tiles
-from jax_kv.backends.operands import Store
 from jax_kv.cache import placement
 from tests import hlo
 from tests.checkpoints import write_checkpoint
 from tests.kernel import absent_gpu
+from tests.ptxsim import cards
 
-INSTRUCTION = re.compile(
-    r"\b(?:wgmma|mma|cp\.async|fence\.proxy|bar|stmatrix|ldmatrix|st\.shared)\.[\w.]*(?:\s+\d+)?"
-)
 OPTIONS = {"window": 999, "softcap": 30.0, "alibi_slopes": np.ones(32), "sinks": np.ones(32)}
+EVERYTHING = {"options": OPTIONS, "masked": True, "num_layers": 80}
 STEPS = {
     "decode": {},
     "one row": {"batch": 1},
-    "options": {"dtype": jnp.float16, "options": OPTIONS, "ring": True, "num_layers": 80},
+    "256 rows": {"batch": 256, "capacity": 1024, **EVERYTHING},
+    "ring": {"dtype": jnp.float16, "ring": True, "batch": 1, **EVERYTHING},
+    "traced options": {"traced": True, "batch": 1, "num_layers": 2},
     "four tokens": {"tokens": 4, "dim": 64},
-    "sixteen tokens": {"tokens": 16, "options": OPTIONS},
+    "sixteen tokens": {"tokens": 16, **EVERYTHING},
+    "sixteen narrow tokens": {"tokens": 16, **EVERYTHING, "dim": 64, "page_size": 16},
     "mqa": {"kv_heads": 1, "dim": 96, "batch": 1},
     "dim 80": {"dim": 80},
-    "sixteen tokens dim 80": {"tokens": 16, "dim": 80, "batch": 1},
-    "dim 256": {"dim": 256},
-    "wide prefill": {"tokens": 100, "dim": 256},
+    "dim 256": {"dim": 256, "tokens": 4},
     "paged": {"page_size": 16, "batch": 1},
+    "paged stack": {"page_size": 64, "batch": 256, "capacity": 1024, **EVERYTHING},
     "paged int8": {"page_size": 16, "quantize": "int8", "options": OPTIONS},
-    "int8 sixteen tokens": {"tokens": 16, "quantize": "int8"},
+    "int8": {"quantize": "int8"},
+    "int8 sixteen tokens": {"tokens": 16, "dtype": jnp.float16, "quantize": "int8"},
     "fp8": {"quantize": "fp8", "ring": True, "dtype": jnp.float16},
-    "prefill": {"tokens": 512, "masked": True},
-    "ring prefill": {"tokens": 100, "ring": True, "quantize": "int8", "dim": 96},
+    "chunk": {"tokens": 20, "batch": 1, "masked": True},
+    "prefill": {"tokens": 2048, "batch": 1},
+    "prefill rows": {"tokens": 512, "num_layers": 2},
+    "prefill options": {"tokens": 512, **EVERYTHING},
+    "prefill wide": {"tokens": 300, "dim": 256},
+    "prefill wide fp8": {
+        "tokens": 300,
+        "dtype": jnp.float16,
+        "dim": 256,
+        "quantize": "fp8",
+        "options": OPTIONS,
+    },
+    "prefill paged": {"tokens": 512, "page_size": 16, "dim": 80},
+    "prefill int8": {"tokens": 512, "dtype": jnp.float16, "quantize": "int8"},
+    "prefill ring": {"tokens": 300, "ring": True, "quantize": "fp8", "dim": 96},
     "float32": {"dtype": jnp.float32},
     "x64": {"dim": 32, "page_size": 32},
 }
@@ -54,16 +66,10 @@ def shaped(shape, dtype, sharding=None):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
-def step(
-    devices, tokens=1, batch=8, kv_heads=8, dim=128, dtype=jnp.bfloat16, options=None, masked=False, **kind
-):
-    shape = {
-        "batch_size": batch,
-        "capacity": 16_384,
-        "num_kv_heads": kv_heads,
-        "head_dim": dim,
-        "dtype": dtype,
-    }
+def step(devices, tokens=1, batch=8, kv_heads=8, dim=128, options=None, masked=False, traced=False, **kind):
+    shape = {"batch_size": batch, "num_kv_heads": kv_heads, "head_dim": dim}
+    kind = {"capacity": 16_384, "dtype": jnp.bfloat16, **kind}
+    dtype = kind["dtype"]
     create = functools.partial(jax_kv.KVCache.create, **shape, **kind)
     with jax.default_device(devices[0]):
         cache = jax.eval_shape(create)
@@ -77,36 +83,57 @@ def step(
     extras = {"mask": shaped((batch, tokens), bool)} if masked else {}
     if "num_layers" in kind:
         extras["layer"] = shaped((), jnp.int32)
+    if traced:
+        extras |= dict.fromkeys(["scale", "softcap"], shaped((), jnp.float32))
+        extras |= dict.fromkeys(["alibi_slopes", "sinks"], shaped((32,), dtype))
+        extras |= {"window": shaped((), jnp.int32), "mask": shaped((batch, tokens), jnp.int32)}
 
     def attend(cache, query, key, value, extras):
         return jax_kv.attend(query, key, value, cache, **extras, **(options or {}))
 
     report = summarise(absent_gpu.build(attend, (cache, query, key, key, extras), devices[0], 0), cache)
     with jax.default_device(devices[0]):
-        backend = backend_for(cache, None, query).backend
         try:
             backend_for(cache, "pallas", query)
         except jax_kv.UnsupportedError as error:
             return {**report, "refusal": str(error)}
-    stored, metadata = cache._state
-    store = Store.of(stored, 0, metadata.pool and metadata.pool.table)
-    return {**report, "shared_estimate": tiles.shared_bytes(tiles.choose(backend.gpu, query, store), store)}
+    return report
 
 
-def sharded_step(devices):
+def sharded_step(devices, axes, **kind):
     mesh = jax.sharding.Mesh(np.array(devices), ("model",))
-    return step(devices, sharding=jax.NamedSharding(mesh, jax.P(None, None, "model")))
+    return step(devices, sharding=jax.NamedSharding(mesh, axes), **kind)
 
 
-def flash(devices, paged):
+def wrapped_step(devices, within):
+    """A donated step of a stack of caches, inside what a caller may put around it."""
+    mesh = jax.sharding.Mesh(np.array(devices), ("stack",))
+    split = jax.NamedSharding(mesh, jax.P("stack"))
+    create = functools.partial(
+        jax_kv.KVCache.create, batch_size=2, capacity=16_384, num_kv_heads=8, head_dim=128
+    )
+    cache = jax.tree.map(lambda x: shaped((4, *x.shape), x.dtype, split), jax.eval_shape(create))
+    function = jax.vmap(lambda cache, token: jax_kv.attend(token, token, token, cache))
+    if within == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=split.spec, out_specs=split.spec)
+    token = shaped((4, 2, 1, 8, 128), jnp.bfloat16, split)
+    if within != "in_shardings":
+        return summarise(absent_gpu.build(function, (cache, token), devices[0], 0), cache)
+    with jax.default_device(devices[0]):
+        unplaced = jax.tree.map(lambda x: shaped(x.shape, x.dtype), (cache, token))
+        return {
+            "uses_kernels": "mosaic_gpu" in jax.jit(function, in_shardings=split).lower(*unplaced).as_text()
+        }
+
+
+def flash(devices, paged, rows_named="cache_leftpad"):
     cache = shaped((512, 256, 8, 80) if paged else (8, 16_376, 8, 80), jnp.float16)
     query, new = (shaped((8, 1, heads, 80), jnp.float16) for heads in (32, 8))
     rows = shaped((8,), jnp.int32)
-    extras = (
-        {"block_table": shaped((8, 64), jnp.int32)}
-        if paged
-        else {"cache_leftpad": rows, "cache_batch_idx": rows}
-    )
+    extras = {"block_table": shaped((8, 64), jnp.int32)} if paged else {rows_named: rows}
+
+    if paged:
+        extras |= dict.fromkeys(["rotary_cos", "rotary_sin"], shaped((16_384, 32), jnp.float16))
 
     def attend(caches, query, new, lengths, extras):
         return jax_kv.flash_attn_with_kvcache(query, *caches, new, new, cache_seqlens=lengths, **extras)
@@ -116,7 +143,7 @@ def flash(devices, paged):
     )
 
 
-def model_step(devices, sharded):
+def model_step(devices, sharded, **kind):
     """A decoder is loaded onto CPU devices, and its shapes and shardings are then moved to the GPUs."""
     config = {
         "hidden_size": 512,
@@ -127,7 +154,7 @@ def model_step(devices, sharded):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("model",)) if sharded else None
     with tempfile.TemporaryDirectory() as folder:
         model = jax_kv.load_model(write_checkpoint(folder, **config), dtype=jnp.bfloat16, mesh=mesh)
-    cache, anywhere = model.init_cache(2, 8192), None
+    cache, anywhere = model.init_cache(2, 8192, **kind), None
     if sharded:
         mesh = jax.sharding.Mesh(np.array(devices), ("model",))
         anywhere = jax.NamedSharding(mesh, jax.P())
@@ -145,11 +172,16 @@ def summarise(build, cache):
     leaves = jax.tree.leaves(cache)
     data = max(leaves, key=lambda leaf: leaf.size)
     shards = data.size // np.prod(data.sharding.shard_shape(data.shape)) if data.sharding else 1
-    layer = data.size // (data.shape[1] if data.ndim == 5 else 1) // shards
-    ptx = build.ptx.get("partial", "")
+    layer = data.size // (data.shape[-4] if data.ndim >= 5 else 1) // shards
     return {
         "kernels": sorted(build.ptx),
-        "instructions": [" ".join(op.split()) for op in INSTRUCTION.findall(ptx)],
+        "products": sorted(
+            {name for name in ("wgmma.", "mma.sync") for ptx in build.ptx.values() if name in ptx}
+        ),
+        "overlaps_launches": sorted({"griddepcontrol.wait" in ptx for ptx in build.ptx.values()}),
+        "warnings": build.warnings,
+        "temporary_bytes": build.temporary_bytes,
+        "thunks": build.thunks,
         "spilled_bytes": build.spilled_bytes,
         "registers": build.registers,
         "shared_bytes": build.shared_bytes,
@@ -165,10 +197,16 @@ def summarise(build, cache):
 
 PROGRAMS = {
     **{name: functools.partial(step, **settings) for name, settings in STEPS.items()},
-    "sharded": sharded_step,
+    "sharded": functools.partial(sharded_step, axes=jax.P(None, None, "model")),
+    "sharded rows, paged": functools.partial(sharded_step, axes=jax.P("model"), page_size=64),
+    "sharded by shard_map": functools.partial(wrapped_step, within="shard_map"),
+    "sharded by in_shardings": functools.partial(wrapped_step, within="in_shardings"),
+    "vmap": functools.partial(wrapped_step, within="vmap"),
     "flash": functools.partial(flash, paged=False),
+    "flash indexed": functools.partial(flash, paged=False, rows_named="cache_batch_idx"),
     "flash paged": functools.partial(flash, paged=True),
     "model": functools.partial(model_step, sharded=False),
+    "paged model": functools.partial(model_step, sharded=False, page_size=64),
     "sharded model": functools.partial(model_step, sharded=True),
 }
 
@@ -177,7 +215,7 @@ def main(gpu, *names):
     jax.config.update("jax_num_cpu_devices", 4)
     reports = {}
     for name in names or PROGRAMS:
-        devices = absent_gpu.devices(absent_gpu.GPUS[gpu], 4 if "sharded" in name else 1)
+        devices = cards.devices(cards.CARDS[gpu], 4 if "sharded" in name else 1)
         with jax.enable_x64() if name == "x64" else contextlib.nullcontext():
             reports[name] = PROGRAMS[name](devices)
     print(json.dumps(reports))

@@ -84,6 +84,8 @@ def predicate(code):
         ("div.full.f32 d, a, b;", (bits(2.0**127), bits(2.0**127)), bits(1)),
         ("div.approx.f32 d, a, b;", (bits(2.0**127), bits(2.0**127)), 0),
         ("div.approx.f32 d, a, b;", (bits(3), bits(4)), bits(0.75)),
+        ("min.relu.s32 d, a, b;", (2**32 - 5, 7), 0),
+        ("max.relu.s32 d, a, b;", (2**32 - 5, 7), 7),
         ("max.f32 d, a, b;", (bits(np.nan), bits(2)), bits(2)),
         (predicate("max.NaN.f32 d, a, b; testp.notanumber.f32 p, d;"), (bits(2), bits(np.nan)), 1),
         (predicate("testp.finite.f32 p, a;"), (bits(np.inf),), 0),

@@ -4,9 +4,11 @@ With words, only the cases whose names hold one of them run.
 """
 
 import collections
+import random
 import sys
 from collections.abc import Iterable
 
+from .cards import CARDS
 from .trial import Case, Trial
 
 CASES = {
@@ -21,6 +23,7 @@ CASES = {
     "5 new tokens, ragged": Case((190, 62, 0), new=(5, 3, 4)),
     "prefill": Case((0, 0), new=(150, 41), heads=4),
     "chunk, D=64, fp16": Case((130, 7), new=70, heads=2, head_dim=64, dtype="float16"),
+    "chunk, 16 KV heads": Case((9, 0), new=17, heads=16, kv_heads=16, head_dim=16),
     "chunk, D=80": Case((100,), new=40, head_dim=80),
     "window": Case((400, 20, 130), new=2, window=100),
     "softcap, chunk": Case((150, 9), new=20, softcap=3.0),
@@ -35,10 +38,61 @@ CASES = {
     "int8": Case((400, 0, 77), quantize="int8"),
     "int8, pages of 32, chunk": Case((140, 30), new=(33, 20), quantize="int8", page_size=32, dtype="float16"),
     "fp8": Case((400, 64), quantize="fp8"),
+    "fp8, fp16, chunk": Case((70, 3), new=(40, 17), quantize="fp8", dtype="float16", head_dim=64),
+    "int8, ring, 16 tokens": Case(
+        (150, 9), new=(16, 7), quantize="int8", ring=True, capacity=48, head_dim=32
+    ),
+    "int8, D=256, fp16": Case((90,), new=2, quantize="int8", head_dim=256, dtype="float16"),
+    "300 rows, pages": Case((3, 16, 40) * 100, heads=1, kv_heads=1, head_dim=16, page_size=16),
+    "16 tokens, negative scale": Case((120, 0), new=(16, 11), kv_heads=1, scale=-0.1),
+    "D=48, int8": Case((90,), head_dim=48, quantize="int8"),
+    "D=33": Case((70, 5), new=(2, 1), head_dim=33),
+    "chunk, long row, negative scale": Case((900,), new=24, heads=4, kv_heads=1, scale=-0.05),
+    "chunk, split over the card": Case(
+        (1100, 40), new=(20, 18), heads=2, kv_heads=1, sinks=True, multiprocessors=30
+    ),
+    "chunk, D=256": Case((200,), new=40, heads=4, kv_heads=1, head_dim=256),
+    "chunk, D=192, int8": Case((50,), new=20, heads=2, kv_heads=1, head_dim=192, quantize="int8"),
+    "chunk, every option": Case(
+        (400, 0, 9), new=(50, 35, 0), window=150, softcap=5.0, alibi=True, sinks=True, layers=2, head_dim=72
+    ),
     "every option": Case(
         (290, 45), new=(4, 2), window=150, softcap=5.0, alibi=True, sinks=True, quantize="int8", page_size=16
     ),
 }
+_RANDOM_CASES = 8
+
+
+def random_case(seed: int) -> Case:
+    draw = random.Random(seed)
+    rows, kv_heads, tokens = draw.randint(1, 4), draw.randint(1, 3), draw.choice([1, 1, 3, 16, 17, 70])
+    capacity, layout = draw.choice([100, 400]), draw.choice(["plain", "ring", "paged"])
+    longest = 3 * capacity if layout == "ring" else capacity - tokens
+    return Case(
+        past=tuple(draw.randint(0, longest) for _ in range(rows)),
+        new=(tokens, *(draw.randint(0, tokens) for _ in range(rows - 1))),
+        heads=kv_heads * draw.choice([1, 2, 3, 8]),
+        kv_heads=kv_heads,
+        head_dim=draw.choice([16, 40, 64, 96, 128, 192]),
+        dtype=draw.choice(["bfloat16", "float16"]),
+        window=draw.choice([None, draw.randint(1, capacity)]),
+        softcap=draw.choice([None, None, 8.0]),
+        alibi=draw.random() < 0.3,
+        sinks=draw.random() < 0.3,
+        capacity=capacity,
+        ring=layout == "ring",
+        page_size=draw.choice([16, 64]) if layout == "paged" else None,
+        quantize=draw.choice([None, None, "int8", "fp8"]),
+        layers=draw.choice([None, 3]),
+        multiprocessors=draw.randint(1, 4),
+        seed=seed,
+    )
+
+
+def cases_for(card: str) -> dict[str, Case]:
+    """Each card has random cases of its own."""
+    first = 100 * list(CARDS).index(card)
+    return CASES | {f"random {seed}": random_case(seed) for seed in range(first, first + _RANDOM_CASES)}
 
 
 def run(card: str, cases: Iterable[tuple[str, Case]]) -> bool:
@@ -50,10 +104,7 @@ def run(card: str, cases: Iterable[tuple[str, Case]]) -> bool:
         tally[verdict.status] += 1
         worst = max(worst, verdict.error)
         print(f"{verdict.status:8}{name}: {verdict.detail}", flush=True)
-    print(
-        f"{card}: {tally['ok']} ok, {tally['refused']} refused, {tally['FAILED']} failed; "
-        f"worst error {worst:.2f} of the allowance"
-    )
+    print(f"{card}: {tally['ok']} ok, {tally['FAILED']} failed; worst error {worst:.2f} of the allowance")
     return tally["ok"] > 0 and not tally["FAILED"]
 
 
@@ -61,4 +112,9 @@ if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     words = sys.argv[2:] or [""]
-    sys.exit(not run(sys.argv[1], [item for item in CASES.items() if any(word in item[0] for word in words)]))
+    sys.exit(
+        not run(
+            sys.argv[1],
+            [item for item in cases_for(sys.argv[1]).items() if any(word in item[0] for word in words)],
+        )
+    )

@@ -1,8 +1,8 @@
 """Shows that the emulator can fail, by planting faults in the PTX. usage: python -m tests.ptxsim.planted CARD
 
-Each edit is first made wherever it applies, and the exit status is 1 if such an edit goes unnoticed without
-being listed as unseen. Then barriers and proxy fences are dropped one at a time. Mosaic emits more of those
-than a kernel needs, so the ones that go unnoticed are listed, but are no failure.
+Each edit is first made wherever it applies, and the exit status is 1 if such an edit goes unnoticed. Then
+barriers and proxy fences are dropped one at a time. Some of those guard what the emulator cannot see, so the
+ones that go unnoticed are listed, but are no failure.
 """
 
 import collections
@@ -21,7 +21,7 @@ Site = tuple[str, Statement]  # A kernel's PTX, and a statement of it.
 class Edit(NamedTuple):
     pattern: str
     replacement: str | Callable[[re.Match[str]], str] = ""
-    unseen: bool = False  # A known blind spot.
+    kernels: str = ""  # It is a fault only in kernels whose PTX holds this.
 
 
 def _plus(amount: int) -> Callable[[re.Match[str]], str]:
@@ -32,28 +32,29 @@ _BARRIER, _FENCE = r"bar\.sync[^;]*;", r"fence\.proxy\.async[^;]*;"
 EDITS = {
     "no mbarrier wait": Edit(r"mbarrier\.try_wait\S* +(\w+),[^;]*;", r"mov.pred \1, 1;"),
     "mbarrier wait, always for parity 0": Edit(r"(mbarrier\.try_wait[^;]*\], )%\w+", r"\g<1>0"),
-    "mbarrier expects no bytes": Edit(r"(mbarrier\.arrive\.expect_tx[^;]*\], )%\w+", r"\g<1>0"),
-    "mbarrier expects too many arrivals": Edit(r"(mbarrier\.init[^;]*\], )%\w+", r"\g<1>9999"),
-    "no fence after mbarrier.init": Edit(r"fence\.mbarrier_init[^;]*;", unseen=True),
-    "no cp.async wait": Edit(r"cp\.async\.wait_group[^;]*;"),
+    "mbarrier expects too few arrivals": Edit(r"(mbarrier\.init[^;]*\], )256", r"\g<1>128"),
+    "mbarrier expects too many arrivals": Edit(r"(mbarrier\.init[^;]*\], )\d+", r"\g<1>9999"),
+    "arrival before the copies land": Edit(r"cp\.async\.(mbarrier\.arrive)\.noinc(\S*) ", r"\1\2 _, "),
+    "no wait for the launch before": Edit(r"griddepcontrol\.wait;"),
+    "no warp barrier": Edit(r"bar\.warp\.sync[^;]*;", kernels="jax_kv_decode"),
+    "no cp.async wait": Edit(r"cp\.async\.wait_group[^;]*;", kernels="ldmatrix"),
     "cp.async wait, one group short": Edit(r"(cp\.async\.wait_group\s+)([1-9]\d*)", _plus(1)),
-    "no cp.async commit": Edit(r"cp\.async\.commit_group;"),
+    "no cp.async commit": Edit(r"cp\.async\.commit_group;", kernels="ldmatrix"),
     "no wgmma wait": Edit(r"wgmma\.wait_group[^;]*;"),
     "wgmma wait, one group short": Edit(r"(wgmma\.wait_group\S*\s+)(\d+)", _plus(1)),
     "no wgmma commit": Edit(r"wgmma\.commit_group[^;]*;"),
     "no wgmma fence": Edit(r"wgmma\.fence[^;]*;"),
     "no proxy fence": Edit(_FENCE),
-    "no barrier": Edit(_BARRIER),
+    "no barrier": Edit(_BARRIER, kernels="jax_kv_prefill"),
     "swizzle by or, not xor": Edit(r"\bxor\.b32", "or.b32"),
     "wgmma descriptor, 64-byte swizzle for 128": Edit(r"(\.b64\s[^;]*, )(4611686\d{12})", _plus(2**62)),
     "wgmma operand not transposed": Edit(r"(wgmma\.mma_async[^;]*, )1;", r"\g<1>0;"),
     "ldmatrix not transposed": Edit(r"(ldmatrix\S*)\.trans", r"\1"),
     "ldmatrix offset, 16 bytes on": Edit(r"(ldmatrix[^;]*\+)(\d+)", _plus(16)),
     "cp.async source, 16 bytes on": Edit(r"(cp\.async\.c[^;]*\], \[%\w+\+)(\d+)", _plus(16)),
-    "TMA coordinates swapped": Edit(r"(cp\.async\.bulk\.tensor[^;]*)(%\w+),(%\w+)\}", r"\1\3,\2}"),
-    "global load, 1 MB on": Edit(r"(ld\.(?:global\.)?(?:v\d\.)?b32[^;]*\+)(\d+)", _plus(2**20)),
+    "global load, 1 MB on": Edit(r"(ld\.global\.(?:v\d\.)?b32[^;]*\+)(\d+)", _plus(2**20)),
     "shuffle with the wrong lane": Edit(r"(shfl\.sync\.bfly[^;]*, )2(, 31)", r"\g<1>4\2"),
-    "unused values not cleared": Edit(r"selp\.b16\s+(%\w+), (%\w+), 0x0000, %\w+;", r"mov.b16 \1, \2;"),
+    "unused slots copied": Edit(r"(cp\.async\.c[^;]*\], \d+), %\w+;", r"\1;"),
     "an unknown instruction": Edit(r"\bex2\.approx", "ex3.approx"),
 }
 CASES = {
@@ -101,9 +102,9 @@ def plant(name: str, trial: Trial) -> collections.Counter[str]:
     ]
     tally: collections.Counter[str] = collections.Counter()
     for label, edit in EDITS.items():
-        if any(re.search(edit.pattern, f"{statement.text};") for _, statement in executed):
+        if any(edit.kernels in ptx and re.search(edit.pattern, f"{each.text};") for ptx, each in executed):
             finding = _finding(trial, functools.partial(re.sub, edit.pattern, edit.replacement))
-            status = "caught" if finding else "unseen" if edit.unseen else "MISSED"
+            status = "caught" if finding else "MISSED"
             tally[status] += 1
             print(f"{status:8}{name}, {label}" + f": {finding}" * bool(finding), flush=True)
     for label, pattern in (("barriers", _BARRIER), ("proxy fences", _FENCE)):
@@ -114,7 +115,7 @@ def plant(name: str, trial: Trial) -> collections.Counter[str]:
 
 def main(card: str) -> bool:
     tally = sum((plant(name, Trial(case, card)) for name, case in CASES.items()), collections.Counter[str]())
-    print(f"{card}: {tally['caught']} caught, {tally['unseen']} known to be unseen, {tally['MISSED']} missed")
+    print(f"{card}: {tally['caught']} caught, {tally['MISSED']} missed")
     return not tally["MISSED"]
 
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.interpreters import mlir
 
-from jax_kv.backends.cpu.fallback import native_where_possible
 from jax_kv.backends.cpu.library import LIBRARY, TARGET
+from jax_kv.backends.fallback import native_where
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, Implementation, Request
 
@@ -43,7 +44,11 @@ class CpuBackend:
         kernel = functools.partial(_call, self.instruction_set or LIBRARY.instruction_sets[0], self.tiles)
         if self.fallback is None:
             return kernel(query, store, key_range, scoring)
-        return native_where_possible(kernel, self.fallback.attend, query, store, key_range, scoring)
+        return native_where(_runs_in, kernel, self.fallback.attend, query, store, key_range, scoring)
+
+
+def _runs_in(module: mlir.ModuleContext) -> bool:
+    return tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
 
 
 def _call(

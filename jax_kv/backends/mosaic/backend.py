@@ -1,17 +1,26 @@
-"""The GPU kernel as a back end, on a card or in the interpreter."""
+"""The GPU kernels as a back end, on a card or in the interpreter."""
 
+import abc
 import dataclasses
 import functools
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 from jax import Array, lax
 from jax.extend.backend import get_default_device
 
-from jax_kv.backends.mosaic import tiles
-from jax_kv.backends.mosaic.tiles import Gpu, Tiles
+from jax_kv.backends.calls import Call, FlashCall, FlashResults
+from jax_kv.backends.fallback import native_where
+from jax_kv.backends.mosaic import tiles, varying
+from jax_kv.backends.mosaic.machine.kernel import plain_numerics
+from jax_kv.backends.mosaic.tiles import DecodeTiles, Gpu, PrefillTiles, Settings
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
-from jax_kv.backends.protocol import Backend, Implementation, Request
+from jax_kv.backends.protocol import Backend, Implementation, Request, Unfused
+from jax_kv.backends.xla import XlaBackend
+from jax_kv.cache import append
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
 
 _OLDEST_JAX = (0, 11, 2)
 
@@ -24,15 +33,51 @@ def jax_too_old() -> str | None:
     return f"the GPU kernel needs JAX {needed} or newer (on Python 3.12+), but this is JAX {jax.__version__}"
 
 
+class _Kernels(abc.ABC):
+    """What the two back ends share. The kernels are imported late, as older JAX lacks what they need."""
+
+    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+        from jax_kv.backends.mosaic import launch
+
+        return self._run(
+            launch.attend, (), lambda other, *args: other.attend(*args), query, store, key_range, scoring
+        )
+
+    def step(
+        self, spec: Spec, state: State, layer: Array, call: Call, unfused: Unfused
+    ) -> tuple[Array, State]:
+        from jax_kv.backends.mosaic import step
+
+        tokens = call.query.shape[1]
+        if tokens > tiles.NEW_TOKENS and append.evicts_own_window(spec, tokens):
+            return unfused(self, state, layer, call)
+        return self._run(step.step, (spec,), unfused, state, layer, call)
+
+    def flash_step(self, store: Store, call: FlashCall, unfused: Unfused) -> FlashResults:
+        from jax_kv.backends.mosaic import flash
+
+        few = call.query.shape[1] <= tiles.NEW_TOKENS and (
+            call.new is None or 0 < call.added <= tiles.NEW_TOKENS
+        )
+        if not few or tiles.needs_padding(store):
+            return unfused(self, store, call)
+        return self._run(flash.decode_step, (), unfused, store, call)
+
+    @abc.abstractmethod
+    def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
+        """`program(machine, settings, *static, *operands)`."""
+
+
 @dataclasses.dataclass(frozen=True)
-class PallasBackend:
+class PallasBackend(_Kernels):
     """Mosaic takes its architecture from the default device, never from the operands, so `gpu` does too."""
 
     name: ClassVar[Implementation] = "pallas"
 
     # The card to compile for, or the reason that the default device is not one.
     gpu: Gpu | str = dataclasses.field(default_factory=lambda: Gpu.of(get_default_device()))
-    tiles: Tiles | None = None  # None leaves them to `tiles.choose`.
+    decode: DecodeTiles | None = None  # None leaves them to `tiles.Settings`.
+    prefill: PrefillTiles | None = None
     fallback: Backend | None = None  # Serves if the program turns out to be compiled for another platform.
 
     def declines(self, request: Request) -> str | None:
@@ -41,35 +86,49 @@ class PallasBackend:
         if others := request.device_kinds() - {self.gpu.name}:
             return f"the arrays are on {others.pop()}, but the default device is {self.gpu.name}"
         obstacle = request.unsplittable() or jax_too_old()
-        obstacle = obstacle or tiles.obstacle(self.gpu, request.query, request.store, self.tiles)
+        settings = Settings(self.decode, self.prefill)
+        obstacle = obstacle or tiles.obstacle(self.gpu, settings, request.query, request.store)
         if not obstacle and self.fallback and tiles.needs_padding(request.store):
             return "the GPU kernel would need a padded copy of these caches"
         return obstacle
 
-    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
-        from jax_kv.backends.mosaic import launch  # Older versions of JAX lack what this imports.
+    def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
+        from jax_kv.backends.mosaic.machine.card import Card
 
         assert isinstance(self.gpu, Gpu)
-        kernel = functools.partial(launch.on_gpu, self.gpu, self.tiles)
-        if self.fallback is None:
-            return kernel(query, store, key_range, scoring)
-        return lax.platform_dependent(
-            query, store, key_range, scoring, cuda=kernel, default=self.fallback.attend
+        static = Card(self.gpu), Settings(self.decode, self.prefill), *static
+        portable = functools.partial(unfused, self.fallback or XlaBackend())
+        kernels = functools.partial(
+            varying.typed_like, portable, functools.partial(_compiled, program, static)
         )
+        if self.fallback is None:
+            return kernels(*operands)
+        on_one_card = functools.partial(native_where, lambda _: True, kernels, portable)
+        return lax.platform_dependent(*operands, cuda=on_one_card, default=portable)
 
 
 @dataclasses.dataclass(frozen=True)
-class InterpretedBackend:
-    """The same kernel on any machine, slowly, with checks for races and stray copies."""
+class InterpretedBackend(_Kernels):
+    """The same kernels on any machine, slowly."""
 
     name: ClassVar[Implementation] = "pallas_interpret"
 
     gpu: Gpu = tiles.INTERPRETED
 
     def declines(self, request: Request) -> str | None:
-        return jax_too_old() or tiles.obstacle(self.gpu, request.query, request.store)
+        if request.store.keys.size >= 2**31:
+            return "the interpreter takes caches of fewer than 2^31 numbers"
+        return jax_too_old() or tiles.obstacle(self.gpu, Settings(), request.query, request.store)
 
-    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
-        from jax_kv.backends.mosaic import launch
+    def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
+        from jax_kv.backends.mosaic.machine import interpreter
 
-        return launch.interpreted(self.gpu, query, store, key_range, scoring)
+        static = interpreter.Interpreter(self.gpu), Settings(), *static
+        kernels = functools.partial(interpreter.on_host, functools.partial(_compiled, program, static))
+        return varying.typed_like(functools.partial(unfused, XlaBackend()), kernels, *operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(program: Callable[..., Any], static: tuple, *operands: Any) -> Any:
+    with plain_numerics():
+        return program(*static, *operands)

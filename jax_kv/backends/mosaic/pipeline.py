@@ -1,148 +1,98 @@
-"""The stream of key and value tiles through a block's shared memory.
+"""The stages of shared memory through which keys and values stream to the tensor cores."""
 
-A fetch cursor runs `stages` tiles ahead of the computation, across the ends of segments, and stops at the
-end of the block's share: every copy that is started is awaited.
-"""
-
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_kv.backends.mosaic import arch, tiles
-from jax_kv.backends.mosaic.arch import Ref
-from jax_kv.backends.mosaic.schedule import Cursor, StreamKSchedule
-from jax_kv.backends.mosaic.tiles import Gpu, Tiles
-from jax_kv.backends.operands import Store
+from jax_kv.backends.mosaic.machine.buffers import PIECE, WIDENED_OVER, Stages
+from jax_kv.backends.mosaic.machine.lanes import Grid
+from jax_kv.backends.mosaic.machine.warp import Warp
+from jax_kv.backends.mosaic.vectors import KEYS, PLANES, VALUES, Vectors
 
-_NAMES = ("keys", "values")
+_SMALLEST_UNIT = 1e-30
 
 
-class PipelineState(NamedTuple):
-    ahead: Cursor  # The next tile to fetch.
-    fetched: Array
-    used: Array
+class Sums(NamedTuple):
+    """Each query's weighted sum of values, in multiples of its `unit` if it has one.
+
+    In float16, a weight times a small value's scale would underflow. So it is taken over the largest so far.
+    """
+
+    acc: Array
+    unit: Array | None
 
 
 class Pipeline:
-    @staticmethod
-    def scratch(gpu: Gpu, sizes: Tiles, store: Store, dtype: Any) -> dict[str, Any]:
-        """The shared memory that the constructor is given."""
-        tile, parts = (sizes.block_k, store.keys.shape[-1]), tiles.column_parts(gpu, store)
-        return {
-            "staged": [arch.shared((sizes.stages, *tile), store.keys.dtype, parts=parts) for _ in _NAMES],
-            "expanded": None if store.scales is None else [arch.shared(tile, dtype) for _ in _NAMES],
-            "barriers": _copies(gpu, sizes, store).barriers(),
-        }
+    def __init__(self, warp: Warp, stages: Stages):
+        self._warp, self._stages = warp, stages
+        self.scores_grid = warp.grid(8, 2)
+        self.features_grid: Grid = warp.grid(8, 4 // stages.keys.shape.dtype.itemsize)
 
-    def __init__(
+    def fetch(
         self,
-        gpu: Gpu,
-        stream_k: StreamKSchedule,
-        stop: Array,
-        store: Store,
-        views: Store,
-        scratch: dict[str, Any],
-    ):
-        """`store` gives the shapes; `views` are references to its arrays as `launch` flattens them."""
-        self._stream_k, self._stop, self._store, self._views = stream_k, stop, store, views
-        self._staged, self._expanded = scratch["staged"], scratch["expanded"]
-        self._barriers = scratch["barriers"]
-        self._stages, self._keys = stream_k.launch.tiles.stages, stream_k.launch.tiles.block_k
-        self._piece = tiles.piece(store, self._keys)
-        self._pieces = [(part, offset) for offset in range(0, self._keys, self._piece) for part in (0, 1)]
-        self._copies = _copies(gpu, stream_k.launch.tiles, store)
-        self._layer = None if views.layer is None else views.layer[0]
+        stage: Array,
+        piece: Any,
+        source: Vectors,
+        segment: tuple[Array, Array],
+        position: Array,
+        live: tuple[Any, Array],
+        planes: Sequence[int] = PLANES,
+        slots: Callable[[Array], Array] = lambda nth: nth,
+    ) -> None:
+        """Starts to copy 16 keys and values from `position` on, which is a multiple of 16.
 
-    def start(self, cursor: Cursor) -> PipelineState:
-        empty = PipelineState(cursor, jnp.int32(0), jnp.int32(0))
-        return lax.fori_loop(0, self._stages, lambda _, state: self._fetch(state), empty)
-
-    def first_position(self, tile: Array) -> Array:
-        """A last tile that would stick out of its row is moved back, and then repeats some keys."""
-        if self._store.pages_a_row > 1 or self._store.slots % self._keys == 0:
-            return tile * self._keys
-        return jnp.minimum(tile * self._keys, self._store.slots - self._keys)
-
-    def receive(self, state: PipelineState, cursor: Cursor, low: Array, high: Array) -> tuple[Ref, Ref]:
-        """The next tile's keys and values, with zeros for values outside positions `low .. high - 1`.
-
-        A zero weight would not cancel a NaN left in an unused slot.
+        Those outside the `live` positions are not read, and become zeros: a zero weight would not cancel a
+        NaN in an unused slot. `slots` may skip some of the source's.
         """
-        stage, first = lax.rem(state.used, self._stages), self.first_position(cursor.tile)
-        keys, values = (buffers.at[stage] for buffers in self._staged)
-        if self._expanded is None:
-            self._copies.wait(self._barriers, stage, state.fetched - state.used)
-        else:
-            scales = [self._scales(cursor, *piece) for piece in self._pieces]  # In flight during the wait.
-            self._copies.wait(self._barriers, stage, state.fetched - state.used)
-            for (part, offset), scale in zip(self._pieces, scales, strict=True):
-                self._expand(part, stage, offset, scale)
-            keys, values = self._expanded
+        first = source.key_index(self._warp.lanes, *segment, position)
+        low, high = (bound - position for bound in live)
+        nth = self._warp.grid(*self._stages.keys.shape.lanes).range(PIECE)
+        index, wanted = first + slots(nth) * source.stride, (nth >= low) & (nth < high)
+        for plane in planes:
+            target = self._stages[plane]
+            target.copy(stage, piece * PIECE, source.matrix(plane), index + source.offset(plane), wanted)
+        if self._stages.scales is not None:
+            lane = self._warp.lanes.range(2 * PIECE)
+            nth = lax.rem(lane, PIECE)
+            index, wanted = (
+                first + slots(nth) + source.offset(lax.div(lane, PIECE)),
+                (nth >= low) & (nth < high),
+            )
+            self._stages.scales.copy(stage, piece * PIECE, source.store.scales, index, wanted)
 
-        @pl.when((first < low) | (first + self._keys > high))
-        def _() -> None:
-            layout = _layout(self._keys)
-            positions = arch.iota(values.shape, 0, layout) + first
-            live = (positions >= low) & (positions < high)
-            values[...] = jnp.where(live, plgpu.load(values, layout=layout), 0)
+    def scores(self, stage: Array, queries: Array) -> Array:
+        return self._scaled(stage, KEYS, self._warp.scores(queries, self._stages.keys, stage))
 
-        return keys, values
+    def staged_scores(self, stage: Array, staging: Any) -> Array:
+        """For queries that wait in this warp's stage of `staging`."""
+        products = self._warp.staged_scores(staging, self._warp.index, self._stages.keys, stage)
+        return self._scaled(stage, KEYS, products)
 
-    def release(self, state: PipelineState) -> PipelineState:
-        """Refills the stage of the tile that was last received."""
-        self._copies.release()
-        return self._fetch(state._replace(used=state.used + 1))
+    def no_sums(self, rows: int, dtype: Any) -> Sums:
+        needs_unit = self._stages.scales is not None and dtype == jnp.float16
+        unit = self.scores_grid.full(rows, jnp.float32(0)) if needs_unit else None
+        return Sums(self.features_grid.zeros(rows, self._stages.values.shape.columns), unit)
 
-    def _fetch(self, state: PipelineState) -> PipelineState:
-        def fetch() -> PipelineState:
-            stage = lax.rem(state.fetched, self._stages)
-            # All pages are looked up first, since each copy waits for what came before it.
-            starts = [self._locate(state.ahead, *piece) for piece in self._pieces]
-            for (part, offset), start in zip(self._pieces, starts, strict=True):
-                source = (self._views.keys, self._views.values)[part]
-                target = self._staged[part].at[stage, pl.ds(offset, self._piece)]
-                self._copies.start(_NAMES[part], source, start, target, self._barriers, stage)
-            return PipelineState(self._stream_k.next(state.ahead), state.fetched + 1, state.used)
+    def accumulate(self, stage: Array, sums: Sums, decay: Array, weights: Array, dtype: Any) -> Sums:
+        """`sums * decay + weights @ values`, with the weights rounded to `dtype`."""
+        (acc, unit), weights = sums, self._scaled(stage, VALUES, weights)
+        if unit is not None:
+            decay *= unit
+            unit = jnp.maximum(jnp.maximum(decay, weights.max(axis=1)), _SMALLEST_UNIT)
+            decay, weights = decay / unit, weights * self.scores_grid.per_row(1 / unit, weights.shape[1])
+        acc *= self.features_grid.per_row(decay, acc.shape[1])
+        return Sums(self._warp.accumulate(acc, weights.astype(dtype), self._stages.values, stage), unit)
 
-        return lax.cond(state.ahead.unit < self._stop, fetch, lambda: state)
+    def times(self, sums: Sums, factor: Array) -> Array:
+        factor = factor if sums.unit is None else factor * sums.unit
+        return sums.acc * self.features_grid.per_row(factor, sums.acc.shape[1])
 
-    def _locate(self, cursor: Cursor, part: int, offset: int) -> tuple[Array, Array, Any]:
-        """Where a piece of a tile starts in the flattened keys (part 0) or values (part 1)."""
-        store, position = self._store, self.first_position(cursor.tile) + offset
-        page = store.page(
-            self._stream_k.launch.row(cursor.item), lax.div(position, store.slots), self._views.table
-        )
-        slot = pl.multiple_of(lax.rem(position, store.slots), 8)
-        dim = store.keys.shape[-1]
-        if self._layer is None:
-            return page, slot, pl.multiple_of(cursor.head * dim, dim)
-        plane = page * store.keys.shape[1] + 2 * self._layer + part
-        return plane * store.num_kv_heads + cursor.head, slot, 0
-
-    def _scales(self, cursor: Cursor, part: int, offset: int) -> Array:
-        matrix, slot, _ = self._locate(cursor, part, offset)
-        scales: Ref = self._views.scales
-        piece = scales.at[matrix, pl.ds(slot, self._piece)]
-        return plgpu.load(piece, layout=_layout(self._piece).reduce(1), optimized=False)
-
-    def _expand(self, part: int, stage: Array, offset: int, scales: Array) -> None:
-        rows, target = pl.ds(offset, self._piece), self._expanded[part]
-        data = plgpu.load(self._staged[part].at[stage, rows], layout=_layout(self._piece), optimized=False)
-        if data.dtype == jnp.int8:
-            # Added to the bits of 1.5 * 2^23, an integer lands in the mantissa. A conversion is far slower.
-            vectors = lax.bitcast_convert_type(data.astype(jnp.int32) + 0x4B400000, jnp.float32) - 1.5 * 2**23
-        else:
-            vectors = lax.bitcast_convert_type(data, jnp.float8_e4m3fn).astype(jnp.float32)
-        target[rows] = (vectors * arch.per_row(scales, vectors)).astype(target.dtype)
-
-
-def _layout(rows: int) -> Any:
-    """A register layout for that many keys, whichever 16-bit dtype they have."""
-    return plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=rows // 16)
-
-
-def _copies(gpu: Gpu, sizes: Tiles, store: Store) -> arch.AsyncCopies:
-    return arch.AsyncCopies(gpu, sizes.stages, 2 * sizes.block_k // tiles.piece(store, sizes.block_k))
+    def _scaled(self, stage: Array, plane: int, matrix: Array) -> Array:
+        """A quantised vector's scale multiplies its score or its weight, which are far fewer numbers."""
+        if self._stages.scales is None:
+            return matrix
+        scales = self._stages.scales.load(stage, plane, self.scores_grid)
+        scales *= WIDENED_OVER[self._stages.keys.shape.dtype.name]
+        return matrix * self.scores_grid.per_column(scales, len(matrix))

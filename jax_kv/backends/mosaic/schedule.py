@@ -1,11 +1,9 @@
-"""Stream-K scheduling: the batch's live tiles are shared evenly over the GPU's blocks.
+"""Stream-K scheduling: the batch's live keys are shared evenly among the GPU's warps.
 
-An *item* is one query tile of one row, and a *segment* is an item for one key/value head. The segments are
-laid end to end, head by head, on a *line*. Each takes `segment_overhead` units for starting it, then one unit
-for each key tile that it sees. Every block takes an equal stretch of the line, so a long row is split over
-many blocks, as in Flash-Decoding, and short rows share a block.
-
-Everything here is scalar arithmetic and indexing, so it runs on arrays and, in a kernel, on references.
+The segments are laid end to end on a *line*, row by row. Each takes one *unit* for every tile of stored keys
+that its queries see, and one more for its new keys; an empty segment takes a unit all the same. Every warp
+takes an equal *stretch* of the line. So a long row is split over many warps, as in Flash-Decoding, and short
+rows share a warp. Each warp works this out from the lengths, so one program serves all, and no launch plans.
 """
 
 from typing import Any, NamedTuple
@@ -13,124 +11,78 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.mosaic.tiles import Gpu, Tiles, choose
-from jax_kv.backends.operands import KeyRange, Store
+from jax_kv.backends.mosaic.machine.buffers import PIECE
+from jax_kv.backends.mosaic.machine.warp import Warp
+from jax_kv.backends.mosaic.problem import Reader, Row
+from jax_kv.backends.mosaic.tiles import DecodeTiles
+
+_ROWS_AT_ONCE = 256
 
 
-class LaunchShape(NamedTuple):
-    """The static shape of a launch."""
-
-    batch: int
-    kv_heads: int
-    group: int
-    query_tiles: int  # For each row and key/value head.
-    tiles: Tiles
-    blocks: int
-
-    @property
-    def items(self) -> int:
-        return self.batch * self.query_tiles
-
-    @property
-    def segments(self) -> int:
-        return self.kv_heads * self.items
-
-    @property
-    def scans_itself(self) -> bool:
-        """Whether the items are so few that each block finds their ends itself, which saves a launch."""
-        return self.query_tiles == 1 and self.batch <= 64
-
-    def row(self, item: Array) -> Array:
-        return lax.div(item, self.query_tiles)
-
-    def first_query(self, item: Array) -> Array:
-        """Queries are packed token by token, each token's whole group together."""
-        return lax.rem(item, self.query_tiles) * self.tiles.block_q
-
-    def visible(self, key_range: KeyRange, item: Array) -> tuple[Array, Array]:
-        first = self.first_query(item)
-        stop = lax.div(first + self.tiles.block_q + self.group - 1, self.group)
-        return key_range.visible(self.row(item), lax.div(first, self.group), stop)
-
-    def cost(self, key_range: KeyRange, item: Array) -> Array:
-        """The units of each of the item's segments. An item that sees nothing is free."""
-        (low, high), keys = self.visible(key_range, item), self.tiles.block_k
-        return jnp.where(
-            high > 0, self.tiles.segment_overhead + lax.div(high + keys - 1, keys) - lax.div(low, keys), 0
-        )
-
-
-def plan(gpu: Gpu, query: Any, store: Store, sizes: Tiles | None = None) -> LaunchShape:
-    batch, tokens, heads, _ = query.shape
-    sizes, group = sizes or choose(gpu, query, store), heads // store.num_kv_heads
-    assert sizes is not None
-    query_tiles = -(-tokens * group // sizes.block_q)
-    return LaunchShape(
-        batch, store.num_kv_heads, group, query_tiles, sizes, gpu.multiprocessors * sizes.resident
-    )
-
-
-def item_ends(launch: LaunchShape, key_range: KeyRange) -> Array:
-    """int32 `[items]`: where each item ends in a head's part of the line."""
-    return jnp.cumsum(launch.cost(key_range, jnp.arange(launch.items, dtype=jnp.int32)))
-
-
-class Cursor(NamedTuple):
-    """A key tile on the line."""
-
-    unit: Array
-    segment_end: Array
+class Segment(NamedTuple):
+    number: Array
     head: Array
-    item: Array
-    tile: Array  # It holds positions from tile * keys on.
+    row: Row
+    low: Array  # Its queries see the stored positions low .. high - 1.
+    high: Array
+    origin: Array  # Its units are origin .. end - 1.
+    end: Array
 
 
 class StreamKSchedule:
-    def __init__(self, launch: LaunchShape, key_range: KeyRange, ends: Any):
-        self.launch, self._key_range, self._ends = launch, key_range, ends
-        self._head_length = ends[launch.items - 1]
-        self.length = self._head_length * launch.kv_heads
-        self._share = jnp.maximum(lax.div(self.length, launch.blocks), launch.tiles.smallest_share)
-        # This many blocks take one unit more.
-        self._longer = jnp.maximum(self.length - self._share * launch.blocks, 0)
+    def __init__(self, warp: Warp, reader: Reader, tiles: DecodeTiles, stretches: int):
+        self._lanes, self._reader, self._keys = warp.lanes, reader, tiles.keys
+        self._batch, self._heads = reader.problem.query.shape[0], reader.problem.store.num_kv_heads
+        self._chunk = min(-(-self._batch // 32) * 32, _ROWS_AT_ONCE)
+        self._first_costs = self._costs(0)
+        self._length = self._fold(lambda total, costs: total + costs.sum(), jnp.int32(0))
+        self.share = jnp.maximum(lax.div(self._length + stretches - 1, stretches), tiles.smallest_share)
 
-    def start_of(self, block: Any) -> Array:
-        return jnp.minimum(block * self._share + jnp.minimum(block, self._longer), self.length)
+    def stretch(self, nth: Array) -> tuple[Array, Array]:
+        return jnp.minimum(nth * self.share, self._length), jnp.minimum((nth + 1) * self.share, self._length)
 
-    def block_at(self, unit: Array) -> Array:
-        return jnp.maximum(lax.div(unit, self._share + 1), lax.div(unit - self._longer, self._share))
+    def seek(self, unit: Array) -> Segment:
+        """The segment that holds `unit`. Past the end of the line, it is of no use but safe."""
 
-    def tiles_of(self, head: Array, item: Array) -> tuple[Array, Array]:
-        """The units that a segment's key tiles take. The range is empty or reversed if it has none."""
-        offset = head * self._head_length
-        before = jnp.where(item > 0, self._ends[jnp.maximum(item - 1, 0)], 0)
-        return offset + before + self.launch.tiles.segment_overhead, offset + self._ends[item]
+        def count(found: tuple[Array, Array, Array], costs: Array) -> tuple[Array, Array, Array]:
+            rows, origin, total = found
+            before = total + self._lanes.cumsum(costs) <= unit
+            rows += before.astype(jnp.int32).sum()
+            return rows, origin + jnp.where(before, costs, 0).sum(), total + costs.sum()
 
-    def seek(self, unit: Array) -> Cursor:
-        """The first key tile at or after `unit`. Past the end of the line, `unit` is too."""
-        head_length = jnp.maximum(self._head_length, 1)
-        head, offset = lax.div(unit, head_length), lax.rem(unit, head_length)
+        row, origin, _ = self._fold(count, (jnp.int32(0),) * 3)
+        first = self._segment(row * self._heads, origin)
+        cost = first.end - origin
+        head = lax.div(unit - origin, cost)
+        origin += head * cost
+        return first._replace(number=first.number + head, head=head, origin=origin, end=origin + cost)
 
-        def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-            low, high = bounds
-            middle = lax.div(low + high, 2)
-            after = self._ends[middle] <= offset
-            return jnp.where(after, jnp.minimum(middle + 1, high), low), jnp.where(after, high, middle)
+    def after(self, segment: Segment) -> Segment:
+        return self._segment(segment.number + 1, segment.end)
 
-        last = self.launch.items - 1
-        item, _ = lax.fori_loop(0, last.bit_length(), halve, (jnp.int32(0), jnp.int32(last)))
-        first, end = self.tiles_of(head, item)
-        unit = jnp.maximum(unit, first)
-        low, _ = self.launch.visible(self._key_range, item)
-        return Cursor(unit, end, head, item, lax.div(low, self.launch.tiles.block_k) + unit - first)
+    def position(self, segment: Segment, unit: Array) -> Array:
+        """Of the first key in a unit of stored keys."""
+        return (segment.low & -PIECE) + (unit - segment.origin) * self._keys
 
-    def next(self, cursor: Cursor) -> Cursor:
-        unit = cursor.unit + 1
-        return lax.cond(
-            unit < cursor.segment_end,
-            lambda: cursor._replace(unit=unit, tile=cursor.tile + 1),
-            lambda: self.seek(unit),
-        )
+    def _segment(self, index: Array, origin: Array) -> Segment:
+        row = self._reader.row(jnp.minimum(lax.div(index, self._heads), self._batch - 1))
+        low, high, cost = self._extent(row)
+        return Segment(index, lax.rem(index, self._heads), row, low, high, origin, origin + cost)
 
-    def segment(self, head: Array, item: Array) -> Array:
-        return head * self.launch.items + item
+    def _extent(self, row: Row) -> tuple[Array, Array, Array]:
+        low, high = row.key_range.visible(0, 0, row.queries)
+        high = jnp.minimum(high, row.stored)
+        tiles = jnp.where(low < high, lax.div(high - (low & -PIECE) + self._keys - 1, self._keys), 0)
+        return low, high, jnp.maximum(tiles, 1) if self._reader.new is None else tiles + 1
+
+    def _costs(self, chunk: Any) -> Array:
+        """The units of each row in a chunk of rows."""
+        rows = self._lanes.range(self._chunk) + chunk * self._chunk
+        _, _, cost = self._extent(self._reader.row(jnp.minimum(rows, self._batch - 1)))
+        return jnp.where(rows < self._batch, cost * self._heads, 0)
+
+    def _fold(self, step: Any, value: Any) -> Any:
+        value, chunks = step(value, self._first_costs), -(-self._batch // self._chunk)
+        if chunks == 1:
+            return value
+        return lax.fori_loop(1, chunks, lambda chunk, value: step(value, self._costs(chunk)), value)

@@ -1,18 +1,24 @@
-"""What a GPU offers, what the kernel can do on it, and the one heuristic that sizes its tiles."""
+"""What a GPU offers, what the kernels can do on it, and how their tiles are sized."""
 
 import dataclasses
-import itertools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_kv.backends.mosaic.machine.buffers import PIECE, Barriers, Matrices, Scales, Stages
 from jax_kv.backends.operands import Store
+from jax_kv.cache.spec import round_up
 
-KEYS = 64  # Keys in a tile, unless that is too much for shared memory or the registers.
+NEW_TOKENS = PIECE  # The most that the decode kernels append themselves.
 _ARCHITECTURES = {(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)}
+_PREFILL_SPEEDUP = 6  # About how much faster than decode a multiprocessor computes in the prefill kernel.
+_SHORT_ROW = 1024  # Splitting so few keys gains too little to pay for a merge.
+_ALIGNMENT = 1024  # Of each buffer in shared memory.
+_STATIC = 1024  # Mosaic declares a byte of its own, which counts towards the limit.
 _RESERVED = 1024  # Shared memory that the driver keeps for each resident block.
-_SCRATCH = 4096  # Mosaic's space for reductions across warps, the scanned ends, barriers and alignment.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +27,6 @@ class Gpu:
     capability: tuple[int, int]
     multiprocessors: int
     shared_memory: int  # The most bytes that one block may ask for.
-    interpreted: bool = False
 
     @classmethod
     def of(cls, device: Any) -> "Gpu | str":
@@ -36,99 +41,126 @@ class Gpu:
         )
 
     @property
-    def has_tma(self) -> bool:
+    def overlaps_launches(self) -> bool:
+        """Whether it has programmatic dependent launch."""
         return self.capability >= (9, 0)
 
 
-# An H100 with few multiprocessors: the interpreter takes the blocks one after another.
-INTERPRETED = Gpu("an interpreted H100", (9, 0), 2, 232_448, interpreted=True)
+# An A100 with few multiprocessors: the interpreter takes the warps one after another.
+INTERPRETED = Gpu("an interpreted A100", (8, 0), 2, 166_912)
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
-    block_q: int  # Rows of a query tile: a key/value head's query group, times tokens.
-    block_k: int  # Keys in a tile.
-    stages: int  # Key and value tiles in shared memory at once.
-    resident: int  # Blocks on each multiprocessor.
-    segment_overhead: int = 1  # What starting a segment costs, in key tiles.
-    smallest_share: int = 2  # Less work than this is not worth a block's partial result.
+class DecodeTiles:
+    queries: int  # The packed queries of a warp: 8, 16 or 32.
+    keys: int  # In a tile: a multiple of 16.
+    stages: int  # The tiles that each warp has in flight.
+    resident: int  # Blocks of four warps on each multiprocessor.
+    smallest_share: int = 2  # Fewer tiles than this are not worth a warp's partial result.
+
+    def buffers(self, query: Any, store: Store) -> Stages:
+        return _stages(store, 4 * self.stages, self.keys)
 
 
-def piece(store: Store, keys: int = KEYS) -> int:
-    """The keys of one copy: a tile, or a page of it."""
-    return keys if store.pages_a_row == 1 else math.gcd(keys, store.slots)
+@dataclasses.dataclass(frozen=True)
+class PrefillTiles:
+    queries: int  # The packed queries of a block: 16 or 32 for each warp, and 16 if it is specialised.
+    keys: int  # In a tile: a multiple of 16.
+    stages: int  # At least 2.
+    warps: int  # Those that compute: a multiple of 4.
+    specialised: bool = False  # Four more warps do the copying, and the products are `wgmma`.
+
+    resident = 1
+
+    def buffers(self, query: Any, store: Store) -> tuple[Any, ...]:
+        staging = Matrices(self.warps, self.queries // self.warps, _dim(store), np.dtype(query.dtype))
+        barriers = [Barriers(self.stages, 32 * warps) for warps in (4, self.warps)] * self.specialised
+        return staging, _stages(store, self.stages, self.keys), *barriers
 
 
-def column_parts(gpu: Gpu, store: Store) -> int:
-    """`cp.async` gives each of four warps 8 rows, so for a copy of 16 it halves the columns too."""
-    return 2 if piece(store) == 16 and not gpu.has_tma else 1
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Tiles to use in place of those that are chosen from the shapes."""
+
+    decode: DecodeTiles | None = None
+    prefill: PrefillTiles | None = None
+
+    def choose(self, gpu: Gpu, query: Any, store: Store) -> DecodeTiles | PrefillTiles:
+        """The prefill kernel does not split a row's keys, so it needs enough queries to occupy the card."""
+        (batch, tokens, heads, _), prefill = query.shape, self.for_prefill(gpu, query, store)
+        busy = _PREFILL_SPEEDUP * batch * tokens * heads >= prefill.queries * gpu.multiprocessors
+        if tokens > NEW_TOKENS and (busy or store.slots_a_row <= _SHORT_ROW):
+            return prefill
+        return self.for_decode(gpu, query, store)
+
+    def for_decode(self, gpu: Gpu, query: Any, store: Store) -> DecodeTiles:
+        dim, packed = _dim(store), query.shape[1] * query.shape[2] // store.num_kv_heads
+        most = 8 if dim > 128 else 16 if dim > 64 else 32  # More would spill registers.
+        queries = next(size for size in (8, 16, 32) if size >= min(packed, most))
+        keys = 32 if dim * store.keys.dtype.itemsize <= 128 and queries < 32 else 16
+        depths = (3, 2), (2, 2), (3, 1), (2, 1), (1, 1)
+        return self.decode or _first_fit(
+            gpu, query, store, [DecodeTiles(queries, keys, *each) for each in depths]
+        )
+
+    def for_prefill(self, gpu: Gpu, query: Any, store: Store) -> PrefillTiles:
+        wide = _dim(store) > 128
+        if gpu.capability == (9, 0) and store.scales is None:
+            choices = [
+                PrefillTiles(128, 64 if wide else 128, stages, 8, specialised=True) for stages in (3, 2)
+            ]
+        elif wide and gpu.capability >= (9, 0):  # With 32 keys, ptxas spills registers there.
+            choices = [PrefillTiles(64, 16, stages=4, warps=4)]
+        else:
+            choices = [PrefillTiles(64, 32 if wide else 64, stages=2, warps=4)]
+        return self.prefill or _first_fit(gpu, query, store, choices)
+
+
+def shared_bytes(buffers: Any) -> int:
+    return _STATIC + sum(round_up(buffer.nbytes, _ALIGNMENT) for buffer in jax.tree.leaves(buffers))
 
 
 def needs_padding(store: Store) -> bool:
-    """Copies move whole units of 8 slots by 32 bytes, and a tile must fit a row. Our own caches comply."""
-    short = store.pages_a_row == 1 and (store.slots < KEYS or store.slots % 8 != 0)
-    return short or store.keys.shape[-1] % 16 != 0
+    """A thread copies 16 bytes, which must be aligned. Our own caches comply."""
+    return store.keys.shape[-1] % 8 != 0
 
 
-def stage_bytes(tiles: Tiles, store: Store) -> int:
-    return 2 * tiles.block_k * _dim(store) * store.keys.dtype.itemsize
-
-
-def shared_bytes(tiles: Tiles, store: Store) -> int:
-    """An upper bound on a block's shared memory."""
-    dim = _dim(store)
-    expanded = 0 if store.scales is None else 2 * tiles.block_k * dim * 2
-    return (
-        tiles.stages * stage_bytes(tiles, store)
-        + expanded
-        + tiles.block_q * (dim + tiles.block_k) * 2
-        + _SCRATCH
-    )
-
-
-def fits(gpu: Gpu, tiles: Tiles, store: Store) -> bool:
-    return tiles.resident * (shared_bytes(tiles, store) + _RESERVED) <= gpu.shared_memory + _RESERVED
-
-
-def choose(gpu: Gpu, query: Any, store: Store) -> Tiles | None:
-    """The smallest tile that holds a head's queries, two blocks if they fit, and the deepest pipeline."""
-    dim, rows = _dim(store), query.shape[1] * query.shape[2] // store.num_kv_heads
-    # Sixteen rows split the features over four warps, eight at a time. Wide heads leave no registers for 64.
-    sizes = [size for size in (16, 32, 64) if (size > 16 or dim % 32 == 0) and (size < 64 or dim <= 128)]
-    queries = next((size for size in sizes if size >= rows), sizes[-1])
-    # Without TMA, 64 queries by 64 keys of a wide head take every register, and some compilers spill.
-    crowded = not gpu.has_tma and queries == 64 and dim >= 96
-    lengths = (KEYS // 2,) if crowded else (KEYS, KEYS // 2)
-    for keys, resident, stages in itertools.product(lengths, (2, 1), (4, 3, 2)):
-        tiles = Tiles(queries, keys, stages, resident)
-        if fits(gpu, tiles, store):
-            return tiles
-    return None
-
-
-def obstacle(gpu: Gpu, query: Any, store: Store, tiles: Tiles | None = None) -> str | None:
-    """Why the kernel cannot take these operands on this GPU, if it cannot."""
+def obstacle(gpu: Gpu, settings: Settings, query: Any, store: Store) -> str | None:
+    """Why the kernels cannot take these operands on this GPU, if they cannot."""
     batch, tokens, heads, dim = query.shape
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the GPU kernel takes bfloat16 and float16, not {query.dtype}"
     if dim > 256:
         return f"the GPU kernel takes a head_dim of up to 256, not {dim}"
-    if store.keys.dtype == jnp.uint8 and gpu.capability < (8, 9):
-        return f"{gpu.name} has no fp8 instructions, which came with sm_89 (quantize='int8' runs there)"
-    if piece(store) < 16:
-        return f"the GPU kernel takes pages in multiples of 16 slots, not {store.slots}"
-    if _dim(store) * store.keys.dtype.itemsize % (32 * column_parts(gpu, store)):
-        return (
-            f"{gpu.name} copies pages of {store.slots} slots only if head_dim is a multiple of 32, not {dim}"
-        )
-    if (tiles := tiles or choose(gpu, query, store)) is None or not fits(gpu, tiles, store):
+    if store.pages_a_row > 1 and store.slots % PIECE:
+        return f"the GPU kernel takes pages in multiples of {PIECE} slots, not {store.slots}"
+    tiles = settings.choose(gpu, query, store)
+    if isinstance(tiles, PrefillTiles) and tiles.specialised and gpu.capability != (9, 0):
+        return f"specialised tiles need sm_90, which {gpu.name} is not"
+    if not _fits(gpu, query, store, tiles):
         return f"the tiles for head_dim {dim} do not fit the shared memory of {gpu.name}"
-    segments = batch * (tokens * heads // tiles.block_q + store.num_kv_heads)
-    key_tiles = (store.slots_a_row + tokens) // tiles.block_k + 2 + tiles.segment_overhead
-    if segments * max(key_tiles, 2 * tiles.block_q * _dim(store)) >= 2**31:
+    if math.prod(store.keys.shape[:-1]) >= 2**31 or batch * store.num_kv_heads * store.slots_a_row >= 2**34:
+        return "the cache has more keys than one launch can index; split it"
+    if batch * tokens * heads * dim >= 2**31:
         return f"{batch} rows of {tokens} tokens are more than one launch can index; pass them in chunks"
     return None
 
 
+def _first_fit(gpu: Gpu, query: Any, store: Store, choices: list[Any]) -> Any:
+    return next((tiles for tiles in choices if _fits(gpu, query, store, tiles)), choices[-1])
+
+
+def _fits(gpu: Gpu, query: Any, store: Store, tiles: DecodeTiles | PrefillTiles) -> bool:
+    return (
+        tiles.resident * (shared_bytes(tiles.buffers(query, store)) + _RESERVED)
+        <= gpu.shared_memory + _RESERVED
+    )
+
+
+def _stages(store: Store, stages: int, keys: int) -> Stages:
+    matrices = Matrices(stages, keys, _dim(store), np.dtype(store.keys.dtype))
+    return Stages(matrices, matrices, None if store.scales is None else Scales(stages, keys))
+
+
 def _dim(store: Store) -> int:
-    return -(-store.keys.shape[-1] // 16) * 16
+    return round_up(store.keys.shape[-1], 16)

@@ -1,6 +1,6 @@
 """Calling native code where it can run, and its equal in plain JAX everywhere else.
 
-An FFI call has no derivative, runs on one platform, and cannot be exported or split over devices. Whether
+A kernel has no derivative and cannot be split over devices, and the CPU's cannot be exported either. Whether
 that matters is not known while a function is traced, and `jit` reuses the trace. So a primitive holds both
 functions until it is lowered.
 """
@@ -16,48 +16,55 @@ from jax.interpreters import batching, mlir
 
 Result = TypeVar("Result")
 Flat = Callable[..., list[Array]]
+Runs = Callable[[mlir.ModuleContext], bool]
 
 _either = Primitive("jax_kv_native")
 _either.multiple_results = True
 
 
-def native_where_possible(
-    native: Callable[..., Result], portable: Callable[..., Result], *args: Any
+def native_where(
+    runs: Runs, native: Callable[..., Result], portable: Callable[..., Result], *args: Any
 ) -> Result:
-    """`native(*args)` or `portable(*args)`. Neither may close over a traced array."""
+    """`native(*args)` in a module for one device that it `runs` in, and otherwise `portable(*args)`.
+
+    Neither may close over a traced array.
+    """
     leaves, structure = jax.tree.flatten(args)
 
     def flat(function: Callable[..., Result]) -> Flat:
         return lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
-    either = jax.custom_jvp(functools.partial(_either.bind, native=flat(native), portable=flat(portable)))
+    either = jax.custom_jvp(
+        functools.partial(_either.bind, runs=runs, native=flat(native), portable=flat(portable))
+    )
     either.defjvp(functools.partial(jax.jvp, flat(portable)))
     return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(native, *args)), either(*leaves))
 
 
 @_either.def_impl
-def _run(*args: Array, native: Flat, portable: Flat) -> list[Array]:
+def _run(*args: Array, runs: Runs, native: Flat, portable: Flat) -> list[Array]:
     return native(*args)
 
 
 @_either.def_abstract_eval
-def _result_types(*types: Any, native: Flat, portable: Flat) -> list[Any]:
+def _result_types(*types: Any, runs: Runs, native: Flat, portable: Flat) -> list[Any]:
     return jax.make_jaxpr(native)(*types).out_avals
 
 
 def _batch(
-    args: Sequence[Array], axes: Sequence[int | None], **functions: Flat
+    args: Sequence[Array], axes: Sequence[int | None], runs: Runs, **functions: Flat
 ) -> tuple[list[Array], list[int]]:
-    results = _either.bind(*args, **{name: jax.vmap(each, tuple(axes)) for name, each in functions.items()})
+    results = _either.bind(
+        *args, runs=runs, **{name: jax.vmap(each, tuple(axes)) for name, each in functions.items()}
+    )
     return results, [0] * len(results)
 
 
-def _lower(context: mlir.LoweringRuleContext, *args: Any, native: Flat, portable: Flat) -> Any:
+def _lower(context: mlir.LoweringRuleContext, *args: Any, runs: Runs, native: Flat, portable: Flat) -> Any:
     module = context.module_context
-    runs_here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
     # As with `jit(in_shardings=...)`: every device would gather the whole cache. `shard_map` has no count.
     split = getattr(module.axis_context, "num_devices", 1) > 1
-    return mlir.lower_fun(native if runs_here and not split else portable)(context, *args)
+    return mlir.lower_fun(native if runs(module) and not split else portable)(context, *args)
 
 
 batching.primitive_batchers[_either] = _batch

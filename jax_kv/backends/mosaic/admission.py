@@ -1,0 +1,124 @@
+"""`cache.append.plan` as the work of one warp: which rows have room for their tokens, and their pages."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jax_kv.backends.mosaic import paging
+from jax_kv.backends.mosaic.machine.lanes import Ref
+from jax_kv.backends.mosaic.machine.warp import Warp
+from jax_kv.backends.mosaic.problem import read_mask
+from jax_kv.cache import append
+from jax_kv.cache.pages import Pool
+from jax_kv.cache.spec import Spec
+
+_LAYERS_AT_ONCE = 16
+
+
+class Inputs(NamedTuple):
+    lengths: Ref  # int32 [L, B]; None if they are updated here
+    layer: Ref
+    window: Ref
+    softcap: Ref
+    mask: Ref  # [B, T], for at most 16 tokens. For more, the next two stand for it.
+    counts: Ref = None  # int32 [B]: the real tokens
+    valid: Ref = None  # bool [B]
+    table: Ref = None
+    free: Ref = None
+
+
+class Updated(NamedTuple):
+    overflowed: Ref
+    oldest: Ref
+    lengths: Ref = None
+    references: Ref = None
+    free_count: Ref = None
+
+
+class Admitted(NamedTuple):
+    lengths: Ref  # int32 [B], before the append
+    counts: Ref  # int32 [B]: the tokens taken, 0 for a row that was refused
+    grants: paging.Grants | None
+
+
+def admitted_shapes(spec: Spec, batch: int, tokens: int) -> Admitted:
+    rows = jax.ShapeDtypeStruct((batch,), jnp.int32)
+    return Admitted(rows, rows, paging.grant_shapes(spec, batch, tokens) if spec.page_size else None)
+
+
+def admit(
+    spec: Spec,
+    tokens: int,
+    warp: Warp,
+    turn: Any,
+    turns: int,
+    inputs: Inputs,
+    updated: Updated,
+    out: Admitted,
+) -> None:
+    """A `SideJob` for the warp that has no keys, since pages are taken in row order."""
+    pl.when(turn == 0)(functools.partial(_admit, spec, tokens, warp, inputs, updated, out))
+
+
+def _admit(spec: Spec, tokens: int, warp: Warp, inputs: Inputs, updated: Updated, out: Admitted) -> None:
+    lanes, batch = warp.lanes, out.counts.shape[0]
+    layer = lanes.gather(inputs.layer, 0)
+    window, softcap = (
+        None if ref is None else lanes.gather(ref, 0) for ref in (inputs.window, inputs.softcap)
+    )
+    sane = (layer >= 0) & (layer < spec.layers)
+    for number in (window, softcap):
+        sane &= True if number is None else number > 0
+    layer = jnp.clip(layer, 0, spec.layers - 1)
+    pool = None
+    if out.grants is not None:
+        arrays = Pool(inputs.table, updated.references, inputs.free, updated.free_count)
+        pool = paging.Allocator(spec, warp, arrays, out.grants)
+
+    def take_rows(chunk: Array, tally: Any) -> Any:
+        rows = lanes.range(32) + 32 * chunk
+        exist, rows = rows < batch, jnp.minimum(rows, batch - 1)
+        index = layer * batch + rows
+        lengths = lanes.gather(inputs.lengths if updated.lengths is None else updated.lengths, index)
+        oldest = None if updated.oldest is None else lanes.gather(updated.oldest, index)
+        counts, valid = rows * 0 + tokens, exist
+        if inputs.mask is not None:
+            _, counts, valid = read_mask(lanes, inputs.mask, rows)
+        elif inputs.counts is not None:
+            counts, valid = lanes.gather(inputs.counts, rows), lanes.gather(inputs.valid, rows)
+        counts = jnp.where(_frozen(warp, updated.overflowed, rows), 0, counts)
+        taken = jnp.where(
+            exist & valid & sane & append.fits(spec, lengths, oldest, counts, window), counts, 0
+        )
+        if pool is not None:
+            taken, tally = pool.extend(tally, rows, lengths, taken, tokens)
+        warp.sync()
+        lanes.scatter(out.lengths, rows, lengths, exist)
+        lanes.scatter(out.counts, rows, taken, exist)
+        lanes.scatter(updated.overflowed, index, True, exist & (taken != counts))
+        if oldest is not None:
+            lanes.scatter(updated.oldest, index, jnp.maximum(oldest, lengths + taken - spec.capacity), exist)
+        if updated.lengths is not None:
+            lanes.scatter(updated.lengths, index, lengths + taken, exist)
+        return tally
+
+    tally = lax.fori_loop(0, -(-batch // 32), take_rows, None if pool is None else pool.open())
+    if pool is not None:
+        pool.close(tally)
+
+
+def _frozen(warp: Warp, overflowed: Ref, rows: Array) -> Array:
+    layers, batch = overflowed.shape
+    at_once = min(layers, _LAYERS_AT_ONCE)
+
+    def read(chunk: Array, frozen: Array) -> Array:
+        for nth in range(at_once):
+            layer = jnp.minimum(chunk * at_once + nth, layers - 1)
+            frozen |= warp.lanes.gather(overflowed, layer * batch + rows).astype(jnp.int32)
+        return frozen
+
+    return lax.fori_loop(0, -(-layers // at_once), read, rows * 0) != 0

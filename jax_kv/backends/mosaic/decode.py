@@ -1,0 +1,169 @@
+"""The first launch of decode: each warp attends over its own stretch of keys, and writes partial results.
+
+Decode is bound by memory, so the aim is to read each live byte once and to keep many copies in flight. The
+warps work alone, each with stages of its own, and so never wait for each other. The cache is only read here:
+new keys come straight from the caller's arrays, and `merge.py` stores them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jax_kv.backends.mosaic import softmax
+from jax_kv.backends.mosaic.machine.buffers import PIECE, Stages
+from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
+from jax_kv.backends.mosaic.machine.warp import Warp
+from jax_kv.backends.mosaic.pipeline import Pipeline, Sums
+from jax_kv.backends.mosaic.problem import Problem, Reader, real_tokens
+from jax_kv.backends.mosaic.schedule import Segment, StreamKSchedule
+from jax_kv.backends.mosaic.softmax import Scorer, Softmax
+from jax_kv.backends.mosaic.tiles import DecodeTiles, Settings
+
+
+class Partials(NamedTuple):
+    """A *part* is the result of one segment over one stretch. Its index is the sum of theirs.
+
+    From one part to the next, the stretch or the segment goes up and neither goes down, so no two collide.
+    """
+
+    out: Any  # float32 [parts, packed queries, D]
+    lse: Any  # float32 [parts, packed queries]
+    spans: Any  # int32 [segments, 2]: each segment's first and last part. No others are written.
+
+
+class SideJob(NamedTuple):
+    """Work that needs no launch of its own. It is done while the first keys are on their way.
+
+    Every warp calls `body(warp, turn, turns, inputs, updated, outputs)`. The warp of turn 0 has no keys.
+    """
+
+    body: Callable[..., None] = lambda *_: None
+    inputs: Any = None
+    updated: Any = None
+    outputs: Any = None
+
+
+class _Shape(NamedTuple):
+    tiles: DecodeTiles
+    blocks: int
+    query_tiles: int  # Neighbouring warps take these over the same stretch, so that L2 serves all but one.
+
+    @property
+    def stretches(self) -> int:
+        return (4 * self.blocks - 1) // self.query_tiles
+
+
+def partial_results(
+    machine: Machine, settings: Settings, problem: Problem, job: SideJob
+) -> tuple[Partials, Any, Any]:
+    """Returns what the job updated and what it wrote, too."""
+    sizes = settings.for_decode(machine.gpu, problem.query, problem.store)
+    query_tiles = -(-problem.packed // sizes.queries)
+    shape = _Shape(
+        sizes, max(machine.gpu.multiprocessors * sizes.resident, query_tiles // 4 + 1), query_tiles
+    )
+    parts = (shape.stretches + problem.segments, problem.packed)
+    partials = Partials(
+        jax.ShapeDtypeStruct((*parts, problem.query.shape[-1]), jnp.float32),
+        jax.ShapeDtypeStruct(parts, jnp.float32),
+        jax.ShapeDtypeStruct((problem.segments, 2), jnp.int32),
+    )
+    shared = sizes.buffers(problem.query, problem.store)
+    kernel = Kernel(
+        "decode", functools.partial(_decode, shape, job.body), shape.blocks, shared=shared, leads=True
+    )
+    updated, (partials, written) = machine.launch(
+        kernel, (problem, job.inputs), job.updated, (partials, job.outputs)
+    )
+    return partials, updated, written
+
+
+def _decode(
+    shape: _Shape,
+    job: Callable[..., None],
+    warp: Warp,
+    inputs: Any,
+    updated: Any,
+    outputs: Any,
+    stages: Stages,
+) -> None:
+    (problem, job_inputs), (partials, job_outputs), sizes = inputs, outputs, shape.tiles
+    reader, pipeline = Reader(warp, problem), Pipeline(warp, stages)
+    grid, features, dim = pipeline.scores_grid, pipeline.features_grid, stages.keys.shape.columns
+    # Blocks vary fastest, so that a little work is still spread over the multiprocessors.
+    worker, workers = warp.index * shape.blocks + warp.block, 4 * shape.blocks
+    stretch, query_tile = lax.div(worker, shape.query_tiles), lax.rem(worker, shape.query_tiles)
+    schedule = StreamKSchedule(warp, reader, sizes, shape.stretches)
+    start, stop = schedule.stretch(stretch)
+
+    def stage_of(unit: Array) -> Array:
+        return warp.index * sizes.stages + lax.rem(unit, sizes.stages)
+
+    def holds_new_keys(segment: Segment, unit: Array) -> Array:
+        return (unit == segment.end - 1) & (reader.new is not None)
+
+    def fetch(unit: Array, segment: Segment) -> Segment:
+        """Starts the copies for a unit, if it is this warp's, and returns the segment of the next."""
+        row, copy = segment.row, functools.partial(pipeline.fetch, stage_of(unit))
+
+        @pl.when((unit < stop) & ~holds_new_keys(segment, unit))
+        def _() -> None:
+            for piece in range(sizes.keys // PIECE):
+                position = schedule.position(segment, unit) + piece * PIECE
+                copy(piece, reader.stored, (row.number, segment.head), position, (segment.low, segment.high))
+
+        if (new := reader.new) is not None:
+
+            @pl.when((unit < stop) & holds_new_keys(segment, unit))
+            def _() -> None:
+                slots = functools.partial(real_tokens, row.marks, tokens=new.store.slots)
+                for piece in range(sizes.keys // PIECE):
+                    live = 0, row.key_range.end[0] - row.stored
+                    copy(piece, new, (row.number, segment.head), jnp.int32(piece * PIECE), live, slots=slots)
+
+        warp.commit_copies()
+        return lax.cond(unit + 1 < segment.end, lambda: segment, lambda: schedule.after(segment))
+
+    def walk_segment(carry: tuple[Segment, Segment]) -> tuple[Segment, Segment]:
+        segment, ahead = carry
+        packed = grid.range(sizes.queries) + query_tile * sizes.queries
+        queries = reader.queries(grid, segment.row, segment.head, packed)
+        scorer = Scorer(reader, grid, segment.row, queries)
+        query = scorer.signed(features.load(problem.query, queries.vector, queries.real, dim))
+
+        def take_unit(unit: Array, carry: tuple[Sums, Softmax, Segment]) -> tuple[Sums, Softmax, Segment]:
+            sums, state, ahead = carry
+            stage, is_new, stored = stage_of(unit), holds_new_keys(segment, unit), segment.row.stored
+            first = jnp.where(is_new, stored, schedule.position(segment, unit))
+            warp.wait_for_copies(later=sizes.stages - 1)
+            warp.sync()
+            logits = scorer.logits(pipeline.scores(stage, query), first)
+            logits = scorer.masked(logits, first, stop=jnp.where(is_new, stored + PIECE, stored))
+            state, weights, decay = scorer.weigh(state, logits)
+            sums = pipeline.accumulate(stage, sums, decay, weights, query.dtype)
+            warp.sync()
+            return sums, state, fetch(unit + sizes.stages, ahead)
+
+        units = jnp.maximum(segment.origin, start), jnp.minimum(segment.end, stop)
+        empty = pipeline.no_sums(sizes.queries, query.dtype), scorer.empty(), ahead
+        sums, state, ahead = lax.fori_loop(*units, take_unit, empty)
+
+        part = stretch + segment.number
+        index = part * problem.packed + packed
+        features.store(
+            partials.out, index, queries.exist, pipeline.times(sums, softmax.normaliser(state.row_sum))
+        )
+        grid.scatter(partials.lse, index, softmax.log_sum_exp(scorer.finished(state)), queries.exist)
+        for side, holds in enumerate((segment.origin >= start, segment.end <= stop)):
+            warp.lanes.scatter(partials.spans, 2 * segment.number + side, part, holds & (query_tile == 0))
+        return schedule.after(segment), ahead
+
+    first = schedule.seek(start)
+    ahead = lax.fori_loop(start, start + sizes.stages, fetch, first)
+    job(warp, workers - 1 - worker, workers, job_inputs, updated, job_outputs)
+    lax.while_loop(lambda carry: jnp.maximum(carry[0].origin, start) < stop, walk_segment, (first, ahead))

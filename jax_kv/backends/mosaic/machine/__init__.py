@@ -1,0 +1,1 @@
+"""What the kernels run on: a warp of a card, in inline PTX, or the interpreter's warp, in plain JAX."""

@@ -1,0 +1,124 @@
+"""The second launch of decode: the parts of each query are merged, and the new keys and values are stored.
+
+Parts are merged by their log-sum-exp in a fixed order, with no atomics, so results repeat exactly.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jax_kv.backends.mosaic import softmax
+from jax_kv.backends.mosaic.decode import Partials
+from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
+from jax_kv.backends.mosaic.machine.warp import Warp
+from jax_kv.backends.mosaic.problem import Problem, Reader, Results, real_tokens, result_shapes
+from jax_kv.backends.mosaic.softmax import LOG2_E, Softmax
+from jax_kv.backends.mosaic.vectors import PLANES
+from jax_kv.backends.operands import FLOOR, Store
+from jax_kv.cache.spec import round_up
+
+
+class _Shape(NamedTuple):
+    """A warp merges one *strip* of a query's features. Few queries have many parts, so take many strips."""
+
+    width: int  # Of a strip.
+    strips: int
+    parts: int  # Loaded at once, so that their latencies overlap.
+
+
+def _shape(machine: Machine, problem: Problem) -> _Shape:
+    dim, queries = problem.query.shape[-1], problem.segments * problem.packed
+    for width in (16, 32, 64):
+        if queries * -(-dim // width) <= 16 * machine.gpu.multiprocessors:
+            return _Shape(width, -(-dim // width), 2048 // width)
+    return _Shape(round_up(dim, 64), 1, 8)
+
+
+def merged(
+    machine: Machine, problem: Problem, partials: Partials, lengths: Any = None
+) -> tuple[Results, Store, Any]:
+    """The results, the store with the new keys of the rows that have `queries`, and the new `lengths`."""
+    shape, store = _shape(machine, problem), problem.store
+    mergers = problem.segments * problem.packed * shape.strips
+    blocks = -(-(mergers + problem.segments * (problem.new is not None)) // 4)
+    written: dict[str, Any] = {}
+    if problem.new is not None:
+        written = {
+            "keys": store.keys,
+            "values": store.values if store.slot_major else None,
+            "scales": store.scales,
+        }
+        absent: dict[str, Any] = dict.fromkeys(written)  # An input that is also updated would be copied.
+        problem = problem._replace(store=dataclasses.replace(store, **absent))
+    kernel = Kernel("merge", functools.partial(_merge_and_append, shape), blocks)
+    (written, lengths), results = machine.launch(
+        kernel, (problem, partials), (written, lengths), result_shapes(problem)
+    )
+    store = dataclasses.replace(store, **written)
+    return results, store if store.slot_major else dataclasses.replace(store, values=store.keys), lengths
+
+
+def _merge_and_append(
+    shape: _Shape, warp: Warp, inputs: Any, updated: Any, results: Results, _: None
+) -> None:
+    (problem, partials), (written, lengths) = inputs, updated
+    problem = problem._replace(store=dataclasses.replace(problem.store, **written))
+    reader, task = Reader(warp, problem), 4 * warp.block + warp.index
+    if problem.new is not None:
+        pl.when(task < problem.segments)(functools.partial(_append, warp, reader, task, lengths))
+        task -= problem.segments
+    merges = (task >= 0) & (task < problem.segments * problem.packed * shape.strips)
+    pl.when(merges)(functools.partial(_merge, shape, warp, reader, task, partials, results))
+
+
+def _merge(
+    shape: _Shape, warp: Warp, reader: Reader, task: Array, partials: Partials, results: Results
+) -> None:
+    problem, heads = reader.problem, reader.problem.store.num_kv_heads
+    query, column = lax.div(task, shape.strips), lax.rem(task, shape.strips) * shape.width
+    segment, packed = lax.div(query, problem.packed), lax.rem(query, problem.packed)
+    first, last = (warp.lanes.gather(partials.spans, 2 * segment + side) for side in (0, 1))
+    row = reader.row(lax.div(segment, heads))
+    queries = reader.queries(warp.lanes, row, lax.rem(segment, heads), packed)
+    grid = warp.grid(max(128 // shape.width, 2), 4)
+
+    def take_parts(step: Array, carry: tuple[Array, Softmax]) -> tuple[Array, Softmax]:
+        acc, state = carry
+        parts = first + step * shape.parts + grid.range(shape.parts)
+        index, written = parts * problem.packed + packed, parts <= last
+        lse = jnp.where(written, grid.gather(partials.lse, index, written), -jnp.inf)
+        out = grid.load(partials.out, index, written, shape.width, column)
+        row_max = jnp.maximum(state.row_max, lse.max())
+        decay, weights = (jnp.exp2((each - row_max) * LOG2_E) for each in (state.row_max, lse))
+        acc = acc * decay + grid.per_column((out * grid.per_row(weights, shape.width)).sum(axis=0), grid.down)
+        return acc, Softmax(row_max, state.row_sum * decay + weights.sum())
+
+    empty = grid.zeros(grid.down, shape.width), Softmax(jnp.float32(FLOOR), jnp.float32(0))
+    acc, state = lax.fori_loop(0, lax.div(last - first, shape.parts) + 1, take_parts, empty)
+    out = acc * softmax.conclude(reader, warp.lanes, row, queries, state, results, first=column == 0)
+    line = grid.range(grid.down)  # Each of the lines holds the same output.
+    grid.store(results.out, line + queries.vector, line == 0, jnp.where(queries.real, out, 0), column)
+
+
+def _append(warp: Warp, reader: Reader, segment: Array, lengths: Any) -> None:
+    stored, new, heads = reader.stored, reader.new, reader.problem.store.num_kv_heads
+    assert new is not None
+    row, head = reader.row(lax.div(segment, heads)), lax.rem(segment, heads)
+    count = jnp.where(row.queries > 0, row.key_range.end[0] - row.stored, 0)
+    grid = warp.grid(4, 16 // stored.store.keys.dtype.itemsize)
+    nth, columns = grid.range(round_up(new.store.slots, 4)), round_up(stored.store.keys.shape[-1], grid.span)
+    source = new.key_index(grid, row.number, head, real_tokens(row.marks, nth, new.store.slots))
+    target, real = stored.key_index(grid, row.number, head, row.stored + nth), nth < count
+    for plane in PLANES:
+        here, there = source + new.offset(plane), target + stored.offset(plane)
+        grid.store(stored.matrix(plane), there, real, grid.load(new.matrix(plane), here, real, columns))
+        if stored.store.scales is not None:
+            grid.scatter(stored.store.scales, there, grid.gather(new.store.scales, here, real), real)
+    if lengths is not None:
+        warp.lanes.scatter(
+            lengths, stored.layer * lengths.shape[1] + row.number, row.stored + count, head == 0
+        )

@@ -1,0 +1,141 @@
+"""Prefill in one launch: a block takes a tile of a segment's packed queries over all the keys that they see.
+
+This form, like FlashAttention-2, runs on every card. Each warp owns whole queries, so the weights stay in its
+registers between the two products. The form for sm_90 shares the two classes here.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jax_kv.backends.mosaic import softmax
+from jax_kv.backends.mosaic.machine.buffers import PIECE
+from jax_kv.backends.mosaic.machine.lanes import Lanes
+from jax_kv.backends.mosaic.machine.warp import Warp
+from jax_kv.backends.mosaic.pipeline import Pipeline, Sums
+from jax_kv.backends.mosaic.problem import Problem, Queries, Reader, Results
+from jax_kv.backends.mosaic.softmax import Scorer, Softmax
+from jax_kv.backends.mosaic.tiles import PrefillTiles
+from jax_kv.backends.mosaic.vectors import PLANES
+from jax_kv.backends.operands import UNBOUNDED
+
+_HEADS_ABREAST = 8  # Blocks run for so few key/value heads at a time that many share each load from L2.
+
+
+class Block:
+    """The queries of a block, and the tiles of keys that any of them sees. There is at least one tile."""
+
+    def __init__(self, warp: Warp, problem: Problem, sizes: PrefillTiles, pipeline: Pipeline):
+        self.reader, self.pipeline, self.sizes = Reader(warp, problem), pipeline, sizes
+        heads, query_tiles = problem.store.num_kv_heads, -(-problem.packed // sizes.queries)
+        abreast = math.gcd(heads, _HEADS_ABREAST)
+        rest = lax.div(warp.block, abreast)
+        segment = lax.div(rest, query_tiles) * abreast + lax.rem(warp.block, abreast)
+        self.row, self.head = self.reader.row(lax.div(segment, heads)), lax.rem(segment, heads)
+        # Late queries see the most keys, so they start first, and the short blocks fill the gaps at the end.
+        self._first_query = (query_tiles - 1 - lax.rem(rest, query_tiles)) * sizes.queries
+        queries = self.queries(warp.lanes, 0, sizes.queries)
+        self._high = queries.high.max()
+        self._low = jnp.minimum(jnp.where(queries.high > 0, queries.low, UNBOUNDED).min(), self._high)
+        self.tiles = jnp.maximum(lax.div(self._high - self.position(0) + sizes.keys - 1, sizes.keys), 1)
+
+    def queries(self, lanes: Lanes, first: Any, count: int) -> Queries:
+        return self.reader.queries(lanes, self.row, self.head, lanes.range(count) + self._first_query + first)
+
+    def position(self, tile: Any) -> Array:
+        return (self._low & -PIECE) + tile * self.sizes.keys
+
+    def fetch(self, stage: Array, tile: Array, piece: Array, planes: Sequence[int] = PLANES) -> None:
+        segment, position = (self.row.number, self.head), self.position(tile) + piece * PIECE
+        self.pipeline.fetch(
+            stage, piece, self.reader.stored, segment, position, (self._low, self._high), planes
+        )
+
+
+class OwnQueries:
+    """One warp's queries. They and their output pass through shared memory, to move 16 bytes at a time."""
+
+    def __init__(self, warp: Warp, block: Block, staging: Any):
+        self._warp, self._block, self._staging = warp, block, staging
+        self.count = staging.shape.rows
+        self._wide, grid = warp.grid(*staging.shape.lanes), block.pipeline.scores_grid
+        queries = block.queries(grid, warp.index * self.count, self.count)
+        self.scorer = Scorer(block.reader, grid, block.row, queries)
+        self._seen_by_all = queries.low.max(), queries.high.min()
+
+    def stage(self) -> None:
+        queries = self._block.queries(self._wide, self._warp.index * self.count, self.count)
+        source = self._block.reader.problem.query
+        loaded = self._wide.load(source, queries.vector, queries.real, self._staging.shape.columns)
+        self._staging.store(self._warp.index, self.scorer.signed(loaded), self._wide)
+
+    def weigh(self, state: Softmax, products: Array, tile: Any) -> tuple[Softmax, Array, Array]:
+        """As `Scorer.weigh`. Only a tile that some query does not see whole is masked."""
+        first, (low, high) = self._block.position(tile), self._seen_by_all
+        whole = (first >= low) & (first + products.shape[1] <= high)
+        mask = functools.partial(self.scorer.masked, first=first)
+        return self.scorer.weigh(
+            state, lax.cond(whole, lambda x: x, mask, self.scorer.logits(products, first))
+        )
+
+    def finish(self, sums: Sums, state: Softmax, results: Results) -> None:
+        warp, block, grid, dim = (
+            self._warp,
+            self._block,
+            self._block.pipeline.features_grid,
+            sums.acc.shape[1],
+        )
+        index = warp.afresh(warp.index)
+        queries = block.queries(grid, index * self.count, self.count)
+        factor = softmax.conclude(
+            block.reader, grid, block.row, queries, self.scorer.finished(state), results
+        )
+        out = block.pipeline.times(sums, factor)
+        if block.reader.problem.ranks is not None:
+            out = jnp.where(grid.per_row(queries.real, dim), out, 0)
+        warp.sync()
+        self._staging.store(index, out, grid)
+        warp.sync()
+        queries = block.queries(self._wide, index * self.count, self.count)
+        self._wide.store(results.out, queries.vector, queries.exist, self._staging.load(index, self._wide))
+
+
+def prefill(
+    sizes: PrefillTiles, warp: Warp, problem: Problem, _: None, results: Results, shared: Any
+) -> None:
+    staging, stages = shared
+    pipeline = Pipeline(warp, stages)
+    block = Block(warp, problem, sizes, pipeline)
+    features, dim = pipeline.features_grid, staging.shape.columns
+
+    def fetch(tile: Array) -> None:
+        fetch_piece = functools.partial(block.fetch, lax.rem(tile, sizes.stages), tile)
+        pl.when(tile < block.tiles)(lambda: warp.share(sizes.keys // PIECE, fetch_piece))
+        warp.commit_copies()
+
+    pl.loop(0, sizes.stages - 1)(fetch)
+    own = OwnQueries(warp, block, staging)
+    own.stage()
+    warp.sync()
+    fits_registers = own.count * dim <= 16 * 128
+    resident = staging.load(warp.index, features) if fits_registers else None
+
+    def take_tile(tile: Array, carry: tuple[Sums, Softmax]) -> tuple[Sums, Softmax]:
+        (sums, state), stage = carry, lax.rem(tile, sizes.stages)
+        warp.wait_for_copies(later=sizes.stages - 2)
+        warp.sync_block()  # Every warp's piece has landed, and every warp is done with the tile before.
+        fetch(tile + sizes.stages - 1)
+        products = (
+            pipeline.staged_scores(stage, staging) if resident is None else pipeline.scores(stage, resident)
+        )
+        state, weights, decay = own.weigh(state, products, tile)
+        return pipeline.accumulate(stage, sums, decay, weights, problem.query.dtype), state
+
+    empty = pipeline.no_sums(own.count, problem.query.dtype), own.scorer.empty()
+    sums, state = lax.fori_loop(0, block.tiles, take_tile, empty)
+    own.finish(sums, state, results)

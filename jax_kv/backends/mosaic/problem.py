@@ -1,0 +1,163 @@
+"""One call of attention as the kernels are given it, and what a warp reads of it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.backends.mosaic.machine.lanes import Lanes, Ref
+from jax_kv.backends.mosaic.machine.warp import Warp
+from jax_kv.backends.mosaic.vectors import Vectors
+from jax_kv.backends.operands import UNBOUNDED, KeyRange, Scoring, Store
+
+
+class Problem(NamedTuple):
+    """Arrays outside a kernel, and refs inside one. To save launches, it allows more than a back end must.
+
+    The `end` of `key_range` may be `[L, B]`, a cache's lengths as they are. Its `queries` may be None: then
+    `mask` says which are real. Real queries need not come first. The slopes may broadcast.
+    """
+
+    query: Array  # [B, T, H, D]
+    store: Store
+    key_range: KeyRange
+    scoring: Scoring
+    new: Store | None = (
+        None  # At most 16 keys a row that follow `end` but are not stored yet. `mask` applies.
+    )
+    mask: Array | None = None  # [B, T], for at most 16 tokens
+    ranks: Array | None = None  # int32 [B, T], for any number: the real tokens before each, or -1 at padding
+    sinks: Array | None = None  # [H], or a scalar
+
+    @property
+    def group(self) -> int:
+        return self.query.shape[2] // self.store.num_kv_heads
+
+    @property
+    def packed(self) -> int:
+        """The queries that share a row's key/value head. They are numbered token by token."""
+        return self.query.shape[1] * self.group
+
+    @property
+    def segments(self) -> int:
+        """A *segment* is one key/value head of one row."""
+        return self.query.shape[0] * self.store.num_kv_heads
+
+
+class Results(NamedTuple):
+    """A real query has NaN if its row has no `queries`, which means that it was refused. Padding has 0."""
+
+    out: Any  # Like the query.
+    lse: Any  # float32 [B, H, T]; -inf where no key was seen
+
+
+def result_shapes(problem: Problem) -> Results:
+    batch, tokens, heads, _ = problem.query.shape
+    out = jax.ShapeDtypeStruct(problem.query.shape, problem.query.dtype)
+    return Results(out, jax.ShapeDtypeStruct((batch, heads, tokens), jnp.float32))
+
+
+class Row(NamedTuple):
+    """Scalars that describe one row, or vectors that describe many."""
+
+    number: Array
+    key_range: KeyRange  # Each field is a list of one value. `end` includes the new keys.
+    stored: Array  # The position after the stored keys.
+    marks: Array | None  # The row of `mask`, as bits.
+
+    @property
+    def queries(self) -> Array:
+        return self.key_range.queries[0]
+
+
+class Queries(NamedTuple):
+    """Packed queries of one segment."""
+
+    exist: Array  # False past the last.
+    real: Array
+    head: Array
+    vector: Array  # Its index among the query's `B * T * H` vectors.
+    lse_index: Array
+    position: Array
+    low: Array  # Each sees the positions low .. high - 1.
+    high: Array
+
+
+class Mask(NamedTuple):
+    marks: Array  # Bit `t` is set if token `t` is real.
+    total: Array
+    valid: Array  # It holds only 0 and 1.
+
+
+def read_mask(lanes: Lanes, mask: Ref, row: Array) -> Mask:
+    tokens, marks, count, valid = mask.shape[1], row * 0, row * 0, row >= 0
+    for token, entry in enumerate([lanes.gather(mask, row * tokens + token) for token in range(tokens)]):
+        entry = entry.astype(jnp.float32 if jnp.issubdtype(mask.dtype, jnp.floating) else jnp.int32)
+        real = (entry != 0).astype(jnp.int32)
+        marks, count, valid = marks + real * (1 << token), count + real, valid & ((entry == 0) | (entry == 1))
+    return Mask(marks, count, valid)
+
+
+def real_tokens(marks: Array | None, nth: Array, tokens: int) -> Array:
+    """The index of a row's `nth` real token."""
+    if marks is None:
+        return nth
+    index, count = nth * 0, jnp.int32(0)
+    for token in range(tokens - 1):
+        count += marks >> token & 1
+        index += (count <= nth).astype(jnp.int32)
+    return index
+
+
+class Reader:
+    """Reads a problem's scalars once, and then its rows and queries as they are asked for."""
+
+    def __init__(self, warp: Warp, problem: Problem):
+        self.problem, self._lanes = problem, warp.lanes
+        self.stored = Vectors(warp, problem.store)
+        self.new = None if problem.new is None else Vectors(warp, problem.new)
+        given = problem.key_range
+        self._window_size, self._ahead = (self._boxed(ref, 0) for ref in (given.window_size, given.ahead))
+        self.scale, self.softcap = (self._boxed(ref, 0) for ref in problem.scoring[:2])
+
+    def _boxed(self, ref: Ref, index: Any) -> Any:
+        """A list of one value, which `KeyRange` and `Scoring` can index as they do an array."""
+        return None if ref is None else [self._lanes.gather(ref, index)]
+
+    def row(self, number: Array) -> Row:
+        """Whatever the arrays hold, the positions that it gives are safe to read."""
+        problem, lanes = self.problem, self._lanes
+        (batch, tokens, _, _), store, given = problem.query.shape, problem.store, problem.key_range
+        stored = lanes.gather(given.end, number + self.stored.layer * batch * (given.end.ndim == 2))
+        stored = jnp.clip(stored, 0, store.slots_a_row if store.slot_major else UNBOUNDED)
+        marks, real = None, number * 0 + tokens
+        if problem.mask is not None:
+            marks, real, _ = read_mask(lanes, problem.mask, number)
+        end = stored
+        if problem.new is not None:
+            end += problem.new.slots if marks is None else real
+        start = jnp.maximum(stored - store.slots_a_row, 0)  # A ring's older keys are gone.
+        if given.start is not None:
+            start = jnp.maximum(start, lanes.gather(given.start, number))
+        queries, origin = self._boxed(given.queries, number) or [real], self._boxed(given.origin, number)
+        fields: Any = [end], queries, [start], origin, self._window_size, self._ahead
+        return Row(number, KeyRange(*fields), stored, marks)
+
+    def queries(self, lanes: Lanes, row: Row, kv_head: Array, packed: Array) -> Queries:
+        problem, (_, tokens, heads, _) = self.problem, self.problem.query.shape
+        token, head = lax.div(packed, problem.group), kv_head * problem.group + lax.rem(packed, problem.group)
+        exist = packed < problem.packed
+        rank, real = token, exist
+        if problem.ranks is not None:
+            rank = lanes.gather(problem.ranks, row.number * tokens + token, exist)
+            real &= rank >= 0
+        elif row.marks is not None:
+            rank = sum(((token > n).astype(jnp.int32) & row.marks >> n for n in range(tokens - 1)), token * 0)
+            real &= row.marks >> jnp.minimum(token, tokens) & 1 != 0
+        low, high = row.key_range.visible(0, jnp.where(real, rank, tokens), rank + 1)
+        index, lse_index = (
+            (row.number * tokens + token) * heads + head,
+            (row.number * heads + head) * tokens + token,
+        )
+        return Queries(exist, real, head, index, lse_index, row.key_range.position(0) + rank, low, high)

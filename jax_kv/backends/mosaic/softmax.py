@@ -1,0 +1,110 @@
+"""The online softmax, which every kernel shares."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.backends.mosaic.machine.lanes import Grid, Lanes, Ref
+from jax_kv.backends.mosaic.problem import Queries, Reader, Results, Row
+from jax_kv.backends.operands import FLOOR, HIGHEST_CAP, Scoring
+
+LOG2_E = math.log2(math.e)
+_TINY = 1e-30
+
+
+class Softmax(NamedTuple):
+    row_max: Array
+    row_sum: Array
+
+
+class Scorer:
+    """Turns the products of a warp's queries and a tile of keys into weights.
+
+    Plain products are scaled only after their maximum is subtracted, which saves a multiplication. That needs
+    a positive scale, so its sign goes to the queries, by `signed`.
+    """
+
+    def __init__(self, reader: Reader, grid: Grid, row: Row, queries: Queries):
+        self._grid, self._queries = grid, queries
+        scale, slopes = reader.scale[0], reader.problem.scoring.slopes
+        self._negative, size = scale < 0, jnp.maximum(jnp.abs(scale), _TINY)
+        softcap = reader.softcap and [jnp.minimum(reader.softcap[0], HIGHEST_CAP)]
+        self._scoring = Scoring._make([[size], softcap, slopes])
+        self._plain = softcap is None and slopes is None
+        self._unit = size if self._plain else 1.0
+        self._slopes = None
+        if slopes is not None:
+            self._slopes = _of_heads(grid, slopes, row, queries)
+
+    def signed(self, queries: Array) -> Array:
+        return lax.cond(
+            self._negative, lambda: (-queries.astype(jnp.float32)).astype(queries.dtype), lambda: queries
+        )
+
+    def empty(self) -> Softmax:
+        rows = len(self._queries.low)
+        return Softmax(self._grid.full(rows, jnp.float32(FLOOR)), self._grid.full(rows, jnp.float32(0)))
+
+    def logits(self, products: Array, first: Array) -> Array:
+        """Over `_unit`. The keys are those from position `first` on."""
+        if self._plain:
+            return products
+        grid, (rows, keys) = self._grid, products.shape
+        slopes: Any = None
+        distance: Any = None
+        if self._slopes is not None:
+            slopes = grid.per_row(self._slopes, keys)
+            distance = grid.per_row(self._queries.position - first, keys)
+            distance -= grid.per_column(grid.column_range(keys), rows)
+        return self._scoring.logits(products, distance, slopes)
+
+    def masked(self, logits: Array, first: Array, stop: Any = None) -> Array:
+        """Hides the keys that a query does not see, and all from position `stop` on."""
+        high = self._queries.high if stop is None else jnp.minimum(self._queries.high, stop)
+        return self._grid.keep_columns(logits, self._queries.low - first, high - first)
+
+    def weigh(self, softmax: Softmax, logits: Array) -> tuple[Softmax, Array, Array]:
+        """The softmax with these logits in it, their weights, and the factor for all earlier weights."""
+        row_max, factor = jnp.maximum(softmax.row_max, logits.max(axis=1)), self._unit * LOG2_E
+        decay = jnp.exp2((softmax.row_max - row_max) * factor)
+        weights = jnp.exp2((logits - self._grid.per_row(row_max, logits.shape[1])) * factor)
+        return Softmax(row_max, softmax.row_sum * decay + weights.sum(axis=1)), weights, decay
+
+    def finished(self, softmax: Softmax) -> Softmax:
+        """With the maximum as a true logit."""
+        return softmax._replace(row_max=softmax.row_max * self._unit)
+
+
+def _of_heads(lanes: Lanes, ref: Ref, row: Row, queries: Queries) -> Array:
+    """Each query's entry of an array that broadcasts to `[B, H]`."""
+    row_stride, head_stride = ref.shape[1] if ref.ndim == 2 else 0, 1 if ref.ndim else 0
+    index = row.number * row_stride + queries.head * head_stride
+    return lanes.gather(ref, index).astype(jnp.float32)
+
+
+def log_sum_exp(softmax: Softmax) -> Array:
+    return softmax.row_max + jnp.log(softmax.row_sum)
+
+
+def normaliser(row_sum: Array) -> Array:
+    """A query that saw no key has a sum of 0 and an output of 0. Any other sum is at least 1."""
+    return 1 / jnp.maximum(row_sum, _TINY)
+
+
+def conclude(
+    reader: Reader,
+    lanes: Lanes,
+    row: Row,
+    queries: Queries,
+    softmax: Softmax,
+    results: Results,
+    first: Any = True,
+) -> Array:
+    """Stores the log-sum-exp, if this is the `first` warp to have it. Returns the factor for the output."""
+    refused, row_sum = jnp.where(row.queries == 0, jnp.nan, 0.0), softmax.row_sum
+    lanes.scatter(results.lse, queries.lse_index, log_sum_exp(softmax) + refused, queries.exist & first)
+    if (sinks := reader.problem.sinks) is not None:
+        row_sum += jnp.exp2((_of_heads(lanes, sinks, row, queries) - softmax.row_max) * LOG2_E)
+    return normaliser(row_sum) + refused

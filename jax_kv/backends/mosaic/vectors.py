@@ -1,0 +1,53 @@
+"""Finding a store's keys and values from inside a kernel."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.backends.mosaic.machine.lanes import Lanes, Ref
+from jax_kv.backends.mosaic.machine.warp import Warp
+from jax_kv.backends.operands import Store
+from jax_kv.cache.addressing import page_in_range
+
+KEYS, VALUES = PLANES = 0, 1
+
+
+class Table:
+    """A ref to a page table, which can be indexed like an array."""
+
+    def __init__(self, lanes: Lanes, ref: Ref):
+        self._lanes, self._ref, self.shape = lanes, ref, ref.shape
+
+    def __getitem__(self, index: tuple[Array, Array]) -> Array:
+        return self._lanes.gather(self._ref, index[0] * self.shape[1] + index[1])
+
+
+class Vectors:
+    """A `Store` of refs, in either layout, as matrices with one key or value in each row."""
+
+    def __init__(self, warp: Warp, store: Store):
+        self.store = store
+        self._planes = 2 if store.slot_major else store.keys.shape[1]
+        self.layer: Any = 0
+        if self._planes > 2:
+            self.layer = jnp.clip(warp.lanes.gather(store.layer, 0), 0, self._planes // 2 - 1)
+        self.stride = store.num_kv_heads if store.slot_major else 1  # From one slot to the next.
+
+    def matrix(self, plane: int) -> Ref:
+        return self.store.values if plane == VALUES and self.store.slot_major else self.store.keys
+
+    def key_index(self, lanes: Lanes, row: Array, head: Array, position: Array) -> Array:
+        store, heads = self.store, self.store.num_kv_heads
+        page, slot = row, lax.rem(position, store.slots)
+        if store.table is not None:
+            page = page_in_range(
+                Table(lanes, store.table), row, lax.div(position, store.slots), store.keys.shape[0]
+            )
+        if store.slot_major:
+            return (page * store.slots + slot) * heads + head
+        return ((page * self._planes + 2 * self.layer) * heads + head) * store.slots + slot
+
+    def offset(self, plane: Any) -> Any:
+        """From a key's index to its own (plane 0) or its value's (plane 1). Scales have the same."""
+        return 0 if self.store.slot_major else plane * (self.store.num_kv_heads * self.store.slots)

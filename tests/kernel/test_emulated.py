@@ -1,0 +1,67 @@
+"""The kernels' real PTX, run by the emulator. Each command is a process, which serves one architecture."""
+
+import json
+
+import pytest
+
+from tests.kernel.process import run
+
+pytestmark = pytest.mark.kernel
+exhaustive = pytest.mark.exhaustive
+
+CARDS = ["a100", "l4", "h100", "b200", "rtx6000"]  # sm_80, 89, 90, 100 and 120.
+
+
+@pytest.mark.parametrize("card", ["a100", "h100"])
+def test_each_kernel_matches_the_oracle(card):
+    assert f"{card}: 3 ok" in run("tests.ptxsim.cases", card, "every option", "empty rows")
+
+
+@exhaustive
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kind_and_option_matches_the_oracle(card):
+    assert "random" in run("tests.ptxsim.cases", card)
+
+
+@exhaustive
+@pytest.mark.parametrize("card", CARDS)
+def test_the_oracle_suite_passes(card):
+    """Overflow, forks and flash-attn's function. Only prefill differs by architecture, so most run a part."""
+    chosen = (
+        "kernel and not pallas_interpret" if card == "h100" else "random_calls or paged-int8 or refused_alone"
+    )
+    run("pytest", "tests/core", "-m", "kernel", "-k", chosen, "-q", "--tb=short", JAX_KV_EMULATED_CARD=card)
+
+
+@exhaustive
+@pytest.mark.parametrize("card", ["a100", "h100"])
+def test_planted_faults_are_caught(card):
+    lines = [line for line in run("tests.ptxsim.planted", card).splitlines() if line.startswith("caught")]
+    wanted = [
+        "decode, no cp.async wait",
+        "decode, no warp barrier",
+        "prefill, no barrier",
+        "prefill, swizzle",
+    ]
+    if card == "h100":
+        wanted += ["no proxy fence", "no wgmma wait", "no mbarrier wait", "64-byte swizzle", "launch before"]
+    assert [fault for fault in wanted if not any(fault in line for line in lines)] == []
+
+
+@exhaustive
+@pytest.mark.parametrize(("card", "prefill"), [("h100", 1500), ("a100", 2400)])
+def test_the_main_loops_are_short(card, prefill):
+    figures = json.loads(run("tests.ptxsim.count", card))
+    assert figures["prefill, instructions for 64 x 64"] <= prefill
+    assert 1 <= figures["merge, bytes loaded over bytes written"] <= 1.5
+    if card == "h100":
+        assert figures["bf16 decode, instructions for 64 keys"] <= 1150
+        assert figures["int8 decode, instructions for 64 keys"] <= 2200
+
+
+def test_decode_reads_what_it_must_once_and_repeats_exactly():
+    run("tests.kernel.traffic", "h100")
+
+
+def test_vmap_works_through_the_grid():
+    run("tests.kernel.mapped", "h100")
