@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from parity_tests.report import Case, Report
+from parity_tests.report import Report
 
 
 def pytest_addoption(parser, pluginmanager):
@@ -100,11 +100,7 @@ class ClosingTable:
         self.report = Report()
 
     def pytest_runtest_logreport(self, report):
-        if report.when == "call" or not report.passed:
-            self.report.outcomes[report.outcome] += 1
-        if report.when == "teardown":
-            found = [Case(*value) for name, value in report.user_properties if name == "parity"]
-            self.report.cases.extend((report.nodeid, case) for case in found)
+        self.report.record(report)
 
     def pytest_terminal_summary(self, terminalreporter):
         if not self.report.cases:

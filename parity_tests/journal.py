@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from parity_tests.report import Case, Report
+from parity_tests.report import Report
 
 
 def pytest_addoption(parser):
@@ -18,11 +18,7 @@ class Journal:
         self.path, self.report = path, Report()
 
     def pytest_runtest_logreport(self, report):
-        if report.when == "call" or not report.passed:
-            self.report.outcomes[report.outcome] += 1
-        if report.when == "teardown":
-            found = [Case(*value) for name, value in report.user_properties if name == "parity"]
-            self.report.cases.extend((report.nodeid, case) for case in found)
+        self.report.record(report)
         self.report.write(partial := self.path.with_suffix(".partial"))
         partial.replace(self.path)
         if report.failed:

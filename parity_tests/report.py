@@ -74,6 +74,14 @@ class Report:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(self.as_json(), indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
+    def record(self, report) -> None:
+        """Takes in one phase of a test, as pytest reports it."""
+        if report.when == "call" or not report.passed:
+            self.outcomes[report.outcome] += 1
+        if report.when == "teardown":
+            found = [Case(*value) for name, value in report.user_properties if name == "parity"]
+            self.cases.extend((report.nodeid, case) for case in found)
+
     def merge(self, path: Path) -> None:
         """Adds what another process wrote."""
         other = json.loads(path.read_text(encoding="utf-8"))

@@ -86,6 +86,7 @@ def predicate(code):
         ("div.approx.f32 d, a, b;", (bits(3), bits(4)), bits(0.75)),
         ("min.relu.s32 d, a, b;", (2**32 - 5, 7), 0),
         ("max.relu.s32 d, a, b;", (2**32 - 5, 7), 7),
+        ("add.s16x2 d, a, b;", (0xFFFFFFFF, 0x00030002), 0x00020001),
         ("max.f32 d, a, b;", (bits(np.nan), bits(2)), bits(2)),
         (predicate("max.NaN.f32 d, a, b; testp.notanumber.f32 p, d;"), (bits(2), bits(np.nan)), 1),
         (predicate("testp.finite.f32 p, a;"), (bits(np.inf),), 0),

@@ -31,7 +31,7 @@ class CpuBackend:
 
     instruction_set: str | None = None  # None is the fastest that the processor has.
     tiles: Tiles = Tiles()
-    fallback: Backend | None = None  # Serves where an FFI call cannot: see `fallback.py`.
+    fallback: Backend | None = None  # Serves where an FFI call cannot: see `backends/fallback.py`.
 
     def declines(self, request: Request) -> str | None:
         if others := request.device_kinds() - {"cpu"}:

@@ -64,7 +64,7 @@ class DecodeTiles:
 
 @dataclasses.dataclass(frozen=True)
 class PrefillTiles:
-    queries: int  # The packed queries of a block: 16 or 32 for each warp, and 16 if it is specialised.
+    queries: int  # The packed queries of a block: 8, 16 or 32 for each warp, and 16 if it is specialised.
     keys: int  # In a tile: a multiple of 16.
     stages: int  # At least 2.
     warps: int  # Those that compute: a multiple of 4.
@@ -109,7 +109,10 @@ class Settings:
             choices = [
                 PrefillTiles(128, 64 if wide else 128, stages, 8, specialised=True) for stages in (3, 2)
             ]
-        elif wide and gpu.capability >= (9, 0):  # With 32 keys, ptxas spills registers there.
+        # Wide heads take nearly every register. These are the largest tiles with which ptxas spills none.
+        elif wide and gpu.capability >= (12, 0) and store.scales is not None:
+            choices = [PrefillTiles(64, 32, stages=3, warps=8)]
+        elif wide and gpu.capability >= (9, 0):
             choices = [PrefillTiles(64, 16, stages=4, warps=4)]
         else:
             choices = [PrefillTiles(64, 32 if wide else 64, stages=2, warps=4)]
