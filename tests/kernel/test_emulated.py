@@ -6,7 +6,7 @@ import pytest
 
 from tests.kernel.process import run
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.timeout(1800)]  # One test here runs dozens of cases.
 exhaustive = pytest.mark.exhaustive
 
 CARDS = ["a100", "l4", "h100", "b200", "rtx6000"]  # sm_80, 89, 90, 100 and 120.
