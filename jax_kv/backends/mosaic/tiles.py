@@ -14,6 +14,7 @@ from jax_kv.cache.spec import round_up
 
 NEW_TOKENS = PIECE  # The most that the decode kernels append themselves.
 _ARCHITECTURES = {(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)}
+# These two are estimates, not measurements.
 _PREFILL_SPEEDUP = 6  # About how much faster than decode a multiprocessor computes in the prefill kernel.
 _SHORT_ROW = 1024  # Splitting so few keys gains too little to pay for a merge.
 _ALIGNMENT = 1024  # Of each buffer in shared memory.
