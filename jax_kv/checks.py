@@ -46,6 +46,14 @@ def size(name: str, value: Any, least: int = 1) -> int:
     return value
 
 
+def flags(**values: Any) -> None:
+    """Options that decide the program, and so cannot be traced."""
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            hint = " Under jit, make it a static argument." * is_traced(value)
+            raise TypeError(f"{name} must be True or False, got {value!r}.{hint}")
+
+
 def float_dtype(name: str, dtype: Any) -> np.dtype:
     if dtype is None or np.dtype(dtype) not in _DTYPES:
         got = dtype if dtype is None else np.dtype(dtype)
@@ -95,7 +103,7 @@ def number(name: str, value: Any, *, positive: bool = False) -> Array:
     return scalar
 
 
-def mask(value: Any, batch: int, tokens: int | str) -> Array:
+def mask(value: Any, batch: int | str, tokens: int | str) -> Array:
     """A `[B, T]` mask in the dtype it came in."""
     value = array("mask", value, "bool int float", (batch, tokens))
     known = None if value.dtype == bool else concrete(value)

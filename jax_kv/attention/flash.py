@@ -82,7 +82,7 @@ def flash_attn_with_kvcache(
     before, after = (
         UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (left, 0 if causal else right)
     )
-    scoring = checked_scoring(q, softmax_scale, _cap(softcap), alibi_slopes, "softmax_scale")
+    scoring = checked_scoring(q.shape, softmax_scale, _cap(softcap), alibi_slopes, "softmax_scale")
 
     backend = dispatch.choose(implementation, Request(q, store)).backend
     options = (before, after), bool(causal or left >= 0 or right >= 0), bool(rotary_interleaved)
@@ -173,7 +173,9 @@ def _unfused(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
             offsets = jnp.arange(tokens, dtype=jnp.int32) * int(call.queries_advance)
             q = _rotate(q, *call.rotary, lengths[:, None] + offsets, call.interleaved)
             k = _rotate(k, *call.rotary, positions, call.interleaved)
-        places = addressing.locate(store.table, jnp.arange(batch, dtype=jnp.int32), positions, store.slots)
+        places = addressing.locate(
+            store.table, jnp.arange(batch, dtype=jnp.int32)[:, None], positions, store.slots
+        )
         if call.added and store.table is not None:
             fits &= ~addressing.collisions(places, fits)
         keys = storage.scatter_slot_major(store.keys, places, k, fits[:, None])

@@ -1,5 +1,6 @@
 """One cached step, compiled: append the real tokens, then attend. Its arguments are checked already."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,94 +11,95 @@ from jax_kv import compat
 from jax_kv.backends.calls import Call
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, WholeSteps
-from jax_kv.cache import append, padding, placement
+from jax_kv.cache import append, placement
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
-    rows, stored_rows, heads = spec.mesh_axes(0), placement.stored_rows(spec), spec.mesh_axes(2)
-    queries, tokens, whole = P(rows, None, heads), P(stored_rows, None, heads), P()
-    scoring = Scoring._make((whole, whole, P(rows, heads)))
-    axes = Call._make((queries, tokens, tokens, P(stored_rows), scoring, whole, P(heads), whole))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def step(
+    spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
+) -> tuple[list[Array], State]:
+    """Returns a list of the output and, if it is asked for, the log-sum-exp."""
+    rows, heads, whole = spec.mesh_axes(0), spec.mesh_axes(2), P()
+    queries, tokens = (
+        placement.of_tokens(spec, call.chunk, each) for each in (rows, placement.stored_rows(spec))
+    )
+    scoring, chunk = Scoring._make((whole, whole, P(rows, heads))), placement.of_chunk(spec, call.chunk)
+    axes = Call._make((queries, tokens, tokens, chunk, scoring, whole, whole, P(heads), whole))
     # Slopes and sinks may lack their leading axes, and broadcast.
     inputs = jax.tree.map(
         lambda axes, array: None if array is None else P(*axes[max(len(axes) - array.ndim, 0) :]), axes, call
     )
-    layout, local = placement.partition(spec), functools.partial(_step, spec, backend)
+    layout, local = placement.partition(spec), functools.partial(_step, spec, backend, return_lse)
     sharded = placement.on_each_shard(spec, local, (layout, whole, inputs), (queries, layout))
     return sharded(state, layer, call)
 
 
-def _step(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
+def _step(
+    spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
+) -> tuple[list[Array], State]:
     """The step on one device's rows and heads."""
-    if len(call.key) > len(call.query):
-        call = call._replace(first_row=lax.axis_index(spec.mesh_axes(0)) * len(call.query))
+    row_axes, own = spec.mesh_axes(0), call.chunk.batch // spec.shards(0)
+    call = call._replace(chunk=dataclasses.replace(call.chunk, batch=state.metadata.lengths.shape[1]))
+    if own < call.chunk.batch:
+        call = call._replace(rows=lax.axis_index(row_axes) * own + jnp.arange(own, dtype=jnp.int32))
     if isinstance(backend, WholeSteps):
-        return backend.step(spec, state, layer, call, functools.partial(_unfused, spec))
-    return _unfused(spec, backend, state, layer, call)
-
-
-def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Array, State]:
-    (query, key, value, mask, scoring, window, sinks, _), own = call, call.own
-    tokens, real, scoring = key.shape[1], call.real, scoring.normalised(len(query), query.shape[2])
-    counts = jnp.where(state.metadata.frozen, 0, real.sum(1, dtype=jnp.int32))
-    valid = call.valid & (layer >= 0) & (layer < spec.layers)
-    layer = layer.clip(0, spec.layers - 1)
-    plan = append.plan(spec, state.metadata.of_layer(layer), counts, tokens, window, valid)
-
-    padded = mask is not None and tokens > 1
-    if padded:
-        query = padding.reorder(query, own(padding.real_first(real)))
-    new = append.packed(spec, key, value, real if padded else None)
-
-    key_range = KeyRange.causal(own(plan.after.lengths), own(plan.counts), window)
-    if append.evicts_own_window(spec, tokens):
-        attended = _attend_before_writing(backend, query, state.storage, layer, new, key_range, scoring)
-        stored = _write_after(attended, spec, state.storage, layer, plan, new)
+        (out, lse), state = backend.step(spec, state, layer, call, functools.partial(_unfused, spec))
     else:
-        stored = append.write(spec, state.storage, layer, plan, new)
-        table = own(plan.after.table)
-        attended = backend.attend(query, Store.of(stored, layer, table), key_range, scoring)
+        (out, lse), state = _unfused(spec, backend, state, layer, call)
+    if call.chunk.packing is not None and spec.shards(0) > 1:
+        # Each device has the results of its own rows' tokens, and sees the others' as padding.
+        real = call.own_chunk.real[..., None]
+        out, lse, owners = lax.psum((out, jnp.where(real, lse, 0), real.astype(jnp.int32)), row_axes)
+        lse = jnp.where(owners > 0, lse, -jnp.inf)
+    return [out, lse] if return_lse else [out], state
 
-    out = attended.with_sinks(sinks).out
-    if padded:
-        out = padding.reorder(out, own(padding.ranks(real)))
-    out = jnp.where(key_range.queries[:, None, None, None] == 0, jnp.nan, out)
-    out = jnp.where(own(real)[..., None, None], out, 0)
-    return out, State(stored, state.metadata.with_layer(layer, plan.after))
+
+def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Attended, State]:
+    chunk, stored, stores = call.chunk, state.storage, call.key is not None
+    layer, plan = append.admit(spec, state.metadata, layer, chunk, call.window, call.valid, stores)
+    key_range = call.key_range(call.own(plan.after.lengths), call.own(plan.counts))
+    query = call.own_chunk.real_first(call.query)
+    scoring = call.scoring.normalised(len(key_range.end), query.shape[2])
+    new = None if call.key is None else append.encoded(spec, chunk, call.key, call.value)
+
+    if new is not None and append.evicts_own_window(spec, chunk.tokens):
+        ring, fresh = Store.of(spec, stored, layer), Store.of(spec, new, jnp.int32(0))
+        attended = _attend_before_writing(backend, query, ring, fresh, key_range, scoring)
+        stored = _write_after(attended, spec, stored, layer, plan, chunk, new)
+    else:
+        stored = stored if new is None else append.write(spec, stored, layer, plan, chunk, new)
+        store = Store.of(spec, stored, layer, call.own(plan.after.table))
+        attended = backend.attend(query, store, key_range, scoring)
+    return call.finished(attended, key_range.queries > 0), State(
+        stored, state.metadata.with_layer(layer, plan.after)
+    )
 
 
 def _attend_before_writing(
-    backend: Backend,
-    query: Array,
-    ring: Encoded,
-    layer: Array,
-    new: Encoded,
-    key_range: KeyRange,
-    scoring: Scoring,
+    backend: Backend, query: Array, ring: Store, new: Store, key_range: KeyRange, scoring: Scoring
 ) -> Attended:
     """A long chunk attends to the ring as it stands and to itself, and the two results are merged."""
-    before = key_range.end - key_range.queries
-    past = backend.attend(
-        query, Store.of(ring, layer), key_range._replace(end=before, origin=before), scoring
-    )
-    chunk = backend.attend(
-        query, Store.of(new, jnp.int32(0)), key_range._replace(end=key_range.queries), scoring
-    )
-    return past.merge(chunk)
+    before, starts = key_range.end - key_range.queries, key_range.packed_at
+    past = backend.attend(query, ring, key_range._replace(end=before, origin=before), scoring)
+    if starts is None:
+        return past.merge(backend.attend(query, new, key_range._replace(end=key_range.queries), scoring))
+    new = dataclasses.replace(new, table=jnp.zeros_like(starts)[:, None])  # The rows share its one page.
+    own = key_range._replace(start=starts, end=starts + key_range.queries)
+    return past.merge(backend.attend(query, new, own, scoring))
 
 
 def _write_after(
-    read: Attended, spec: Spec, ring: Encoded, layer: Array, plan: append.Plan, new: Encoded
+    read: Attended, spec: Spec, ring: Encoded, layer: Array, plan: append.Plan, chunk: Chunk, new: Encoded
 ) -> Encoded:
     """XLA copies the ring unless the write waits for the read."""
     if compat.DROPS_BARRIERS_EARLY:
         # The counts are made to depend on the result, through a bound that they never exceed.
-        bound = new.data.shape[3] + (read.lse[0, 0, 0] > 0).astype(jnp.int32)
+        bound = chunk.tokens + (read.lse[0, 0, 0] > 0).astype(jnp.int32)
         plan = plan._replace(counts=jnp.minimum(plan.counts, bound))
     else:
         _, ring = lax.optimization_barrier((read, ring))
-    return append.write(spec, ring, layer, plan, new)
+    return append.write(spec, ring, layer, plan, chunk, new)

@@ -1,52 +1,63 @@
-"""Causal attention with no cache, for training: differentiable, with memory linear in the tokens."""
+"""Attention with no cache, for training: differentiable, with memory linear in the tokens."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.backends.calls import Call
-from jax_kv.backends.operands import KeyRange
+from jax_kv.backends.operands import UNBOUNDED, Attended, Window
 
 _QUERY_BLOCK = 256
-_STAGES = 4  # Each stage reads only the keys up to its last query, which skips most of the masked half.
+_STAGES = (
+    4  # Each causal stage reads only the keys up to its last query, which skips most of the masked half.
+)
 
 
 @jax.jit
-def uncached_attention(call: Call) -> Array:
-    query, key, value, _, scoring, window, sinks, _ = call
-    mask = call.real
-    batch, tokens, heads, dim = query.shape
-    scoring = scoring.normalised(batch, heads)
-    sinks = None if sinks is None else jnp.broadcast_to(sinks, heads).astype(jnp.float32)
-    kv_heads = key.shape[2]
+def uncached_attention(call: Call) -> Attended:
+    chunk, real, (batch, tokens, heads, dim) = call.chunk, call.chunk.real, call.query.shape
+    scoring = call.scoring.normalised(batch, heads)
+    sinks = None if call.sinks is None else jnp.broadcast_to(call.sinks, heads).astype(jnp.float32)
     # Padding may hold NaN, which must reach neither the result nor the gradients.
-    query, key, value = (jnp.where(mask[..., None, None], x, 0) for x in (query, key, value))
-    positions = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
-    key_range = KeyRange.causal(positions[:, -1] + 1, positions[:, -1] + 1, window)
+    query, key, value = jax.tree.map(lambda x: jnp.where(real[..., None, None], x, 0), call[:3])
+    kv_heads, positions, ids = key.shape[2], chunk.positions(None), chunk.segment_ids
+    causal = call.ahead is None and chunk.chunk_mask is None
+    window = Window(UNBOUNDED if call.window is None else call.window - 1, 0 if causal else UNBOUNDED)
     slopes = None if scoring.slopes is None else scoring.slopes.reshape(batch, kv_heads, -1, 1)
+    sees = None if chunk.chunk_mask is None else chunk.chunk_mask | jnp.eye(tokens, dtype=bool)[None]
 
-    def one_token(query: Array, position: Array, keys: int) -> Array:
+    def one_token(
+        keys: int, query: Array, position: Array, id_: Array | None, sees: Array | None
+    ) -> Attended:
         """`query` `[B, H, D]` over the first `keys` tokens."""
         grouped = query.reshape(batch, kv_heads, -1, dim)
         products = jnp.einsum("bkgd,bskd->bkgs", grouped, key[:, :keys], preferred_element_type=jnp.float32)
-        distance = (position[:, None] - positions[:, :keys])[:, None, None]
-        seen = mask[:, None, None, :keys] & key_range.window().covers(distance)
+        distance = position[:, None] - positions[:, :keys]
+        seen = real[:, :keys] & window.covers(distance)
+        if ids is not None and id_ is not None:
+            seen &= ids[:, :keys] == id_[:, None]
+        if sees is not None:
+            seen &= sees
+        logits = scoring.logits(products, distance[:, None, None], slopes)
         # Finite, so that a padding token that sees nothing has finite gradients.
-        logits = jnp.where(seen, scoring.logits(products, distance, slopes), jnp.finfo(jnp.float32).min)
+        logits = jnp.where(seen[:, None, None], logits, jnp.finfo(jnp.float32).min)
         if sinks is not None:
             logits = jnp.concatenate(
                 [logits, jnp.broadcast_to(sinks.reshape(kv_heads, -1, 1), (*logits.shape[:3], 1))], -1
             )
-        weights = jax.nn.softmax(logits)[..., :keys]
-        return jnp.einsum("bkgs,bskd->bkgd", weights, value[:, :keys].astype(jnp.float32)).reshape(
-            query.shape
-        )
+        top = lax.stop_gradient(logits.max(-1, keepdims=True))
+        weights = jnp.exp(logits - top)
+        total = weights.sum(-1, keepdims=True)
+        out = jnp.einsum("bkgs,bskd->bkgd", weights[..., :keys], value[:, :keys].astype(jnp.float32)) / total
+        return Attended(out.reshape(batch, heads, -1), (top + jnp.log(total)).reshape(batch, heads))
 
-    def stage(first: int, stop: int) -> Array:
-        xs = query[:, first:stop].swapaxes(0, 1), positions[:, first:stop].T
-        return lax.map(jax.checkpoint(lambda x: one_token(x[0], x[1], stop)), xs, batch_size=_QUERY_BLOCK)
+    def stage(first: int, stop: int) -> Any:
+        xs = jax.tree.map(lambda x: x[:, first:stop].swapaxes(0, 1), (query, positions, ids, sees))
+        return lax.map(jax.checkpoint(lambda x: one_token(stop, *x)), xs, batch_size=_QUERY_BLOCK)
 
-    step = -(-tokens // (_STAGES * _QUERY_BLOCK)) * _QUERY_BLOCK
-    out = jnp.concatenate([stage(first, min(first + step, tokens)) for first in range(0, tokens, step)])
-    out = jnp.where(call.valid[:, None, None, None], out.swapaxes(0, 1), jnp.nan)
-    return jnp.where(mask[..., None, None], out, 0).astype(query.dtype)
+    step = -(-tokens // (_STAGES * _QUERY_BLOCK)) * _QUERY_BLOCK if causal else tokens
+    stages = [stage(first, min(first + step, tokens)) for first in range(0, tokens, step)]
+    out, lse = jax.tree.map(lambda *parts: jnp.concatenate(parts).swapaxes(0, 1), *stages)
+    return call.blanked(Attended(out.astype(query.dtype), lse), call.valid)

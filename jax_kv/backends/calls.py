@@ -8,41 +8,66 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_kv.backends.operands import KeyRange, Scoring, Store
+from jax_kv.backends.operands import Attended, ChunkMask, KeyRange, Scoring, Store
+from jax_kv.cache.chunk import Chunk
 
 
 class Call(NamedTuple):
-    query: Array  # [B, T, H, D]
-    key: Array  # [B, T, K, D]
-    value: Array  # [B, T, K, D]
-    mask: Array | None  # [B, T], in the dtype that it came in
+    query: Array  # [B, T, H, D], or [1, N, H, D] if the chunk is packed
+    key: Array | None  # [B, T, K, D]. None stores nothing: the chunk is then the last of each row already.
+    value: Array | None  # [B, T, K, value_dim]. None if there is no key, or if the keys hold the values.
+    chunk: Chunk
     scoring: Scoring  # Not yet `normalised`.
     window: Array | None  # int32 []
+    ahead: Array | None  # int32 [1]: as in `KeyRange`. None is causal.
     sinks: Array | None  # [H], or a scalar for all heads
-    # A device with a copy of the whole pool has every row's keys and mask, but queries only from this row on.
-    first_row: Array | None = None
+    # A device with a copy of the whole pool has every row's keys and chunk, but queries only for these rows.
+    rows: Array | None = None
 
     def own(self, array: Any) -> Any:
         """The rows of an array `[B, ...]` that there are queries for."""
-        if array is None or self.first_row is None:
-            return array
-        return lax.dynamic_slice_in_dim(array, self.first_row, len(self.query))
+        return array if array is None or self.rows is None else array[self.rows]
 
     @property
-    def real(self) -> Array:
-        """bool `[B, T]`: the tokens that are not padding."""
-        return jnp.ones(self.key.shape[:2], bool) if self.mask is None else self.mask.astype(bool)
+    def own_chunk(self) -> Chunk:
+        return self.chunk if self.rows is None else self.chunk.of_rows(self.rows)
 
     @property
     def valid(self) -> Array:
         """bool `[B]`: the rows whose arguments make sense. Traced ones could not raise when checked."""
-        valid = jnp.ones(len(self.key), bool)
+        valid = self.chunk.valid
         for positive in (self.window, self.scoring.softcap):
             if positive is not None:
                 valid &= positive > 0
-        if self.mask is not None and self.mask.dtype != bool:
-            valid &= ((self.mask == 0) | (self.mask == 1)).all(1)
         return valid
+
+    def key_range(self, end: Array, queries: Any) -> KeyRange:
+        """What the queries see, when they are the last of their rows' `end` tokens."""
+        chunk, window_size = self.own_chunk, None if self.window is None else self.window[None]
+        key_range = KeyRange(end, queries, window_size=window_size, ahead=self.ahead)
+        if chunk.packing is not None:
+            return key_range._replace(packed_at=chunk.packing.starts)
+        if chunk.chunk_mask is None:
+            return key_range
+        sees, depths = chunk.chunk_mask, chunk.real_first(chunk.depths)
+        if chunk.scattered:
+            sees = chunk.real_first(chunk.real_first(sees).swapaxes(1, 2)).swapaxes(1, 2)
+        query, key = (lax.broadcasted_iota(jnp.int32, sees.shape, axis) for axis in (1, 2))
+        sees = (sees | (query == key)) & (key < chunk.counts[:, None, None])
+        sees &= depths[:, :, None] - depths[:, None] <= key_range.window().left
+        return key_range._replace(chunk_mask=ChunkMask.of(sees, depths))
+
+    def finished(self, attended: Attended, served: Array) -> Attended:
+        """What the caller gets, from a back end's results for the rows that were `served`, bool `[B]`."""
+        in_place = map(self.own_chunk.back_in_place, attended.with_sinks(self.sinks))
+        return self.blanked(Attended(*in_place), served)
+
+    def blanked(self, attended: Attended, served: Array) -> Attended:
+        """With 0 and -inf at padding, and NaN in the rows that were not `served`."""
+        chunk, (out, lse) = self.own_chunk, attended
+        real, served = chunk.real[..., None], chunk.for_tokens(served)[..., None]
+        out = jnp.where(real[..., None], jnp.where(served[..., None], out, jnp.nan), 0)
+        return Attended(out, jnp.where(real, jnp.where(served, lse, jnp.nan), -jnp.inf))
 
 
 @jax.tree_util.register_dataclass

@@ -36,6 +36,11 @@ def checked(implementation: object) -> Implementation | None:
 
 
 def choose(implementation: Implementation | Backend | None, request: Request) -> Choice:
+    backend, reason = _choose(implementation, request)
+    return Choice(backend.batch_invariant() if request.batch_invariant else backend, reason)
+
+
+def _choose(implementation: Implementation | Backend | None, request: Request) -> Choice:
     if isinstance(implementation, Backend):
         return _insist(implementation, request)
     if (name := checked(implementation)) is not None:

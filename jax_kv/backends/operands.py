@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_kv.cache.addressing import page_in_range
-from jax_kv.cache.formats import Encoded
+from jax_kv.cache.formats import Encoded, Joined
+from jax_kv.cache.spec import Spec
 
 HIGHEST_CAP = 2.0**60  # A soft cap that changes no score. Much higher, and a score over it underflows.
 FLOOR = -1e38  # The running maximum of a softmax starts here: finite, so that no inf - inf arises.
@@ -21,21 +22,30 @@ class Store:
     """Keys and values where they lie, in `P` pages of `S` slots.
 
     There are two layouts. Ours is one array `[P, 2 * layers, K, S, D]`, given as both `keys` and `values`,
-    in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values. flash-attn's is two
-    arrays `[P, S, K, D]`, with no `layer`.
+    in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values; if they are `joined`, plane
+    `layer` holds both. flash-attn's is two arrays `[P, S, K, D]`, with no `layer`.
 
     Position `p` lies in slot `p % S`. Without a `table`, row `b` has page `b` alone, which may be a ring.
     """
 
     keys: Array
     values: Array
-    scales: Array | None = None  # float32 [P, 2 * layers, K, S, 1], when quantised
+    scales: Array | None = None  # float32, when quantised: like the keys, with `Encoded`'s last axis
     layer: Array | None = None  # int32 []
     table: Array | None = None  # int32 [B, pages a row]; entries past a row's end may hold anything
+    joined: Joined | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, encoded: Encoded, layer: Any, table: Array | None = None) -> "Store":
-        return cls(encoded.data, encoded.data, encoded.scales, layer, table)
+    def of(cls, spec: Spec, encoded: Encoded, layer: Any, table: Array | None = None) -> "Store":
+        return cls(encoded.data, encoded.data, encoded.scales, layer, table, spec.joined)
+
+    def value_dim(self, head_dim: int) -> int:
+        return head_dim if self.joined is None else self.joined.value_dim
+
+    @property
+    def planes(self) -> int:
+        """Of one layer."""
+        return 1 if self.joined else 2
 
     @property
     def slot_major(self) -> bool:
@@ -78,6 +88,29 @@ class Window(NamedTuple):
         return (distance <= self.left) & (distance >= -self.right)
 
 
+class ChunkMask(NamedTuple):
+    """Which of its own chunk's keys each query sees, in place of the causal rule. Real tokens come first.
+
+    The chunk's keys are stored in order from the row's `origin` on. But key `j`, like query `j`, *stands* at
+    `origin + depths[j]`, and ALiBi and the window measure from there.
+    """
+
+    depths: Array  # int32 [B, T]
+    stops: Array  # int32 [B, T]: a query sees none of the chunk's keys from this one on
+    words: Array  # int32 [B, T, ceil(T / 32)]: a query sees key `j` if bit `j % 32` of word `j // 32` is set
+
+    @classmethod
+    def of(cls, sees: Array, depths: Array) -> "ChunkMask":
+        """From bool `[B, T, T]`, to which the window has been applied."""
+        batch, tokens, _ = sees.shape
+        stops = jnp.where(sees, lax.broadcasted_iota(jnp.int32, sees.shape, 2) + 1, 0).max(2)
+        bits = jnp.pad(sees, ((0, 0), (0, 0), (0, -tokens % 32))).reshape(batch, tokens, -1, 32)
+        words = (bits.astype(jnp.int32) << lax.broadcasted_iota(jnp.int32, bits.shape, 3)).sum(
+            3, dtype=jnp.int32
+        )
+        return cls(depths, stops, words)
+
+
 class KeyRange(NamedTuple):
     """Which keys each query sees. The real queries of a row come first, at consecutive positions.
 
@@ -90,11 +123,9 @@ class KeyRange(NamedTuple):
     origin: Array | None = None  # int32 [B]: the position of its first query; None is end - queries
     window_size: Array | None = None  # int32 [1]: a query sees so many keys, its own the last; None is all
     ahead: Array | None = None  # int32 [1]: and this many after it; None is none
-
-    @classmethod
-    def causal(cls, end: Array, queries: Any, window: Array | None) -> "KeyRange":
-        """The queries are the last of their row, and each sees `window` keys, its own included."""
-        return cls(end, queries, window_size=None if window is None else window[None])
+    chunk_mask: ChunkMask | None = None  # Its `depths` replace the consecutive positions.
+    # int32 [B]: the queries are packed as [1, N, H, D], and a row's begin here. The rows do not overlap.
+    packed_at: Array | None = None
 
     def position(self, row: Any) -> Array:
         """The position of the row's first query."""
@@ -105,7 +136,10 @@ class KeyRange(NamedTuple):
         return Window(left, 0 if self.ahead is None else self.ahead[0])
 
     def visible(self, row: Any, first: Any, stop: Any) -> tuple[Array, Array]:
-        """The positions seen by the row's real queries among `first .. stop - 1`; (0, 0) if none."""
+        """The positions seen by the row's real queries among `first .. stop - 1`; (0, 0) if none.
+
+        Under a `chunk_mask`, pass the least of the queries' depths and the greatest of their stops.
+        """
         position, stop = self.position(row), jnp.minimum(stop, self.queries[row])
         left, right = self.window()
         low = jnp.maximum(0 if self.start is None else self.start[row], position + first - left)
@@ -142,7 +176,7 @@ class Scoring(NamedTuple):
 class Attended(NamedTuple):
     """A back end's result. A query that sees no key has 0 and -inf; one that is not real has anything."""
 
-    out: Array  # [B, T, H, D], in the query's dtype
+    out: Array  # [B, T, H, value_dim], in the query's dtype
     lse: Array  # float32 [B, T, H]: the log of the softmax's denominator
 
     def merge(self, other: "Attended") -> "Attended":

@@ -24,6 +24,8 @@ class Request(NamedTuple):
     query: Array | ShapeDtypeStruct
     store: Store
     mesh: Mesh | AbstractMesh | None = None  # Given if the call will run under `shard_map` over it.
+    packed_rows: int | None = None  # Given if the query is packed: the number of rows that share it.
+    batch_invariant: bool = False
 
     def device_kinds(self) -> set[str]:
         """The kinds of device that the arrays are known to lie on, or else that of the default device."""
@@ -63,6 +65,9 @@ class Backend(Protocol):
     def declines(self, request: Request) -> str | None:
         """Why this back end cannot serve the request, or None if it can."""
 
+    def batch_invariant(self) -> "Backend":
+        """Itself, with any setting changed that lets a row's bits depend on the other rows."""
+
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         """Attention of `query` `[B, T, H, D]` over the stored keys that `key_range` shows it."""
 
@@ -76,6 +81,6 @@ class WholeSteps(Protocol):
 
     def step(
         self, spec: Spec, state: State, layer: Array, call: Call, unfused: Unfused
-    ) -> tuple[Array, State]: ...
+    ) -> tuple[Attended, State]: ...
 
     def flash_step(self, store: Store, call: FlashCall, unfused: Unfused) -> FlashResults: ...

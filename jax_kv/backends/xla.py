@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.operands import FLOOR, Attended, KeyRange, Scoring, Store
+from jax_kv.backends.operands import FLOOR, UNBOUNDED, Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Implementation, Request
+from jax_kv.cache import ragged
 from jax_kv.cache.formats import Encoded, decode
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -18,7 +19,7 @@ _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 class _Softmax(NamedTuple):
     position: Array  # The keys before it are done.
-    acc: Array  # [K, G * T, D]
+    acc: Array  # [K, G * T, value_dim]
     row_max: Array  # [K, G * T]
     row_sum: Array  # [K, G * T]
 
@@ -31,6 +32,7 @@ class Tiles:
     block_bytes: int = 2**21  # Of float32 keys or scores: a block is used while it is in the chip's cache.
     short_block_k: int = 128  # Finishes a row without reading far past its end.
     few_queries: int = 64
+    short_block_q: int = 16  # Tokens, for the packed rows that have no more than `few_queries`.
     rows_in_turn: bool = False  # Each for its own length, rather than side by side.
     keys_first: bool = False  # Makes few queries the right operand of their product, which a CPU repacks.
     barriers: bool = False  # Keeps XLA's CPU compiler from fusing steps into loops that it cannot vectorise.
@@ -46,8 +48,12 @@ class XlaBackend:
     def declines(self, request: Request) -> None:
         return None
 
+    def batch_invariant(self) -> "XlaBackend":
+        return self
+
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
-        cpu, default = (functools.partial(_attend_rows, tiles) for tiles in (self.on_cpu, self.elsewhere))
+        attend = _attend_rows if key_range.packed_at is None else _attend_packed
+        cpu, default = (functools.partial(attend, tiles) for tiles in (self.on_cpu, self.elsewhere))
         return lax.platform_dependent(query, store, key_range, scoring, cpu=cpu, default=default)
 
 
@@ -71,8 +77,49 @@ def _attend_rows(tiles: Tiles, query: Array, store: Store, key_range: KeyRange, 
         )
 
     rows = jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim)
-    out, lse = _in_turn(row, rows) if tiles.rows_in_turn else jax.vmap(row)(rows)
-    return Attended(out.reshape(batch, -1, heads, dim)[:, :tokens], lse.reshape(batch, -1, heads)[:, :tokens])
+    results = _in_turn(row, rows) if tiles.rows_in_turn else jax.vmap(row)(rows)
+    return jax.tree.map(lambda array: array.reshape(batch, -1, *array.shape[3:])[:, :tokens], results)
+
+
+def _attend_packed(
+    tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+) -> Attended:
+    """Rows with one query are a decode step. The others are cut into short or long blocks, by their count."""
+    assert key_range.packed_at is not None
+    (_, total, heads, dim), starts, counts = query.shape, key_range.packed_at, key_range.queries
+
+    def queries_at(tokens: Array) -> Array:
+        return query[0].at[tokens].get(mode="clip")
+
+    def put(results: Attended, tokens: Array, real: Array, new: Attended) -> Attended:
+        return jax.tree.map(
+            lambda a, b: a.at[jnp.where(real, tokens, total)].set(b, mode="drop"), results, new
+        )
+
+    def in_blocks(results: Attended, size: int, chosen: Array) -> Attended:
+        blocks = jnp.where(chosen, -(-counts // size), 0)
+        rows, ranks = ragged.end_to_end(blocks, total // size + len(counts))
+
+        def one_block(block: Array, results: Attended) -> Attended:
+            row, first = rows[block], ranks[block] * size
+            nth = first + jnp.arange(size, dtype=jnp.int32)
+            new = _attend_block(tiles, queries_at(starts[row] + nth), row, first, store, key_range, scoring)
+            return put(results, starts[row] + nth, nth < counts[row], new)
+
+        return lax.fori_loop(jnp.int32(0), blocks.sum(dtype=jnp.int32), one_block, results)
+
+    single = key_range._replace(queries=(counts == 1).astype(jnp.int32))
+    decoded = _attend_rows(tiles, queries_at(starts)[:, None], store, single, scoring)
+    like = jnp.zeros_like(query, shape=(total, heads, store.value_dim(dim)))
+    results = Attended(like, like[..., 0].astype(jnp.float32))
+    results = put(results, starts, counts == 1, jax.tree.map(lambda array: array[:, 0], decoded))
+    if total > 1:
+        results = in_blocks(
+            results, min(tiles.short_block_q, total), (counts > 1) & (counts <= tiles.few_queries)
+        )
+    if total > tiles.few_queries:
+        results = in_blocks(results, min(tiles.block_q, total), counts > tiles.few_queries)
+    return jax.tree.map(lambda array: array[None], results)
 
 
 def _attend_block(
@@ -83,11 +130,11 @@ def _attend_block(
     kv_heads = store.num_kv_heads
     group = heads // kv_heads
     packed = query.swapaxes(0, 1).reshape(kv_heads, group * tokens, dim)
-    positions = key_range.position(row) + first + jnp.tile(jnp.arange(tokens, dtype=jnp.int32), group)
+    nth = first + jnp.tile(jnp.arange(tokens, dtype=jnp.int32), group)
+    (low, high), distances_to = _sight(key_range, row, first, tokens, nth)
     slopes = scoring.slopes
     if slopes is not None:
         slopes = jnp.repeat(slopes[row], tokens).reshape(kv_heads, -1, 1)
-    low, high = key_range.visible(row, first, first + tokens)
     settle: Callable[[Array], Array] = lax.optimization_barrier if tiles.barriers else jnp.asarray
     keys_first = tiles.keys_first and group * tokens <= tiles.few_queries
     columns = settle(packed.swapaxes(1, 2).astype(jnp.float32))
@@ -95,15 +142,18 @@ def _attend_block(
     def step(size: int, state: _Softmax) -> _Softmax:
         begin, keys, values = _load(store, row, state.position, size, query)
         size = keys.shape[1]
+        if key_range.packed_at is not None and key_range.start is not None:
+            # Packed keys may end anywhere in their page. Their order in a block must not depend on that.
+            keys, values = (jnp.roll(block, begin - state.position, axis=1) for block in (keys, values))
+            begin = state.position
         key_positions = begin + jnp.arange(size, dtype=jnp.int32)
         live = (key_positions >= state.position) & (key_positions < high)
         if keys_first:
             products = settle(settle(keys.astype(jnp.float32)) @ columns).swapaxes(1, 2)
         else:
             products = _einsum("kqd,ksd->kqs", packed, keys)
-        distance = positions[:, None] - key_positions
-        seen = live & key_range.window().covers(distance)
-        logits = settle(jnp.where(seen, scoring.logits(products, distance, slopes), -jnp.inf))
+        distance, seen = distances_to(key_positions)
+        logits = settle(jnp.where(live & seen, scoring.logits(products, distance, slopes), -jnp.inf))
         row_max = jnp.maximum(state.row_max, logits.max(-1))
         decay, weights = jnp.exp(state.row_max - row_max), jnp.exp(logits - row_max[..., None])
         added = _einsum("kqs,ksd->kqd", weights.astype(values.dtype), _zero_unless(live[:, None], values))
@@ -113,15 +163,45 @@ def _attend_block(
     def remain(least: int, state: _Softmax) -> Array:
         return high - state.position >= least
 
-    zeros = jnp.zeros_like(packed, jnp.float32)
+    zeros = jnp.zeros_like(packed, jnp.float32, (*packed.shape[:2], store.value_dim(dim)))
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
     for size, least in _block_sizes(tiles, store, query):
         state = lax.while_loop(functools.partial(remain, least), functools.partial(step, size), state)
     out = state.acc / jnp.where(state.row_sum > 0, state.row_sum, 1)[..., None]
     lse = state.row_max + jnp.log(state.row_sum)
     return Attended(
-        out.astype(query.dtype).reshape(heads, tokens, dim).swapaxes(0, 1), lse.reshape(heads, tokens).T
+        out.astype(query.dtype).reshape(heads, tokens, -1).swapaxes(0, 1), lse.reshape(heads, tokens).T
     )
+
+
+def _sight(
+    key_range: KeyRange, row: Array, first: Array, tokens: int, nth: Array
+) -> tuple[tuple[Array, Array], Callable[[Array], tuple[Array, Array]]]:
+    """What the row's `nth` queries see, which are among the `tokens` from the `first` on.
+
+    Returns the range of their keys, and a function from some keys to how far back each is and if it is seen.
+    """
+    origin, window = key_range.position(row), key_range.window()
+    if key_range.chunk_mask is None:
+
+        def in_a_line(keys: Array) -> tuple[Array, Array]:
+            distance = (origin + nth)[:, None] - keys
+            return distance, window.covers(distance)
+
+        return key_range.visible(row, first, first + tokens), in_a_line
+    every_depth = key_range.chunk_mask.depths[row]
+    depths, stops, words = (array.at[row, nth].get(mode="clip") for array in key_range.chunk_mask)
+
+    def masked(keys: Array) -> tuple[Array, Array]:
+        own = keys - origin
+        distance = depths[:, None] - jnp.where(own < 0, own, every_depth.at[own].get(mode="clip"))
+        marked = jnp.take(words, own >> 5, axis=1, mode="clip") >> (own & 31) & 1 == 1
+        return distance, jnp.where(own < 0, distance <= window.left, marked)
+
+    real = nth < key_range.queries[row]
+    return key_range.visible(
+        row, jnp.where(real, depths, UNBOUNDED).min(), jnp.where(real, stops, 0).max()
+    ), masked
 
 
 def _zero_unless(live: Array, values: Array) -> Array:
@@ -158,7 +238,7 @@ def _load(store: Store, row: Array, position: Array, size: int, query: Array) ->
         if store.layer is None:
             block = lax.dynamic_slice(array, (page, first_slot, zero, zero), (1, size, *array.shape[2:]))
             return block[0].swapaxes(0, 1)
-        starts = page, 2 * store.layer + plane, zero, first_slot, zero
+        starts = page, store.planes * store.layer + plane, zero, first_slot, zero
         return lax.dynamic_slice(array, starts, (1, 1, array.shape[2], size, array.shape[4]))[0, 0]
 
     def gather(array: Array, plane: int) -> Array:
@@ -168,8 +248,12 @@ def _load(store: Store, row: Array, position: Array, size: int, query: Array) ->
         pieces = jax.vmap(functools.partial(piece, array, plane), out_axes=1)(ids)
         return pieces.reshape(len(pieces), pages * size, -1)
 
-    def read(array: Array, plane: int) -> Array:
-        scales = None if store.scales is None else gather(store.scales, plane)
-        return decode(Encoded(gather(array, plane)[..., : query.shape[-1]], scales), query.dtype)
+    def read(array: Array, plane: int, first: int, dim: int) -> Array:
+        scales = None if store.scales is None else gather(store.scales, plane)[..., int(first > 0), None]
+        return decode(Encoded(gather(array, plane)[..., first : first + dim], scales), query.dtype)
 
-    return position - slot + first_slot, read(store.keys, 0), read(store.values, 1)
+    dim = query.shape[-1]
+    value_place = (
+        (1, 0, dim) if store.joined is None else (0, store.joined.value_start, store.joined.value_dim)
+    )
+    return position - slot + first_slot, read(store.keys, 0, 0, dim), read(store.values, *value_place)

@@ -27,6 +27,12 @@ def pages_to_append(lengths: Counts, counts: Counts, page_size: int) -> Counts:
     return pages_for(lengths + counts, page_size) - pages_for(lengths, page_size)
 
 
+def most_pages_touched(rows: int, tokens: int, page_size: int, packed: bool = False) -> int:
+    """By a write of up to `tokens` tokens to each row, or to all of them together if they are `packed`."""
+    padded = rows * (pages_for(tokens - 1, page_size) + 1)
+    return min(padded, tokens // page_size + 2 * rows) if packed else padded
+
+
 def tokens_assured(free_pages: int, rows: int, page_size: int) -> int:
     """How many more tokens every row can surely take. Each may first have to copy a shared page."""
     return (free_pages // rows - 1) * page_size
@@ -39,11 +45,11 @@ def page_in_range(table: Any, row: Array, index: Array, num_pages: int) -> Array
 
 
 def locate(table: Array | None, rows: Array, positions: Array, page_size: int) -> Places:
-    """Where the positions `[..., rows, T]` of these rows lie."""
+    """Where these positions lie. The `rows` that they belong to broadcast to them."""
     index, slots = jnp.divmod(positions, page_size)
     if table is None:
-        return Places(jnp.broadcast_to(rows[:, None], positions.shape), slots)
-    return Places(table.at[rows[:, None], index].get(mode="clip"), slots)
+        return Places(jnp.broadcast_to(rows, positions.shape), slots)
+    return Places(table.at[rows, index].get(mode="clip"), slots)
 
 
 def pages_exist(table: Array, lengths: Array, page_size: int, num_pages: int) -> Array:

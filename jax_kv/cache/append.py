@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache import addressing, padding, pages, storage
+from jax_kv.cache import addressing, entries, pages, storage
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import CacheMetadata
+from jax_kv.cache.state import CacheMetadata, State
 
 _LONGEST_RING = 2**30 - 1  # Positions stay clear of the ends of int32.
 
@@ -22,17 +23,50 @@ class Plan(NamedTuple):
     copies: pages.PageCopies | None
 
 
+def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
+    """Stores the chunk's real tokens in the rows that have room, and flags the others."""
+    # No query looks back, so it does not matter what a ring has evicted.
+    layer, planned = admit(spec, state.metadata, layer, chunk, jnp.int32(1), chunk.valid)
+    stored = write(spec, state.storage, layer, planned, chunk, encoded(spec, chunk, key, value))
+    return State(stored, state.metadata.with_layer(layer, planned.after))
+
+
+def admit(
+    spec: Spec,
+    metadata: CacheMetadata,
+    layer: Array,
+    chunk: Chunk,
+    window: Array | None,
+    valid: Array,
+    stores: bool = True,
+) -> tuple[Array, Plan]:
+    """The layer, now surely in range, and its plan. Frozen rows take nothing.
+
+    Unless it `stores` them, the chunk's tokens are the last of their row already, and the plan has no write.
+    """
+    counts = jnp.where(metadata.frozen, 0, chunk.counts)
+    valid &= (layer >= 0) & (layer < spec.layers)
+    layer = layer.clip(0, spec.layers - 1)
+    own = metadata.of_layer(layer)
+    if stores:
+        return layer, plan(spec, own, counts, chunk, window, valid)
+    valid &= fits(spec, own.lengths - counts, own.oldest, counts, window)
+    flagged = own._replace(overflowed=own.overflowed | ((counts > 0) & ~valid))
+    return layer, Plan(flagged, jnp.where(valid, counts, 0), None)
+
+
 def plan(
-    spec: Spec, metadata: CacheMetadata, counts: Array, tokens: int, window: Array | None, valid: Array
+    spec: Spec, metadata: CacheMetadata, counts: Array, chunk: Chunk, window: Array | None, valid: Array
 ) -> Plan:
-    """Admits `counts` (at most `tokens`) to each `valid` row that has room, and flags the others.
+    """Admits `counts` of the chunk's tokens to each `valid` row that has room, and flags the others.
 
     `metadata` is one layer's, from `CacheMetadata.of_layer`.
     """
     lengths, oldest, pool, copies = metadata.lengths, metadata.oldest, metadata.pool, None
     admitted = valid & fits(spec, lengths, oldest, counts, window)
     if pool is not None:
-        pool, served, copies = pages.extend(pool, lengths, jnp.where(admitted, counts, 0), tokens, spec.slots)
+        wanted, packed = jnp.where(admitted, counts, 0), chunk.packing is not None
+        pool, served, copies = pages.extend(pool, lengths, wanted, chunk.tokens, spec.slots, packed)
         admitted &= served
     # Each result follows from the one before, which XLA makes one GPU launch even for a single row.
     taken = jnp.where(admitted, counts, 0)
@@ -58,21 +92,18 @@ def evicts_own_window(spec: Spec, tokens: int) -> bool:
     return spec.ring and spec.capacity + tokens - 1 > spec.slots
 
 
-def packed(spec: Spec, key: Array, value: Array, real: Array | None) -> Encoded:
-    """`[B, T, K, D]` twice, as `[B, 2, K, T, D]` in the cache's format, with the `real` tokens first."""
-    if real is not None:
-        order = padding.real_first(real)
-        key, value = padding.reorder(key, order), padding.reorder(value, order)
-    return storage.pack(spec, jnp.stack([key, value], axis=1).swapaxes(2, 3))
+def encoded(spec: Spec, chunk: Chunk, key: Array, value: Array | None) -> Encoded:
+    """Keys and values `[B, T, K, D]` as the cache holds them, `[B, planes, K, T, D]`, real tokens first."""
+    new = entries.pack(spec, *jax.tree.map(chunk.real_first, (key, value)))
+    return jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new)
 
 
-def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, new: Encoded) -> Encoded:
+def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, chunk: Chunk, new: Encoded) -> Encoded:
     """Carries out a plan: its page copies, then its tokens."""
     if plan.copies is not None:
         stored = storage.copy_pages(stored, plan.copies)
-    return write_tokens(
-        spec, stored, layer, plan.after.table, plan.after.lengths - plan.counts, plan.counts, new
-    )
+    before = plan.after.lengths - plan.counts
+    return write_tokens(spec, stored, layer, plan.after.table, before, plan.counts, chunk, new)
 
 
 def write_tokens(
@@ -82,15 +113,17 @@ def write_tokens(
     table: Array | None,
     lengths: Array,
     counts: Array,
+    chunk: Chunk,
     new: Encoded,
 ) -> Encoded:
-    """Stores the first `counts` of the `packed` tokens after each row's `lengths`."""
-    batch, _, _, tokens, _ = new.data.shape
-    if table is None and tokens <= (1 if spec.ring else spec.slots - spec.capacity):
-        return storage.write_unused(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
-    if table is None and not spec.ring:
-        return storage.write_run(stored, layer, new, lengths, counts)
-    rows, nth = jnp.arange(batch, dtype=jnp.int32), jnp.arange(tokens, dtype=jnp.int32)
-    places = addressing.locate(table, rows, lengths[:, None] + nth, spec.slots)
-    kept = (nth < counts[:, None]) & (nth >= counts[:, None] - spec.slots * spec.pages_a_row)
+    """Stores each row's first `counts` of the `encoded` tokens after its `lengths`."""
+    if table is None and chunk.packing is None:
+        if chunk.tokens <= (1 if spec.ring else spec.slots - spec.capacity):
+            return storage.write_unused(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
+        if not spec.ring:
+            return storage.write_run(stored, layer, new, lengths, counts)
+    nth = jnp.arange(chunk.tokens, dtype=jnp.int32)[None] if chunk.packing is None else chunk.ranks
+    rows, lengths, counts = map(chunk.for_tokens, (jnp.arange(chunk.batch, dtype=jnp.int32), lengths, counts))
+    places = addressing.locate(table, rows, lengths + nth, spec.slots)
+    kept = (nth < counts) & (nth >= jnp.maximum(counts - spec.slots * spec.pages_a_row, 0))
     return storage.scatter(stored, layer, places, jax.tree.map(lambda x: jnp.moveaxis(x, 3, 1), new), kept)

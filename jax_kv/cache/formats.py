@@ -17,7 +17,18 @@ class Encoded(NamedTuple):
     """Vectors in a storage format."""
 
     data: Array  # [..., D]
-    scales: Array | None = None  # float32 [..., 1], when quantised
+    scales: Array | None = None  # float32 [..., 1] when quantised, or [..., 2] for a key and a value `Joined`
+
+
+class Joined(NamedTuple):
+    """A layout in which one stored vector holds a key, from feature 0, and its value too.
+
+    A narrower or wider value follows the padded key, and has a second scale. MLA's value is the key's start.
+    """
+
+    key_width: int  # With its padding.
+    value_start: int
+    value_dim: int
 
 
 def storage_dtype(dtype: np.dtype, quantize: Quantize | None) -> np.dtype:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_kv import checks
 from jax_kv.cache import migration, programs, state
 from jax_kv.cache import rows as row_ops
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Quantize
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.cache.state import CacheMetadata, State
@@ -31,6 +32,8 @@ class CacheOptions(TypedDict, total=False):
     page_size: int | None
     num_pages: int | None
     sharding: NamedSharding | None
+    value_dim: int | None
+    values_in_keys: bool
 
 
 class _Pickled(TypedDict):
@@ -65,6 +68,8 @@ class KVCache:
         page_size: int | None = None,
         num_pages: int | None = None,
         sharding: NamedSharding | None = None,
+        value_dim: int | None = None,
+        values_in_keys: bool = False,
     ) -> "KVCache":
         """An empty cache of `batch_size` rows that hold `capacity` tokens each.
 
@@ -76,9 +81,21 @@ class KVCache:
             page_size: Makes the rows draw pages of this many tokens from one pool, and share them.
             num_pages: The pool's size. By default there are enough for every row to be full.
             sharding: Splits the rows or heads of `[B, capacity, K, D]` over a mesh.
+            value_dim: The width of the values, and so of the output. The default is `head_dim`.
+            values_in_keys: The values are the keys' first `value_dim` features, and are stored once (MLA).
         """
         batch_size = checks.size("batch_size", batch_size)
-        options: Any = dtype, num_layers, ring, quantize, page_size, num_pages, sharding
+        options: Any = (
+            dtype,
+            num_layers,
+            ring,
+            quantize,
+            page_size,
+            num_pages,
+            sharding,
+            value_dim,
+            values_in_keys,
+        )
         spec = checked(Spec(capacity, num_kv_heads, head_dim, *options), batch_size)
         return cls(programs.allocate(spec, batch_size), spec)
 
@@ -118,18 +135,59 @@ class KVCache:
         pool = self._state.metadata.pool
         return None if pool is None else pool.free_count + 0  # A new array, which outlives a donation.
 
-    def positions(self, mask_or_count: Values) -> Array:
-        """int32 `[B, T]`: the position that each real new token will get, and 0 at padding."""
+    def positions(
+        self, mask_or_count: Values, *, chunk_mask: ArrayLike | None = None, cu_seqlens: Values | None = None
+    ) -> Array:
+        """int32 `[B, T]`: the position that each real new token will get, and 0 at padding.
+
+        That is its row's length, plus the number of earlier real new tokens that it sees. With `cu_seqlens`,
+        pass the count `N` of packed tokens, and get `[1, N]`.
+        """
         if np.ndim(mask_or_count) == 0:
-            count = checks.size("the count of tokens", mask_or_count, least=0)
-            mask = jnp.ones((self.batch_size, count), bool)
+            mask, tokens = None, checks.size("the count of tokens", mask_or_count, least=0)
         else:
-            mask = checks.mask(mask_or_count, self.batch_size, "T").astype(bool)
-        return row_ops.token_positions(mask, self.lengths)
+            mask = checks.mask(mask_or_count, self.batch_size if cu_seqlens is None else "B", "T")
+            tokens = mask.shape[1]
+        shape = self.batch_size if cu_seqlens is None else 1, tokens
+        chunk = Chunk.checked(shape, self.batch_size, mask=mask, chunk_mask=chunk_mask, cu_seqlens=cu_seqlens)
+        return programs.positions(self._spec, chunk, self.lengths)
 
     def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array]:
-        """A layer's keys and values, each `[B, capacity, K, D]`: oldest first, then zeros. For inspection."""
+        """A layer's keys and values, each `[B, capacity, K, dim]`: oldest first, then zeros."""
         return programs.read(self._spec, state_of(self), self._spec.layer_index(layer))
+
+    def append(
+        self,
+        key: ArrayLike,
+        value: ArrayLike | None,
+        *,
+        mask: ArrayLike | None = None,
+        layer: ArrayLike | None = None,
+        cu_seqlens: Values | None = None,
+    ) -> "KVCache":
+        """Stores the real tokens as `attend` does, with the same arguments, but attends to nothing."""
+        spec, before, index = self._spec, state_of(self), self._spec.layer_index(layer)
+        key, value = spec.checked_tokens(key, value, ("B", "T"))
+        chunk = Chunk.checked(key.shape, self.batch_size, mask=mask, cu_seqlens=cu_seqlens)
+        if not chunk.tokens:
+            return self
+        after = KVCache(programs.append(spec, before, index, chunk, key, value), spec)
+        raise_if_refused(self, after, chunk)
+        return after
+
+    def keep(self, mask: Values) -> "KVCache":
+        """Of each row's last `T` tokens, keeps those marked in bool `[B, T]`, in order, in all layers."""
+        mask = checks.array("mask (a mark for each token, not indices)", mask, "bool", (self.batch_size, "T"))
+        if not np.size(mask):
+            return self
+        after = KVCache(programs.keep(self._spec, state_of(self), mask), self._spec)
+        if not checks.is_traced(after):
+            for row in np.flatnonzero(checks.on_host(after.overflowed) & ~checks.on_host(self.overflowed)):
+                raise CacheOverflowError(
+                    f"Row {row} cannot move the tokens that it keeps: it shares their pages, and too few are "
+                    "free for copies. Make room with rewind() or reset(), or use a larger num_pages."
+                )
+        return after
 
     def reset(self, rows: Values | None = None) -> "KVCache":
         """Empties the rows marked in bool `[B]`, or all."""
@@ -156,7 +214,7 @@ class KVCache:
         """Copies row `i` of `other` over row `indices[i]`. Heads must match; kind and capacity may differ."""
         if not isinstance(other, KVCache):
             raise TypeError(f"other must be a KVCache, got {type(other).__name__}.")
-        for name in ("num_kv_heads", "head_dim", "layers"):
+        for name in ("num_kv_heads", "head_dim", "value_dim", "values_in_keys", "layers"):
             if (ours := getattr(self._spec, name)) != (theirs := getattr(other._spec, name)):
                 raise ValueError(f"other must match this cache in {name}: it has {theirs}, not {ours}.")
         target, source = state_of(self), self._fetched(other)
@@ -175,7 +233,8 @@ class KVCache:
         return KVCache(new, self._spec)
 
     def __repr__(self) -> str:
-        options = {field.name: getattr(self._spec, field.name) for field in dataclasses.fields(self._spec)}
+        fields = dataclasses.fields(self._spec)
+        options = {field.name.removeprefix("other_"): getattr(self._spec, field.name) for field in fields}
         rows = getattr(self._state.metadata.lengths, "shape", ("?",))[-1]
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
@@ -228,6 +287,33 @@ def with_metadata(cache: KVCache, operation: Callable[..., CacheMetadata], argum
     stored, metadata = state_of(cache)
     metadata = programs.update_metadata(cache._spec, operation, metadata, argument)
     return KVCache(State(stored, metadata), cache._spec)
+
+
+def raise_if_refused(before: KVCache, after: KVCache, chunk: Chunk, stores: bool = True) -> None:
+    """Turns the flags of a compiled step into an error, unless the caller is being traced too."""
+    if checks.is_traced(after) or not (flags := checks.on_host(after.overflowed)).any():
+        return
+    counts = checks.on_host(jax.tree.map(checks.on_host, chunk).counts)
+    refused = np.flatnonzero(flags & (counts > 0))
+    if not refused.size:
+        return
+    row = refused[0]
+    if checks.on_host(before.overflowed)[row]:
+        cause = "it is frozen by an earlier overflow. Call resume(), reset() or put() first"
+    elif before._spec.ring:
+        cause = (
+            "their window reaches a key that was evicted. Use a smaller window (a rewind by n, or n + 1 "
+            "queries that only read, need capacity >= window + n), or reset() the row"
+        )
+    else:
+        cause = (
+            f"they do not fit {describe_room(before)}. Make room with rewind() or reset(), or use a larger "
+            "cache"
+        )
+    wish = f"take {counts[row]} more tokens" if stores else f"serve {counts[row]} queries"
+    raise CacheOverflowError(
+        f"Row {row}, at length {checks.on_host(before.lengths)[row]}, cannot {wish}: {cause}."
+    )
 
 
 def describe_room(cache: KVCache) -> str:

@@ -4,16 +4,15 @@ One pool serves all layers, like vLLM's block table. A page has every layer's ke
 positions, and a row holds pages for its longest layer.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache.addressing import pages_for
+from jax_kv.cache.addressing import most_pages_touched, pages_for
+from jax_kv.cache.ragged import counter_of_earlier_equals, end_to_end, sum_before
 
 NO_PAGE = -1
-_FEW_IDS = 32  # Up to this many, comparing every pair is one small fusion, and beats a sort.
 
 
 class Pool(NamedTuple):
@@ -49,9 +48,11 @@ def trim(pool: Pool, lengths: Array, page_size: int) -> Pool:
 
 
 def extend(
-    pool: Pool, lengths: Array, counts: Array, tokens: int, page_size: int
+    pool: Pool, lengths: Array, counts: Array, tokens: int, page_size: int, packed: bool = False
 ) -> tuple[Pool, Array, PageCopies]:
-    """Lets each row write `counts` (at most `tokens`) tokens after its `lengths` in one layer.
+    """Lets each row write `counts` tokens after its `lengths` in one layer.
+
+    Each row has at most `tokens`, or all rows together if they are `packed`.
 
     A column of the table that the tokens touch needs a page if it has none, or shares it with another row.
     Rows are served in order, and all or nothing. So the first layer of a step allocates, and the others skip
@@ -59,17 +60,22 @@ def extend(
     the pool.
     """
     batch, width = pool.table.shape
-    rows = jnp.arange(batch, dtype=jnp.int32)[:, None]
-    nth = jnp.arange(min(width, pages_for(tokens - 1, page_size) + 1), dtype=jnp.int32)
-    columns = (lengths // page_size)[:, None] + nth
-    touched = (counts > 0)[:, None] & (columns < pages_for(lengths + counts, page_size)[:, None])
+    first = lengths // page_size
+    spans = jnp.where(counts > 0, pages_for(lengths + counts, page_size) - first, 0)
+    entries = min(pool.table.size, most_pages_touched(batch, tokens, page_size, packed))
+    if packed:
+        rows, nth = (array[:, None] for array in end_to_end(spans, entries))
+        columns, touched = first[rows] + nth, nth >= 0
+    else:
+        rows, nth = jnp.indices((batch, entries // batch), jnp.int32, sparse=True)
+        columns, touched = first[:, None] + nth, nth < spans[:, None]
     held = pool.table[rows, jnp.minimum(columns, width - 1)]
     fresh = touched & (held == NO_PAGE)
     others = jnp.where(touched & ~fresh, pool.references[held] - 1, 0)
 
     def allocate(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
-        served, taking = _take_turns(held, fresh, others, pool.free_count)
-        taken_before = _sum_before(taking.ravel()).reshape(taking.shape)
+        served, taking = _take_turns(batch, rows, held, fresh, others, pool.free_count)
+        taken_before = sum_before(taking.ravel()).reshape(taking.shape)
         ids, copied = _from_stack(pool, taken_before), taking & ~fresh
         table = table.at[rows, jnp.where(taking, columns, width)].set(ids, mode="drop")
         references = _add(_add(references, ids, taking, 1), held, copied, -1)
@@ -87,33 +93,35 @@ def extend(
     return Pool(table, references, pool.free, free_count), served, copies
 
 
-def _take_turns(held: Array, fresh: Array, others: Array, free_count: Array) -> tuple[Array, Array]:
+def _take_turns(
+    batch: int, owners: Array, held: Array, fresh: Array, others: Array, free_count: Array
+) -> tuple[Array, Array]:
     """What would happen if the rows took pages one after another, worked out for all rows at once.
 
-    The arrays are `[B, columns]`: the page in each column, whether a row writes where it has no page, and how
-    many `others` hold a page that it writes to. Returns bool `[B]`, the rows that are served, and bool
-    `[B, columns]`, where they take a page.
+    The arrays are matrices of table entries, in which a line belongs to one of the `owners` `[lines, 1]`: the
+    page in each entry, whether its row writes where it has no page, and how many `others` hold a page that it
+    writes to. Returns bool `[B]`, the rows that are served, and a matrix of the entries that take a page.
     """
-    rows = jnp.arange(len(held), dtype=jnp.int32)
-    count_earlier_sharers = _counter_of_earlier_equals(held.ravel())
+    rows = jnp.arange(batch, dtype=jnp.int32)
+    count_earlier_sharers = counter_of_earlier_equals(held.ravel())
 
     def demand(served: Array) -> Array:
         """A row writes in place once all the other sharers have left with their copies."""
-        left = count_earlier_sharers(((others > 0) & served[:, None]).ravel()).reshape(held.shape)
-        return (fresh | (others > left)) & served[:, None]
+        left = count_earlier_sharers(((others > 0) & served[owners]).ravel()).reshape(held.shape)
+        return (fresh | (others > left)) & served[owners]
 
     def refuse(turns: tuple[Array, Array]) -> tuple[Array, Array]:
         """Refuses the first row that does not fit, and each later one that needs more than is left there."""
         served, taking = turns
-        need = taking.sum(1, dtype=jnp.int32)
-        available = free_count - _sum_before(need)
+        need = jnp.zeros_like(rows).at[owners[:, 0]].add(taking.sum(1, dtype=jnp.int32))
+        available = free_count - sum_before(need)
         first = lax.argmax(need > available, 0, jnp.int32)
         served &= (rows < first) | (need <= available[first])
         return served, demand(served)
 
     # A refusal never lowers a later row's need, so no row is refused too soon. The rounds are few, since the
     # pages left at the first refusal are fewer than one row can need, and never rise from round to round.
-    everyone = jnp.ones(len(held), bool)
+    everyone = jnp.ones(batch, bool)
     return lax.while_loop(
         lambda turns: turns[1].sum(dtype=jnp.int32) > free_count, refuse, (everyone, demand(everyone))
     )
@@ -121,7 +129,7 @@ def _take_turns(held: Array, fresh: Array, others: Array, free_count: Array) -> 
 
 def _listed(sources: Array, targets: Array, needed: Array) -> PageCopies:
     """The `needed` copies, moved to the front."""
-    places = jnp.where(needed, _sum_before(needed), len(needed))
+    places = jnp.where(needed, sum_before(needed), len(needed))
     sources, targets = (jnp.zeros_like(ids).at[places].set(ids, mode="drop") for ids in (sources, targets))
     return PageCopies(sources, targets, needed.sum(dtype=jnp.int32))
 
@@ -149,33 +157,13 @@ def replace(pool: Pool, rows: Array, wanted: Array, lengths: Array, page_size: i
 
     pool = pool_of(jnp.where(served[:, None], NO_PAGE, pool.table), len(pool.free))
     need, nth = jnp.where(served, need, 0), jnp.arange(pool.table.shape[1], dtype=jnp.int32)
-    table = jnp.where(nth < need[:, None], _from_stack(pool, _sum_before(need)[:, None] + nth), pool.table)
+    table = jnp.where(nth < need[:, None], _from_stack(pool, sum_before(need)[:, None] + nth), pool.table)
     return pool_of(table, len(pool.free)), served
 
 
 def _from_stack(pool: Pool, depths: Array) -> Array:
     """The free pages that lie this far below the top of the stack."""
     return pool.free[jnp.maximum(pool.free_count - 1 - depths, 0)]
-
-
-def _sum_before(values: Array) -> Array:
-    return jnp.cumsum(values, dtype=jnp.int32) - values.astype(jnp.int32)
-
-
-def _counter_of_earlier_equals(ids: Array) -> Callable[[Array], Array]:
-    """A function from marks `[N]` to the number of earlier marked entries that have each entry's id."""
-    entries = jnp.arange(len(ids), dtype=jnp.int32)
-    if len(ids) <= _FEW_IDS:
-        pairs = (entries < entries[:, None]) & (ids == ids[:, None])
-        return lambda marks: (pairs & marks).sum(1, dtype=jnp.int32)
-    ids, order = lax.sort((ids, entries), num_keys=1)
-    first_equal = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), entries, 0))
-
-    def count(marks: Array) -> Array:
-        before = _sum_before(marks[order])
-        return jnp.zeros_like(entries).at[order].set(before - before[first_equal], unique_indices=True)
-
-    return count
 
 
 def _add(references: Array, pages: Array, where: Array, amount: int) -> Array:

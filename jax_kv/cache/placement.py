@@ -7,6 +7,7 @@ import jax
 from jax import P, lax
 from jax.sharding import NamedSharding
 
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import Pool
 from jax_kv.cache.spec import Spec, axis_names
@@ -27,6 +28,16 @@ def partition(spec: Spec) -> State:
         Encoded(storage, storage if spec.quantize else None),
         CacheMetadata(rows, rows, rows if spec.ring else None, pool),
     )
+
+
+def of_chunk(spec: Spec, chunk: Chunk) -> Chunk:
+    """A `PartitionSpec` for each of its arrays: a device is told of the rows that it stores."""
+    return jax.tree.map(lambda _: P(stored_rows(spec)), chunk)
+
+
+def of_tokens(spec: Spec, chunk: Chunk, rows: Any) -> P:
+    """For the chunk's `[B, T, heads, ...]`. Packed tokens cannot be split by row, so each device has all."""
+    return P(rows if chunk.packing is None else None, None, spec.mesh_axes(2))
 
 
 def shardings(spec: Spec, partition: Any) -> Any:

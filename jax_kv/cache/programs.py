@@ -1,5 +1,6 @@
 """Allocation and the row operations as compiled programs, laid out as the cache's sharding says."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import jax
 from jax import Array, P
 
+from jax_kv.cache import append as append_ops
+from jax_kv.cache import keep as keep_ops
 from jax_kv.cache import placement, state
 from jax_kv.cache import rows as row_ops
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
@@ -48,6 +52,32 @@ def take_storage(spec: Spec, stored: Encoded, indices: Array) -> Encoded:
     return placement.automatically(spec, row_ops.take_storage, placement.partition(spec).storage)(
         stored, indices
     )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def append(spec: Spec, ours: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
+    def on_shard(ours: State, layer: Array, chunk: Chunk, new: tuple[Array, Array | None]) -> State:
+        chunk = dataclasses.replace(chunk, batch=ours.metadata.lengths.shape[1])
+        return append_ops.append(spec, ours, layer, chunk, *new)
+
+    layout, new = placement.partition(spec), (key, value)
+    tokens = placement.of_tokens(spec, chunk, placement.stored_rows(spec))
+    inputs = layout, P(), placement.of_chunk(spec, chunk), jax.tree.map(lambda _: tokens, new)
+    return placement.on_each_shard(spec, on_shard, inputs, layout)(ours, layer, chunk, new)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def keep(spec: Spec, ours: State, mask: Array) -> State:
+    layout, on_shard = placement.partition(spec), functools.partial(keep_ops.keep, spec)
+    return placement.on_each_shard(spec, on_shard, (layout, P(placement.stored_rows(spec))), layout)(
+        ours, mask
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def positions(spec: Spec, chunk: Chunk, lengths: Array) -> Array:
+    rows = spec.mesh_axes(0) if chunk.packing is None else None
+    return placement.automatically(spec, Chunk.positions, P(rows))(chunk, lengths)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

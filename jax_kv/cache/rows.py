@@ -4,14 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache import addressing, append, pages, storage
-from jax_kv.cache.formats import Encoded, decode
+from jax_kv.cache import addressing, append, entries, pages, storage
+from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
 
 
 def reset(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
-    metadata = _shorten(spec, metadata, jnp.where(rows, 0, metadata.lengths))
+    metadata = shorten(spec, metadata, jnp.where(rows, 0, metadata.lengths))
     return metadata._replace(overflowed=metadata.overflowed & ~rows)
 
 
@@ -19,12 +20,12 @@ def resume(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
     """Layers that took the tokens of a step before a later one refused them give them back."""
     refused_at = jnp.where(metadata.overflowed, metadata.lengths, 0).max(0)
     lengths = jnp.where(rows & metadata.frozen, jnp.minimum(metadata.lengths, refused_at), metadata.lengths)
-    return _shorten(spec, metadata, lengths)._replace(overflowed=metadata.overflowed & ~rows)
+    return shorten(spec, metadata, lengths)._replace(overflowed=metadata.overflowed & ~rows)
 
 
 def rewind(spec: Spec, metadata: CacheMetadata, n: Array) -> CacheMetadata:
     lengths = jnp.maximum(metadata.lengths - jnp.where(metadata.frozen | (n < 0), 0, n), 0)
-    return _shorten(spec, metadata, lengths)._replace(overflowed=_flagged(metadata, n < 0))
+    return shorten(spec, metadata, lengths)._replace(overflowed=flagged(metadata, n < 0))
 
 
 def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Array, Array]) -> CacheMetadata:
@@ -35,7 +36,7 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Arr
     def refuse(n: Array) -> Array:
         rewound = rewind(spec, metadata, n)
         last, wanted = rewound.of_layer(spec.layers - 1), jnp.where(rewound.frozen, 0, counts)
-        plan = append.plan(spec, last, wanted, mask.shape[1], window, jnp.array(True))
+        plan = append.plan(spec, last, wanted, Chunk.padded(mask), window, jnp.array(True))
         return jnp.where(plan.counts < wanted, -1, n)
 
     checked = refuse(n)
@@ -46,15 +47,9 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Arr
     return rewind(spec, metadata, checked)
 
 
-def _flagged(metadata: CacheMetadata, rows: Array) -> Array:
+def flagged(metadata: CacheMetadata, rows: Array) -> Array:
     """A row that is frozen already keeps its flags, which tell `resume` the layer that refused it."""
     return metadata.overflowed | (rows & ~metadata.frozen)
-
-
-def token_positions(mask: Array, lengths: Array | None) -> Array:
-    """int32 `[B, T]`: where the real tokens stand after `lengths` earlier ones, and 0 at padding."""
-    ranks = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
-    return jnp.where(mask, ranks if lengths is None else lengths[:, None] + ranks, 0)
 
 
 def steps_back(lengths: Array, positions: Array, mask: Array) -> Array:
@@ -65,7 +60,7 @@ def steps_back(lengths: Array, positions: Array, mask: Array) -> Array:
     return jnp.where(mask.any(1), jnp.where(consecutive & (start >= 0), lengths - start, -1), 0)
 
 
-def _shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadata:
+def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadata:
     oldest, pool = metadata.oldest, metadata.pool
     if oldest is not None:
         oldest = jnp.minimum(oldest, lengths)
@@ -86,7 +81,7 @@ def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
         # Shortening counts the references afresh.
         pool = pool._replace(table=jnp.take(pool.table, indices, axis=0, mode="clip"))
     metadata = CacheMetadata(select(lengths), select(overflowed) | ~valid, jax.tree.map(select, oldest), pool)
-    return _shorten(spec, metadata, jnp.where(valid, metadata.lengths, 0))
+    return shorten(spec, metadata, jnp.where(valid, metadata.lengths, 0))
 
 
 def take_storage(stored: Encoded, indices: Array) -> Encoded:
@@ -102,7 +97,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     named = zeros.at[indices].add(in_range.astype(jnp.int32))  # How often each of our rows is a target.
     source = zeros.at[indices].max(jnp.where(in_range, sources, 0))
 
-    first = _oldest(theirs)
+    first = oldest_of(theirs)
     if spec.ring:
         first = jnp.maximum(first, theirs.lengths - spec.capacity)
     fits = ((first == 0) & (theirs.lengths <= spec.capacity)).all(0) | spec.ring
@@ -112,7 +107,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         pool, served = pages.replace(pool, rows, served, lengths.max(0), spec.slots)
     metadata = CacheMetadata(
         jnp.where(served, lengths, metadata.lengths),
-        jnp.where(served, theirs.overflowed[:, source], _flagged(metadata, named > 0)),
+        jnp.where(served, theirs.overflowed[:, source], flagged(metadata, named > 0)),
         None if metadata.oldest is None else jnp.where(served, first[:, source], metadata.oldest),
         pool,
     )
@@ -122,31 +117,31 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     positions = first[..., None] + jnp.arange(min(spec.capacity, other_spec.capacity), dtype=jnp.int32)
     tokens = _tokens(other_spec, other.storage, layers, theirs, positions)
     if (spec.dtype, spec.quantize) != (other_spec.dtype, other_spec.quantize):
-        tokens = storage.pack(spec, _decoded(other_spec, tokens))
+        tokens = entries.pack(spec, *entries.unpack(other_spec, tokens))
     else:
-        tokens = tokens._replace(data=storage.padded(spec, tokens.data[..., : spec.head_dim]))
-    places = addressing.locate(metadata.table, indices, positions, spec.slots)
+        tokens = entries.assemble(spec, entries.parts_of(other_spec, tokens))
+    places = addressing.locate(metadata.table, indices[:, None], positions, spec.slots)
     where = copied[:, None] & (positions < theirs.lengths[..., None])
     return State(storage.scatter(state.storage, layers, places, tokens, where), metadata), ~copied
 
 
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
     metadata = state.metadata.of_layer(layer)
-    positions = _oldest(metadata)[:, None] + jnp.arange(spec.capacity, dtype=jnp.int32)
-    tokens = _decoded(spec, _tokens(spec, state.storage, layer, metadata, positions))
-    tokens = jnp.where((positions < metadata.lengths[:, None])[..., None, None, None], tokens, 0)
-    tokens = jnp.where((layer >= 0) & (layer < spec.layers), tokens, jnp.nan)
-    return tokens[:, :, 0], tokens[:, :, 1]
+    positions = oldest_of(metadata)[:, None] + jnp.arange(spec.capacity, dtype=jnp.int32)
+    live, exists = (
+        (positions < metadata.lengths[:, None])[..., None, None],
+        (layer >= 0) & (layer < spec.layers),
+    )
+    tokens = entries.unpack(spec, _tokens(spec, state.storage, layer, metadata, positions))
+    return jax.tree.map(lambda part: jnp.where(exists, jnp.where(live, part, 0), jnp.nan), tokens)
 
 
-def _oldest(metadata: CacheMetadata) -> Array:
+def oldest_of(metadata: CacheMetadata) -> Array:
     return jnp.zeros_like(metadata.lengths) if metadata.oldest is None else metadata.oldest
 
 
 def _tokens(spec: Spec, stored: Encoded, layers: Array, metadata: CacheMetadata, positions: Array) -> Encoded:
-    rows = jnp.arange(metadata.lengths.shape[-1], dtype=jnp.int32)
-    return storage.gather(stored, layers, addressing.locate(metadata.table, rows, positions, spec.slots))
-
-
-def _decoded(spec: Spec, tokens: Encoded) -> Array:
-    return decode(tokens, spec.dtype)[..., : spec.head_dim]
+    rows = jnp.arange(metadata.lengths.shape[-1], dtype=jnp.int32)[:, None]
+    return storage.gather(
+        spec, stored, layers, addressing.locate(metadata.table, rows, positions, spec.slots)
+    )

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.cache.addressing import pages_for
-from jax_kv.cache.formats import Quantize
+from jax_kv.cache.formats import Joined, Quantize
 
 _SLOT_MULTIPLE = 64  # The kernel's tile of keys.
+_SMALLEST_PAGE = 16  # The keys of one copy in the GPU kernel, which does not cross a page's or a ring's end.
 _SPARE_SLOTS = 16
 _LARGEST_CAPACITY = 2**29  # Sums of positions and windows stay within int32.
 
@@ -41,6 +42,12 @@ class Spec:
     page_size: int | None
     num_pages: int | None
     sharding: NamedSharding | None
+    other_value_dim: int | None = None  # None if the values are as wide as the keys.
+    values_in_keys: bool = False
+
+    @property
+    def value_dim(self) -> int:
+        return self.other_value_dim or self.head_dim
 
     @property
     def layers(self) -> int:
@@ -49,17 +56,43 @@ class Spec:
     @property
     def slots(self) -> int:
         """The slots of a page. An unpaged row has spare ones, so a decode step can always write."""
-        return self.page_size or round_up(self.capacity + _SPARE_SLOTS, _SLOT_MULTIPLE)
+        if self.page_size or not self.values_in_keys:
+            return self.page_size or round_up(self.capacity + _SPARE_SLOTS, _SLOT_MULTIPLE)
+        spare = min(max(self.capacity // 32, 1), _SPARE_SLOTS)  # MLA is chosen to save memory.
+        return round_up(self.capacity + spare, _SMALLEST_PAGE if self.ring else 1)
 
     @property
     def pages_a_row(self) -> int:
         return pages_for(self.capacity, self.slots)
 
+    def padded(self, dim: int) -> int:
+        """Up to the width of the kernel's copies: 32 bytes, or 64 for the smallest pages."""
+        width = 64 if self.page_size == _SMALLEST_PAGE else 32
+        return round_up(dim, width if self.quantize else width // 2)
+
+    @property
+    def joined(self) -> Joined | None:
+        """None in the usual layout, in which a layer has one *plane* of keys and another of values."""
+        if not self.values_in_keys and self.other_value_dim is None:
+            return None
+        key_width = self.padded(self.head_dim)
+        return Joined(key_width, 0 if self.values_in_keys else key_width, self.value_dim)
+
+    @property
+    def planes(self) -> int:
+        """Of one layer."""
+        return 1 if self.joined else 2
+
+    @property
+    def joined_dims(self) -> tuple[int, ...]:
+        """The widths of what one stored vector holds, side by side."""
+        return (
+            (self.head_dim, self.value_dim) if self.joined and not self.values_in_keys else (self.head_dim,)
+        )
+
     @property
     def stored_dim(self) -> int:
-        """`head_dim`, padded to the width of the kernel's copies: 32 bytes, or 64 for the smallest pages."""
-        width = 64 if self.page_size == 16 else 32
-        return round_up(self.head_dim, width if self.quantize else width // 2)
+        return sum(map(self.padded, self.joined_dims))
 
     def layer_index(self, layer: ArrayLike | None) -> Array:
         """A caller's `layer` argument, checked, as an index."""
@@ -70,6 +103,21 @@ class Spec:
                 "layer was given, but this cache has no stacked layers: create it with num_layers=."
             )
         return checks.integers("layer", 0 if layer is None else layer, (), least=0, below=self.layers)
+
+    def checked_tokens(self, key: Any, value: Any, shape: checks.Shape) -> tuple[Array, Array | None]:
+        """A caller's keys and values, whose first two axes are to be of this `shape`."""
+        heads = *shape, self.num_kv_heads
+        key = checks.array("key, to match the cache,", key, "float", (*heads, self.head_dim))
+        checks.same_dtype(self.dtype, "the cache", key=key)
+        if self.values_in_keys:
+            if value is not None:
+                raise ValueError("This cache has values_in_keys, so it stores keys alone: pass value=None.")
+            return key, None
+        if value is None:
+            raise ValueError("value is None, but this cache was not created with values_in_keys=True.")
+        value = checks.array("value", value, "float", (*key.shape[:3], self.value_dim))
+        checks.same_dtype(self.dtype, "the cache", value=value)
+        return key, value
 
     def mesh_axes(self, axis: int) -> Any:
         """The mesh axes that split this axis of `[B, capacity, K, D]`, if any."""
@@ -93,11 +141,18 @@ def checked(given: Spec, batch_size: int) -> Spec:
     sizes: dict[str, Any] = {name: getattr(given, name) for name in ("capacity", "num_kv_heads", "head_dim")}
     sizes |= {name: value for name, value in optional.items() if value is not None}
     sizes = {name: checks.size(name, value) for name, value in sizes.items()}
+    if given.other_value_dim is not None:
+        value_dim = checks.size("value_dim", given.other_value_dim)
+        sizes["other_value_dim"] = None if value_dim == sizes["head_dim"] else value_dim
     spec = dataclasses.replace(given, dtype=checks.float_dtype("dtype", given.dtype), **sizes)
     if spec.capacity > _LARGEST_CAPACITY:
         raise ValueError(f"capacity must be at most {_LARGEST_CAPACITY:,}, got {spec.capacity:,}.")
-    if not isinstance(spec.ring, bool):
-        raise TypeError(f"ring must be True or False, got {spec.ring!r}.")
+    checks.flags(ring=spec.ring, values_in_keys=spec.values_in_keys)
+    if spec.values_in_keys and spec.value_dim > spec.head_dim:
+        raise ValueError(
+            f"With values_in_keys the values are a part of the keys, so value_dim ({spec.value_dim}) must be "
+            f"at most head_dim ({spec.head_dim})."
+        )
     if spec.quantize not in (None, "int8", "fp8"):
         raise ValueError(f"quantize must be 'int8', 'fp8' or None, got {spec.quantize!r}.")
     if spec.sharding is not None:
@@ -111,7 +166,7 @@ def checked(given: Spec, batch_size: int) -> Spec:
             "ring and page_size do not combine: a ring reuses its own slots, so it has nothing to take from "
             "a pool or give back. Drop one of them."
         )
-    if spec.page_size < 16 or spec.page_size & (spec.page_size - 1):
+    if spec.page_size < _SMALLEST_PAGE or spec.page_size & (spec.page_size - 1):
         raise ValueError(f"page_size must be a power of two from 16, got {spec.page_size}.")
     return dataclasses.replace(spec, num_pages=spec.num_pages or batch_size * spec.pages_a_row)
 

@@ -49,17 +49,17 @@ Ledger = CacheMetadata  # Its name in older pickles.
 
 
 class State(NamedTuple):
-    # [P, 2 * L, K, slots, D], where an unpaged row is one page. Pages come first so that a write vmapped
-    # over rows happens in place; heads before slots so that a block of keys is contiguous; keys and values
-    # share the array so that one launch writes both.
+    # [P, planes * L, K, slots, D], where an unpaged row is one page. Pages come first so that a write
+    # vmapped over rows happens in place; heads before slots so that a block of keys is contiguous; keys and
+    # values share the array so that one launch writes both.
     storage: Encoded
     metadata: CacheMetadata
 
 
 def empty(spec: Spec, batch_size: int) -> State:
-    shape = (spec.num_pages or batch_size, 2 * spec.layers, spec.num_kv_heads, spec.slots)
+    shape = (spec.num_pages or batch_size, spec.planes * spec.layers, spec.num_kv_heads, spec.slots)
     data = jnp.zeros((*shape, spec.stored_dim), storage_dtype(spec.dtype, spec.quantize))
-    scales = jnp.zeros((*shape, 1), jnp.float32) if spec.quantize else None
+    scales = jnp.zeros((*shape, len(spec.joined_dims)), jnp.float32) if spec.quantize else None
     rows = (spec.layers, batch_size)
     pool = None
     if spec.num_pages:

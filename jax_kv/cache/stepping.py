@@ -1,4 +1,4 @@
-"""What a layer or a model does with a cache before and after a step."""
+"""What a layer or a model does with a cache before a step."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.cache import rows as row_ops
-from jax_kv.cache.kv_cache import KVCache, describe_room, spec_of, state_of, with_metadata
+from jax_kv.cache.kv_cache import KVCache, spec_of, state_of, with_metadata
 from jax_kv.checks import on_host
 from jax_kv.errors import CacheOverflowError
 
@@ -44,30 +44,3 @@ def seek(cache: KVCache, input_pos: ArrayLike | None, mask: ArrayLike, window: i
         )
     # A step that is not traced raises if it must, and the caller keeps the cache that it passed.
     return with_metadata(cache, row_ops.rewind, back)
-
-
-def raise_if_refused(before: KVCache, after: KVCache, mask: ArrayLike) -> None:
-    """Turns the flags of a compiled append into an error, unless the caller is being traced too."""
-    if checks.is_traced(after):
-        return
-    counts = on_host(mask).astype(bool).sum(1)
-    refused = np.flatnonzero(on_host(after.overflowed) & (counts > 0))
-    if not refused.size:
-        return
-    row = refused[0]
-    if on_host(before.overflowed)[row]:
-        cause = "it is frozen by an earlier overflow. Call resume(), reset() or put() first"
-    elif spec_of(before).ring:
-        cause = (
-            "their window reaches a key that was evicted. Use a smaller window (a rewind by n needs "
-            "capacity >= window + n), or reset() the row"
-        )
-    else:
-        cause = (
-            f"they do not fit {describe_room(before)}. Make room with rewind() or reset(), or use a larger "
-            "cache"
-        )
-    raise CacheOverflowError(
-        f"Row {row}, at length {on_host(before.lengths)[row]}, cannot take {counts[row]} more "
-        f"tokens: {cause}."
-    )

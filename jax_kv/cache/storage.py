@@ -7,18 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.cache.addressing import Places
-from jax_kv.cache.formats import Encoded, encode
+from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import PageCopies
 from jax_kv.cache.spec import Spec
-
-
-def pack(spec: Spec, vectors: Array) -> Encoded:
-    """Keys and values `[..., D]` in the cache's format."""
-    return encode(padded(spec, vectors.astype(spec.dtype)), spec.quantize)
-
-
-def padded(spec: Spec, vectors: Array) -> Array:
-    return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, spec.stored_dim - spec.head_dim)])
 
 
 def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
@@ -26,7 +17,7 @@ def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> 
     zero = jnp.int32(0)
 
     def write_row(row: Array, tokens: Array, slot: Array) -> Array:
-        return lax.dynamic_update_slice(row, tokens, (2 * layer, zero, slot, zero))
+        return lax.dynamic_update_slice(row, tokens, (len(tokens) * layer, zero, slot, zero))
 
     return jax.tree.map(lambda array, tokens: _each_row(write_row, array, tokens, slots), storage, new)
 
@@ -42,7 +33,7 @@ def write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, counts
     def write(row: Array, tokens: Array, slot: Array, count: Array) -> Array:
         width = min(tokens.shape[2], row.shape[2])
         first = jnp.minimum(slot, row.shape[2] - width)
-        starts = 2 * layer, zero, first, zero
+        starts = len(tokens) * layer, zero, first, zero
         old = lax.dynamic_slice(row, starts, (*tokens.shape[:2], width, tokens.shape[3]))
         places = jnp.arange(width, dtype=jnp.int32)
         nth = places - (slot - first)
@@ -62,8 +53,8 @@ def _each_row(write: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def scatter(storage: Encoded, layers: Array, places: Places, new: Encoded, where: Array) -> Encoded:
-    """Writes tokens `[..., 2, K, D]` to any places. The index arrays broadcast to `[...]`."""
-    starts = _starts(layers, _only(where, places, len(storage.data)))
+    """Writes tokens `[..., planes, K, D]` to any places. The index arrays broadcast to `[...]`."""
+    starts = _starts(new.data.shape[-3] * layers, _only(where, places, len(storage.data)))
     axes = tuple(range(starts.ndim - 1, starts.ndim + 2))
     numbers = lax.ScatterDimensionNumbers(axes, (0, 3), (0, 1, 2, 3))
     return jax.tree.map(
@@ -81,22 +72,22 @@ def _only(where: Array, places: Places, num_pages: int) -> Places:
     return places._replace(pages=jnp.where(where, places.pages, num_pages))
 
 
-def gather(storage: Encoded, layers: Array, places: Places) -> Encoded:
-    """Reads tokens `[..., 2, K, D]` from any places."""
-    starts = _starts(layers, places)
+def gather(spec: Spec, storage: Encoded, layers: Array, places: Places) -> Encoded:
+    """Reads tokens `[..., planes, K, D]` from any places."""
+    starts = _starts(spec.planes * layers, places)
     axes = tuple(range(starts.ndim - 1, starts.ndim + 2))
     numbers = lax.GatherDimensionNumbers(axes, (0, 3), (0, 1, 2, 3))
     return jax.tree.map(
         lambda array: lax.gather(
-            array, starts, numbers, (1, 2, array.shape[2], 1, array.shape[4]), mode="clip"
+            array, starts, numbers, (1, spec.planes, array.shape[2], 1, array.shape[4]), mode="clip"
         ),
         storage,
     )
 
 
-def _starts(layers: Array, places: Places) -> Array:
+def _starts(planes: Array, places: Places) -> Array:
     # The head axis is indexed too, at 0: XLA transposes an operand whose indexed axes do not come first.
-    return jnp.stack(jnp.broadcast_arrays(places.pages, 2 * layers, jnp.int32(0), places.slots), axis=-1)
+    return jnp.stack(jnp.broadcast_arrays(places.pages, planes, jnp.int32(0), places.slots), axis=-1)
 
 
 def copy_pages(storage: Encoded, copies: PageCopies) -> Encoded:

@@ -15,7 +15,7 @@ from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
 from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import CacheOptions, KVCache
-from jax_kv.cache.rows import token_positions
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.stepping import lengths_in_layer, token_mask
 from jax_kv.layers.rope import RoPE, Rotation, rotated_pairs, rotation_at
 
@@ -119,7 +119,7 @@ class Attention:
         """The rotation of new tokens that follow `lengths` earlier ones."""
         if self.rope is None:
             return None
-        return rotation_at(self.rope, token_positions(mask, lengths), self.head_dim)
+        return rotation_at(self.rope, Chunk.padded(mask).positions(lengths), self.head_dim)
 
     def __call__(
         self,

@@ -13,7 +13,9 @@ from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.cache import CacheOptions, KVCache, spec_of
-from jax_kv.cache.stepping import raise_if_refused, seek, token_mask
+from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.kv_cache import raise_if_refused
+from jax_kv.cache.stepping import seek, token_mask
 from jax_kv.layers.attention import check_cache
 from jax_kv.layers.rope import Rotation
 from jax_kv.models.config import ACTIVATIONS, Config
@@ -94,7 +96,7 @@ class Decoder(nnx.Module):
             self._config, self._placement, self._weights.get_value(), ids, cache, mask, bool(last_only)
         )
         if cache is not None:
-            raise_if_refused(cache, after, real)
+            raise_if_refused(cache, after, Chunk.padded(real))
         return logits, after
 
     def _checked_tokens(self, tokens: Any, mask: Any) -> tuple[jax.Array, jax.Array | None]:

@@ -40,6 +40,9 @@ class CpuBackend:
             return LIBRARY.obstacle or f"this processor lacks {self.instruction_set}"
         return LIBRARY.obstacle or request.unsplittable()
 
+    def batch_invariant(self) -> "CpuBackend":
+        return self
+
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         kernel = functools.partial(_call, self.instruction_set or LIBRARY.instruction_sets[0], self.tiles)
         if self.fallback is None:

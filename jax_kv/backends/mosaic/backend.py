@@ -36,6 +36,9 @@ def jax_too_old() -> str | None:
 class _Kernels(abc.ABC):
     """What the two back ends share. The kernels are imported late, as older JAX lacks what they need."""
 
+    def batch_invariant(self) -> Any:
+        return self
+
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         from jax_kv.backends.mosaic import launch
 
@@ -45,7 +48,7 @@ class _Kernels(abc.ABC):
 
     def step(
         self, spec: Spec, state: State, layer: Array, call: Call, unfused: Unfused
-    ) -> tuple[Array, State]:
+    ) -> tuple[Attended, State]:
         from jax_kv.backends.mosaic import step
 
         tokens = call.query.shape[1]

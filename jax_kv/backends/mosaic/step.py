@@ -16,8 +16,8 @@ from jax_kv.backends.mosaic.admission import Admitted
 from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
 from jax_kv.backends.mosaic.problem import Problem
 from jax_kv.backends.mosaic.tiles import Settings
-from jax_kv.backends.operands import KeyRange, Store
-from jax_kv.cache import append, padding
+from jax_kv.backends.operands import Attended, Store
+from jax_kv.cache import append
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
@@ -25,22 +25,30 @@ from jax_kv.cache.state import CacheMetadata, State
 
 def step(
     machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
-) -> tuple[Array, State]:
-    few = call.query.shape[1] <= tiles.NEW_TOKENS and call.first_row is None
-    out, state = (_decode_step if few else _long_step)(machine, settings, spec, state, layer, call)
-    return out[..., : spec.head_dim], state
+) -> tuple[Attended, State]:
+    few = call.query.shape[1] <= tiles.NEW_TOKENS and call.rows is None
+    (out, lse), state = (_decode_step if few else _long_step)(machine, settings, spec, state, layer, call)
+    return Attended(out[..., : spec.head_dim], lse.swapaxes(1, 2)), state
 
 
 def _decode_step(
     machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
-) -> tuple[Array, State]:
+) -> tuple[Attended, State]:
     query, key, value = map(launch.aligned, call[:3])
-    new = Store.of(encode.encoded(machine, spec, key, value), layer) if spec.quantize else Store(key, value)
-    mask = call.mask if call.mask is None or call.mask.dtype.itemsize <= 4 else call.mask.astype(jnp.float32)
+    new = (
+        Store.of(spec, encode.encoded(machine, spec, key, value), layer)
+        if spec.quantize
+        else Store(key, value)
+    )
+    mask = (
+        call.chunk.mask
+        if call.chunk.mask is None or call.chunk.mask.dtype.itemsize <= 4
+        else call.chunk.mask.astype(jnp.float32)
+    )
 
     def problem(state: State, lengths: Array, counts: Array | None) -> Problem:
-        store = Store.of(state.storage, layer, state.metadata.table)
-        key_range = KeyRange.causal(lengths, counts, call.window)
+        store = Store.of(spec, state.storage, layer, state.metadata.table)
+        key_range = call.key_range(lengths, counts)
         return Problem(query, store, key_range, call.scoring, new, mask, sinks=call.sinks)
 
     before = problem(state, state.metadata.lengths, None)
@@ -49,33 +57,40 @@ def _decode_step(
     state = _carried_out(machine, state, updated, admitted)
     after = problem(state, admitted.lengths, admitted.counts)
     results, store, lengths = merge.merged(machine, after, partials, state.metadata.lengths)
-    return results.out, State(Encoded(store.keys, store.scales), state.metadata._replace(lengths=lengths))
+    return results, State(Encoded(store.keys, store.scales), state.metadata._replace(lengths=lengths))
 
 
 def _long_step(
     machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
-) -> tuple[Array, State]:
+) -> tuple[Attended, State]:
     job, ranks = _admission(spec, state.metadata, layer, call, mask=None), None
     inputs, updated = job.inputs._replace(lengths=None), job.updated._replace(lengths=state.metadata.lengths)
-    if call.mask is not None:
-        ranks = call.own(padding.ranks(call.real))
-        inputs = inputs._replace(counts=call.real.sum(1, dtype=jnp.int32), valid=call.valid)
+    if call.chunk.mask is not None:
+        ranks = call.own_chunk.ranks
+        inputs = inputs._replace(counts=call.chunk.counts, valid=call.valid)
     kernel = Kernel("admit", lambda warp, *refs: job.body(warp, warp.index, 4, *refs[:3]), blocks=1)
     updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
     stored, metadata = _carried_out(machine, state, updated, admitted)
     metadata = metadata._replace(lengths=updated.lengths)
 
-    new = append.packed(spec, call.key, call.value, None if call.mask is None else call.real)
+    new = append.encoded(spec, call.chunk, call.key, call.value)
     stored = append.write_tokens(
-        spec, stored, layer.clip(0, spec.layers - 1), metadata.table, admitted.lengths, admitted.counts, new
+        spec,
+        stored,
+        layer.clip(0, spec.layers - 1),
+        metadata.table,
+        admitted.lengths,
+        admitted.counts,
+        call.chunk,
+        new,
     )
-    ends = metadata.lengths if call.first_row is None else call.own(admitted.lengths + admitted.counts)
-    store = Store.of(stored, layer, call.own(metadata.table))
-    key_range = KeyRange.causal(ends, call.own(admitted.counts), call.window)
+    ends = metadata.lengths if call.rows is None else call.own(admitted.lengths + admitted.counts)
+    store = Store.of(spec, stored, layer, call.own(metadata.table))
+    key_range = call.key_range(ends, call.own(admitted.counts))
     problem = Problem(
         launch.aligned(call.query), store, key_range, call.scoring, ranks=ranks, sinks=call.sinks
     )
-    return launch.results(machine, settings, problem).out, State(stored, metadata)
+    return launch.results(machine, settings, problem), State(stored, metadata)
 
 
 def _admission(

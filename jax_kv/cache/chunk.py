@@ -1,0 +1,197 @@
+"""A *chunk* is the new tokens of one call: which are real, whose they are, and which others each one sees.
+
+It is *padded*, `[B, T]` with a row of the cache in each row, or *packed*, `[1, N]` with the rows end to end.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_kv import checks
+from jax_kv.cache import padding, ragged
+
+
+class Packing(NamedTuple):
+    """Row `b` has `counts[b]` tokens from `starts[b]` on. The runs are in order and in range."""
+
+    starts: Array  # int32 [B]
+    counts: Array  # int32 [B]
+    valid: Array  # bool [B]: the row's offsets made sense
+
+    @classmethod
+    def checked(cls, name: str, offsets: Any, batch: int | str, total: int) -> "Packing":
+        """From flash-attn's `cu_seqlens`, int `[B + 1]`.
+
+        Each offset builds on those before it. So when they are traced, every row from the first bad offset on
+        is invalid, and the first of those rows gets all the tokens that are left.
+        """
+        offsets = checks.integers(name, offsets, (f"{batch} + 1" if isinstance(batch, str) else batch + 1,))
+        if (known := checks.concrete(offsets)) is not None:
+            if len(known) < 2 or known[0] or (np.diff(known) < 0).any() or known[-1] > total:
+                raise ValueError(
+                    f"{name} must start at 0, never fall, and end at or before the {total} packed tokens. "
+                    f"Got {np.array2string(known, threshold=12)}."
+                )
+            return cls._make((known[:-1], np.diff(known), np.ones(len(known) - 1, bool)))
+        bad = (offsets[0] != 0) | (offsets[1:] < offsets[:-1]) | (offsets[1:] > total)
+        valid = jnp.cumsum(bad, dtype=jnp.int32) == 0
+        bounds = jnp.pad(jnp.where(valid, offsets[1:], total), (1, 0))
+        return cls(bounds[:-1], jnp.diff(bounds), valid)
+
+    def owners(self, total: int) -> ragged.Owners:
+        return ragged.owners(jnp.asarray(self.starts), jnp.asarray(self.counts), total)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """The arrays all have the cache's rows as their first axis. "Like the tokens" is `[B, T]` or `[1, N]`."""
+
+    batch: int = dataclasses.field(metadata={"static": True})  # B
+    tokens: int = dataclasses.field(metadata={"static": True})  # T or N
+    mask: Array | None = None  # [B, T], in the dtype that it came in
+    chunk_mask: Array | None = None  # bool [B, T, T]
+    segment_ids: Array | None = None  # int [B, T]
+    packing: Packing | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        shape: tuple[int, ...],
+        cache_rows: int | None,
+        *,
+        mask: Any = None,
+        chunk_mask: Any = None,
+        segment_ids: Any = None,
+        cu_seqlens: Any = None,
+    ) -> "Chunk":
+        """From a caller's arguments, for inputs of `shape` `[B, T, ...]`. `cache_rows` is None if no cache."""
+        batch, tokens = shape[:2]
+        if segment_ids is not None and cache_rows is not None:
+            raise ValueError(
+                "segment_ids packs sequences for training, so it needs cache=None. With a cache, give each "
+                "sequence a row, and pack them with cu_seqlens."
+            )
+        if cu_seqlens is not None:
+            if cache_rows is None:
+                raise ValueError(
+                    "cu_seqlens deals tokens to a cache's rows. With cache=None, use segment_ids."
+                )
+            if mask is not None or chunk_mask is not None:
+                raise ValueError(
+                    f"cu_seqlens cannot be combined with {'mask' if chunk_mask is None else 'chunk_mask'}, "
+                    "which describes a padded batch."
+                )
+            if batch != 1:
+                raise ValueError(
+                    f"With cu_seqlens the inputs must be packed as [1, N, ...], got {list(shape)}."
+                )
+            return cls(
+                cache_rows, tokens, packing=Packing.checked("cu_seqlens", cu_seqlens, cache_rows, tokens)
+            )
+        if cache_rows not in (None, batch):
+            raise ValueError(
+                f"The inputs have {batch} rows, but the cache has {cache_rows}. Make it with that "
+                "batch_size, or pass cu_seqlens if the inputs are packed."
+            )
+        return cls(
+            batch,
+            tokens,
+            None if mask is None else checks.mask(mask, batch, tokens),
+            None
+            if chunk_mask is None
+            else checks.array("chunk_mask", chunk_mask, "bool", (batch, tokens, tokens)),
+            None if segment_ids is None else _checked_ids(segment_ids, batch, tokens),
+        )
+
+    @classmethod
+    def padded(cls, mask: Array) -> "Chunk":
+        return cls(mask.shape[0], mask.shape[1], mask)
+
+    def of_rows(self, rows: Array) -> "Chunk":
+        """The chunk of these rows alone. A packed one keeps its shape: the others' tokens become padding."""
+        return dataclasses.replace(jax.tree.map(lambda array: array[rows], self), batch=len(rows))
+
+    @property
+    def real(self) -> Array:
+        """bool, like the tokens: those that are not padding."""
+        if self.packing is not None:
+            return self.ranks >= 0
+        return (
+            jnp.ones((self.batch, self.tokens), bool) if self.mask is None else jnp.asarray(self.mask, bool)
+        )
+
+    @property
+    def counts(self) -> Array:
+        """int32 `[B]`: the real tokens. Bad offsets count as one, so that their row is flagged."""
+        if self.packing is not None:
+            return jnp.where(self.packing.valid, self.packing.counts, 1)
+        return self.real.sum(1, dtype=jnp.int32)
+
+    @property
+    def valid(self) -> Array:
+        """bool `[B]`: the rows whose description makes sense. A traced one could not raise when checked."""
+        if self.packing is not None:
+            return self.packing.valid
+        if self.mask is None or self.mask.dtype == bool:
+            return jnp.ones(self.batch, bool)
+        return ((self.mask == 0) | (self.mask == 1)).all(1)
+
+    @property
+    def ranks(self) -> Array:
+        """int32, like the tokens: the number of real tokens before each in its row, and -1 at padding."""
+        return (
+            padding.ranks(self.real) if self.packing is None else self.packing.owners(self.tokens).ranks[None]
+        )
+
+    @property
+    def scattered(self) -> bool:
+        """Whether padding may lie before or among a row's real tokens."""
+        return self.mask is not None and self.tokens > 1
+
+    def for_tokens(self, per_row: Array) -> Array:
+        """An array `[B]`, as one that broadcasts to the tokens."""
+        return (
+            per_row[:, None] if self.packing is None else per_row[self.packing.owners(self.tokens).rows][None]
+        )
+
+    def real_first(self, array: Array) -> Array:
+        """An array `[B, T, ...]`, with each row's real tokens moved in front of its padding."""
+        return padding.reorder(array, padding.real_first(self.real)) if self.scattered else array
+
+    def back_in_place(self, array: Array) -> Array:
+        """Undoes `real_first`, but for the padding."""
+        return padding.reorder(array, self.ranks) if self.scattered else array
+
+    @property
+    def depths(self) -> Array:
+        """int32, like the tokens: the number of earlier real tokens of the chunk that each real one sees.
+
+        That is its rank in a sequence, its depth in a tree, or its place in a segment.
+        """
+        real, ids = self.real, self.segment_ids
+        if self.chunk_mask is not None:
+            seen = jnp.tril(self.chunk_mask, -1) & real[:, None]
+            if ids is not None:
+                seen &= ids[:, :, None] == ids[:, None]
+            return seen.sum(2, dtype=jnp.int32)
+        if ids is not None:
+            return jax.vmap(lambda ids, real: ragged.counter_of_earlier_equals(ids)(real))(ids, real)
+        return self.ranks
+
+    def positions(self, lengths: Array | None) -> Array:
+        """int32, like the tokens: where they stand after each row's `lengths` earlier ones; 0 at padding."""
+        return jnp.where(
+            self.real, self.depths if lengths is None else self.for_tokens(lengths) + self.depths, 0
+        )
+
+
+def _checked_ids(ids: Any, batch: int, tokens: int) -> Any:
+    ids = checks.array("segment_ids", ids, "int", (batch, tokens))
+    if isinstance(ids, np.ndarray):  # Numbered afresh, as JAX would cut 64 bits to 32 and so join segments.
+        return np.unique(ids, return_inverse=True)[1].reshape(ids.shape).astype(np.int32)
+    return ids

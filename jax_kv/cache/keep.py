@@ -1,0 +1,48 @@
+"""Keeping some of each row's last tokens and closing the gaps, as when a draft tree's branch is accepted."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.cache import addressing, pages, rows, storage
+from jax_kv.cache.formats import Encoded
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
+
+
+def keep(spec: Spec, state: State, mask: Array) -> State:
+    """`mask` `[B, T]` ends at each row's last token, in each layer. A row that cannot do it is flagged."""
+    (stored, metadata), tokens = state, mask.shape[1]
+    oldest, pool = rows.oldest_of(metadata)[..., None], metadata.pool
+    positions = metadata.lengths[..., None] - tokens + jnp.arange(tokens, dtype=jnp.int32)  # [L, B, T]
+    dropped = (~mask & ~metadata.frozen[:, None])[None] & (positions >= 0)
+    targets = positions - jnp.cumsum(dropped, axis=-1, dtype=jnp.int32)
+    moved = mask[None] & (targets < positions) & (positions >= oldest)
+
+    if pool is not None:
+        first = jnp.where(moved, targets, metadata.lengths[..., None]).min(-1)
+        pool, stored, served = _unshared(spec, pool, stored, first, moved.sum(-1, dtype=jnp.int32), tokens)
+        metadata = metadata._replace(pool=pool, overflowed=rows.flagged(metadata, ~served))
+        dropped, moved = (marks & served[None, :, None] for marks in (dropped, moved))
+
+    layers = jnp.arange(spec.layers, dtype=jnp.int32)[:, None, None]
+    each_row = jnp.arange(len(mask), dtype=jnp.int32)[:, None]
+    old, new = (addressing.locate(metadata.table, each_row, at, spec.slots) for at in (positions, targets))
+    stored = storage.scatter(stored, layers, new, storage.gather(spec, stored, layers, old), moved)
+
+    if metadata.oldest is not None:
+        evicted = (dropped & (positions < oldest)).sum(-1, dtype=jnp.int32)
+        metadata = metadata._replace(oldest=metadata.oldest - evicted)
+    return State(stored, rows.shorten(spec, metadata, metadata.lengths - dropped.sum(-1, dtype=jnp.int32)))
+
+
+def _unshared(
+    spec: Spec, pool: pages.Pool, stored: Encoded, first: Array, counts: Array, tokens: int
+) -> tuple[pages.Pool, Encoded, Array]:
+    """Copy-on-write for `counts` `[L, B]` positions from `first` on. Also says which rows found the pages."""
+
+    def one_layer(carry: tuple[pages.Pool, Encoded], run: tuple[Array, Array]) -> tuple[tuple, Array]:
+        pool, served, copies = pages.extend(carry[0], *run, tokens, spec.slots)
+        return (pool, storage.copy_pages(carry[1], copies)), served
+
+    (pool, stored), served = lax.scan(one_layer, (pool, stored), (first, counts))
+    return pool, stored, served.all(0)
