@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax_kv.backends.cpu.library import LIBRARY, TARGET
 from jax_kv.backends.fallback import native_where
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, Implementation, Request
+from jax_kv.cache import ragged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,19 +60,37 @@ def _call(
 ) -> Attended:
     """The operands are in the order of `native/handler.cc`, and an empty one stands for None."""
     stored = store.keys, store.values, store.scales, store.layer, store.table
-    given = query.astype(jnp.float32), *stored, _each_query(key_range, *query.shape[:2]), *scoring
+    starts, mask = key_range.packed_at, key_range.chunk_mask
+    runs = None if starts is None else jnp.stack([starts, key_range.queries], axis=-1)
+    marks = (None, None) if mask is None else (mask.depths, mask.words)
+    given = (
+        query.astype(jnp.float32),
+        *stored,
+        _each_query(key_range, *query.shape[:2]),
+        runs,
+        *marks,
+        *scoring,
+    )
     operands = _vary_alike([jnp.zeros(0, jnp.float32) if array is None else array for array in given])
-    results = operands[0], operands[0][..., 0]
-    settings = {name: np.int64(value) for name, value in dataclasses.asdict(tiles).items()}
-    call = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims")
-    out, lse = call(*operands, instruction_set=instruction_set, **settings)
+    like = jnp.zeros_like(operands[0], shape=(*query.shape[:3], store.value_dim(query.shape[3])))
+    settings = dataclasses.asdict(tiles) | {
+        "value_start": -1 if store.joined is None else store.joined.value_start
+    }
+    call = jax.ffi.ffi_call(TARGET, (like, like[..., 0]), vmap_method="expand_dims")
+    out, lse = call(*operands, instruction_set=instruction_set, **jax.tree.map(np.int64, settings))
     return Attended(out.astype(query.dtype), lse)
 
 
 def _each_query(key_range: KeyRange, batch: int, tokens: int) -> Array:
     """int32 `[B, T, 3]`: each query's first key, the key after its last, and its own position."""
-    rows, nth = np.s_[:, None], lax.broadcasted_iota(jnp.int32, (batch, tokens), 1)
-    return jnp.stack([*key_range.visible(rows, nth, nth + 1), key_range.position(rows) + nth], axis=-1)
+    rows: Any = np.s_[:, None]
+    first = lax.broadcasted_iota(jnp.int32, (batch, tokens), 1)
+    if key_range.packed_at is not None:
+        rows, first = (array[None] for array in ragged.owners(key_range.packed_at, key_range.queries, tokens))
+    seen = first, first + 1
+    if (mask := key_range.chunk_mask) is not None:
+        seen = mask.depths, jnp.where(first < key_range.queries[rows], mask.stops, 0)
+    return jnp.stack([*key_range.visible(rows, *seen), key_range.position(rows) + seen[0]], axis=-1)
 
 
 def _vary_alike(arrays: list[Array]) -> list[Array]:

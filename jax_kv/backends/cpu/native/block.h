@@ -61,7 +61,13 @@ struct Block {
     // The run's first and last line, so that their addresses are translated before the rest is prefetched.
     __builtin_prefetch(entries.data[place]);
     __builtin_prefetch(entries.data[place + run - 1]);
-    if (scales) std::copy_n(scales + entry, run, &entries.scales[place]);
+    if (!scales) return;
+    if (store.scales_an_entry == 1) {
+      std::copy_n(scales + entry, run, &entries.scales[place]);
+    } else {
+      for (int64_t i = 0; i < run; ++i)
+        entries.scales[place + i] = scales[(entry + i) * store.scales_an_entry];
+    }
   }
 };
 

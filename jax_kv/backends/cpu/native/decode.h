@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "block.h"
+#include "chunk_mask.h"
 #include "formats.h"
 #include "problem.h"
 #include "scoring.h"
@@ -33,9 +34,11 @@ class Decode {
   // `scratch` has room for the queries' features. Results are accumulated in `partial` itself.
   Decode(const Split& split, float* scratch, const Partial& partial)
       : scoring_(*split.tile.problem),
+        chunk_mask_(split),
         partial_(partial),
         count_(split.tile.queries),
         vectors_(ceil_div(split.tile.problem->dim, kLanes)),
+        value_vectors_(ceil_div(split.tile.problem->value_dim, kLanes)),
         features_(scratch) {
     std::fill_n(scratch, count_ * vectors_ * kLanes, 0.F);
     for (int64_t q = 0; q < count_; ++q, scratch += vectors_ * kLanes) {
@@ -43,7 +46,7 @@ class Decode {
       queries_[q] = QueryLanes::all(query);
       scoring_.admit(query);
       for (int64_t d = 0; d < split.tile.problem->dim; ++d) scratch[d] = query.features[d] * scoring_.scale();
-      std::fill_n(partial.acc(q), vectors_ * kLanes, 0.F);
+      std::fill_n(partial.acc(q), value_vectors_ * kLanes, 0.F);
       row_max_[q] = kFloor;
       row_sum_[q] = Floats{};
     }
@@ -82,9 +85,10 @@ class Decode {
       multiply_keys(products, block, query, key, values);
       weigh(products, block, query, key);
     }
-    Prefetcher keys(next.keys, vectors_ * kVectorBytes);
-    in_strips<kDecodeStrip>(
-        vectors_, [&](auto width, int64_t first) { add_values<Group, width>(block, query, first, keys); });
+    Prefetcher keys(next.keys, value_vectors_ * kVectorBytes);
+    in_strips<kDecodeStrip>(value_vectors_, [&](auto width, int64_t first) {
+      add_values<Group, width>(block, query, first, keys);
+    });
   }
 
   // The products of each query with one vector's worth of keys.
@@ -119,9 +123,11 @@ class Decode {
     if constexpr (Stored::kQuantised) {
       for (Floats& each : scores) each *= load<Floats>(&block.keys.scales[key]) * Stored::kUnit;
     }
-    if (const int64_t first = int64_t{block.first} + key; !scoring_.changes_nothing(first, first + kLanes)) {
+    if (const int64_t first = int64_t{block.first} + key; chunk_mask_.applies_before(first + kLanes)) {
+      for (int q = 0; q < Group; ++q) scores[q] = masked_logits(scores[q], query + q, first);
+    } else if (!scoring_.changes_nothing(first, first + kLanes)) {
       const Ints keys = lane_numbers(EachLane{}) + static_cast<int32_t>(first);
-      for (int q = 0; q < Group; ++q) scores[q] = scoring_.logits(scores[q], queries_[query + q], keys);
+      for (int q = 0; q < Group; ++q) scores[q] = scoring_.logits(scores[q], queries_[query + q], keys, keys);
     }
     Floats excess{};
     for (int q = 0; q < Group; ++q) excess = max(scores[q] - row_max_[query + q], excess);
@@ -136,6 +142,15 @@ class Decode {
     }
   }
 
+  [[gnu::noinline]] Floats masked_logits(Floats products, int64_t query, int64_t first) const {
+    const Ints lanes = lane_numbers(EachLane{});
+    Ints positions{};
+    for (int lane = 0; lane < kLanes; ++lane) positions[lane] = chunk_mask_.position(first + lane);
+    const Floats logits =
+        scoring_.logits(products, queries_[query], lanes + static_cast<int32_t>(first), positions);
+    return Scoring::marked(logits, splat(chunk_mask_.marks(query, first)) >> lanes);
+  }
+
   // Rescales all that was taken against the old maximum, which includes the block's first `count` weights.
   void raise_row_max(int64_t query, Floats logits, float* weights, int count) {
     const float row_max = reduce(max(logits, splat(row_max_[query])), max);
@@ -144,7 +159,8 @@ class Decode {
     row_sum_[query] *= decay;
     for (int key = 0; key < count; key += kLanes) store(weights + key, load<Floats>(weights + key) * decay);
     float* acc = partial_.acc(query);
-    for (int64_t d = 0; d < vectors_ * kLanes; d += kLanes) store(acc + d, load<Floats>(acc + d) * decay);
+    for (int64_t d = 0; d < value_vectors_ * kLanes; d += kLanes)
+      store(acc + d, load<Floats>(acc + d) * decay);
   }
 
   // Adds the block's weighted values to `Width` vectors of each query's result.
@@ -173,8 +189,9 @@ class Decode {
   QueryLanes queries_[kMostDecodeQueries];
   float row_max_[kMostDecodeQueries];
   Scoring scoring_;
+  ChunkMask chunk_mask_;
   Partial partial_;
-  int64_t count_, vectors_;
+  int64_t count_, vectors_, value_vectors_;
   const float* features_;
 };
 

@@ -64,9 +64,10 @@ std::optional<Format> format_of(ffi::DataType type) {
   }
 }
 
-// `Store` in operands.py describes the arrays and their two layouts.
+// `Store` in operands.py describes the arrays and their layouts. `value_start` is negative unless they are
+// joined.
 Store store_of(const Instance& instance, Format format, ffi::AnyBuffer keys, ffi::AnyBuffer values,
-               ffi::AnyBuffer scales, ffi::AnyBuffer layer, ffi::AnyBuffer table) {
+               ffi::AnyBuffer scales, ffi::AnyBuffer layer, ffi::AnyBuffer table, int64_t value_start) {
   Store store{};
   store.format = format;
   store.keys = instance.data<std::byte>(keys);
@@ -91,21 +92,27 @@ Store store_of(const Instance& instance, Format format, ffi::AnyBuffer keys, ffi
   store.page_stride = planes * plane;
   store.head_stride = store.slots;
   store.slot_stride = 1;
-  const int64_t first = 2 * std::clamp<int64_t>(*layer_index, 0, planes / 2 - 1) * plane;
+  const bool joined = value_start >= 0;
+  const int64_t planes_a_layer = joined ? 1 : 2;
+  const int64_t first =
+      planes_a_layer * std::clamp<int64_t>(*layer_index, 0, planes / planes_a_layer - 1) * plane;
   store.keys += first * store.entry_bytes;
-  store.values += (first + plane) * store.entry_bytes;
+  store.values += first * store.entry_bytes +
+                  (joined ? value_start * store.entry_bytes / store.dim : plane * store.entry_bytes);
   if (const auto* all_scales = instance.data<float>(scales)) {
-    store.key_scales = all_scales + first;
-    store.value_scales = all_scales + first + plane;
+    store.scales_an_entry = scales.dimensions().back();
+    store.key_scales = all_scales + first * store.scales_an_entry;
+    store.value_scales = store.key_scales + (joined ? store.scales_an_entry - 1 : plane);
   }
   return store;
 }
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer query, ffi::AnyBuffer keys, ffi::AnyBuffer values,
                   ffi::AnyBuffer scales, ffi::AnyBuffer layer, ffi::AnyBuffer table, ffi::AnyBuffer ranges,
-                  ffi::AnyBuffer scale, ffi::AnyBuffer softcap, ffi::AnyBuffer slopes,
-                  std::string_view instruction_set, int64_t few_queries, int64_t split_keys,
-                  int64_t thread_work, ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> lse) try {
+                  ffi::AnyBuffer runs, ffi::AnyBuffer depths, ffi::AnyBuffer words, ffi::AnyBuffer scale,
+                  ffi::AnyBuffer softcap, ffi::AnyBuffer slopes, std::string_view instruction_set,
+                  int64_t value_start, int64_t few_queries, int64_t split_keys, int64_t thread_work,
+                  ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> lse) try {
   const auto& kernels = runnable_kernels();
   const auto kernel = std::find_if(kernels.begin(), kernels.end(),
                                    [&](const Kernel* each) { return each->name == instruction_set; });
@@ -123,14 +130,18 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer query, ffi::AnyBuffer key
   for (int64_t index = 0; index < instances; ++index) {
     const Instance instance(mapped, index);
     Problem& problem = problems[index];
-    problem.batch = instance.size(query, 0);
+    problem.runs = instance.data<int32_t>(runs);
+    problem.batch = instance.size(problem.runs ? runs : query, 0);
     problem.tokens = instance.size(query, 1);
     problem.heads = instance.size(query, 2);
     problem.dim = instance.size(query, 3);
+    problem.value_dim = instance.size(*out, 3);
     problem.kv_heads = instance.size(keys, 2);
-    problem.store = store_of(instance, *format, keys, values, scales, layer, table);
+    problem.store = store_of(instance, *format, keys, values, scales, layer, table, value_start);
     problem.query = instance.data<float>(query);
     problem.ranges = instance.data<QueryRange>(ranges);
+    problem.depths = instance.data<int32_t>(depths);
+    problem.words = instance.data<uint32_t>(words);
     problem.slopes = instance.data<float>(slopes);
     problem.scale = *instance.data<float>(scale);
     problem.softcap = softcap.element_count() > 0 ? *instance.data<float>(softcap) : 0;
@@ -162,10 +173,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_kv_attention, jax_kv::handle,
                                   .Arg<xla::ffi::AnyBuffer>()  // layer
                                   .Arg<xla::ffi::AnyBuffer>()  // table
                                   .Arg<xla::ffi::AnyBuffer>()  // ranges
+                                  .Arg<xla::ffi::AnyBuffer>()  // runs
+                                  .Arg<xla::ffi::AnyBuffer>()  // depths
+                                  .Arg<xla::ffi::AnyBuffer>()  // words
                                   .Arg<xla::ffi::AnyBuffer>()  // scale
                                   .Arg<xla::ffi::AnyBuffer>()  // softcap
                                   .Arg<xla::ffi::AnyBuffer>()  // slopes
                                   .Attr<std::string_view>("instruction_set")
+                                  .Attr<int64_t>("value_start")
                                   .Attr<int64_t>("few_queries")
                                   .Attr<int64_t>("split_keys")
                                   .Attr<int64_t>("thread_work")

@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "block.h"
+#include "chunk_mask.h"
 #include "formats.h"
 #include "problem.h"
 #include "scoring.h"
@@ -61,13 +62,15 @@ class Prefill {
 
   Prefill(const Split& split, float* scratch, const Partial& partial)
       : scoring_(*split.tile.problem),
+        chunk_mask_(split),
         store_(split.tile.problem->store),
         partial_(partial),
         count_(split.tile.queries),
         dim_(split.tile.problem->dim),
+        value_dim_(split.tile.problem->value_dim),
         features_(reinterpret_cast<Column*>(scratch)),
         acc_(features_ + dim_),
-        scores_(acc_ + dim_),
+        scores_(acc_ + value_dim_),
         widened_(reinterpret_cast<float*>(scores_ + kBlockKeys)) {
     for (int lane = 0; lane < Vectors * kLanes; ++lane) {
       const Query query = split.query(std::min<int64_t>(lane, count_ - 1));
@@ -76,17 +79,19 @@ class Prefill {
       for (int64_t d = 0; d < dim_; ++d)
         scratch[d * Vectors * kLanes + lane] = query.features[d] * scoring_.scale();
     }
-    std::fill_n(acc_, dim_, Column{});
+    std::fill_n(acc_, value_dim_, Column{});
     row_max_.fill(splat(kFloor));
   }
 
   void step(const Block& block, const Block& next) {
-    read(block.keys, block.count);
+    read(block.keys, block.count, dim_);
     for (int key = 0; key < block.count; key += kPrefillStrip) multiply_keys(block, next, key);
     if (!scoring_.changes_nothing(block.first, block.first + block.count)) score(block);
+    if (chunk_mask_.applies_before(block.first + block.count)) mask(block);
     weigh(block.count);
-    read(block.values, block.count);
-    in_strips<kPrefillStrip>(dim_, [&](auto width, int64_t first) { add_values<width>(block.count, first); });
+    read(block.values, block.count, value_dim_);
+    in_strips<kPrefillStrip>(value_dim_,
+                             [&](auto width, int64_t first) { add_values<width>(block.count, first); });
   }
 
   void finish() const {
@@ -95,14 +100,14 @@ class Prefill {
       partial_.row_max(lane) = row_max_[lane / kLanes][lane % kLanes];
       partial_.row_sum(lane) = row_sum_[lane / kLanes][lane % kLanes];
       float* out = partial_.acc(lane);
-      for (int64_t d = 0; d < dim_; ++d) out[d] = acc[d * Vectors * kLanes + lane];
+      for (int64_t d = 0; d < value_dim_; ++d) out[d] = acc[d * Vectors * kLanes + lane];
     }
   }
 
  private:
-  void read(const Entries& entries, int count) {
+  void read(const Entries& entries, int count, int64_t dim) {
     with_format(store_.format,
-                [&](auto stored) { as_floats<decltype(stored)>(entries, count, dim_, widened_, entries_); });
+                [&](auto stored) { as_floats<decltype(stored)>(entries, count, dim, widened_, entries_); });
   }
 
   // Calls `use(i, v, sum)` with the sum of columns[k][v] * number(i, k) over each k below `depth`. With 16
@@ -135,8 +140,24 @@ class Prefill {
 
   void score(const Block& block) {
     for (int key = 0; key < block.count; ++key) {
+      const Ints keys = splat(block.first + key);
+      const Ints positions = splat(chunk_mask_.position(block.first + key));
       for (int v = 0; v < Vectors; ++v)
-        scores_[key][v] = scoring_.logits(scores_[key][v], queries_[v], splat(block.first + key));
+        scores_[key][v] = scoring_.logits(scores_[key][v], queries_[v], keys, positions);
+    }
+  }
+
+  void mask(const Block& block) {
+    std::array<Ints, Vectors> marks{};
+    for (int key = 0; key < block.count; ++key) {
+      if (key % ChunkMask::kMarks == 0) {
+        for (int lane = 0; lane < Vectors * kLanes; ++lane) {
+          marks[lane / kLanes][lane % kLanes] =
+              chunk_mask_.marks(std::min<int64_t>(lane, count_ - 1), block.first + key);
+        }
+      }
+      for (int v = 0; v < Vectors; ++v)
+        scores_[key][v] = Scoring::marked(scores_[key][v], marks[v] >> key % ChunkMask::kMarks);
     }
   }
 
@@ -175,11 +196,12 @@ class Prefill {
   std::array<QueryLanes, Vectors> queries_{};
   FloatEntries entries_;  // The block's keys, and then its values.
   Scoring scoring_;
+  ChunkMask chunk_mask_;
   const Store& store_;
   Partial partial_;
-  int64_t count_, dim_;
+  int64_t count_, dim_, value_dim_;
   Column* features_;  // [D]
-  Column* acc_;       // [D]
+  Column* acc_;       // [value_dim]
   Column* scores_;    // [kBlockKeys]
   float* widened_;    // [kBlockKeys, D in whole vectors]
 };

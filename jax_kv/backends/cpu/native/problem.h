@@ -17,15 +17,15 @@ constexpr int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count,
 
 enum class Format : uint8_t { kFloat32, kFloat16, kBfloat16, kInt8, kFp8 };
 
-// One layer's keys and values where they lie. An entry is one head's key, or value, for one token.
+// One layer's keys and values where they lie. An entry is one head's key, or value, or both, for one token.
 struct Store {
   Format format;
   const std::byte* keys;
   const std::byte* values;
-  const float* key_scales;  // One for each entry; null unless quantised.
+  const float* key_scales;  // `scales_an_entry` apart; null unless quantised.
   const float* value_scales;
   const int32_t* table;  // [B, pages_a_row], which may hold anything; null gives row b page b.
-  int64_t pages, pages_a_row, slots;
+  int64_t pages, pages_a_row, slots, scales_an_entry;
   int64_t dim, entry_bytes;                       // Of an entry, with the zeros that pad it.
   int64_t page_stride, head_stride, slot_stride;  // In entries.
 };
@@ -35,11 +35,20 @@ struct QueryRange {
   int32_t low, high, position;
 };
 
+// A row's queries among all the tokens.
+struct Run {
+  int64_t first, count;
+};
+
+// The arrays have B rows of T tokens. If the rows are packed, they have T tokens in all.
 struct Problem {
-  int64_t batch, tokens, heads, kv_heads, dim;  // B, T, H, K, D
+  int64_t batch, tokens, heads, kv_heads, dim, value_dim;  // B, T, H, K, D, and the output's D
   Store store;
   const float* query;        // [B, T, H, D]
   const QueryRange* ranges;  // [B, T]
+  const int32_t* runs;       // [B, 2] if the rows are packed, or else null.
+  const int32_t* depths;     // [B, T]; null without a chunk mask.
+  const uint32_t* words;     // [B, T, ceil(T / 32)]
   const float* slopes;       // [B, H]; null without ALiBi.
   float scale;
   float softcap;  // 0 for none.
@@ -47,14 +56,20 @@ struct Problem {
   float* lse;     // [B, T, H]
 
   int64_t group() const { return heads / kv_heads; }
+
+  Run run(int64_t row) const {
+    if (!runs) return {row * tokens, tokens};
+    const int64_t first = std::clamp<int64_t>(runs[2 * row], 0, tokens);
+    return {first, std::clamp<int64_t>(runs[2 * row + 1], 0, tokens - first)};
+  }
 };
 
-// Queries that read the same keys. A key/value head has T * group queries in a row, ordered by token.
+// Queries that read the same keys. A key/value head has `group` for each of its row's tokens, in their order.
 struct Tile {
   const Problem* problem;
-  int64_t row, kv_head, first_query, queries;
+  int64_t row, first_token, kv_head, first_query, queries;
 
-  int64_t token(int64_t nth) const { return row * problem->tokens + (first_query + nth) / problem->group(); }
+  int64_t token(int64_t nth) const { return first_token + (first_query + nth) / problem->group(); }
   int64_t head(int64_t nth) const {
     return kv_head * problem->group() + (first_query + nth) % problem->group();
   }
@@ -97,7 +112,9 @@ class Partial {
   float* acc(int64_t nth) const { return memory_ + nth * stride_ + kLineFloats; }  // Whole lines.
 
  private:
-  static int64_t stride(const Tile& tile) { return kLineFloats + round_up(tile.problem->dim, kLineFloats); }
+  static int64_t stride(const Tile& tile) {
+    return kLineFloats + round_up(tile.problem->value_dim, kLineFloats);
+  }
 
   float* memory_;
   int64_t stride_;
@@ -112,7 +129,7 @@ struct Tiles {
 struct Kernel {
   const char* name;
   int64_t tile_queries;
-  int64_t (*scratch_floats)(int64_t dim);
+  int64_t (*scratch_floats)(int64_t dim);  // For the wider of a key and a value.
   void (*attend)(const Split& split, const Tiles& tiles, float* scratch, const Partial& partial);
 };
 

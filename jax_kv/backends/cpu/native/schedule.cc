@@ -52,17 +52,17 @@ Split visible(const Tile& tile) {
 
 // With small pages, and in flash-attn's layout, neighbouring heads share pages of memory. Decode then takes
 // the heads abreast, a short split of each in turn, while those pages are still translated and prefetched.
-bool heads_go_abreast(const Problem& problem) {
-  return problem.kv_heads > 1 && problem.tokens * problem.group() <= kFewQueries &&
+bool heads_go_abreast(const Problem& problem, int64_t tokens) {
+  return problem.kv_heads > 1 && tokens * problem.group() <= kFewQueries &&
          problem.store.head_stride * problem.store.entry_bytes <= kMemoryPageBytes;
 }
 
 // A tile's splits depend on its own keys alone, so the bits of a row do not depend on the other rows.
-void add_splits(Plan& plan, const Tile& tile, const Tiles& tiles, int64_t most) {
+void add_splits(Plan& plan, const Tile& tile, const Tiles& tiles, int64_t most, bool abreast) {
   const Split whole = visible(tile);
   const int64_t fewest_keys =
       tiles.split_keys * ceil_div(tile.queries, kFewQueries);  // Keeps partials small.
-  if (heads_go_abreast(*tile.problem)) most = std::max(most, whole.keys / kAbreastKeys);
+  if (abreast) most = std::max(most, whole.keys / kAbreastKeys);
   const int64_t count = std::clamp<int64_t>(whole.keys / fewest_keys, 1, most);
   const auto boundary = [&](int64_t nth) {
     return std::min(round_up(whole.keys * nth / count, 16), whole.keys);
@@ -79,20 +79,24 @@ void add_splits(Plan& plan, const Tile& tile, const Tiles& tiles, int64_t most) 
 // A head's tiles stay together, which keeps its keys in the chip's cache. The last see most, and go first.
 void add_tiles(Plan& plan, const Problem& problem, const Kernel& kernel, const Tiles& tiles,
                int64_t threads) {
-  const int64_t queries = problem.tokens * problem.group();
-  const int64_t tiles_a_head = ceil_div(queries, kernel.tile_queries);
-  const int64_t most_splits =
-      threads > 1 ? ceil_div(kSplitsAThread * threads, tiles_a_head * problem.kv_heads) : 1;
   for (int64_t row = 0; row < problem.batch; ++row) {
+    const Run run = problem.run(row);
+    if (run.count == 0) continue;
+    const int64_t queries = run.count * problem.group();
+    const int64_t tiles_a_head = ceil_div(queries, kernel.tile_queries);
+    const int64_t most_splits =
+        threads > 1 ? ceil_div(kSplitsAThread * threads, tiles_a_head * problem.kv_heads) : 1;
+    const bool abreast = heads_go_abreast(problem, run.count);
     const auto earlier_rows = static_cast<int64_t>(plan.tasks.size());
     for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
       for (int64_t nth = tiles_a_head - 1; nth >= 0; --nth) {
         const int64_t first = nth * kernel.tile_queries;
-        add_splits(plan, {&problem, row, kv_head, first, std::min(kernel.tile_queries, queries - first)},
-                   tiles, most_splits);
+        add_splits(plan,
+                   {&problem, row, run.first, kv_head, first, std::min(kernel.tile_queries, queries - first)},
+                   tiles, most_splits, abreast);
       }
     }
-    if (heads_go_abreast(problem)) {
+    if (abreast) {
       std::sort(plan.tasks.begin() + earlier_rows, plan.tasks.end(), [](const Task& a, const Task& b) {
         return std::tie(a.nth, a.tile) < std::tie(b.nth, b.tile);
       });
@@ -107,17 +111,17 @@ void merge(const Tile& tile, float* partials, int64_t count) {
   for (int64_t nth = 0; nth < tile.queries; ++nth) {
     float row_max = kFloor;
     for (int64_t split = 0; split < count; ++split) row_max = std::max(row_max, partial(split).row_max(nth));
-    float* out = problem.out + tile.index(nth) * problem.dim;
-    std::fill_n(out, problem.dim, 0.F);
+    float* out = problem.out + tile.index(nth) * problem.value_dim;
+    std::fill_n(out, problem.value_dim, 0.F);
     float row_sum = 0;
     for (int64_t split = 0; split < count; ++split) {
       const float weight = std::exp2(partial(split).row_max(nth) - row_max);
       const float* acc = partial(split).acc(nth);
-      for (int64_t d = 0; d < problem.dim; ++d) out[d] += weight * acc[d];
+      for (int64_t d = 0; d < problem.value_dim; ++d) out[d] += weight * acc[d];
       row_sum += weight * partial(split).row_sum(nth);
     }
     const float divisor = row_sum == 0 ? 1 : row_sum;
-    for (int64_t d = 0; d < problem.dim; ++d) out[d] /= divisor;
+    for (int64_t d = 0; d < problem.value_dim; ++d) out[d] /= divisor;
     problem.lse[tile.index(nth)] = row_max / kLog2E + std::log(row_sum);
   }
 }
@@ -135,15 +139,16 @@ void attend(const std::vector<Problem>& problems, const Kernel& kernel, const Ti
 
   // On the heap, because XLA's threads have small stacks. A worker has scratch, and one partial result.
   const Problem& shapes = problems.front();
-  const int64_t scratch_floats = round_up(kernel.scratch_floats(shapes.dim), kLineFloats);
-  const int64_t worker_floats = scratch_floats + Partial::floats({&shapes, 0, 0, 0, kernel.tile_queries});
+  const int64_t scratch_floats =
+      round_up(kernel.scratch_floats(std::max(shapes.dim, shapes.value_dim)), kLineFloats);
+  const int64_t worker_floats = scratch_floats + Partial::floats({&shapes, 0, 0, 0, 0, kernel.tile_queries});
   const std::unique_ptr<Line[]> memory(
       new Line[(workers * worker_floats + plan.partial_floats) / kLineFloats]);
   auto* const floats = reinterpret_cast<float*>(memory.get());
   std::vector<std::atomic<int64_t>> finished(plan.tiles);
 
   // Heads that go abreast stay on one thread, if there are enough tasks to go round.
-  const int64_t grain = heads_go_abreast(shapes)
+  const int64_t grain = heads_go_abreast(shapes, shapes.tokens)
                             ? std::clamp<int64_t>(count / (kSplitsAThread * workers), 1, shapes.kv_heads)
                             : 1;
   in_parallel(pool, workers, count, grain, [&](int64_t worker, int64_t index) {

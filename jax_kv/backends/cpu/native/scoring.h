@@ -46,16 +46,21 @@ class Scoring {
     return cap_ == 0 && !alibi_ && all_see_from_ <= first && stop <= all_see_until_;
   }
 
-  // `keys` is the position of each lane's key. A key that its query does not see gets -inf.
-  Floats logits(Floats products, const QueryLanes& queries, Ints keys) const {
+  // Each lane has the key at `keys`, which stands at `positions`. A key that its query does not see gets
+  // -inf.
+  Floats logits(Floats products, const QueryLanes& queries, Ints keys, Ints positions) const {
     if (cap_ != 0) products = cap_ * tanh(products * (1 / cap_));
-    if (alibi_) products -= queries.slope * abs(queries.position - to_floats(keys));
-    const Floats hidden = splat(-std::numeric_limits<float>::infinity());
-    products = keys < queries.low ? hidden : products;
-    return keys < queries.high ? products : hidden;
+    if (alibi_) products -= queries.slope * abs(queries.position - to_floats(positions));
+    products = keys < queries.low ? hidden() : products;
+    return keys < queries.high ? products : hidden();
   }
 
+  // Hides the lanes in which the lowest bit of `marks` is clear.
+  static Floats marked(Floats logits, Ints marks) { return (marks & 1) == 0 ? hidden() : logits; }
+
  private:
+  static Floats hidden() { return splat(-std::numeric_limits<float>::infinity()); }
+
   float scale_, cap_;
   bool alibi_;
   int32_t all_see_from_ = 0, all_see_until_ = INT32_MAX;
