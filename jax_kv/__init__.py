@@ -13,6 +13,8 @@ _HOMES = {
     "KVCache": "cache",
     "attend": "attention.api",
     "flash_attn_with_kvcache": "attention.flash",
+    "flash_attn_varlen_func": "attention.varlen",
+    "bert_padding": "bert_padding",
     "nnx": "nnx",
     "linen": "linen",
     "RoPE": "layers.rope",
@@ -28,10 +30,12 @@ _HOMES = {
 }
 
 if _typing.TYPE_CHECKING:
+    from jax_kv import bert_padding as bert_padding
     from jax_kv import linen as linen
     from jax_kv import nnx as nnx
     from jax_kv.attention.api import attend as attend
     from jax_kv.attention.flash import flash_attn_with_kvcache as flash_attn_with_kvcache
+    from jax_kv.attention.varlen import flash_attn_varlen_func as flash_attn_varlen_func
     from jax_kv.cache import KVCache as KVCache
     from jax_kv.errors import CacheOverflowError as CacheOverflowError
     from jax_kv.errors import UnsupportedError as UnsupportedError

@@ -27,6 +27,7 @@ def public_functions():
     named = [getattr(jax_kv, name) for name in jax_kv.__all__]
     layers = jax_kv.nnx.CachedAttention, jax_kv.linen.CachedAttention
     yield from filter(inspect.isfunction, named)
+    yield from (getattr(jax_kv.bert_padding, name) for name in jax_kv.bert_padding.__all__)
     for kind in (*filter(inspect.isclass, named), *layers, Result, Stream, Decoder, Tokenizer):
         source = ast.parse(inspect.getsource(kind)).body[0]
         for name in (node.name for node in source.body if isinstance(node, ast.FunctionDef)):
@@ -37,7 +38,7 @@ def public_functions():
 
 def test_public_signatures_have_real_types():
     signatures = {function.__qualname__: str(inspect.signature(function)) for function in public_functions()}
-    assert {"attend", "KVCache.rewind", "Tokenizer.chat"} <= signatures.keys()
+    assert {"attend", "unpad_input", "KVCache.rewind", "Tokenizer.chat"} <= signatures.keys()
     # JAX's own DTypeLike has a type[Any] in it.
     assert not [
         name

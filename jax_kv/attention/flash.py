@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jax_kv import checks
-from jax_kv.attention.api import checked_scoring
+from jax_kv.attention.flash_options import checked_block_table, checked_flash_scoring, checked_reach
 from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
 from jax_kv.backends.calls import FlashCall, FlashResults
-from jax_kv.backends.operands import HIGHEST_CAP, UNBOUNDED, Store
+from jax_kv.backends.operands import Store
 from jax_kv.backends.protocol import Backend, Implementation, Request, WholeSteps
 from jax_kv.cache import addressing, storage
 from jax_kv.errors import CacheOverflowError
@@ -45,7 +45,8 @@ def flash_attn_with_kvcache(
     """flash-attn's function of this name, with the caches returned instead of changed in place.
 
     Donate the caches to your `jit` and they are updated where they lie. The arguments mean what they do
-    in flash-attn 2, except that `num_splits` is only checked: the work is always balanced on the device.
+    in flash-attn 2, except for `num_splits`: 1 means that a row's bits do not depend on the other rows, and
+    any other value leaves the work to be balanced on the device.
 
     Returns:
         `(out, k_cache, v_cache)`, and float32 `[B, H, T]` log-sum-exp if asked for. A query that sees no key
@@ -63,7 +64,7 @@ def flash_attn_with_kvcache(
     checks.same_dtype(checks.float_dtype("q", q.dtype), "q", k_cache=k_cache, v_cache=v_cache)
     if 0 in (*q.shape, *k_cache.shape):
         raise ValueError(f"q and k_cache must not be empty, got shapes {q.shape} and {k_cache.shape}.")
-    checks.size("num_splits", num_splits, least=0)
+    batch_invariant = checks.size("num_splits", num_splits, least=0) == 1
     new = _checked_new(q, k_cache, k, v, cache_seqlens)
     rotary = _checked_rotary(dim, rotary_cos, rotary_sin, new)
     store = Store(
@@ -76,16 +77,11 @@ def flash_attn_with_kvcache(
     )
     if cache_leftpad is not None:
         cache_leftpad = checks.integers("cache_leftpad", cache_leftpad, (batch,), least=0)
-    if np.shape(window_size) != (2,):
-        raise ValueError(f"window_size must be a pair (left, right), got {window_size!r}.")
-    left, right = (checks.size("window_size", side, least=-1) for side in window_size)
-    before, after = (
-        UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (left, 0 if causal else right)
-    )
-    scoring = checked_scoring(q.shape, softmax_scale, _cap(softcap), alibi_slopes, "softmax_scale")
+    reach = checked_reach(causal, window_size)
+    scoring = checked_flash_scoring(q.shape, softmax_scale, softcap, alibi_slopes)
 
-    backend = dispatch.choose(implementation, Request(q, store)).backend
-    options = (before, after), bool(causal or left >= 0 or right >= 0), bool(rotary_interleaved)
+    backend = dispatch.choose(implementation, Request(q, store, batch_invariant=batch_invariant)).backend
+    options = reach, bool(causal or max(window_size) >= 0), bool(rotary_interleaved)
     out, lse, store, fits = _step(
         backend, store, FlashCall(q, new, lengths, cache_leftpad, rotary, scoring, *options)
     )
@@ -97,13 +93,6 @@ def flash_attn_with_kvcache(
             "cache_leftpad, on pages that exist, within the rotary tables, and where no other row writes."
         )
     return (out, store.keys, store.values, lse) if return_softmax_lse else (out, store.keys, store.values)
-
-
-def _cap(softcap: Any) -> Any:
-    """flash-attn's 0 means no cap. Traced, it becomes a cap too high to change any score."""
-    if checks.is_traced(softcap):
-        return jnp.where(softcap == 0, HIGHEST_CAP, checks.floats("softcap", softcap, ()))
-    return None if np.ndim(softcap) == 0 and softcap == 0 else softcap
 
 
 def _checked_new(q: Array, k_cache: Array, k: Any, v: Any, cache_seqlens: Any) -> tuple[Array, Array] | None:
@@ -143,10 +132,7 @@ def _checked_table(
     if block_table is not None:
         if batch_idx is not None or leftpad is not None:
             raise ValueError("block_table cannot be combined with cache_batch_idx or cache_leftpad.")
-        table = checks.integers("block_table", block_table, (batch, "pages"))
-        if not table.size:
-            raise ValueError("block_table must have at least one column.")
-        return table
+        return checked_block_table(block_table, batch)
     if batch_idx is not None:
         return checks.integers("cache_batch_idx", batch_idx, (batch,), least=0, below=len(k_cache))[:, None]
     if len(k_cache) < batch:

@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache`: cases with known answers, and its guards. The parity suite has the grid."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from jax_kv import CacheOverflowError, UnsupportedError, flash_attn_with_kvcache
+from jax_kv.backends.xla import XlaBackend
 from tests.core.helpers import BF16, tokens
 
 
@@ -33,6 +35,8 @@ def test_windows_left_padding_and_rows_that_see_nothing(implementation):
     assert run() == ([[39, 39], [72, 72]], [[61, 61], [1, 1]])
     assert run(causal=True) == ([[38.5, 39], [0, 72]], [[60, 61], [0, 1]])
     assert run(window_size=(2, 1)) == ([[67.5, 68], [72, 72]], [[4, 3], [1, 1]])
+    assert run(window_size=(-2, -(2**40))) == run()
+    assert run(window_size=(-7, 0)) == run(causal=True)
 
 
 @pytest.mark.parametrize(
@@ -109,3 +113,19 @@ def test_traced_softcap_of_zero_is_no_cap():
     q, keys, values = tokens(np.random.default_rng(0), 2, 8, 1, 1, 32, jnp.float32)
     out = jax.jit(flash_attn_with_kvcache)(q, keys, values, softcap=0.0)[0]
     np.testing.assert_allclose(out, flash_attn_with_kvcache(q, keys, values)[0], atol=1e-5)
+    assert np.isnan(jax.jit(flash_attn_with_kvcache)(q, keys, values, softcap=-1.0)[0]).all()
+
+
+@pytest.mark.parametrize(("num_splits", "asked"), [(0, False), (1, True), (2, False)])
+def test_one_split_asks_the_back_end_for_batch_invariance(num_splits, asked):
+    calls = []
+
+    @dataclasses.dataclass(frozen=True)
+    class Recording(XlaBackend):
+        def batch_invariant(self):
+            calls.append(self)
+            return self
+
+    call = functools.partial(flash_attn_with_kvcache, num_splits=num_splits, implementation=Recording())
+    jax.eval_shape(call, QUERY, ramps(2, 8), ramps(2, 8))
+    assert bool(calls) == asked

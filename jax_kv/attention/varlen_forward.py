@@ -1,0 +1,128 @@
+"""Attention within packed sequences on any back end, and what differentiating it does."""
+
+import functools
+from typing import NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.attention.varlen_backward import backward
+from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+from jax_kv.backends.protocol import Backend
+from jax_kv.cache import addressing
+from jax_kv.cache.chunk import Packing
+from jax_kv.errors import UnsupportedError
+
+
+class Sequences(NamedTuple):
+    queries: Packing
+    keys: Packing
+    reach: Array  # int32 [2]: the keys that a query sees before its own position, and after it
+
+    @property
+    def valid(self) -> Array:
+        return self.queries.valid & self.keys.valid
+
+    def key_range(self, served: Array, start: Array | None) -> KeyRange:
+        """The rows that are not `served` get no queries and no keys."""
+        queries, keys = (jnp.where(served, each.counts, 0) for each in (self.queries, self.keys))
+        return KeyRange(
+            keys if start is None else start + keys,
+            queries,
+            start,
+            window_size=self.reach[:1] + 1,
+            ahead=self.reach[1:],
+            packed_at=self.queries.starts,
+        )
+
+
+def _blanked(tokens: Array, packing: Packing, served: Array) -> Array:
+    """`[1, N, heads, D]`, with 0 at padding and NaN in the sequences that were not `served`."""
+    rows, ranks = (each[None, :, None, None] for each in packing.owners(tokens.shape[1]))
+    return jnp.where(ranks >= 0, jnp.where(served[rows], tokens, jnp.nan), 0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def paged_attention(
+    backend: Backend, query: Array, store: Store, sequences: Sequences, scoring: Scoring
+) -> tuple[Array, Array]:
+    """The output `[N, H, D]`, and bool `[B]`: the sequences whose keys all lie on pages that exist."""
+    assert store.table is not None
+    lengths = sequences.keys.counts
+    fits = sequences.valid & (lengths <= store.slots_a_row)
+    fits &= addressing.pages_exist(store.table, lengths, store.slots, len(store.keys))
+    attend = jax.custom_jvp(backend.attend)
+    attend.defjvp(_refuse_derivative)
+    out, _ = attend(
+        query, store, sequences.key_range(fits, None), scoring.normalised(len(fits), query.shape[2])
+    )
+    return _blanked(out, sequences.queries, fits)[0], fits
+
+
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise UnsupportedError(
+        "flash_attn_varlen_func has no gradients with block_table. To train, pass k and v packed as "
+        "[total_k, K, D] with block_table=None, or use attend with cache=None."
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def packed_attention(
+    backend: Backend, query: Array, store: Store, sequences: Sequences, scoring: Scoring
+) -> Array:
+    """The output `[N, H, D]`, for a `store` whose one page holds all the keys."""
+    operands = _Operands(query, store, sequences, scoring.normalised(len(sequences.valid), query.shape[2]))
+    return _attend(backend, _varying_alike(operands)).out[0]
+
+
+class _Operands(NamedTuple):
+    query: Array
+    store: Store
+    sequences: Sequences
+    scoring: Scoring
+
+    @property
+    def key_range(self) -> KeyRange:
+        return self.sequences.key_range(self.sequences.valid, self.sequences.keys.starts)
+
+
+def _varying_alike(operands: _Operands) -> _Operands:
+    """Under `shard_map` a shared operand's gradient is a sum over devices, whose loops differ in length.
+
+    Marking it as varying here keeps that sum outside the loops.
+    """
+
+    def axes(array: Array) -> frozenset:
+        return jax.typeof(array).manual_axis_type.varying
+
+    every = frozenset().union(*map(axes, jax.tree.leaves(operands)))
+    return jax.tree.map(lambda array: lax.pcast(array, tuple(every - axes(array)), to="varying"), operands)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(backend: Backend, operands: _Operands) -> Attended:
+    query, store, sequences, scoring = operands
+    out, lse = backend.attend(query, store, operands.key_range, scoring)
+    return Attended(_blanked(out, sequences.queries, sequences.valid), lse)
+
+
+def _attend_and_save(backend: Backend, operands: _Operands) -> tuple[Attended, tuple[_Operands, Attended]]:
+    # Through the custom rule again, so that a second derivative never differentiates a back end.
+    attended = _attend(backend, operands)
+    return attended, (operands, attended)
+
+
+def _gradients(backend: Backend, saved: tuple[_Operands, Attended], cotangent: Attended) -> tuple[_Operands]:
+    operands, attended = saved
+    query, store, sequences, scoring = operands
+    tokens = jax.tree.map(lambda array: array[0], (query, store.keys, store.values, attended, cotangent))
+    found = backward(*tokens, operands.key_range, scoring)
+    valid = sequences.valid
+    d_query = _blanked(found.query[None], sequences.queries, valid)
+    d_keys, d_values = (_blanked(each[None], sequences.keys, valid) for each in (found.keys, found.values))
+    d_scoring = jax.tree.map(lambda each: jnp.where(valid.all(), each, jnp.nan), found.scoring)
+    return (_Operands._make((d_query, Store(d_keys, d_values), None, d_scoring)),)
+
+
+_attend.defvjp(_attend_and_save, _gradients)
