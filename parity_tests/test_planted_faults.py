@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -15,6 +16,7 @@ from parity_tests.harness.flash import FlashCase, check_flash
 from parity_tests.harness.judge import Judge, ParityError, exactly, flash_rule, rounded_once
 from parity_tests.harness.layers import check_layer
 from parity_tests.harness.models import check_model
+from parity_tests.harness.varlen import VarlenCase, check_varlen
 from torch_ref.providers.aten import TorchKernels
 from torch_ref.providers.maths import Maths
 
@@ -71,11 +73,36 @@ ATTEND_FAULTS = {
 }
 
 
+def values_without_gradient(function):
+    return lambda q, k, v, **kw: function(q, k, jax.lax.stop_gradient(v), **kw)
+
+
+def backward_without_window(function):
+    def faulty(*qkv, **kw):
+        wrong = function(*qkv, **kw | {"window_size": (-1, -1)})
+        return jax.lax.stop_gradient(function(*qkv, **kw)) + (wrong - jax.lax.stop_gradient(wrong))
+
+    return faulty
+
+
+VARLEN = VarlenCase(size=(20, 50), window=(4, 0))
+VARLEN_FAULTS = {
+    "a key in the wrong sequence": (changing("cu_seqlens_k", lambda cu: cu.at[1].add(-1)), "out"),
+    "no window in the backward pass": (backward_without_window, "dq"),
+    "no gradient for the values": (values_without_gradient, "dv"),
+}
+
+
 # The layer's and the model's cases pass in their own files.
 @pytest.mark.parametrize(
     ("check", "case"),
-    [(check_flash, READ), (check_flash, WRITE), (check_attend, ATTEND)],
-    ids=["read", "write", "attend"],
+    [
+        (check_flash, READ),
+        (check_flash, WRITE),
+        (check_attend, ATTEND),
+        pytest.param(check_varlen, VARLEN, marks=pytest.mark.exhaustive),
+    ],
+    ids=["read", "write", "attend", "varlen"],
 )
 def test_the_same_cases_pass_with_no_fault(judge, check, case):
     check(judge, case, "xla")
@@ -86,6 +113,14 @@ def test_a_fault_in_the_flash_function_is_caught(judge, monkeypatch, case, plant
     monkeypatch.setattr(jax_kv, "flash_attn_with_kvcache", plant(jax_kv.flash_attn_with_kvcache))
     with caught_in(result):
         check_flash(judge, case, "xla")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("plant", "result"), VARLEN_FAULTS.values(), ids=VARLEN_FAULTS)
+def test_a_fault_in_the_varlen_function_is_caught(judge, monkeypatch, plant, result):
+    monkeypatch.setattr(jax_kv, "flash_attn_varlen_func", plant(jax_kv.flash_attn_varlen_func))
+    with caught_in(result):
+        check_varlen(judge, VARLEN, "xla")
 
 
 @pytest.mark.parametrize("plant", ATTEND_FAULTS.values(), ids=ATTEND_FAULTS)

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import jax_kv
+from parity_tests.harness import varlen
 from parity_tests.harness.devices import Random, device
 from parity_tests.harness.flash import FlashCase, make_arguments, run_torch
 from parity_tests.harness.judge import flash_rule
@@ -54,11 +56,9 @@ def test_providers_have_flash_attns_signatures(provider, name):
         assert positional(inspect.signature(getattr(each, name))) == positional(flash_signature(name))
 
 
-def test_jax_kv_has_flash_attns_signature():
-    from jax_kv import flash_attn_with_kvcache
-
-    expected = flash_signature("flash_attn_with_kvcache")
-    assert positional(inspect.signature(flash_attn_with_kvcache)) == positional(expected)
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_jax_kv_has_flash_attns_signatures(name):
+    assert positional(inspect.signature(getattr(jax_kv, name))) == positional(flash_signature(name))
 
 
 @pytest.fixture
@@ -104,6 +104,14 @@ def test_the_suite_calls_the_package_as_it_expects(package_calls, layout):
     arguments = make_arguments(case)
     torch.testing.assert_close(*(run_torch(arguments, p, case.dtype) for p in (FlashAttn(), Maths())))
     assert package_calls == ["flash_attn_with_kvcache"]
+
+
+@pytest.mark.parametrize("page_size", [None, 256])
+def test_the_varlen_grid_calls_the_package_as_it_expects(package_calls, page_size):
+    case = varlen.VarlenCase(size=(9, 20), page_size=page_size, alibi="rows", softcap=2.0)
+    inputs = varlen.make_arguments(case)
+    torch.testing.assert_close(*(varlen.run_torch(*inputs, p, case.dtype) for p in (FlashAttn(), Maths())))
+    assert package_calls == ["flash_attn_varlen_func"]
 
 
 @pytest.mark.parametrize(
@@ -163,11 +171,12 @@ def test_pytorchs_kernel_accepts_the_call_on_meta_tensors(case):
     assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in expected]
 
 
-def test_pytorchs_kernel_accepts_packed_rows_on_meta_tensors():
-    q, k = (torch.empty(9, heads, 64, dtype=torch.float16, device="meta") for heads in (6, 2))
+def test_pytorchs_kernel_accepts_packed_rows_and_their_gradients_on_meta_tensors():
+    q, k = (torch.empty(9, n, 59, dtype=torch.float16, device="meta", requires_grad=True) for n in (6, 2))
     offsets = torch.empty(3, dtype=torch.int32, device="meta")
     out = TorchKernels().flash_attn_varlen_func(q, k, k, offsets, offsets, 5, 5, causal=True)
     assert (out.shape, out.dtype) == (q.shape, q.dtype)
+    assert [x.shape for x in torch.autograd.grad(out, (q, k), out)] == [q.shape, k.shape]
 
 
 def kernel_by_sdpa(q, k, v, q_offsets, k_offsets, max_q, max_k, *, is_causal, scale, seqused_k, **rest):
@@ -197,13 +206,16 @@ def kernel_by_sdpa(q, k, v, q_offsets, k_offsets, max_q, max_k, *, is_causal, sc
     return torch.cat(outs, 1).transpose(0, 1).to(q.dtype), torch.cat(lses, 1)
 
 
-@pytest.mark.parametrize("case", [*KERNEL_CASES, "padded system"])
+@pytest.mark.parametrize("case", [*KERNEL_CASES, "padded system", "varlen"])
 def test_pytorchs_kernel_is_given_the_right_rows(monkeypatch, case):
     monkeypatch.setattr(aten, "flash_forward", kernel_by_sdpa)
 
     def run(provider, dtype):
         if case == "padded system":
             return play_layer(provider, dtype or torch.float16)
+        if case == "varlen":
+            inputs = varlen.make_arguments(varlen.VarlenCase(size=(9, 40), head_dim=59, window=(3, 2)))
+            return varlen.run_torch(*inputs, provider, dtype or torch.bfloat16)
         return run_torch(make_arguments(case), provider, dtype or case.dtype)
 
     got, reference, plain = run(TorchKernels(), None), run(Maths(), torch.float64), run(Maths(), None)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from torch_ref import bert_padding
 from torch_ref.blocks import Attention, Decoder
 from torch_ref.config import Config
 from torch_ref.providers import Provider
@@ -71,16 +71,18 @@ class PaddedAttention(Attention):
 
     def _prefill(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         """Removes the padding, attends within each packed row, and pads again with zeros."""
-        heads = torch.zeros_like(q)
-        counts = mask.sum(1)
-        if longest := int(counts.max()):
-            # Empty rows are left out: when `longest` is 1, the kernel assumes that every row has a query.
-            offsets = F.pad(counts[counts > 0].cumsum(0), (1, 0)).int()
-            heads[mask] = self.provider.flash_attn_varlen_func(
-                q[mask], k[mask], v[mask], offsets, offsets, longest, longest,
-                causal=True, window_size=self.window_size,
-            )  # fmt: skip
-        return heads
+        q_unpad, indices, cu_seqlens, longest, _ = bert_padding.unpad_input(q, mask)
+        k_unpad, *_ = bert_padding.unpad_input(k, mask)
+        v_unpad, *_ = bert_padding.unpad_input(v, mask)
+        if not longest:
+            return torch.zeros_like(q)
+        # Empty rows are left out: when `longest` is 1, the kernel assumes that every row has a query.
+        cu_seqlens = cu_seqlens.unique_consecutive()
+        out_unpad = self.provider.flash_attn_varlen_func(
+            q_unpad, k_unpad, v_unpad, cu_seqlens, cu_seqlens, longest, longest,
+            causal=True, window_size=self.window_size,
+        )  # fmt: skip
+        return bert_padding.pad_input(out_unpad, indices, *mask.shape)
 
     def _decode(self, q: Tensor, cache: CompactCache, **arguments: Tensor) -> Tensor:
         return self.provider.flash_attn_with_kvcache(

@@ -83,7 +83,7 @@ def flash_attn_varlen_func(
     )
     _check_longest("max_seqlen_q", max_seqlen_q, queries)
     _check_longest("max_seqlen_k", max_seqlen_k, keys)
-    sequences = Sequences(queries, keys, np.array(checked_reach(causal, window_size), np.int32))
+    sequences = Sequences._make((queries, keys, np.array(checked_reach(causal, window_size), np.int32)))
     scoring = checked_flash_scoring((batch, *q.shape), softmax_scale, softcap, alibi_slopes)
 
     query = _as_one_row(q)

@@ -116,8 +116,10 @@ def _attend_and_save(backend: Backend, operands: _Operands) -> tuple[Attended, t
 def _gradients(backend: Backend, saved: tuple[_Operands, Attended], cotangent: Attended) -> tuple[_Operands]:
     operands, attended = saved
     query, store, sequences, scoring = operands
-    tokens = jax.tree.map(lambda array: array[0], (query, store.keys, store.values, attended, cotangent))
-    found = backward(*tokens, operands.key_range, scoring)
+    attended, cotangent = jax.tree.map(lambda array: array[0], (attended, cotangent))
+    found = backward(
+        query[0], store.keys[0], store.values[0], attended, cotangent, operands.key_range, scoring
+    )
     valid = sequences.valid
     d_query = _blanked(found.query[None], sequences.queries, valid)
     d_keys, d_values = (_blanked(each[None], sequences.keys, valid) for each in (found.keys, found.values))

@@ -1,4 +1,4 @@
-"""flash-attn's two inference functions, from one of three sources."""
+"""flash-attn's two functions, from one of three sources."""
 
 from importlib.util import find_spec
 

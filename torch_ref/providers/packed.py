@@ -73,13 +73,18 @@ class PackedProvider(ABC):
         block_table: Tensor | None = None,
     ) -> Tensor:
         """`deterministic` concerns the backward pass only, and is ignored."""
-        asked = {"dropout_p": dropout_p, "return_attn_probs": return_attn_probs}
-        for option, value in (asked | {"block_table": block_table is not None}).items():
+        for option, value in {"dropout_p": dropout_p, "return_attn_probs": return_attn_probs}.items():
             if value:
                 raise ProviderLacksError(self.name, f"{option} for packed rows", "flash-attn has it.")
         scoring = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-        self.check(q, scoring, paged=False)
-        return self.attend(q, k, v, Rows(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), scoring)[0]
+        self.check(q, scoring, paged=block_table is not None)
+        rows = Rows(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+        if block_table is not None:
+            slots = block_table.shape[1] * k.shape[1]
+            k, v = (pages[block_table].flatten(0, 2) for pages in (k, v))
+            offsets = torch.arange(len(cu_seqlens_k), dtype=torch.int32, device=q.device) * slots
+            rows = Rows(cu_seqlens_q, offsets, max_seqlen_q, max_seqlen_k, cu_seqlens_k.diff())
+        return self.attend(q, k, v, rows, scoring)[0]
 
     def flash_attn_with_kvcache(
         self,

@@ -1,0 +1,132 @@
+"""One call of `flash_attn_varlen_func` and its backward pass, in both frameworks."""
+
+import functools
+import itertools
+import random
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import torch
+from torch import Tensor
+
+import jax_kv
+from jax_kv.backends.cpu.backend import CpuBackend
+from parity_tests.harness.devices import Random, device, to_jax, to_torch
+from parity_tests.harness.grid import label
+from parity_tests.harness.judge import Judge, Results, flash_rule
+from torch_ref import Provider
+
+HEADS = 6
+GRADIENTS = ("dq", "dk", "dv")
+
+
+@dataclass(frozen=True)
+class VarlenCase:
+    """`size` is the most queries and keys of a sequence. `window` is in tenths of those keys."""
+
+    size: tuple[int, int] = (113, 203)
+    head_dim: int = 64
+    kv_heads: int = 2
+    dtype: torch.dtype = torch.bfloat16
+    batch: int = 4
+    empty: bool = False  # Whether one sequence has no queries, and another no keys.
+    page_size: int | None = None
+    causal: bool = True
+    window: tuple[int, int] = (-1, -1)
+    alibi: Literal["heads", "rows"] | None = None
+    softcap: float = 0.0
+    scale: float | None = None
+    deterministic: bool = False
+
+
+def _lengths(host: random.Random, longest: int, batch: int) -> list[int]:
+    """One sequence is full and one is short. The others lack up to 20 tokens, as in flash-attn's tests."""
+    others = [host.randint(max(1, longest - 20), longest) for _ in range(batch - 2)]
+    return [longest, host.randint(1, -(-longest // 3)), *others]
+
+
+def _offsets(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device())
+
+
+def make_arguments(case: VarlenCase) -> tuple[dict[str, Any], Tensor | None]:
+    """The call's arguments, and the output's gradient unless the keys are paged."""
+    host = random.Random(label(case))
+    rng = Random(host.getrandbits(32))
+    normal = functools.partial(rng.normal, dtype=case.dtype)
+    queries, keys = (_lengths(host, longest, case.batch) for longest in case.size)
+    if case.empty:
+        queries[1] = keys[2] = 0
+    arguments: dict[str, Any] = {
+        "cu_seqlens_q": _offsets(queries),
+        "cu_seqlens_k": _offsets(keys),
+        "max_seqlen_q": max(queries),
+        "max_seqlen_k": max(keys),
+        "softmax_scale": case.scale,
+        "causal": case.causal,
+        "window_size": tuple(side if side < 0 else side * max(keys) // 10 for side in case.window),
+        "softcap": case.softcap,
+        "deterministic": case.deterministic,
+    }
+    held: tuple[int, ...] = (sum(keys),)
+    if case.page_size:
+        pages = -(-max(keys) // case.page_size)
+        held = (case.batch * pages + 2, case.page_size)
+        arguments["block_table"] = rng.permutation(held[0])[:-2].view(case.batch, pages)
+    arguments |= {name: normal(*held, case.kv_heads, case.head_dim) for name in "kv"}
+    # Scores must reach the cap for it to matter.
+    arguments["q"] = normal(sum(queries), HEADS, case.head_dim) * (case.softcap or 1)
+    if case.alibi:
+        slopes = 0.3 * rng.uniform(case.batch, HEADS)
+        arguments["alibi_slopes"] = slopes if case.alibi == "rows" else slopes[0]
+    return arguments, None if case.page_size else normal(*arguments["q"].shape)
+
+
+def _results(arguments: dict[str, Any], out: Tensor, *gradients: Tensor) -> Results:
+    """Each sequence is also judged alone, or a short one's large outputs would hide a long one's errors."""
+    parts = out.split(arguments["cu_seqlens_q"].diff().tolist())
+    alone = {f"out[{row}]": part for row, part in enumerate(parts) if len(part)}
+    return {"out": out, **alone, **dict(zip(GRADIENTS, gradients, strict=False))}
+
+
+def run_torch(
+    arguments: dict[str, Any], d_out: Tensor | None, provider: Provider, dtype: torch.dtype
+) -> Results:
+    qkv = {name: arguments[name].to(dtype, copy=True).requires_grad_(d_out is not None) for name in "qkv"}
+    with torch.enable_grad():
+        out = provider.flash_attn_varlen_func(**arguments | qkv)
+    gradients = () if d_out is None else torch.autograd.grad(out, list(qkv.values()), d_out.to(dtype))
+    return _results(arguments, out.detach(), *gradients)
+
+
+def run_jax(arguments: dict[str, Any], d_out: Tensor | None, implementation: str | CpuBackend) -> Results:
+    arrays = {name: to_jax(x) for name, x in arguments.items() if isinstance(x, Tensor)}
+    options = {name: x for name, x in arguments.items() if name not in arrays}
+
+    @jax.jit
+    def step(qkv: list[jax.Array], others: dict[str, jax.Array], d_out: jax.Array | None) -> tuple:
+        call = functools.partial(
+            jax_kv.flash_attn_varlen_func, **others, **options, implementation=implementation
+        )
+        if d_out is None:
+            return (call(*qkv),)
+        out, pull = jax.vjp(call, *qkv)
+        return out, *pull(d_out)
+
+    results = step([arrays.pop(name) for name in "qkv"], arrays, None if d_out is None else to_jax(d_out))
+    return _results(arguments, *map(to_torch, results))
+
+
+def check_varlen(judge: Judge, case: VarlenCase, implementation: str | CpuBackend) -> None:
+    """flash-attn's own tests allow the output twice the plain formula's error, and gradients three times."""
+    inputs = make_arguments(case)
+    judge.compare(
+        "flash_attn_varlen_func" + ", paged" * bool(case.page_size),
+        implementation,
+        case.dtype,
+        functools.partial(run_jax, *inputs, implementation),
+        functools.partial(run_torch, *inputs),
+        rules={"out": flash_rule(2), **dict.fromkeys(GRADIENTS, flash_rule(3))},
+        factor=5 if case.alibi else 3,
+    )
