@@ -27,7 +27,8 @@ def unpad_input(x: ArrayLike, mask: ArrayLike) -> tuple[Array, Array, Array, int
     indices = jnp.flatnonzero(real, size=places, fill_value=places).astype(jnp.int32)
     packed = x.reshape(places, *x.shape[2:]).at[indices].get(mode="fill", fill_value=0)
     seqlens = real.sum(1, dtype=jnp.int32)
-    return packed, indices, jnp.cumulative_sum(seqlens, include_initial=True), tokens, seqlens
+    cu_seqlens = jnp.cumulative_sum(seqlens, dtype=jnp.int32, include_initial=True)
+    return packed, indices, cu_seqlens, tokens, seqlens
 
 
 def pad_input(packed: ArrayLike, indices: ArrayLike, batch: int, seqlen: int) -> Array:

@@ -4,6 +4,7 @@ Nothing here imports JAX or jax_kv. Axes: B batch, T new tokens, S cache slots, 
 K key/value heads, D head_dim.
 """
 
+from torch_ref import bert_padding
 from torch_ref.config import Config
 from torch_ref.explicit import GPT
 from torch_ref.padded import CompactCache, PaddedAttention, Starcoder2
@@ -21,6 +22,7 @@ __all__ = [
     "ProviderLacksError",
     "Starcoder2",
     "StaticCache",
+    "bert_padding",
     "best_provider",
     "get_provider",
 ]

@@ -121,20 +121,17 @@ def test_the_tiles_for_long_sequences():
     assert_like_dense(with_gradients(unbounded)(*arguments), with_gradients(dense)(*arguments))
 
 
-def causal_results(*arguments):
-    return with_gradients(varlen, **MASKS["causal"])(*arguments, SCORING)
-
-
-def test_nan_stays_in_its_sequence():
-    qkv, d_out, cu_seqlens = draw("to the last token")
-    clean, each = causal_results(qkv, d_out, cu_seqlens), [cu_seqlens[n] for n in (0, 0, 1, 1)]
+def test_nan_stays_in_its_sequence(implementation):
+    run = with_gradients(varlen, **MASKS["window"], implementation=implementation)
+    qkv, d_out, cu_seqlens = draw("to the last token", BF16)
+    clean, each = run(qkv, d_out, cu_seqlens, {}), [cu_seqlens[n] for n in (0, 0, 1, 1)]
     for row in (0, 3, 4):
         spoilt = [x.copy() for x in (d_out, *qkv)]
         for x, cu in zip(spoilt, each, strict=True):
             x[cu[row] : cu[row + 1]] = np.nan
-        got = causal_results(tuple(spoilt[1:]), spoilt[0], cu_seqlens)
-        for ours, before, cu in zip(got[:4], clean[:4], each, strict=True):
-            own = np.s_[cu[row] : cu[row + 1]]
+        got = run(tuple(spoilt[1:]), spoilt[0], cu_seqlens, {})
+        for *pair, cu in zip(got[:4], clean[:4], each, strict=True):
+            (ours, before), own = np.array(pair, np.float32), np.s_[cu[row] : cu[row + 1]]
             assert np.isnan(ours[own]).any()
             np.testing.assert_array_equal(np.delete(ours, own, 0), np.delete(before, own, 0))
 
@@ -147,7 +144,7 @@ def test_bad_offsets_raise_or_give_nan_from_their_sequence_on(side, entry, offse
     bad[side][entry] = offset
     with pytest.raises(ValueError, match=f"cu_seqlens_{'qk'[side]} must start at 0, never fall, and end"):
         varlen(*qkv, *bad)
-    got, clean = causal_results(qkv, d_out, bad), causal_results(qkv, d_out, good)
+    got, clean = (with_gradients(varlen, **MASKS["causal"])(qkv, d_out, cu, SCORING) for cu in (bad, good))
     for ours, before, n in zip(got[:4], clean[:4], (0, 0, 1, 1), strict=True):
         sound = good[n][max(entry - 1, 0)]
         np.testing.assert_array_equal(ours[:sound], before[:sound])
@@ -330,7 +327,8 @@ PADDED = np.where(MASK[..., None], np.arange(1.0, 19.0).reshape(3, 3, 2), np.nan
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
 def test_unpad_input(wrap):
-    packed, indices, cu_seqlens, max_seqlen, seqlens = wrap(unpad_input)(PADDED, MASK)
+    with jax.enable_x64():
+        packed, indices, cu_seqlens, max_seqlen, seqlens = wrap(unpad_input)(PADDED, MASK)
     assert packed.tolist() == [[3, 4], [5, 6], [13, 14], [17, 18]] + [[0, 0]] * 5
     assert indices.tolist() == [1, 2, 6, 8] + [9] * 5
     assert (cu_seqlens.tolist(), max_seqlen, seqlens.tolist()) == ([0, 2, 2, 4], 3, [2, 0, 2])
