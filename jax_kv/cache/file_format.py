@@ -1,0 +1,169 @@
+"""The saved cache: one safetensors file, which `docs/saving.md` describes, and its checks."""
+
+import contextlib
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jax_kv.cache import description, formats
+from jax_kv.cache.formats import Encoded
+from jax_kv.cache.spec import Spec, checked
+from jax_kv.cache.token_order import TokenOrder, pages_held
+from jax_kv.cache.transfer import part_dims
+from jax_kv.checks import INT32_MAX
+from jax_kv.errors import UnsupportedError
+
+VERSION = 1
+
+# The only key of the metadata: safetensors writes several in random order, and equal caches would differ.
+_VERSION_KEY = "jax_kv_format_version"
+_LENGTH_LIMIT = 2**30
+_LONGEST_TEXT = 1 << 20
+_PARTS = ("keys", "key_scales"), ("values", "value_scales")
+# The bits of fp8 are stored as U8, since safetensors cannot read its own fp8 into NumPy.
+_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "int8": "I8", "fp8": "U8"}
+
+
+def write(path: Path, spec: Spec, order: TokenOrder, overflowed: np.ndarray, parts: list[Encoded]) -> None:
+    integers = {"lengths": order.lengths}
+    if spec.ring:
+        integers["oldest"] = order.oldest
+    if spec.page_size:
+        integers["pages"] = order.pages
+    tensors: dict[str, Any] = {name: array.astype(np.int32) for name, array in integers.items()}
+    tensors["overflowed"] = overflowed
+    for (data_name, scales_name), (data, scales) in zip(_PARTS, parts, strict=False):
+        tensors[data_name] = data if spec.quantize else data.view(spec.dtype)
+        if scales is not None:
+            tensors[scales_name] = scales[..., 0]
+    tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
+    tensors["options"] = np.frombuffer(description.to_json(spec).encode(), np.uint8)
+    checksums = json.dumps({name: _crc(array) for name, array in tensors.items()}, sort_keys=True)
+    tensors["crc32"] = np.frombuffer(checksums.encode(), np.uint8)
+    save_file(tensors, path, {_VERSION_KEY: str(VERSION)})
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator["SavedCache"]:
+    with open(path, "rb") as raw:  # For Python's own errors about a missing or unreadable file.
+        start = raw.read(9)
+    try:
+        file = safe_open(path, framework="np")
+    except SafetensorError as error:
+        # A safetensors header is a JSON object, after the 8 bytes of its length.
+        if start[8:] not in (b"", b"{"):
+            raise _foreign(path, "it is not a safetensors file") from error
+        raise ValueError(f"{path} is cut short or damaged ({error}). Copy or save it again.") from error
+    with file:
+        yield SavedCache(path, file)
+
+
+class SavedCache:
+    """An open file. Making one reads and checks all but the tokens, which `read_parts` does."""
+
+    def __init__(self, path: str, file: Any) -> None:
+        self._path, self._file = path, file
+        self._names = set(file.keys())
+        self._check_version(file.metadata() or {})
+        checksums = self._text("crc32")
+        with self._parsing("checksums"):
+            self._checksums = dict(json.loads(checksums))
+        options = self._text("options")
+        self._verify("options", zlib.crc32(options))
+        rows = self._shape("lengths")[1:]
+        self._require(len(rows) == 1 and rows[0] > 0, "its tensor 'lengths' has no rows")
+        self.batch_size = rows[0]
+        with self._parsing("options"):
+            self.spec = checked(description.from_json(options), self.batch_size)
+        for name, size in description.options_of(self.spec).items():
+            self._require(not isinstance(size, int) or size <= INT32_MAX, f"its {name} of {size} is absurd")
+        self.overflowed = self._read("overflowed", "BOOL", self.spec.layers, self.batch_size)
+        self.order = self._read_order()
+
+    def read_parts(self) -> list[Encoded]:
+        """Keys and values, as `transfer` takes them."""
+        spec, parts = self.spec, []
+        shape, dtype = (self.order.num_tokens, spec.num_kv_heads), _DTYPES[spec.quantize or spec.dtype.name]
+        for (data_name, scales_name), dim in zip(_PARTS, part_dims(spec), strict=False):
+            data = self._read(data_name, dtype, *shape, dim)
+            scales = self._read(scales_name, "F32", *shape)[..., None] if spec.quantize else None
+            parts.append(Encoded._make((data.view(formats.storage_dtype(spec.dtype, spec.quantize)), scales)))
+        return parts
+
+    def _check_version(self, header: dict[str, str]) -> None:
+        if _VERSION_KEY not in header:
+            raise _foreign(self._path, f"it is a safetensors file whose metadata has no {_VERSION_KEY}")
+        with self._parsing("version"):
+            version = int(header[_VERSION_KEY])
+        if version > VERSION:
+            raise UnsupportedError(
+                f"{self._path} has format version {version}, which is newer than the version {VERSION} that "
+                "this release reads. Upgrade jax-kv."
+            )
+        self._require(version == VERSION, f"there is no format version {version}")
+
+    def _read_order(self) -> TokenOrder:
+        spec, rows = self.spec, (self.spec.layers, self.batch_size)
+        lengths = self._read("lengths", "I32", *rows).astype(np.int64)
+        oldest = self._read("oldest", "I32", *rows).astype(np.int64) if spec.ring else np.zeros_like(lengths)
+        live = lengths - oldest
+        valid = (oldest >= 0) & (live >= 0) & (live <= spec.capacity) & (lengths < _LENGTH_LIMIT)
+        self._require(valid.all(), f"its lengths are impossible at capacity {spec.capacity}")
+        if not spec.page_size:
+            return TokenOrder.unpaged(lengths, oldest)
+        pages = self._read("pages", "I32", int(pages_held(lengths, spec.page_size).sum()))
+        order = TokenOrder.paged(lengths, spec.page_size, pages)
+        self._require(np.array_equal(order.pages, pages), "its pages are not numbered in order")
+        self._require(order.num_runs <= (spec.num_pages or 0), "it uses more pages than its num_pages")
+        return order
+
+    def _read(self, name: str, dtype: str, *shape: int) -> np.ndarray:
+        self._check_type(name, dtype, list(shape))
+        array = self._file.get_tensor(name)
+        self._verify(name, _crc(array))
+        return array
+
+    def _text(self, name: str) -> bytes:
+        shape = self._shape(name)
+        self._check_type(name, "U8", [min([*shape, _LONGEST_TEXT])])
+        return self._file.get_tensor(name).tobytes()
+
+    def _shape(self, name: str) -> list[int]:
+        self._require(name in self._names, f"it lacks the tensor {name!r}")
+        return self._file.get_slice(name).get_shape()
+
+    def _check_type(self, name: str, dtype: str, shape: list[int]) -> None:
+        actual = self._shape(name)
+        found, wanted = f"{self._file.get_slice(name).get_dtype()} {actual}", f"{dtype} {shape}"
+        self._require(found == wanted, f"its tensor {name!r} is {found}, but should be {wanted}")
+
+    def _verify(self, name: str, checksum: int) -> None:
+        self._require(self._checksums.get(name) == checksum, f"the checksum of {name!r} does not match")
+
+    def _require(self, condition: bool | np.bool_, cause: str) -> None:
+        if not condition:
+            raise self._damaged(cause)
+
+    @contextlib.contextmanager
+    def _parsing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            raise self._damaged(f"its {what} cannot be read ({type(error).__name__}: {error})") from error
+
+    def _damaged(self, cause: str) -> ValueError:
+        return ValueError(f"{self._path} is damaged: {cause}. Copy or save it again.")
+
+
+def _foreign(path: str, cause: str) -> ValueError:
+    return ValueError(f"{path} is not a saved cache: {cause}. load_cache opens what save_cache wrote.")
+
+
+def _crc(array: np.ndarray) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data)

@@ -1,0 +1,1 @@
+"""Files that releases have saved, which every later release must open. Never rewrite or remove one."""
