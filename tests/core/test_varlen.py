@@ -331,7 +331,7 @@ def test_unpad_input(wrap):
         packed, indices, cu_seqlens, max_seqlen, seqlens = wrap(unpad_input)(PADDED, MASK)
     assert packed.tolist() == [[3, 4], [5, 6], [13, 14], [17, 18]] + [[0, 0]] * 5
     assert indices.tolist() == [1, 2, 6, 8] + [9] * 5
-    assert (cu_seqlens.tolist(), max_seqlen, seqlens.tolist()) == ([0, 2, 2, 4], 3, [2, 0, 2])
+    assert (cu_seqlens.tolist(), int(max_seqlen), seqlens.tolist()) == ([0, 2, 2, 4], 3, [2, 0, 2])
     assert indices.dtype == cu_seqlens.dtype == seqlens.dtype == np.int32
 
 
