@@ -40,9 +40,9 @@ def _unshared(
 ) -> tuple[pages.Pool, Encoded, Array]:
     """Copy-on-write for `counts` `[L, B]` positions from `first` on. Also says which rows found the pages."""
 
-    def one_layer(carry: tuple[pages.Pool, Encoded], run: tuple[Array, Array]) -> tuple[tuple, Array]:
-        pool, served, copies = pages.extend(carry[0], *run, tokens, spec.slots)
-        return (pool, storage.copy_pages(carry[1], copies)), served
+    def one_layer(carry: tuple[pages.Pool, Encoded, Array], run: tuple[Array, Array]) -> tuple[tuple, None]:
+        (pool, stored, so_far), (first, counts) = carry, run
+        pool, served, copies = pages.extend(pool, first, jnp.where(so_far, counts, 0), tokens, spec.slots)
+        return (pool, storage.copy_pages(stored, copies), so_far & served), None
 
-    (pool, stored), served = lax.scan(one_layer, (pool, stored), (first, counts))
-    return pool, stored, served.all(0)
+    return lax.scan(one_layer, (pool, stored, jnp.ones_like(counts[0], bool)), (first, counts))[0]
