@@ -9,7 +9,7 @@ from jax import Array, P, lax
 
 from jax_kv import compat
 from jax_kv.backends.calls import Call
-from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+from jax_kv.backends.operands import UNBOUNDED, Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, WholeSteps
 from jax_kv.cache import append, placement
 from jax_kv.cache.chunk import Chunk
@@ -74,6 +74,11 @@ def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Cal
         stored = stored if new is None else append.write(spec, stored, layer, plan, chunk, new)
         store = Store.of(spec, stored, layer, call.own(plan.after.table))
         attended = backend.attend(query, store, key_range, scoring)
+        if (
+            chunk.chunk_mask is not None
+        ):  # XLA copies the cache unless a `keep` of the tree waits for the read.
+            lengths = _waiting_for(attended, plan.after.lengths)
+            plan = plan._replace(after=plan.after._replace(lengths=lengths))
     return call.finished(attended, key_range.queries > 0), State(
         stored, state.metadata.with_layer(layer, plan.after)
     )
@@ -97,9 +102,12 @@ def _write_after(
 ) -> Encoded:
     """XLA copies the ring unless the write waits for the read."""
     if compat.DROPS_BARRIERS_EARLY:
-        # The counts are made to depend on the result, through a bound that they never exceed.
-        bound = chunk.tokens + (read.lse[0, 0, 0] > 0).astype(jnp.int32)
-        plan = plan._replace(counts=jnp.minimum(plan.counts, bound))
+        plan = plan._replace(counts=_waiting_for(read, plan.counts))
     else:
         _, ring = lax.optimization_barrier((read, ring))
     return append.write(spec, ring, layer, plan, chunk, new)
+
+
+def _waiting_for(read: Attended, counts: Array) -> Array:
+    """The same counts, made to depend on the result through a bound that they never exceed."""
+    return jnp.minimum(counts, UNBOUNDED + (read.lse[0, 0, 0] > 0).astype(jnp.int32))
