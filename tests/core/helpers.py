@@ -10,7 +10,7 @@ import jax_kv
 
 BF16 = jnp.bfloat16
 
-jitted = jax.jit(jax_kv.attend, static_argnames="implementation")
+jitted = jax.jit(jax_kv.attend, static_argnames=("implementation", "causal", "return_lse", "batch_invariant"))
 
 
 def poisoned(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32, dtype=BF16, **options):
@@ -27,10 +27,10 @@ def poisoned(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32, dtype=BF16
     )
 
 
-def tokens(rng, batch, count, heads, kv_heads, dim, dtype=BF16, quantize=None):
+def tokens(rng, batch, count, heads, kv_heads, dim, dtype=BF16, quantize=None, value_dim=None):
     """Sharp queries, so that every key matters, and keys and values that `quantize` holds exactly."""
 
-    def vectors():
+    def vectors(dim):
         x = rng.uniform(-1, 1, (batch, count, kv_heads, dim))
         if quantize:
             x[..., 0] = 1
@@ -42,7 +42,11 @@ def tokens(rng, batch, count, heads, kv_heads, dim, dtype=BF16, quantize=None):
             x *= 2.0 ** -rng.integers(0, 3, (batch, count, kv_heads, 1))
         return x.astype(dtype)
 
-    return (rng.normal(size=(batch, count, heads, dim)) * 4).astype(dtype), vectors(), vectors()
+    return (
+        (rng.normal(size=(batch, count, heads, dim)) * 4).astype(dtype),
+        vectors(dim),
+        vectors(value_dim or dim),
+    )
 
 
 def spoil_padding(arrays, mask):

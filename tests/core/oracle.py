@@ -7,23 +7,58 @@ import math
 import numpy as np
 
 
-def attend_one(query, keys, values, *, scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None):
+def attend_one(query, keys, values, **options):
     """One token's heads `[H, D]` over `[n, K, D]`, whose last entry is the token's own."""
     query, keys, values = (np.asarray(x, np.float64) for x in (query, keys, values))
+    return _softmax(query, keys, values, np.arange(len(keys))[::-1], **options)[0]
+
+
+def _softmax(
+    query, keys, values, distances, *, scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None
+):
+    """The output and log-sum-exp of one token, over keys whose positions are `distances` below its own."""
     if window is not None:
-        keys, values = keys[-window:], values[-window:]
-    out = np.empty_like(query)
-    for head in range(len(query)):
+        keys, values, distances = (x[distances < window] for x in (keys, values, distances))
+    out, lse = np.zeros((len(query), values.shape[2])), np.full(len(query), -np.inf)
+    for head in range(len(query) if len(keys) or sinks is not None else 0):
         shared = head // (len(query) // keys.shape[1])
         scores = keys[:, shared] @ query[head] * (query.shape[1] ** -0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
         if alibi_slopes is not None:
-            scores -= alibi_slopes[head] * np.arange(len(keys))[::-1]
+            scores -= alibi_slopes[head] * np.abs(distances)
+        if sinks is not None:
+            scores = np.append(scores, sinks[head])
         weights = np.exp(scores - scores.max())
-        sink = 0 if sinks is None else np.exp(sinks[head] - scores.max())
-        out[head] = weights @ values[:, shared] / (weights.sum() + sink)
-    return out
+        out[head] = weights[: len(keys)] @ values[:, shared] / weights.sum()
+        lse[head] = scores.max() + np.log(weights.sum())
+    return out, lse
+
+
+def sight(b, real, *, causal=True, chunk_mask=None, segment_ids=None):
+    """Among row `b`'s `real` new tokens: which ones each sees, and how many earlier ones that is."""
+    if chunk_mask is not None:
+        sees = np.asarray(chunk_mask)[b][np.ix_(real, real)] | np.eye(len(real), dtype=bool)
+    else:
+        sees = np.tri(len(real), dtype=bool) | (not causal)
+    if segment_ids is not None:
+        sees &= segment_ids[b, real][:, None] == segment_ids[b, real]
+    return sees, np.tril(sees, -1).sum(1)
+
+
+def _deal(shape, rows, mask, cu_seqlens):
+    """For each row: the inputs' row that has its tokens, their places there, and whether it makes sense."""
+    if cu_seqlens is None:
+        return [
+            (b, np.arange(shape[1]) if mask is None else np.flatnonzero(mask[b]), True) for b in range(rows)
+        ]
+    dealt, start, sound = [], 0, cu_seqlens[0] == 0
+    for stop in cu_seqlens[1:]:
+        sound = sound and start <= stop <= shape[1]
+        stop = stop if sound else shape[1]
+        dealt.append((0, np.arange(start, stop), sound))
+        start = stop
+    return dealt
 
 
 @dataclasses.dataclass
@@ -37,43 +72,87 @@ class Row:
 
 
 class ListCache:
-    def __init__(self, batch_size, capacity, *, ring=False, page_size=None, num_pages=None, **_):
+    """One layer. A fresh one is also the oracle of `cache=None`, so `attend` takes `segment_ids`."""
+
+    def __init__(
+        self, batch_size, capacity, *, ring=False, page_size=None, num_pages=None, value_dim=None, **_
+    ):
         self.rows = [Row() for _ in range(batch_size)]
-        self.capacity, self.ring, self.page_size = capacity, ring, page_size
+        self.capacity, self.ring, self.page_size, self.value_dim = capacity, ring, page_size, value_dim
         self.num_pages = page_size and (num_pages or batch_size * -(-capacity // page_size))
 
     @property
     def free_pages(self):
         return self.page_size and self.num_pages - len({page for row in self.rows for page in row.pages})
 
-    def attend(self, query, key, value, mask=None, *, alibi_slopes=None, **options):
+    def attend(self, query, key, value, mask=None, *, cu_seqlens=None, return_lse=False, **options):
+        """With no `key` it only reads. With a key and no `value`, the values are a part of the keys."""
         if self.ring and options.get("window") is None:
             options["window"] = self.capacity
-        query, key, value = (np.asarray(x, np.float64) for x in (query, key, value))
-        out = np.zeros(query.shape)
-        for b, row in enumerate(self.rows):
-            real = np.arange(query.shape[1]) if mask is None else np.flatnonzero(mask[b])
-            if len(real) and (row.frozen or not self._admit(row, len(real), options.get("window"))):
-                row.frozen, out[b, real] = True, np.nan
+        rule = {
+            name: options.pop(name) for name in ("causal", "chunk_mask", "segment_ids") if name in options
+        }
+        query, slopes = np.asarray(query, np.float64), options.pop("alibi_slopes", None)
+        width = (self.value_dim or query.shape[3]) if value is None else value.shape[3]
+        out, lse = np.zeros((*query.shape[:3], width)), np.full(query.shape[:3], -np.inf)
+        for b, (at, real, sound) in enumerate(_deal(query.shape, len(self.rows), mask, cu_seqlens)):
+            row = self.rows[b]
+            if not self._serve(row, key, value, at, real, sound, options.get("window")):
+                out[at, real], lse[at, real] = np.nan, np.nan
                 continue
-            slopes = alibi_slopes[b] if np.ndim(alibi_slopes) == 2 else alibi_slopes
-            for t in real:
-                row.keys.append(key[b, t])
-                row.values.append(value[b, t])
-                out[b, t] = attend_one(query[b, t], row.keys, row.values, alibi_slopes=slopes, **options)
-            row.oldest = max(row.oldest, len(row.keys) - self.capacity)
-        return out
+            sees, depths = sight(at, real, **rule)
+            # The queries' own keys are the row's last. Those of the first may be missing, if it only reads.
+            before, missing = len(row.keys) - len(real), max(len(real) - len(row.keys), 0)
+            keys = np.array(row.keys) if row.keys else np.zeros((0, 1, query.shape[3]))
+            values = np.array(row.values) if row.keys else np.zeros((0, 1, width))
+            positions = np.concatenate([np.arange(before), before + depths[missing:]])
+            options["alibi_slopes"] = slopes[b] if np.ndim(slopes) == 2 else slopes
+            for nth, t in enumerate(real):
+                seen = np.concatenate([np.ones(max(before, 0), bool), sees[nth, missing:]])
+                distances = before + depths[nth] - positions[seen]
+                out[at, t], lse[at, t] = _softmax(
+                    query[at, t], keys[seen], values[seen], distances, **options
+                )
+        return (out, lse) if return_lse else out
 
-    def _admit(self, row, count, window):
-        length = len(row.keys)
-        if self.ring:
-            return max(length + 1 - window, 0) >= row.oldest
-        if length + count > self.capacity:
+    def append(self, key, value, mask=None, *, cu_seqlens=None):
+        for row, dealt in zip(self.rows, _deal(key.shape, len(self.rows), mask, cu_seqlens), strict=True):
+            self._serve(row, key, value, *dealt, window=None)
+
+    def positions(self, shape, mask=None, *, chunk_mask=None, cu_seqlens=None):
+        positions = np.zeros(shape, int)
+        for row, (at, real, _) in zip(self.rows, _deal(shape, len(self.rows), mask, cu_seqlens), strict=True):
+            positions[at, real] = len(row.keys) + sight(at, real, chunk_mask=chunk_mask)[1]
+        return positions
+
+    def _serve(self, row, key, value, at, real, sound, window):
+        """Stores the row's tokens, if there are any, or else freezes it and returns False."""
+        if sound and not len(real):
+            return True
+        before = len(row.keys) - (len(real) if key is None else 0)
+        evicted = window is not None and max(before + 1 - window, 0) < row.oldest
+        if row.frozen or not sound or evicted or not (key is None or self._admit(row, len(real))):
+            row.frozen = True
             return False
+        if key is not None:
+            row.keys.extend(np.asarray(key, np.float64)[at, real])
+            value = key[..., : self.value_dim] if value is None else value
+            row.values.extend(np.asarray(value, np.float64)[at, real])
+            row.oldest = max(row.oldest, len(row.keys) - self.capacity)
+        return True
+
+    def _admit(self, row, count):
+        length = len(row.keys)
+        return self.ring or (
+            length + count <= self.capacity and self._own(row, range(length, length + count))
+        )
+
+    def _own(self, row, positions):
+        """Gives the row pages that it shares with no other at these positions, if the pool has enough."""
         if not self.page_size:
             return True
         pages = list(row.pages)
-        for column in range(length // self.page_size, -(-(length + count) // self.page_size)):
+        for column in sorted({position // self.page_size for position in positions}):
             if column == len(pages):
                 pages.append(object())
             elif any(pages[column] in other.pages for other in self.rows if other is not row):
@@ -94,6 +173,9 @@ class ListCache:
                 del row.keys[length:], row.values[length:], row.pages[-(-length // (self.page_size or 1)) :]
                 row.oldest = min(row.oldest, length)
 
+    def keep(self, mask):
+        _keep([self], mask)
+
     def reset(self, marks):
         self.rows = [Row() if mark else row for row, mark in zip(self.rows, marks, strict=True)]
 
@@ -108,12 +190,36 @@ class ListCache:
         _put([self], indices, [other])
 
     def read(self, shape):
-        """Keys and values, each of `shape` `[B, capacity, K, D]`."""
-        keys, values = np.zeros(shape), np.zeros(shape)
+        """Keys and values, for keys of `shape` `[B, capacity, K, D]`."""
+        keys, values = np.zeros(shape), np.zeros((*shape[:3], self.value_dim or shape[3]))
         for b, row in enumerate(self.rows):
             if held := len(row.keys) - row.oldest:
                 keys[b, :held], values[b, :held] = row.keys[row.oldest :], row.values[row.oldest :]
         return keys, values
+
+
+def _keep(layers, mask):
+    """A row keeps its tokens in all layers or in none. The layers take pages in turn, as in a step."""
+
+    def kept(row, marks):
+        first = len(row.keys) - len(marks)
+        return [old for old in range(len(row.keys)) if old < first or marks[old - first]]
+
+    for layer in layers:
+        for b, row in enumerate(layer.rows):
+            moved_to = [new for new, old in enumerate(kept(row, mask[b])) if new != old]
+            frozen = row.frozen or not layer._own(row, moved_to)
+            for each in layers:
+                each.rows[b].frozen, each.rows[b].pages = frozen, list(row.pages)
+    for b, rows in enumerate(zip(*(layer.rows for layer in layers), strict=True)):
+        if rows[0].frozen:
+            continue
+        for row in rows:
+            places = kept(row, mask[b])
+            row.keys, row.values = [row.keys[old] for old in places], [row.values[old] for old in places]
+            row.oldest = sum(old < row.oldest for old in places)
+        for row in rows:
+            del row.pages[-(-max(len(each.keys) for each in rows) // (layers[0].page_size or 1)) :]
 
 
 def _put(layers, indices, others):
@@ -144,9 +250,18 @@ class ListStack:
         return zip(*(layer.rows for layer in self.layers), strict=True)
 
     def attend(self, *inputs, layer=None, **options):
+        return self._step(ListCache.attend, layer, inputs, options)
+
+    def append(self, *inputs, layer=None, **options):
+        self._step(ListCache.append, layer, inputs, options)
+
+    def keep(self, mask):
+        _keep(self.layers, mask)
+
+    def _step(self, method, layer, inputs, options):
         cache = self.layers[layer or 0]
         were_frozen = [row.frozen for row in cache.rows]
-        out = cache.attend(*inputs, **options)
+        out = method(cache, *inputs, **options)
         for ran, was_frozen, rows in zip(cache.rows, were_frozen, self._rows(), strict=True):
             for row in rows:
                 row.pages, row.frozen = list(ran.pages), ran.frozen

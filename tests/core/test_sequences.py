@@ -25,7 +25,7 @@ class Pair:
     def __init__(self, batch, **kind):
         self.kind, self.batch = kind, batch
         self.layers = list(range(kind["num_layers"])) if kind.get("num_layers") else [None]
-        self.cache = poisoned(batch, num_kv_heads=KV_HEADS, head_dim=DIM, **kind)
+        self.cache = poisoned(batch, **{"num_kv_heads": KV_HEADS, "head_dim": DIM, **kind})
         self.oracle = ListStack(batch, **kind)
 
     def append(self, rng, width, implementation, quantize, layers=None):
@@ -49,8 +49,9 @@ class Pair:
         assert cache.overflowed.tolist() == [row.frozen for row in last.rows]
         assert cache.free_pages == last.free_pages
         for layer, oracle in zip(self.layers, self.oracle.layers, strict=True):
-            got = np.asarray(cache.read(layer), np.float64)
-            np.testing.assert_array_equal(got, oracle.read(got.shape[1:]))
+            got = [np.asarray(part, np.float64) for part in cache.read(layer)]
+            for part, expected in zip(got, oracle.read(got[0].shape), strict=True):
+                np.testing.assert_array_equal(part, expected)
         if last.page_size:
             assert_pool_is_sound(cache)
 
