@@ -1,17 +1,19 @@
 """The attention layer for Flax linen."""
 
 import dataclasses
-import functools
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_kv.attention.api import CacheOrNone
 from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import CacheOptions, KVCache
+from jax_kv.checks import Values
 from jax_kv.layers import attention as _layer
+from jax_kv.layers.flax_options import Initializer, Precision, lecun_normal
 from jax_kv.layers.rope import RoPE
 
 __all__ = ["CachedAttention"]
@@ -29,6 +31,8 @@ class CachedAttention(nn.Module):
     _: dataclasses.KW_ONLY
     num_kv_heads: int | None = None
     head_dim: int | None = None
+    value_dim: int | None = None
+    out_features: int | None = None
     rope: RoPE | None = None
     scale: float | None = None
     window: int | None = None
@@ -37,20 +41,49 @@ class CachedAttention(nn.Module):
     use_bias: bool = True
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
+    precision: Precision | None = None
+    kernel_init: Initializer = lecun_normal
+    out_kernel_init: Initializer | None = None
+    bias_init: Initializer = jax.nn.initializers.zeros
     implementation: Implementation | None = None
 
     def __post_init__(self) -> None:
         self._attention()  # Wrong options are refused here, not at the first call.
         super().__post_init__()
 
+    @nn.nowrap
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        # Pickles of release 0.1.0 lack these. Found on the class instead, they would be bound as methods.
+        vars(self).update({"kernel_init": lecun_normal, "bias_init": jax.nn.initializers.zeros, **fields})
+
     def setup(self) -> None:
         attention = self._attention()
         common: dict[str, Any] = {"dtype": self.dtype, "param_dtype": self.param_dtype}
-        dense = functools.partial(nn.DenseGeneral, use_bias=self.use_bias, **common)
-        self.query = dense(features=(self.num_heads, attention.head_dim))
-        self.key = dense(features=(attention.num_kv_heads, attention.head_dim))
-        self.value = dense(features=(attention.num_kv_heads, attention.head_dim))
-        self.out = dense(features=self.in_features, axis=(-2, -1), dot_general=_layer.dot_general)
+
+        def dense(
+            inputs: tuple[int, ...], outputs: tuple[int, ...], init: Initializer, **options: Any
+        ) -> nn.DenseGeneral:
+            return nn.DenseGeneral(
+                features=outputs,
+                axis=tuple(range(-len(inputs), 0)),
+                use_bias=self.use_bias,
+                kernel_init=_reshaped(init, inputs + outputs),
+                bias_init=_reshaped(self.bias_init, outputs),
+                precision=cast(Any, self.precision),
+                **common,
+                **options,
+            )
+
+        width, heads, kv_heads = (self.in_features,), self.num_heads, attention.num_kv_heads
+        self.query = dense(width, (heads, attention.head_dim), self.kernel_init)
+        self.key = dense(width, (kv_heads, attention.head_dim), self.kernel_init)
+        self.value = dense(width, (kv_heads, attention.value_dim), self.kernel_init)
+        self.out = dense(
+            (heads, attention.value_dim),
+            (attention.out_features,),
+            self.out_kernel_init or self.kernel_init,
+            dot_general=_layer.dot_general,
+        )
         self.query_norm = nn.RMSNorm(**common) if self.qk_norm else None
         self.key_norm = nn.RMSNorm(**common) if self.qk_norm else None
 
@@ -63,13 +96,50 @@ class CachedAttention(nn.Module):
     def __call__(
         self,
         x: ArrayLike,
-        cache: KVCache | None,
+        cache: CacheOrNone,
         *,
         mask: ArrayLike | None = None,
         layer: ArrayLike | None = None,
-    ) -> tuple[jax.Array, KVCache | None]:
+        causal: bool = True,
+        chunk_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        cu_seqlens: Values | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        batch_invariant: bool = False,
+        append: bool = True,
+    ) -> tuple[jax.Array, CacheOrNone]:
         """As `jax_kv.nnx.CachedAttention.__call__`. Pass `cache=None` to `init`, and to train."""
-        return self._attention()(self, x, cache, mask, layer)
+        if append is False:
+            self._init_all_parameters()
+        return self._attention()(
+            self,
+            x,
+            cache,
+            mask=mask,
+            layer=layer,
+            causal=causal,
+            chunk_mask=chunk_mask,
+            segment_ids=segment_ids,
+            cu_seqlens=cu_seqlens,
+            alibi_slopes=alibi_slopes,
+            sinks=sinks,
+            batch_invariant=batch_invariant,
+            append=append,
+        )
+
+    def append(
+        self, x: ArrayLike, cache: KVCache, *, mask: ArrayLike | None = None, layer: ArrayLike | None = None
+    ) -> KVCache:
+        """As `jax_kv.nnx.CachedAttention.append`, through `apply(variables, x, cache, method="append")`."""
+        self._init_all_parameters()
+        return self._attention().append(self, x, cache, mask, layer)
+
+    @nn.nowrap
+    def _init_all_parameters(self) -> None:
+        """linen creates a parameter when it is first used, and a call that only reads or stores uses half."""
+        if self.is_initializing():
+            self._attention()(self, jnp.zeros((1, 0, self.in_features), self.param_dtype), None)
 
     @nn.nowrap
     def _attention(self) -> _layer.Attention:
@@ -83,4 +153,12 @@ class CachedAttention(nn.Module):
             window=self.window,
             softcap=self.softcap,
             implementation=self.implementation,
+            value_dim=self.value_dim,
+            out_features=self.out_features,
+            precision=self.precision,
         )
+
+
+def _reshaped(init: Initializer, shape: tuple[int, ...]) -> Initializer:
+    """`DenseGeneral` initialises a flat array, and under a mesh would apply an annotation's axes to that."""
+    return lambda *arguments: jax.tree.map(lambda array: jnp.reshape(array, shape), init(*arguments))

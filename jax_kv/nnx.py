@@ -8,30 +8,39 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_kv.attention.api import CacheOrNone
 from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import CacheOptions, KVCache
+from jax_kv.checks import Values
 from jax_kv.layers import attention as _layer
+from jax_kv.layers.flax_options import Initializer, Precision, lecun_normal
 from jax_kv.layers.rope import RoPE
 
 __all__ = ["CachedAttention"]
 
 
 class CachedAttention(nnx.Module):
-    """Causal self-attention over a `KVCache`, which goes in and comes out: the module holds no state.
+    """Attention over a `KVCache`, which goes in and comes out: the module holds no state.
 
     The parameters `query`, `key`, `value` and `out` are those of `flax.nnx.MultiHeadAttention`.
 
     Args:
-        in_features: The width of the input and the output.
+        in_features: The width of the input.
         num_heads: Query heads.
         num_kv_heads: Key and value heads. Default: `num_heads`.
         head_dim: Default: `in_features // num_heads`.
+        value_dim: The width of each value head. Default: `head_dim`.
+        out_features: The width of the output. Default: `in_features`.
         rope: Rotates queries and keys to their positions.
         scale: As in `attend`, like `window` and `softcap`.
         qk_norm: Puts each query and key head through an RMS norm, before `rope`.
         use_bias: Whether the four projections have a bias.
         dtype: The dtype of the computation. Default: that of the input and the parameters together.
         param_dtype: The dtype of the parameters.
+        precision: That of the projections and of the attention's own products.
+        kernel_init: For the kernels. Like the other initialisers, it may carry a partitioning annotation.
+        out_kernel_init: For the kernel of `out`. Default: `kernel_init`.
+        bias_init: For the four biases.
         implementation: As in `attend`, for calls with a cache. Calls without one run on XLA.
         rngs: For the initial parameters.
     """
@@ -43,6 +52,8 @@ class CachedAttention(nnx.Module):
         *,
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
+        value_dim: int | None = None,
+        out_features: int | None = None,
         rope: RoPE | None = None,
         scale: float | None = None,
         window: int | None = None,
@@ -51,6 +62,10 @@ class CachedAttention(nnx.Module):
         use_bias: bool = True,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        precision: Precision | None = None,
+        kernel_init: Initializer = lecun_normal,
+        out_kernel_init: Initializer | None = None,
+        bias_init: Initializer = jax.nn.initializers.zeros,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -64,16 +79,30 @@ class CachedAttention(nnx.Module):
             window=window,
             softcap=softcap,
             implementation=implementation,
+            value_dim=value_dim,
+            out_features=out_features,
+            precision=precision,
         )
         self._cache_dtype = param_dtype if dtype is None else dtype
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        linear = functools.partial(nnx.LinearGeneral, use_bias=use_bias, **common)
-        heads, kv_heads = (num_heads, attention.head_dim), (attention.num_kv_heads, attention.head_dim)
-        self.query = linear(in_features=in_features, out_features=heads)
-        self.key = linear(in_features=in_features, out_features=kv_heads)
-        self.value = linear(in_features=in_features, out_features=kv_heads)
+        options: dict[str, Any] = {
+            "use_bias": use_bias,
+            "kernel_init": kernel_init,
+            "bias_init": bias_init,
+            "precision": precision,
+        }
+        linear = functools.partial(nnx.LinearGeneral, **options, **common)
+        self.query = linear(in_features=in_features, out_features=(num_heads, attention.head_dim))
+        self.key = linear(in_features=in_features, out_features=(attention.num_kv_heads, attention.head_dim))
+        self.value = linear(
+            in_features=in_features, out_features=(attention.num_kv_heads, attention.value_dim)
+        )
         self.out = linear(
-            in_features=heads, out_features=in_features, axis=(-2, -1), dot_general=_layer.dot_general
+            in_features=(num_heads, attention.value_dim),
+            out_features=attention.out_features,
+            axis=(-2, -1),
+            kernel_init=out_kernel_init or kernel_init,
+            dot_general=_layer.dot_general,
         )
         self.query_norm = nnx.data(nnx.RMSNorm(attention.head_dim, **common) if qk_norm else None)
         self.key_norm = nnx.data(nnx.RMSNorm(attention.head_dim, **common) if qk_norm else None)
@@ -85,13 +114,43 @@ class CachedAttention(nnx.Module):
     def __call__(
         self,
         x: ArrayLike,
-        cache: KVCache | None,
+        cache: CacheOrNone,
         *,
         mask: ArrayLike | None = None,
         layer: ArrayLike | None = None,
-    ) -> tuple[jax.Array, KVCache | None]:
+        causal: bool = True,
+        chunk_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        cu_seqlens: Values | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        batch_invariant: bool = False,
+        append: bool = True,
+    ) -> tuple[jax.Array, CacheOrNone]:
         """Attends from `x` `[B, T, in_features]`, and returns the output and the cache with `x` added.
 
-        Pass `cache=None` to train. `mask` and `layer` are as in `attend`.
+        Pass `cache=None` to train. With `append=False` no key or value is computed or stored, and the real
+        tokens stand at their row's last positions. The other arguments are `attend`'s, and `rope` rotates
+        each token to the position that `attend` gives it.
         """
-        return self._attention(self, x, cache, mask, layer)
+        return self._attention(
+            self,
+            x,
+            cache,
+            mask=mask,
+            layer=layer,
+            causal=causal,
+            chunk_mask=chunk_mask,
+            segment_ids=segment_ids,
+            cu_seqlens=cu_seqlens,
+            alibi_slopes=alibi_slopes,
+            sinks=sinks,
+            batch_invariant=batch_invariant,
+            append=append,
+        )
+
+    def append(
+        self, x: ArrayLike, cache: KVCache, *, mask: ArrayLike | None = None, layer: ArrayLike | None = None
+    ) -> KVCache:
+        """Projects `x` and stores its keys and values as a call would, but attends to nothing."""
+        return self._attention.append(self, x, cache, mask, layer)

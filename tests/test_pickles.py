@@ -37,6 +37,22 @@ def test_the_product_that_an_nnx_layer_holds_is_found():
     assert find("layer.dot_general") is jax_kv.nnx.CachedAttention(8, 2, rngs=nnx.Rngs(0)).out.dot_general
 
 
+def test_released_layers_run_without_the_attributes_that_came_later():
+    x, key = np.random.default_rng(0).normal(size=(1, 3, 8)).astype(np.float32), jax.random.key(0)
+
+    def results(layer, twin):
+        variables = twin.init(key, x, None)
+        return layer(x, layer.init_cache(1, 4))[0], twin.apply(variables, x, twin.init_cache(1, 4))[0]
+
+    layer, twin = jax_kv.nnx.CachedAttention(8, 2, rngs=nnx.Rngs(0)), jax_kv.linen.CachedAttention(8, 2)
+    expected = results(*reopened((layer, twin)))
+    for name in vars(layer._attention).keys() - RELEASED["layer.Attention"].split():
+        del vars(layer._attention)[name]
+    for name in ("value_dim", "out_features", "precision", "kernel_init", "out_kernel_init", "bias_init"):
+        del vars(twin)[name]
+    np.testing.assert_array_equal(results(*reopened((layer, twin))), expected)
+
+
 @pytest.mark.parametrize(("path", "fields"), RELEASED.items())
 def test_a_released_class_is_found_with_its_fields(path, fields):
     found = find(path)

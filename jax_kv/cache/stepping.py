@@ -6,7 +6,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_kv import checks
+from jax_kv.cache import programs
 from jax_kv.cache import rows as row_ops
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.kv_cache import KVCache, spec_of, state_of, with_metadata
 from jax_kv.checks import on_host
 from jax_kv.errors import CacheOverflowError
@@ -19,8 +21,11 @@ def token_mask(mask: ArrayLike | None, batch: int, tokens: int) -> Array:
     return jnp.asarray(checks.mask(mask, batch, tokens), bool)
 
 
-def lengths_in_layer(cache: KVCache, layer: ArrayLike | None) -> Array:
-    return jnp.take(state_of(cache).metadata.lengths, spec_of(cache).layer_index(layer), axis=0, mode="clip")
+def positions_in_layer(cache: KVCache, layer: ArrayLike | None, chunk: Chunk, stores: bool) -> Array:
+    """Where the chunk's tokens stand: after their row's tokens if the step `stores` them, else at its end."""
+    spec = spec_of(cache)
+    lengths = jnp.take(state_of(cache).metadata.lengths, spec.layer_index(layer), axis=0, mode="clip")
+    return programs.positions(spec, chunk, lengths if stores else lengths - chunk.counts)
 
 
 def seek(cache: KVCache, input_pos: ArrayLike | None, mask: ArrayLike, window: int) -> KVCache:

@@ -1,5 +1,6 @@
 """The attention layer, less its parameters: what the NNX and linen modules and the decoder share."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,13 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
-from jax_kv.attention.api import attend
+from jax_kv.attention.api import CacheOrNone, attend
 from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
 from jax_kv.backends.protocol import Implementation
-from jax_kv.cache import CacheOptions, KVCache
+from jax_kv.cache import CacheOptions, KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.stepping import lengths_in_layer, token_mask
+from jax_kv.cache.stepping import positions_in_layer
+from jax_kv.layers.flax_options import Precision, precision_name
 from jax_kv.layers.rope import RoPE, Rotation, rotated_pairs, rotation_at
 
 Transform = Callable[[jax.Array], jax.Array]
@@ -52,6 +54,10 @@ class Attention:
     window: int | None
     softcap: float | None
     implementation: Implementation | None
+    # Pickles of release 0.1.0 lack these, and find the defaults on the class.
+    other_value_dim: int | None = None
+    other_out_features: int | None = None
+    precision: str | None = None
 
     @classmethod
     def create(
@@ -66,6 +72,9 @@ class Attention:
         window: int | None,
         softcap: float | None,
         implementation: str | None,
+        value_dim: int | None = None,
+        out_features: int | None = None,
+        precision: Precision | None = None,
     ) -> "Attention":
         """Fills in the defaults, and refuses what could never run."""
         checks.size("in_features", in_features)
@@ -102,11 +111,23 @@ class Attention:
             window=window,
             softcap=softcap,
             implementation=dispatch.checked(implementation),
+            other_value_dim=None if value_dim is None else checks.size("value_dim", value_dim),
+            other_out_features=None if out_features is None else checks.size("out_features", out_features),
+            precision=precision_name(precision),
         )
+
+    @property
+    def value_dim(self) -> int:
+        return self.other_value_dim or self.head_dim
+
+    @property
+    def out_features(self) -> int:
+        return self.other_out_features or self.in_features
 
     def init_cache(self, batch_size: int, capacity: int, dtype: DTypeLike, options: CacheOptions) -> KVCache:
         """An empty cache for these heads, in `dtype` unless `options` names another."""
-        options = {"dtype": dtype, **options}
+        self._check_values(options.get("value_dim"), options.get("values_in_keys", False))
+        options = {"dtype": dtype, **options, "value_dim": self.value_dim}
         return KVCache.create(
             batch_size=batch_size,
             capacity=capacity,
@@ -115,61 +136,148 @@ class Attention:
             **options,
         )
 
-    def rotation(self, mask: jax.Array, lengths: jax.Array | None) -> Rotation | None:
-        """The rotation of new tokens that follow `lengths` earlier ones."""
-        if self.rope is None:
-            return None
-        return rotation_at(self.rope, Chunk.padded(mask).positions(lengths), self.head_dim)
+    def rotation(self, positions: jax.Array) -> Rotation | None:
+        return None if self.rope is None else rotation_at(self.rope, positions, self.head_dim)
 
     def __call__(
         self,
         projections: Projections,
         x: ArrayLike,
-        cache: KVCache | None,
+        cache: CacheOrNone,
+        *,
+        mask: ArrayLike | None = None,
+        layer: ArrayLike | None = None,
+        causal: bool = True,
+        chunk_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        cu_seqlens: checks.Values | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        batch_invariant: bool = False,
+        append: bool = True,
+        rotation: Rotation | None = None,
+    ) -> tuple[jax.Array, CacheOrNone]:
+        """The layer's output and its cache. `rotation` is computed here unless it is passed."""
+        checks.flags(append=append)
+        if cache is None and not append:
+            raise ValueError("append=False reads keys and values from a cache, but cache is None")
+        form: dict[str, Any] = {
+            "mask": mask,
+            "chunk_mask": chunk_mask,
+            "segment_ids": segment_ids,
+            "cu_seqlens": cu_seqlens,
+        }
+        x, chunk = self._checked_input(x, cache, append, **form)
+        rotation = rotation or self._rotation_of(x, chunk, cache, layer, append)
+
+        query = _as_heads(projections.query(x), self.num_heads, self.head_dim)
+        own_dtype = query.dtype
+        dtype = own_dtype if cache is None else cache.dtype
+        query = self._positioned(query, projections.query_norm, rotation).astype(dtype)
+        key, value = self._key_and_value(projections, x, rotation, dtype) if append else (None, None)
+        with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
+            heads, cache = attend(
+                query,
+                key,
+                value,
+                cache,
+                layer=layer,
+                scale=self.scale,
+                window=self.window,
+                softcap=self.softcap,
+                alibi_slopes=alibi_slopes,
+                sinks=sinks,
+                implementation=None if cache is None else self.implementation,
+                causal=causal,
+                return_lse=False,
+                batch_invariant=batch_invariant,
+                **form,
+            )
+        return projections.out(heads.astype(own_dtype)), cache
+
+    def append(
+        self,
+        projections: Projections,
+        x: ArrayLike,
+        cache: KVCache,
         mask: ArrayLike | None,
         layer: ArrayLike | None,
-        rotation: Rotation | None = None,
-    ) -> tuple[jax.Array, KVCache | None]:
-        """The layer's output and its cache. `rotation` is computed here unless it is passed."""
+    ) -> KVCache:
+        """The cache that a call would return."""
+        if cache is None:
+            raise ValueError("append stores keys and values in a cache, but cache is None: use init_cache")
+        x, chunk = self._checked_input(x, cache, stores=True, mask=mask)
+        rotation = self._rotation_of(x, chunk, cache, layer, stores=True)
+        key, value = self._key_and_value(projections, x, rotation, cache.dtype)
+        return cache.append(key, value, mask=mask, layer=layer)
+
+    def _checked_input(
+        self, x: ArrayLike, cache: KVCache | None, stores: bool, **form: Any
+    ) -> tuple[jax.Array, Chunk]:
+        """`x` and its chunk. Padding is zeroed, since a NaN there would reach the projections' gradients."""
         x = jnp.asarray(checks.array("x", x, "float", ("B", "T", self.in_features)))
-        batch, tokens, _ = x.shape
-        check_cache(cache, batch)
-        real = token_mask(mask, batch, tokens)
-        if mask is not None:  # NaN in the padding would reach the projections' gradients.
-            x = jnp.where(real[..., None], x, 0)
+        check_cache(cache, len(x) if form.get("cu_seqlens") is None else None)
+        if cache is not None:
+            self._check_values(spec_of(cache).value_dim, stores and spec_of(cache).values_in_keys)
+        chunk = Chunk.checked(x.shape, None if cache is None else cache.batch_size, **form)
+        if chunk.mask is not None or chunk.packing is not None:
+            x = jnp.where(chunk.real[..., None], x, 0)
+        return x, chunk
 
-        query = projections.query(x).reshape(batch, tokens, self.num_heads, self.head_dim)
-        key = projections.key(x).reshape(batch, tokens, self.num_kv_heads, self.head_dim)
-        value = projections.value(x).reshape(key.shape)
-        if projections.query_norm is not None and projections.key_norm is not None:
-            query, key = projections.query_norm(query), projections.key_norm(key)
-        rotation = rotation or self.rotation(real, None if cache is None else lengths_in_layer(cache, layer))
+    def _check_values(self, value_dim: int | None, values_in_keys: bool) -> None:
+        """Refuses the options of a cache that cannot hold this layer's values."""
+        if values_in_keys:
+            raise ValueError(
+                "a cache with values_in_keys stores keys alone, but this layer projects its own values: "
+                "leave that option out, or call jax_kv.attend with value=None"
+            )
+        if value_dim not in (None, self.value_dim):
+            raise ValueError(
+                f"the cache's value_dim ({value_dim}) must be the layer's ({self.value_dim}), which "
+                "init_cache gives it by default"
+            )
+
+    def _rotation_of(
+        self, x: jax.Array, chunk: Chunk, cache: KVCache | None, layer: ArrayLike | None, stores: bool
+    ) -> Rotation | None:
+        if self.rope is None:
+            return None
+        if cache is None:
+            return self.rotation(chunk.positions(None))
+        positions, split = positions_in_layer(cache, layer, chunk, stores), spec_of(cache).sharding
+        # On an explicit mesh, positions that are split like the cache cannot rotate rows that are not.
+        rows = jax.typeof(x).sharding.spec[0]
+        if split is not None and jax.typeof(positions).sharding.spec[0] not in (None, rows):
+            positions = jax.reshard(positions, NamedSharding(split.mesh, PartitionSpec(rows)))
+        return self.rotation(positions)
+
+    def _key_and_value(
+        self, projections: Projections, x: jax.Array, rotation: Rotation | None, dtype: DTypeLike
+    ) -> tuple[jax.Array, jax.Array]:
+        key = _as_heads(projections.key(x), self.num_kv_heads, self.head_dim)
+        value = _as_heads(projections.value(x), self.num_kv_heads, self.value_dim)
+        return self._positioned(key, projections.key_norm, rotation).astype(dtype), value.astype(dtype)
+
+    def _positioned(self, heads: jax.Array, norm: Transform | None, rotation: Rotation | None) -> jax.Array:
+        """Queries or keys, after their norm and RoPE."""
+        if norm is not None:
+            heads = norm(heads)
         if self.rope is not None and rotation is not None:
-            query, key = (rotate(heads, *rotation, self.rope.interleaved) for heads in (query, key))
-
-        dtype = value.dtype if cache is None else cache.dtype
-        heads, cache = attend(
-            query.astype(dtype),
-            key.astype(dtype),
-            value.astype(dtype),
-            cache,
-            mask=mask,
-            layer=layer,
-            scale=self.scale,
-            window=self.window,
-            softcap=self.softcap,
-            implementation=None if cache is None else self.implementation,
-        )
-        return projections.out(heads.astype(value.dtype)), cache
+            heads = rotate(heads, *rotation, self.rope.interleaved)
+        return heads
 
 
-def check_cache(cache: object, batch: int) -> None:
-    """Raises unless `cache` is None or a cache with a row for each row of the input."""
+def _as_heads(projected: jax.Array, heads: int, dim: int) -> jax.Array:
+    return projected.reshape(*projected.shape[:2], heads, dim)
+
+
+def check_cache(cache: object, batch: int | None) -> None:
+    """Raises unless `cache` is None or a cache with `batch` rows. Packed inputs have no `batch`."""
     if cache is None:
         return
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must come from init_cache, or be None, got {type(cache).__name__}")
-    if (rows := cache.batch_size) != batch:
+    if batch not in (None, rows := cache.batch_size):
         raise ValueError(f"the input has {batch} rows but the cache has {rows}: make it with that batch_size")
 
 

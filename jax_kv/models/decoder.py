@@ -89,7 +89,7 @@ class Decoder(nnx.Module):
         """
         ids, mask = self._checked_tokens(tokens, mask)
         self._check_fit(ids.shape, cache, explicit=input_pos is not None)
-        real = np.ones(ids.shape, bool) if mask is None else mask
+        real: Any = np.ones(ids.shape, bool) if mask is None else mask
         if cache is not None and input_pos is not None:
             cache = seek(cache, input_pos, real, _widest(_windows(self._config, cache), cache))
         logits, after = _forward(
@@ -166,7 +166,8 @@ def _forward(
         )
         if config.family.scale_embedding:
             x *= x.shape[-1] ** 0.5
-        rotation = config.attention.rotation(real, None if cache is None else cache.lengths)
+        positions = Chunk.padded(real).positions(None if cache is None else cache.lengths)
+        rotation = config.attention.rotation(positions)
         windows = _windows(config, cache)
         if cache is not None and spec_of(cache).ring and len(set(windows)) > 1:
             # After a rewind, a wide window can reach an evicted key that a narrow one does not.
@@ -204,7 +205,9 @@ def _block(
 ) -> tuple[jax.Array, KVCache | None]:
     """One layer. Given a mask as `last_of`, its output is that of each row's last real token."""
     attention = dataclasses.replace(config.attention, window=window)
-    attended, cache = attention(block, block.attention_norm(x), cache, mask, layer, rotation)
+    attended, cache = attention(
+        block, block.attention_norm(x), cache, mask=mask, layer=layer, rotation=rotation
+    )
     if block.attention_post_norm is not None:
         attended = block.attention_post_norm(attended)
     attended += x

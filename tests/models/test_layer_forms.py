@@ -1,0 +1,223 @@
+"""Each form of a layer's call, in NNX and in linen, against the dense formula at positions written out."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_kv
+from tests import dense
+from tests.models.test_layers import assert_close, make, shaken
+
+OPTIONS = {
+    "num_kv_heads": 2,
+    "head_dim": 8,
+    "value_dim": 6,
+    "out_features": 10,
+    "rope": jax_kv.RoPE(),
+    "qk_norm": True,
+}
+PAST, X = np.random.default_rng(0).normal(size=(2, 3, 5, 16)).astype(np.float32)
+PAST_MASK = np.array([[1, 1, 1, 1, 1], [0, 1, 0, 0, 0], [1, 0, 1, 1, 0]], bool)
+MASK = np.array([[1, 1, 1, 1, 1], [0, 1, 1, 0, 1], [0, 0, 0, 1, 0]], bool)
+TREE = np.array([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 0, 1, 0, 0], [1, 1, 0, 1, 0], [1, 0, 1, 0, 1]], bool)
+TREES, DEPTHS = np.stack([TREE] * 3), np.array([0, 1, 1, 2, 2])
+SEGMENTS = np.array([[4, 4, 9, 9, 9], [1, 2, 1, 2, 2], [0, 0, 0, 0, 0]])
+
+
+def poisoned(x, mask):
+    return np.where(mask[..., None], x, np.nan)
+
+
+@functools.cache
+def nnx_layer():
+    return shaken(make(**OPTIONS))
+
+
+class Twin:
+    """One of the two layers, with the same parameters, behind the same compiled calls."""
+
+    def __init__(self, api):
+        layer, module = nnx_layer(), jax_kv.linen.CachedAttention(16, 4, **OPTIONS)
+        call, append = layer.__call__, layer.append
+        if api == "linen":
+            call = functools.partial(module.apply, {"params": nnx.to_pure_dict(nnx.state(layer))})
+            append, layer = functools.partial(call, method="append"), module
+        self.init_cache, self.append = layer.init_cache, jax.jit(append)
+        self.call = jax.jit(call, static_argnames=("causal", "append", "batch_invariant"))
+        self.begun = self.append(poisoned(PAST, PAST_MASK), layer.init_cache(3, 16), mask=PAST_MASK)
+
+
+@pytest.fixture(scope="module", params=["nnx", "linen"])
+def twin(request):
+    return Twin(request.param)
+
+
+@pytest.fixture(scope="module")
+def p():
+    return dense.parameters(nnx_layer())
+
+
+def after_past(p, row, x, sees=None, depths=None):
+    """The outputs for `x` after that row's past. By default `x` is a causal sequence."""
+    past = PAST[row, PAST_MASK[row]]
+    before, everything = len(past), dense.causal(len(past) + len(x))
+    positions = np.arange(len(everything))
+    if sees is not None:
+        everything[before:, before:] = sees
+    if depths is not None:
+        positions[before:] = before + depths
+    return dense.layer(p, np.concatenate([past, x]), everything, positions)[before:]
+
+
+def test_a_call_goes_on_from_what_was_appended(twin, p):
+    y, cache = twin.call(poisoned(X, MASK), twin.begun, mask=MASK)
+    assert y.shape == (3, 5, 10)
+    assert cache.lengths.tolist() == [10, 4, 4]
+    for row, real in enumerate(MASK):
+        assert_close(y[row, real], after_past(p, row, X[row, real]))
+
+
+def test_append_and_then_reading_equals_one_call(twin):
+    x = poisoned(X, MASK)
+    expected, expected_cache = twin.call(x, twin.begun, mask=MASK)
+    y, cache = twin.call(x, twin.append(x, twin.begun, mask=MASK), mask=MASK, append=False)
+    assert_close(y, expected)
+    assert cache.lengths.tolist() == expected_cache.lengths.tolist()
+    jax.tree.map(assert_close, cache.read(), expected_cache.read())
+
+
+def test_a_stacked_layer_stands_at_its_own_length(p):
+    @jax.jit
+    def run(layer, cache, index):
+        cache = layer.append(X, layer.append(PAST, cache, mask=PAST_MASK, layer=index), layer=index)
+        return layer(X, cache, layer=index, append=False)
+
+    y, cache = run(nnx_layer(), nnx_layer().init_cache(3, 16, num_layers=2, page_size=16), 0)
+    assert cache.lengths.tolist() == [0, 0, 0]
+    assert_close(y, [after_past(p, row, X[row]) for row in range(3)])
+
+
+def test_a_tree_is_rotated_by_depth(twin, p):
+    y, cache = twin.call(X, twin.begun, chunk_mask=TREES)
+    assert_close(y, [after_past(p, row, X[row], TREE, DEPTHS) for row in range(3)])
+    assert_close(twin.call(X, cache, chunk_mask=TREES, append=False)[0], y)
+
+
+def test_a_tree_without_a_cache(p):
+    y, _ = jax.jit(lambda layer: layer(X, None, chunk_mask=TREES))(nnx_layer())
+    assert_close(y, [dense.layer(p, x, TREE, DEPTHS) for x in X])
+
+
+def test_segments_each_start_at_position_0(twin, p):
+    y, _ = twin.call(X, None, segment_ids=SEGMENTS)
+    for row, ids in enumerate(SEGMENTS):
+        for own in np.unique(ids)[:, None] == ids:
+            assert_close(y[row, own], dense.layer(p, X[row, own], dense.causal(own.sum()), range(own.sum())))
+
+
+def test_packed_rows_go_on_from_their_own_lengths(twin, p):
+    x = np.concatenate([X[0, :2], X[2], np.full((2, 16), np.nan, np.float32)])[None]
+    offsets = np.array([0, 2, 2, 7])
+    y, cache = twin.call(x, twin.begun, cu_seqlens=offsets)
+    assert_close(y[0, :7], np.concatenate([after_past(p, 0, X[0, :2]), after_past(p, 2, X[2])]))
+    assert np.isfinite(y).all()
+    assert cache.lengths.tolist() == [7, 1, 8]
+    assert_close(twin.call(x, cache, cu_seqlens=offsets, append=False)[0], y)
+
+
+def test_cross_attention_may_have_more_queries_than_keys(twin, p):
+    y, _ = twin.call(X, twin.begun, append=False, causal=False)
+    for row, real in enumerate(PAST_MASK):
+        stored = dense.key_and_value(p, PAST[row, real], range(real.sum()))
+        assert_close(y[row], dense.layer(p, X[row], True, np.arange(-5, 0) + real.sum(), stored))
+
+
+def test_alibi_and_sinks(twin, p):
+    slopes, sinks = np.float32([1, 0.5, 0.25, 0.125]), np.float32([-1, 0, 1, 2])
+    y, _ = twin.call(X, twin.init_cache(3, 16), alibi_slopes=slopes, sinks=sinks)
+    options = {
+        "bias": -slopes[:, None, None] * np.subtract.outer(range(5), range(5)),
+        "sinks": sinks[:, None, None],
+    }
+    assert_close(y, [dense.layer(p, x, dense.causal(5), range(5), **options) for x in X])
+
+
+def test_batch_invariant_reaches_attend(twin):
+    with pytest.raises(TypeError, match="batch_invariant must be True or False"):
+        twin.call(X, twin.begun, batch_invariant="yes")
+
+
+def test_reading_computes_no_key_and_no_value():
+    layer = nnx.clone(nnx_layer())
+    layer.key = layer.value = layer.key_norm = pytest.fail
+    jax.eval_shape(lambda cache: layer(X, cache, append=False), layer.init_cache(3, 16))
+
+
+def test_the_packed_tail_is_zeroed_before_the_projections():
+    layer, seen = nnx.clone(nnx_layer()), []
+
+    def query(x):
+        seen.append(x)
+        raise StopIteration
+
+    layer.query = query
+    with pytest.raises(StopIteration):
+        layer(np.full((1, 4, 16), np.nan, np.float32), layer.init_cache(3, 16), cu_seqlens=[0, 1, 1, 2])
+    assert np.isnan(seen[0][0]).any(1).tolist() == [True, True, False, False]
+
+
+def test_nan_padding_changes_no_gradient():
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1, 2))
+    def gradients(layer, x, sinks):
+        y, _ = layer(x, None, mask=MASK, segment_ids=SEGMENTS, causal=False, sinks=sinks)
+        return jnp.square(y).sum()
+
+    got, expected = (gradients(nnx_layer(), x, jnp.zeros(4)) for x in (poisoned(X, MASK), X))
+    jax.tree.map(assert_close, got, expected)
+    assert all(leaf.any() for leaf in jax.tree.leaves(got))
+
+
+@pytest.mark.parametrize(
+    ("cache_options", "options", "error", "message"),
+    [
+        (None, {"append": False}, ValueError, "append=False reads .* but cache is None"),
+        ({}, {"append": 0}, TypeError, "append must be True or False"),
+        (None, {"cu_seqlens": [0, 5]}, ValueError, "cu_seqlens .* use segment_ids"),
+        ({}, {"cu_seqlens": [0, 1, 2, 3]}, ValueError, r"packed as \[1, N"),
+        ({}, {"segment_ids": SEGMENTS}, ValueError, "segment_ids .* needs cache=None"),
+        ({}, {"causal": False, "chunk_mask": TREES}, ValueError, "causal=False .* chunk_mask"),
+        ({"value_dim": 8}, {"append": False}, ValueError, r"value_dim \(8\) must be the layer's \(6\)"),
+        ({"values_in_keys": True}, {}, ValueError, "values_in_keys .* projects its own values"),
+    ],
+)
+def test_what_cannot_combine_is_refused_by_name(twin, cache_options, options, error, message):
+    def call():
+        shape = {"batch_size": 3, "capacity": 16, "num_kv_heads": 2, "head_dim": 8, "value_dim": 6}
+        cache = None if cache_options is None else jax_kv.KVCache.create(**shape | cache_options)
+        return twin.call.__wrapped__(X, cache, **options)
+
+    with pytest.raises(error, match=message):
+        jax.eval_shape(call)
+
+
+def test_a_layer_with_a_window_is_always_causal():
+    with pytest.raises(ValueError, match=r"causal=False .* window"):
+        jax.eval_shape(lambda: make(window=2)(X, None, causal=False))
+
+
+def test_append_needs_a_cache(twin):
+    with pytest.raises(ValueError, match=r"append stores .* but cache is None"):
+        twin.append(X, None)
+
+
+def test_init_cache_refuses_what_contradicts_the_layer(twin):
+    with pytest.raises(ValueError, match=r"value_dim \(8\) must be the layer's \(6\)"):
+        twin.init_cache(3, 16, value_dim=8)
+    with pytest.raises(ValueError, match="values_in_keys"):
+        twin.init_cache(3, 16, values_in_keys=True)
+    assert repr(twin.init_cache(3, 16, value_dim=6, values_in_keys=False)) == repr(twin.begun)
