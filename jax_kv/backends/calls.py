@@ -21,12 +21,14 @@ class Call(NamedTuple):
     window: Array | None  # int32 []
     ahead: Array | None  # int32 [1]: as in `KeyRange`. None is causal.
     sinks: Array | None  # [H], or a scalar for all heads
-    # A device with a copy of the whole pool has every row's keys and chunk, but queries only for these rows.
+    # A device with a copy of the whole pool has every row's keys, but queries only for this run of rows.
     rows: Array | None = None
 
     def own(self, array: Any) -> Any:
         """The rows of an array `[B, ...]` that there are queries for."""
-        return array if array is None or self.rows is None else array[self.rows]
+        if array is None or self.rows is None:
+            return array
+        return lax.dynamic_slice_in_dim(array, self.rows[0], len(self.rows))
 
     @property
     def own_chunk(self) -> Chunk:

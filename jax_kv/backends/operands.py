@@ -22,15 +22,15 @@ class Store:
     """Keys and values where they lie, in `P` pages of `S` slots.
 
     There are two layouts. Ours is one array `[P, 2 * layers, K, S, D]`, given as both `keys` and `values`,
-    in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values; if they are `joined`, plane
-    `layer` holds both. flash-attn's is two arrays `[P, S, K, D]`, with no `layer`.
+    in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values; if they are `joined`,
+    plane `layer` holds both. flash-attn's is two arrays `[P, S, K, D]`, with no `layer`.
 
     Position `p` lies in slot `p % S`. Without a `table`, row `b` has page `b` alone, which may be a ring.
     """
 
     keys: Array
     values: Array
-    scales: Array | None = None  # float32, when quantised: like the keys, with `Encoded`'s last axis
+    scales: Array | None = None  # float32, when quantised: like the keys, but for `Encoded`'s last axis
     layer: Array | None = None  # int32 []
     table: Array | None = None  # int32 [B, pages a row]; entries past a row's end may hold anything
     joined: Joined | None = dataclasses.field(default=None, metadata={"static": True})

@@ -26,9 +26,9 @@ class Joined(NamedTuple):
     A narrower or wider value follows the padded key, and has a second scale. MLA's value is the key's start.
     """
 
-    key_width: int  # With its padding.
     value_start: int
     value_dim: int
+    widths: tuple[int, int]  # Of the key and the value, with their padding.
 
 
 def storage_dtype(dtype: np.dtype, quantize: Quantize | None) -> np.dtype:

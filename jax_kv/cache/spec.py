@@ -75,8 +75,8 @@ class Spec:
         """None in the usual layout, in which a layer has one *plane* of keys and another of values."""
         if not self.values_in_keys and self.other_value_dim is None:
             return None
-        key_width = self.padded(self.head_dim)
-        return Joined(key_width, 0 if self.values_in_keys else key_width, self.value_dim)
+        widths = self.padded(self.head_dim), self.padded(self.value_dim)
+        return Joined(0 if self.values_in_keys else widths[0], self.value_dim, widths)
 
     @property
     def planes(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jax_kv.backends.cpu.backend import Tiles
-from jax_kv.backends.operands import KeyRange, Scoring, Store
+from jax_kv.backends.operands import ChunkMask, KeyRange, Scoring, Store
 from tests.core.helpers import BF16, assert_close, tokens
 from tests.core.oracle import attend_one
 
@@ -163,13 +163,21 @@ def test_wild_lengths_pages_and_layers_stay_inside_the_cache(native, kind, count
     )
     scales = np.ones((*data.shape[:-1], 1), np.float32) if "int8" in kind else None
     backend, seen = dataclasses.replace(native, tiles=SPLIT_FINELY), set()
-    for _ in range(40):
+    for turn in range(60):
+        query = np.zeros((rows, count, 2, 32), np.float32)
         store = Store(data, data, scales, wild(1)[0], None if kind == "plain" else wild(rows, 4))
         if kind == "flash-attn's":
             store = Store(*data[:, :2].transpose(1, 0, 3, 2, 4), table=store.table)
         key_range = KeyRange(wild(rows), wild(rows), wild(rows), wild(rows), wild(1), wild(1))
-        out = run(backend, np.zeros((rows, count, 2, 32), np.float32), store, key_range, scaled(1)).out
-        seen.update(np.unique(np.asarray(out).round(4)).tolist())
+        if turn % 4 == 1:
+            key_range = key_range._replace(
+                chunk_mask=ChunkMask(wild(rows, count), wild(rows, count), wild(rows, count, -(-count // 32)))
+            )
+        if turn % 4 == 3:
+            query, key_range = query[:1], key_range._replace(packed_at=wild(rows))
+        out = np.asarray(run(backend, query, store, key_range, scaled(1)).out)
+        if key_range.packed_at is None:  # Packed tokens that are in no row are left unwritten.
+            seen.update(np.unique(out.round(4)).tolist())
     assert seen == {0, 3}
 
 

@@ -22,7 +22,10 @@ class EmulatedBackend(backend.InterpretedBackend):
 
     def _run(self, program, static, in_parts, *operands):
         return interpreter.on_host(
-            _emulated(self.card, program, (Card(self.gpu), Settings(), *static)), *operands
+            _emulated(
+                self.card, program, (Card(self.gpu), Settings(fixed_splits=self.fixed_splits), *static)
+            ),
+            *operands,
         )
 
 

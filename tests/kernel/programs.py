@@ -57,6 +57,21 @@ STEPS = {
     "prefill paged": {"tokens": 512, "page_size": 16, "dim": 80},
     "prefill int8": {"tokens": 512, "dtype": jnp.float16, "quantize": "int8"},
     "prefill ring": {"tokens": 300, "ring": True, "quantize": "fp8", "dim": 96},
+    "read": {"form": "read", "num_layers": 2},
+    "read ring": {"form": "read", "tokens": 4, "ring": True, **EVERYTHING},
+    "cross-attention": {"form": "read", "options": {"causal": False, "return_lse": True}, "page_size": 16},
+    "invariant": {"options": {"batch_invariant": True}},
+    "tree": {"form": "chunk_mask", "tokens": 8},
+    "tree options": {"form": "chunk_mask", "tokens": 16, **EVERYTHING, "page_size": 16},
+    "narrow values": {"dim": 192, "value_dim": 128},
+    "mla int8": {"dim": 256, "kv_heads": 1, "value_dim": 224, "values_in_keys": True, "quantize": "int8"},
+    "mla 576": {"dim": 576, "kv_heads": 1, "value_dim": 512, "values_in_keys": True},
+    "append and keep": {"form": "keep", "tokens": 8, "num_layers": 2},
+    "prefill prefix options": {"form": "chunk_mask", "tokens": 512, **EVERYTHING},
+    "prefill prefix wide": {"form": "chunk_mask", "tokens": 512, "dim": 256},
+    "prefill narrow values": {"tokens": 512, "dim": 192, "value_dim": 128},
+    "prefill packed": {"form": "packed", "tokens": 575, "batch": 64, "capacity": 4096, "page_size": 16},
+    "prefill packed ring": {"form": "packed", "tokens": 575, "ring": True, "dim": 256, "options": OPTIONS},
     "float32": {"dtype": jnp.float32},
     "x64": {"dim": 32, "page_size": 32},
 }
@@ -66,7 +81,18 @@ def shaped(shape, dtype, sharding=None):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
-def step(devices, tokens=1, batch=8, kv_heads=8, dim=128, options=None, masked=False, traced=False, **kind):
+def step(
+    devices,
+    tokens=1,
+    batch=8,
+    kv_heads=8,
+    dim=128,
+    options=None,
+    masked=False,
+    traced=False,
+    form=None,
+    **kind,
+):
     shape = {"batch_size": batch, "num_kv_heads": kv_heads, "head_dim": dim}
     kind = {"capacity": 16_384, "dtype": jnp.bfloat16, **kind}
     dtype = kind["dtype"]
@@ -79,8 +105,20 @@ def step(devices, tokens=1, batch=8, kv_heads=8, dim=128, options=None, masked=F
         cache = dataclasses.replace(
             cache, _state=jax.tree.map(lambda x, s: shaped(x.shape, x.dtype, s), cache._state, layout)
         )
-    query, key = (shaped((batch, tokens, heads, dim), dtype, sharding) for heads in (32, kv_heads))
-    extras = {"mask": shaped((batch, tokens), bool)} if masked else {}
+    lines, widths = (
+        1 if form == "packed" else batch,
+        [(32, dim), (kv_heads, dim), (kv_heads, kind.get("value_dim", dim))],
+    )
+    query, key, value = (shaped((lines, tokens, *each), dtype, sharding) for each in widths)
+    key, value = (
+        None if form == "read" else key,
+        None if form == "read" or "values_in_keys" in kind else value,
+    )
+    extras = {"mask": shaped((batch, tokens), bool)} if masked or form == "keep" else {}
+    if form == "chunk_mask":
+        extras["chunk_mask"] = shaped((batch, tokens, tokens), bool)
+    if form == "packed":
+        extras["cu_seqlens"] = shaped((batch + 1,), jnp.int32)
     if "num_layers" in kind:
         extras["layer"] = shaped((), jnp.int32)
     if traced:
@@ -89,9 +127,11 @@ def step(devices, tokens=1, batch=8, kv_heads=8, dim=128, options=None, masked=F
         extras |= {"window": shaped((), jnp.int32), "mask": shaped((batch, tokens), jnp.int32)}
 
     def attend(cache, query, key, value, extras):
+        if form == "keep":
+            return cache.append(key, value, **extras).keep(extras["mask"])
         return jax_kv.attend(query, key, value, cache, **extras, **(options or {}))
 
-    report = summarise(absent_gpu.build(attend, (cache, query, key, key, extras), devices[0], 0), cache)
+    report = summarise(absent_gpu.build(attend, (cache, query, key, value, extras), devices[0], 0), cache)
     with jax.default_device(devices[0]):
         try:
             backend_for(cache, "pallas", query)
@@ -141,6 +181,15 @@ def flash(devices, paged, rows_named="cache_leftpad"):
     return summarise(
         absent_gpu.build(attend, ((cache, cache), query, new, rows, extras), devices[0], 0), (cache, cache)
     )
+
+
+def varlen(devices):
+    query, key = (shaped((4096, heads, 128), jnp.bfloat16) for heads in (32, 8))
+
+    def attend(query, key, offsets):
+        return jax_kv.flash_attn_varlen_func(query, key, key, offsets, offsets, 2048, 2048, causal=True)
+
+    return summarise(absent_gpu.build(attend, (query, key, shaped((9,), jnp.int32)), devices[0], 0), query)
 
 
 def model_step(devices, sharded, **kind):
@@ -205,6 +254,7 @@ PROGRAMS = {
     "flash": functools.partial(flash, paged=False),
     "flash indexed": functools.partial(flash, paged=False, rows_named="cache_batch_idx"),
     "flash paged": functools.partial(flash, paged=True),
+    "prefill varlen": varlen,
     "model": functools.partial(model_step, sharded=False),
     "paged model": functools.partial(model_step, sharded=False, page_size=64),
     "sharded model": functools.partial(model_step, sharded=True),

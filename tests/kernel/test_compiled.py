@@ -21,7 +21,17 @@ LAUNCHES = {
     **dict.fromkeys(
         ["chunk", "prefill options", "prefill int8", "prefill wide fp8", "sharded rows, paged"], 10
     ),
+    **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 7, "mla int8": 5},
+    **{"tree": 5, "tree options": 12, "prefill narrow values": 4, "prefill varlen": 10},
+    **{"prefill prefix wide": 7, "prefill prefix options": 16},
+    **{"prefill packed": 17, "prefill packed ring": 18},
     **{"prefill ring": 15, "model": 30, "paged model": 32, "sharded model": 40},
+}
+# Programs that are left to XLA, and why "pallas" refuses each, if it does.
+WITHOUT_KERNELS = {
+    "float32": "not float32",
+    "mla 576": "head_dim of up to 256, not 576",
+    "append and keep": "",
 }
 
 # A process takes a batch of programs, to spread the cost of starting it.
@@ -61,6 +71,26 @@ PREFILLS = [
     "prefill int8",
     "prefill ring",
 ]
+FORMS = [
+    "read",
+    "read ring",
+    "cross-attention",
+    "invariant",
+    "tree",
+    "tree options",
+    "narrow values",
+    "mla int8",
+]
+PREFILL_FORMS = [
+    "prefill prefix options",
+    "prefill prefix wide",
+    "prefill narrow values",
+    "prefill packed",
+    "prefill packed ring",
+    "prefill varlen",
+    "mla 576",
+    "append and keep",
+]
 ELSEWHERE = [
     "sixteen narrow tokens",
     "dim 256",
@@ -71,7 +101,11 @@ ELSEWHERE = [
     "prefill wide fp8",
 ]
 EXHAUSTIVE = [
-    *((card, names) for card in ("h100", "a100") for names in (DECODES, SHAPES, PREFILLS)),
+    *(
+        (card, names)
+        for card in ("h100", "a100")
+        for names in (DECODES, SHAPES, PREFILLS, FORMS, PREFILL_FORMS)
+    ),
     ("h100", ["x64", "float32", "paged model", "flash indexed"]),
     ("h100", ["vmap", "sharded by shard_map", "sharded by in_shardings", "sharded rows, paged"]),
     ("a100", ["prefill", "paged int8", "model"]),
@@ -93,10 +127,10 @@ def test_compiles(card, names):
             assert not report["uses_kernels"]
             continue
         assert report["aliased"]
-        assert not report["cache_sized_moves"]
-        if name == "float32":
+        assert not report["cache_sized_moves"] or name == "prefill varlen"  # It has no cache.
+        if name in WITHOUT_KERNELS:
             assert not report["kernels"]
-            assert "not float32" in report["refusal"]
+            assert WITHOUT_KERNELS[name] in report.get("refusal", "")
         else:
             check_kernels(CARDS[card], name, report)
             check_program(name, report)
@@ -109,8 +143,11 @@ def check_kernels(card, name, report):
     assert not report["warnings"]
     assert 0 < report["shared_bytes"] <= card.shared_bytes
     assert report["overlaps_launches"] == [card.capability >= (9, 0)]
-    specialised = card.capability == (9, 0) and name.startswith("prefill") and not STEPS[name].get("quantize")
-    assert report["products"] == ["wgmma." if specialised else "mma.sync"]
+    specialised = (
+        card.capability == (9, 0) and name.startswith("prefill") and not STEPS.get(name, {}).get("quantize")
+    )
+    decodes_too = specialised and "decode" in report["kernels"]
+    assert report["products"] == ["mma.sync"] * decodes_too + ["wgmma." if specialised else "mma.sync"]
 
 
 def check_program(name, report):

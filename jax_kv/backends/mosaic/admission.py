@@ -13,6 +13,7 @@ from jax_kv.backends.mosaic.machine.lanes import Ref
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.problem import read_mask
 from jax_kv.cache import append
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.pages import Pool
 from jax_kv.cache.spec import Spec
 
@@ -45,9 +46,9 @@ class Admitted(NamedTuple):
     grants: paging.Grants | None
 
 
-def admitted_shapes(spec: Spec, batch: int, tokens: int) -> Admitted:
-    rows = jax.ShapeDtypeStruct((batch,), jnp.int32)
-    return Admitted(rows, rows, paging.grant_shapes(spec, batch, tokens) if spec.page_size else None)
+def admitted_shapes(spec: Spec, chunk: Chunk) -> Admitted:
+    rows = jax.ShapeDtypeStruct((chunk.batch,), jnp.int32)
+    return Admitted(rows, rows, paging.grant_shapes(spec, chunk) if spec.page_size else None)
 
 
 def admit(

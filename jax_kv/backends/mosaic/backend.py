@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 from jax import Array, lax
@@ -33,11 +33,14 @@ def jax_too_old() -> str | None:
     return f"the GPU kernel needs JAX {needed} or newer (on Python 3.12+), but this is JAX {jax.__version__}"
 
 
+@dataclasses.dataclass(frozen=True)
 class _Kernels(abc.ABC):
     """What the two back ends share. The kernels are imported late, as older JAX lacks what they need."""
 
-    def batch_invariant(self) -> Any:
-        return self
+    fixed_splits: bool = dataclasses.field(default=False, kw_only=True)  # See `schedule.py`.
+
+    def batch_invariant(self) -> Self:
+        return dataclasses.replace(self, fixed_splits=True)
 
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         from jax_kv.backends.mosaic import launch
@@ -51,8 +54,11 @@ class _Kernels(abc.ABC):
     ) -> tuple[Attended, State]:
         from jax_kv.backends.mosaic import step
 
-        tokens = call.query.shape[1]
-        if tokens > tiles.NEW_TOKENS and append.evicts_own_window(spec, tokens):
+        if (
+            call.key is not None
+            and not step.fuses(call)
+            and append.evicts_own_window(spec, call.chunk.tokens)
+        ):
             return unfused(self, state, layer, call)
         return self._run(step.step, (spec,), unfused, state, layer, call)
 
@@ -90,7 +96,7 @@ class PallasBackend(_Kernels):
             return f"the arrays are on {others.pop()}, but the default device is {self.gpu.name}"
         obstacle = request.unsplittable() or jax_too_old()
         settings = Settings(self.decode, self.prefill)
-        obstacle = obstacle or tiles.obstacle(self.gpu, settings, request.query, request.store)
+        obstacle = obstacle or tiles.obstacle(self.gpu, settings, request)
         if not obstacle and self.fallback and tiles.needs_padding(request.store):
             return "the GPU kernel would need a padded copy of these caches"
         return obstacle
@@ -99,7 +105,7 @@ class PallasBackend(_Kernels):
         from jax_kv.backends.mosaic.machine.card import Card
 
         assert isinstance(self.gpu, Gpu)
-        static = Card(self.gpu), Settings(self.decode, self.prefill), *static
+        static = Card(self.gpu), Settings(self.decode, self.prefill, self.fixed_splits), *static
         portable = functools.partial(unfused, self.fallback or XlaBackend())
         kernels = functools.partial(
             varying.typed_like, portable, functools.partial(_compiled, program, static)
@@ -121,12 +127,12 @@ class InterpretedBackend(_Kernels):
     def declines(self, request: Request) -> str | None:
         if request.store.keys.size >= 2**31:
             return "the interpreter takes caches of fewer than 2^31 numbers"
-        return jax_too_old() or tiles.obstacle(self.gpu, Settings(), request.query, request.store)
+        return jax_too_old() or tiles.obstacle(self.gpu, Settings(), request)
 
     def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
         from jax_kv.backends.mosaic.machine import interpreter
 
-        static = interpreter.Interpreter(self.gpu), Settings(), *static
+        static = interpreter.Interpreter(self.gpu), Settings(fixed_splits=self.fixed_splits), *static
         kernels = functools.partial(interpreter.on_host, functools.partial(_compiled, program, static))
         return varying.typed_like(functools.partial(unfused, XlaBackend()), kernels, *operands)
 

@@ -20,9 +20,13 @@ from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.pipeline import Pipeline, Sums
 from jax_kv.backends.mosaic.problem import Problem, Reader, real_tokens
-from jax_kv.backends.mosaic.schedule import Segment, StreamKSchedule
+from jax_kv.backends.mosaic.schedule import FixedSplitSchedule, Schedule, Segment, StreamKSchedule
 from jax_kv.backends.mosaic.softmax import Scorer, Softmax
-from jax_kv.backends.mosaic.tiles import DecodeTiles, Settings
+from jax_kv.backends.mosaic.tiles import DecodeTiles, Gpu, Settings
+
+_WAVES = (
+    2  # With fixed splits, warps are launched for this many times the card: those of short rows end early.
+)
 
 
 class Partials(NamedTuple):
@@ -52,28 +56,35 @@ class _Shape(NamedTuple):
     tiles: DecodeTiles
     blocks: int
     query_tiles: int  # Neighbouring warps take these over the same stretch, so that L2 serves all but one.
+    splits: int | None  # The stretches of each segment, or None for Stream-K.
 
     @property
     def stretches(self) -> int:
         return (4 * self.blocks - 1) // self.query_tiles
 
 
+def _shape(gpu: Gpu, settings: Settings, problem: Problem) -> _Shape:
+    sizes = settings.for_decode(gpu, problem.query, problem.store)
+    query_tiles, at_once = -(-problem.packed // sizes.queries), gpu.multiprocessors * sizes.resident
+    if not settings.fixed_splits:
+        return _Shape(sizes, max(at_once, query_tiles // 4 + 1), query_tiles, None)
+    unsplit, longest = problem.segments * query_tiles, -(-problem.store.slots_a_row // sizes.keys)
+    splits = min(-(-_WAVES * 4 * at_once // unsplit), -(-longest // sizes.smallest_share))
+    return _Shape(sizes, unsplit * splits // 4 + 1, query_tiles, splits)
+
+
 def partial_results(
     machine: Machine, settings: Settings, problem: Problem, job: SideJob
 ) -> tuple[Partials, Any, Any]:
     """Returns what the job updated and what it wrote, too."""
-    sizes = settings.for_decode(machine.gpu, problem.query, problem.store)
-    query_tiles = -(-problem.packed // sizes.queries)
-    shape = _Shape(
-        sizes, max(machine.gpu.multiprocessors * sizes.resident, query_tiles // 4 + 1), query_tiles
-    )
+    shape = _shape(machine.gpu, settings, problem)
     parts = (shape.stretches + problem.segments, problem.packed)
     partials = Partials(
-        jax.ShapeDtypeStruct((*parts, problem.query.shape[-1]), jnp.float32),
+        jax.ShapeDtypeStruct((*parts, problem.out_dim), jnp.float32),
         jax.ShapeDtypeStruct(parts, jnp.float32),
         jax.ShapeDtypeStruct((problem.segments, 2), jnp.int32),
     )
-    shared = sizes.buffers(problem.query, problem.store)
+    shared = shape.tiles.buffers(problem.query, problem.store)
     kernel = Kernel(
         "decode", functools.partial(_decode, shape, job.body), shape.blocks, shared=shared, leads=True
     )
@@ -95,11 +106,16 @@ def _decode(
     (problem, job_inputs), (partials, job_outputs), sizes = inputs, outputs, shape.tiles
     reader, pipeline = Reader(warp, problem), Pipeline(warp, stages)
     grid, features, dim = pipeline.scores_grid, pipeline.features_grid, stages.keys.shape.columns
-    # Blocks vary fastest, so that a little work is still spread over the multiprocessors.
-    worker, workers = warp.index * shape.blocks + warp.block, 4 * shape.blocks
+    schedule: Schedule
+    if shape.splits is None:  # Blocks vary fastest, so that a little work is still spread over the card.
+        worker, schedule = (
+            warp.index * shape.blocks + warp.block,
+            StreamKSchedule(warp, reader, sizes, shape.stretches),
+        )
+    else:  # A block's warps have stretches of one length, so that none waits for the others to end.
+        worker, schedule = 4 * warp.block + warp.index, FixedSplitSchedule(reader, sizes, shape.splits)
     stretch, query_tile = lax.div(worker, shape.query_tiles), lax.rem(worker, shape.query_tiles)
-    schedule = StreamKSchedule(warp, reader, sizes, shape.stretches)
-    start, stop = schedule.stretch(stretch)
+    (first, start, stop), workers = schedule.stretch(stretch), 4 * shape.blocks
 
     def stage_of(unit: Array) -> Array:
         return warp.index * sizes.stages + lax.rem(unit, sizes.stages)
@@ -163,7 +179,6 @@ def _decode(
             warp.lanes.scatter(partials.spans, 2 * segment.number + side, part, holds & (query_tile == 0))
         return schedule.after(segment), ahead
 
-    first = schedule.seek(start)
     ahead = lax.fori_loop(start, start + sizes.stages, fetch, first)
     job(warp, workers - 1 - worker, workers, job_inputs, updated, job_outputs)
     lax.while_loop(lambda carry: jnp.maximum(carry[0].origin, start) < stop, walk_segment, (first, ahead))

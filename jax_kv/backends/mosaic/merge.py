@@ -31,7 +31,7 @@ class _Shape(NamedTuple):
 
 
 def _shape(machine: Machine, problem: Problem) -> _Shape:
-    dim, queries = problem.query.shape[-1], problem.segments * problem.packed
+    dim, queries = problem.out_dim, problem.segments * problem.packed
     for width in (16, 32, 64):
         if queries * -(-dim // width) <= 16 * machine.gpu.multiprocessors:
             return _Shape(width, -(-dim // width), 2048 // width)
@@ -114,10 +114,12 @@ def _append(warp: Warp, reader: Reader, segment: Array, lengths: Any) -> None:
     source = new.key_index(grid, row.number, head, real_tokens(row.marks, nth, new.store.slots))
     target, real = stored.key_index(grid, row.number, head, row.stored + nth), nth < count
     for plane in PLANES:
-        here, there = source + new.offset(plane), target + stored.offset(plane)
-        grid.store(stored.matrix(plane), there, real, grid.load(new.matrix(plane), here, real, columns))
+        if plane < stored.store.planes:
+            here, there = source + new.offset(plane), target + stored.offset(plane)
+            grid.store(stored.matrix(plane), there, real, grid.load(new.matrix(plane), here, real, columns))
         if stored.store.scales is not None:
-            grid.scatter(stored.store.scales, there, grid.gather(new.store.scales, here, real), real)
+            scales = grid.gather(new.store.scales, new.scale_index(source, plane), real)
+            grid.scatter(stored.store.scales, stored.scale_index(target, plane), scales, real)
     if lengths is not None:
         warp.lanes.scatter(
             lengths, stored.layer * lengths.shape[1] + row.number, row.stored + count, head == 0

@@ -13,7 +13,8 @@ from jax import Array, lax
 from jax_kv.backends.mosaic.loops import each_marked, picked, take_turns
 from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
 from jax_kv.backends.mosaic.machine.warp import Warp
-from jax_kv.cache.addressing import pages_for
+from jax_kv.cache.addressing import most_pages_touched
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import NO_PAGE, Pool
 from jax_kv.cache.spec import Spec, round_up
@@ -33,8 +34,9 @@ class _Tally(NamedTuple):
     copies: Array
 
 
-def grant_shapes(spec: Spec, batch: int, tokens: int) -> Grants:
-    pairs = jax.ShapeDtypeStruct((batch * (pages_for(tokens - 1, spec.slots) + 1), 2), jnp.int32)
+def grant_shapes(spec: Spec, chunk: Chunk) -> Grants:
+    most = most_pages_touched(chunk.batch, chunk.tokens, spec.slots, chunk.packing is not None)
+    pairs = jax.ShapeDtypeStruct((most, 2), jnp.int32)
     return Grants(pairs, pairs, jax.ShapeDtypeStruct((2,), jnp.int32))
 
 

@@ -48,19 +48,21 @@ class Pipeline:
         """
         first = source.key_index(self._warp.lanes, *segment, position)
         low, high = (bound - position for bound in live)
-        nth = self._warp.grid(*self._stages.keys.shape.lanes).range(PIECE)
-        index, wanted = first + slots(nth) * source.stride, (nth >= low) & (nth < high)
         for plane in planes:
             target = self._stages[plane]
-            target.copy(stage, piece * PIECE, source.matrix(plane), index + source.offset(plane), wanted)
+            nth = self._warp.grid(*target.shape.lanes).range(PIECE)
+            index, wanted = (
+                first + slots(nth) * source.stride + source.offset(plane),
+                (nth >= low) & (nth < high),
+            )
+            target.copy(stage, piece * PIECE, source.matrix(plane), index, wanted, source.column(plane))
         if self._stages.scales is not None:
             lane = self._warp.lanes.range(2 * PIECE)
             nth = lax.rem(lane, PIECE)
-            index, wanted = (
-                first + slots(nth) + source.offset(lax.div(lane, PIECE)),
-                (nth >= low) & (nth < high),
+            index = source.scale_index(first + slots(nth), lax.div(lane, PIECE))
+            self._stages.scales.copy(
+                stage, piece * PIECE, source.store.scales, index, (nth >= low) & (nth < high)
             )
-            self._stages.scales.copy(stage, piece * PIECE, source.store.scales, index, wanted)
 
     def scores(self, stage: Array, queries: Array) -> Array:
         return self._scaled(stage, KEYS, self._warp.scores(queries, self._stages.keys, stage))

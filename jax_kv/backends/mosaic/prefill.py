@@ -6,7 +6,7 @@ registers between the two products. The form for sm_90 shares the two classes he
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,18 +27,38 @@ from jax_kv.backends.operands import UNBOUNDED
 _HEADS_ABREAST = 8  # Blocks run for so few key/value heads at a time that many share each load from L2.
 
 
+def query_tiles(problem: Problem, sizes: PrefillTiles) -> int:
+    """Those of one segment, or of one head in all the rows if they are packed."""
+    return -(-problem.packed // sizes.queries) if problem.tiles is None else problem.tiles.rows.shape[0]
+
+
+def _task(warp: Warp, problem: Problem, sizes: PrefillTiles) -> tuple[Array, Array, Array]:
+    """A block's row, key/value head and tile of queries. The tile is -1 if packed rows need fewer blocks."""
+    heads, tiles = problem.store.num_kv_heads, query_tiles(problem, sizes)
+    abreast = math.gcd(heads, _HEADS_ABREAST)
+    rest = lax.div(warp.block, abreast)
+    segment = lax.div(rest, tiles) * abreast + lax.rem(warp.block, abreast)
+    # Late queries see the most keys, so they start first, and the short blocks fill the gaps at the end.
+    tile = tiles - 1 - lax.rem(rest, tiles)
+    if problem.tiles is None:
+        return lax.div(segment, heads), lax.rem(segment, heads), tile
+    return warp.lanes.gather(problem.tiles.rows, tile), segment, warp.lanes.gather(problem.tiles.ranks, tile)
+
+
+def unless_idle(
+    body: Callable[..., None], sizes: PrefillTiles, warp: Warp, problem: Problem, *refs: Any
+) -> None:
+    needed = problem.tiles is None or _task(warp, problem, sizes)[2] >= 0
+    pl.when(needed)(functools.partial(body, sizes, warp, problem, *refs))
+
+
 class Block:
     """The queries of a block, and the tiles of keys that any of them sees. There is at least one tile."""
 
     def __init__(self, warp: Warp, problem: Problem, sizes: PrefillTiles, pipeline: Pipeline):
         self.reader, self.pipeline, self.sizes = Reader(warp, problem), pipeline, sizes
-        heads, query_tiles = problem.store.num_kv_heads, -(-problem.packed // sizes.queries)
-        abreast = math.gcd(heads, _HEADS_ABREAST)
-        rest = lax.div(warp.block, abreast)
-        segment = lax.div(rest, query_tiles) * abreast + lax.rem(warp.block, abreast)
-        self.row, self.head = self.reader.row(lax.div(segment, heads)), lax.rem(segment, heads)
-        # Late queries see the most keys, so they start first, and the short blocks fill the gaps at the end.
-        self._first_query = (query_tiles - 1 - lax.rem(rest, query_tiles)) * sizes.queries
+        row, self.head, tile = _task(warp, problem, sizes)
+        self.row, self._first_query = self.reader.row(row), tile * sizes.queries
         queries = self.queries(warp.lanes, 0, sizes.queries)
         self._high = queries.high.max()
         self._low = jnp.minimum(jnp.where(queries.high > 0, queries.low, UNBOUNDED).min(), self._high)
@@ -48,7 +68,7 @@ class Block:
         return self.reader.queries(lanes, self.row, self.head, lanes.range(count) + self._first_query + first)
 
     def position(self, tile: Any) -> Array:
-        return (self._low & -PIECE) + tile * self.sizes.keys
+        return self.reader.piece_of(self.row, self._low) + tile * self.sizes.keys
 
     def fetch(self, stage: Array, tile: Array, piece: Array, planes: Sequence[int] = PLANES) -> None:
         segment, position = (self.row.number, self.head), self.position(tile) + piece * PIECE
@@ -58,7 +78,9 @@ class Block:
 
 
 class OwnQueries:
-    """One warp's queries. They and their output pass through shared memory, to move 16 bytes at a time."""
+    """One warp's queries. They pass through shared memory, to move 16 bytes at a time, as does an output
+    of their width.
+    """
 
     def __init__(self, warp: Warp, block: Block, staging: Any):
         self._warp, self._block, self._staging = warp, block, staging
@@ -66,7 +88,7 @@ class OwnQueries:
         self._wide, grid = warp.grid(*staging.shape.lanes), block.pipeline.scores_grid
         queries = block.queries(grid, warp.index * self.count, self.count)
         self.scorer = Scorer(block.reader, grid, block.row, queries)
-        self._seen_by_all = queries.low.max(), queries.high.min()
+        self._seen_by_all = self.scorer.seen_by_all()
 
     def stage(self) -> None:
         queries = self._block.queries(self._wide, self._warp.index * self.count, self.count)
@@ -98,6 +120,9 @@ class OwnQueries:
         out = block.pipeline.times(sums, factor)
         if block.reader.problem.ranks is not None:
             out = jnp.where(grid.per_row(queries.real, dim), out, 0)
+        if dim != self._staging.shape.columns:
+            grid.store(results.out, queries.vector, queries.exist, out)
+            return
         warp.sync()
         self._staging.store(index, out, grid)
         warp.sync()
@@ -122,7 +147,7 @@ def prefill(
     own = OwnQueries(warp, block, staging)
     own.stage()
     warp.sync()
-    fits_registers = own.count * dim <= 16 * 128
+    fits_registers = own.count * max(dim, stages.values.shape.columns) <= 16 * 128
     resident = staging.load(warp.index, features) if fits_registers else None
 
     def take_tile(tile: Array, carry: tuple[Sums, Softmax]) -> tuple[Sums, Softmax]:

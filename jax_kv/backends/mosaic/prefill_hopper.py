@@ -54,7 +54,11 @@ def prefill(
 
     def compute() -> None:
         plgpu.set_max_registers(_REGISTERS[computing][0], action="increase")
-        own, grid, dim = OwnQueries(warp, block, staging), block.pipeline.scores_grid, staging.shape.columns
+        own, grid, dim = (
+            OwnQueries(warp, block, staging),
+            block.pipeline.scores_grid,
+            stages.values.shape.columns,
+        )
         own.stage()
         wgmma.fence()
         warp.sync_warpgroup()

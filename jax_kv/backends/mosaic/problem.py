@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv.backends.mosaic.machine.buffers import PIECE
 from jax_kv.backends.mosaic.machine.lanes import Lanes, Ref
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.vectors import Vectors
 from jax_kv.backends.operands import UNBOUNDED, KeyRange, Scoring, Store
+from jax_kv.cache.ragged import Owners
+from jax_kv.cache.spec import round_up
 
 
 class Problem(NamedTuple):
@@ -29,6 +32,12 @@ class Problem(NamedTuple):
     mask: Array | None = None  # [B, T], for at most 16 tokens
     ranks: Array | None = None  # int32 [B, T], for any number: the real tokens before each, or -1 at padding
     sinks: Array | None = None  # [H], or a scalar
+    # For packed rows, which only the prefill kernel takes: each tile of queries' row, and its place there.
+    tiles: Owners | None = None
+
+    @property
+    def out_dim(self) -> int:
+        return round_up(self.store.value_dim(self.query.shape[-1]), 8)
 
     @property
     def group(self) -> int:
@@ -48,13 +57,13 @@ class Problem(NamedTuple):
 class Results(NamedTuple):
     """A real query has NaN if its row has no `queries`, which means that it was refused. Padding has 0."""
 
-    out: Any  # Like the query.
+    out: Any  # [B, T, H, out_dim]
     lse: Any  # float32 [B, H, T]; -inf where no key was seen
 
 
 def result_shapes(problem: Problem) -> Results:
     batch, tokens, heads, _ = problem.query.shape
-    out = jax.ShapeDtypeStruct(problem.query.shape, problem.query.dtype)
+    out = jax.ShapeDtypeStruct((batch, tokens, heads, problem.out_dim), problem.query.dtype)
     return Results(out, jax.ShapeDtypeStruct((batch, heads, tokens), jnp.float32))
 
 
@@ -82,6 +91,7 @@ class Queries(NamedTuple):
     position: Array
     low: Array  # Each sees the positions low .. high - 1.
     high: Array
+    mask_row: Array | None  # Its index among the rows of the chunk mask.
 
 
 class Mask(NamedTuple):
@@ -142,12 +152,24 @@ class Reader:
             start = jnp.maximum(start, lanes.gather(given.start, number))
         queries, origin = self._boxed(given.queries, number) or [real], self._boxed(given.origin, number)
         fields: Any = [end], queries, [start], origin, self._window_size, self._ahead
-        return Row(number, KeyRange(*fields), stored, marks)
+        key_range = KeyRange(*fields)._replace(packed_at=self._boxed(given.packed_at, number))
+        return Row(number, key_range, stored, marks)
+
+    def piece_of(self, row: Row, position: Array) -> Array:
+        """Where the piece of keys that holds `position` begins. No piece crosses the end of a page or a ring.
+
+        Packed keys have neither, and their pieces count from the row's start, wherever other rows put that.
+        """
+        if self.problem.key_range.start is None or self.problem.store.pages_a_row > 1:
+            return position & -PIECE
+        assert row.key_range.start is not None
+        return position - ((position - row.key_range.start[0]) & PIECE - 1)
 
     def queries(self, lanes: Lanes, row: Row, kv_head: Array, packed: Array) -> Queries:
         problem, (_, tokens, heads, _) = self.problem, self.problem.query.shape
         token, head = lax.div(packed, problem.group), kv_head * problem.group + lax.rem(packed, problem.group)
-        exist = packed < problem.packed
+        starts, mask = row.key_range.packed_at, problem.key_range.chunk_mask
+        exist = packed < (problem.packed if starts is None else row.queries * problem.group)
         rank, real = token, exist
         if problem.ranks is not None:
             rank = lanes.gather(problem.ranks, row.number * tokens + token, exist)
@@ -155,9 +177,13 @@ class Reader:
         elif row.marks is not None:
             rank = sum(((token > n).astype(jnp.int32) & row.marks >> n for n in range(tokens - 1)), token * 0)
             real &= row.marks >> jnp.minimum(token, tokens) & 1 != 0
-        low, high = row.key_range.visible(0, jnp.where(real, rank, tokens), rank + 1)
-        index, lse_index = (
-            (row.number * tokens + token) * heads + head,
-            (row.number * heads + head) * tokens + token,
+        depth, stop, mask_row = rank, rank + 1, None
+        if mask is not None:
+            mask_row = row.number * tokens + jnp.where(real, rank, 0)
+            depth, stop = (lanes.gather(ref, mask_row) for ref in (mask.depths, mask.stops))
+        low, high = row.key_range.visible(0, jnp.where(real, depth, tokens), stop)
+        line, token = (row.number, token) if starts is None else (0, starts[0] + token)
+        index, lse_index = (line * tokens + token) * heads + head, (line * heads + head) * tokens + token
+        return Queries(
+            exist, real, head, index, lse_index, row.key_range.position(0) + depth, low, high, mask_row
         )
-        return Queries(exist, real, head, index, lse_index, row.key_range.position(0) + rank, low, high)

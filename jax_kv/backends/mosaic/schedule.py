@@ -1,17 +1,16 @@
-"""Stream-K scheduling: the batch's live keys are shared evenly among the GPU's warps.
+"""How the batch's live keys are shared among the GPU's warps.
 
-The segments are laid end to end on a *line*, row by row. Each takes one *unit* for every tile of stored keys
-that its queries see, and one more for its new keys; an empty segment takes a unit all the same. Every warp
-takes an equal *stretch* of the line. So a long row is split over many warps, as in Flash-Decoding, and short
-rows share a warp. Each warp works this out from the lengths, so one program serves all, and no launch plans.
+A segment takes one *unit* for every tile of stored keys that its queries see, and one more for its new keys;
+an empty segment takes a unit all the same. Each warp takes a *stretch* of consecutive units. It works out
+which from the lengths, so one program serves all, and no launch plans.
 """
 
+import abc
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.mosaic.machine.buffers import PIECE
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.problem import Reader, Row
 from jax_kv.backends.mosaic.tiles import DecodeTiles
@@ -29,21 +28,79 @@ class Segment(NamedTuple):
     end: Array
 
 
-class StreamKSchedule:
-    def __init__(self, warp: Warp, reader: Reader, tiles: DecodeTiles, stretches: int):
-        self._lanes, self._reader, self._keys = warp.lanes, reader, tiles.keys
+class Stretch(NamedTuple):
+    first: Segment  # Holds the first unit. If there is none, it is of no use but safe.
+    start: Array  # Its units are start .. stop - 1.
+    stop: Array
+
+
+class Schedule(abc.ABC):
+    def __init__(self, reader: Reader, tiles: DecodeTiles):
+        self._reader, self._tiles = reader, tiles
         self._batch, self._heads = reader.problem.query.shape[0], reader.problem.store.num_kv_heads
+
+    @abc.abstractmethod
+    def stretch(self, nth: Array) -> Stretch: ...
+
+    def after(self, segment: Segment) -> Segment:
+        return self._segment(segment.number + 1, segment.end)
+
+    def position(self, segment: Segment, unit: Array) -> Array:
+        """Of the first key in a unit of stored keys."""
+        return self._reader.piece_of(segment.row, segment.low) + (unit - segment.origin) * self._tiles.keys
+
+    def _segment(self, index: Array, origin: Array) -> Segment:
+        row = self._reader.row(jnp.minimum(lax.div(index, self._heads), self._batch - 1))
+        low, high, cost = self._extent(row)
+        return Segment(index, lax.rem(index, self._heads), row, low, high, origin, origin + cost)
+
+    def _extent(self, row: Row) -> tuple[Array, Array, Array]:
+        low, high = row.key_range.visible(0, 0, row.queries)
+        high, keys = jnp.minimum(high, row.stored), self._tiles.keys
+        tiles = jnp.where(low < high, lax.div(high - self._reader.piece_of(row, low) + keys - 1, keys), 0)
+        return low, high, jnp.maximum(tiles, 1) if self._reader.new is None else tiles + 1
+
+    def _share(self, units: Array, warps: int) -> Array:
+        return jnp.maximum(lax.div(units + warps - 1, warps), self._tiles.smallest_share)
+
+
+class FixedSplitSchedule(Schedule):
+    """Flash-Decoding: every segment is cut into the same number of stretches.
+
+    A row's own length says where, which makes it batch invariant. But the longest row sets the time.
+    """
+
+    def __init__(self, reader: Reader, tiles: DecodeTiles, splits: int):
+        super().__init__(reader, tiles)
+        self._splits = splits
+
+    def stretch(self, nth: Array) -> Stretch:
+        segment = self._segment(lax.div(nth, self._splits), jnp.int32(0))
+        units = jnp.where(segment.number < self._batch * self._heads, segment.end, 0)
+        share = self._share(units, self._splits)
+        start = jnp.minimum(lax.rem(nth, self._splits) * share, units)
+        return Stretch(segment, start, jnp.minimum(start + share, units))
+
+
+class StreamKSchedule(Schedule):
+    """Stream-K: the segments are laid end to end on a *line*, row by row, and it is cut into equal stretches.
+
+    So a long row is split over many warps, and short rows share a warp.
+    """
+
+    def __init__(self, warp: Warp, reader: Reader, tiles: DecodeTiles, stretches: int):
+        super().__init__(reader, tiles)
+        self._lanes, self._stretches = warp.lanes, stretches
         self._chunk = min(-(-self._batch // 32) * 32, _ROWS_AT_ONCE)
         self._first_costs = self._costs(0)
-        self._length = self._fold(lambda total, costs: total + costs.sum(), jnp.int32(0))
-        self.share = jnp.maximum(lax.div(self._length + stretches - 1, stretches), tiles.smallest_share)
 
-    def stretch(self, nth: Array) -> tuple[Array, Array]:
-        return jnp.minimum(nth * self.share, self._length), jnp.minimum((nth + 1) * self.share, self._length)
+    def stretch(self, nth: Array) -> Stretch:
+        length = self._fold(lambda total, costs: total + costs.sum(), jnp.int32(0))
+        share = self._share(length, self._stretches)
+        start, stop = jnp.minimum(nth * share, length), jnp.minimum((nth + 1) * share, length)
+        return Stretch(self._seek(start), start, stop)
 
-    def seek(self, unit: Array) -> Segment:
-        """The segment that holds `unit`. Past the end of the line, it is of no use but safe."""
-
+    def _seek(self, unit: Array) -> Segment:
         def count(found: tuple[Array, Array, Array], costs: Array) -> tuple[Array, Array, Array]:
             rows, origin, total = found
             before = total + self._lanes.cumsum(costs) <= unit
@@ -56,24 +113,6 @@ class StreamKSchedule:
         head = lax.div(unit - origin, cost)
         origin += head * cost
         return first._replace(number=first.number + head, head=head, origin=origin, end=origin + cost)
-
-    def after(self, segment: Segment) -> Segment:
-        return self._segment(segment.number + 1, segment.end)
-
-    def position(self, segment: Segment, unit: Array) -> Array:
-        """Of the first key in a unit of stored keys."""
-        return (segment.low & -PIECE) + (unit - segment.origin) * self._keys
-
-    def _segment(self, index: Array, origin: Array) -> Segment:
-        row = self._reader.row(jnp.minimum(lax.div(index, self._heads), self._batch - 1))
-        low, high, cost = self._extent(row)
-        return Segment(index, lax.rem(index, self._heads), row, low, high, origin, origin + cost)
-
-    def _extent(self, row: Row) -> tuple[Array, Array, Array]:
-        low, high = row.key_range.visible(0, 0, row.queries)
-        high = jnp.minimum(high, row.stored)
-        tiles = jnp.where(low < high, lax.div(high - (low & -PIECE) + self._keys - 1, self._keys), 0)
-        return low, high, jnp.maximum(tiles, 1) if self._reader.new is None else tiles + 1
 
     def _costs(self, chunk: Any) -> Array:
         """The units of each row in a chunk of rows."""

@@ -1,5 +1,6 @@
 """The online softmax, which every kernel shares."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ class Scorer:
     """
 
     def __init__(self, reader: Reader, grid: Grid, row: Row, queries: Queries):
-        self._grid, self._queries = grid, queries
+        self._grid, self._row, self._queries = grid, row, queries
+        self._chunk_mask = reader.problem.key_range.chunk_mask
         scale, slopes = reader.scale[0], reader.problem.scoring.slopes
         self._negative, size = scale < 0, jnp.maximum(jnp.abs(scale), _TINY)
         softcap = reader.softcap and [jnp.minimum(reader.softcap[0], HIGHEST_CAP)]
@@ -57,13 +59,49 @@ class Scorer:
         if self._slopes is not None:
             slopes = grid.per_row(self._slopes, keys)
             distance = grid.per_row(self._queries.position - first, keys)
-            distance -= grid.per_column(grid.column_range(keys), rows)
+            distance -= grid.per_column(self._key_positions(first, keys), rows)
         return self._scoring.logits(products, distance, slopes)
 
     def masked(self, logits: Array, first: Array, stop: Any = None) -> Array:
         """Hides the keys that a query does not see, and all from position `stop` on."""
         high = self._queries.high if stop is None else jnp.minimum(self._queries.high, stop)
-        return self._grid.keep_columns(logits, self._queries.low - first, high - first)
+        logits = self._grid.keep_columns(logits, self._queries.low - first, high - first)
+        if self._chunk_mask is None:
+            return logits
+        return self._grid.keep_marked(logits, self._marks(first, logits.shape[1]))
+
+    def seen_by_all(self) -> tuple[Array, Array]:
+        """A range of positions that need no masking."""
+        low, high = self._queries.low.max(), self._queries.high.min()
+        return low, high if self._chunk_mask is None else jnp.minimum(high, self._row.key_range.position(0))
+
+    def _key_positions(self, first: Array, keys: int) -> Array:
+        """Where the keys stand, less `first`. A masked chunk's stand at their depths."""
+        columns = self._grid.column_range(keys)
+        if self._chunk_mask is None:
+            return columns
+        depths, origin = self._chunk_mask.depths, self._row.key_range.position(0) - first
+        index = self._row.number * depths.shape[1] + jnp.clip(columns - origin, 0, depths.shape[1] - 1)
+        return jnp.where(columns < origin, columns, origin + self._grid.gather_columns(depths, index))
+
+    def _marks(self, first: Array, keys: int) -> list[Array]:
+        """The chunk mask's bits for these keys, in words of 32. Keys from before the chunk are all marked."""
+        assert self._chunk_mask is not None
+        assert self._queries.mask_row is not None
+        ref, rows, own = (
+            self._chunk_mask.words,
+            self._queries.mask_row,
+            first - self._row.key_range.position(0),
+        )
+        count, shift = ref.shape[-1], own & 31
+        words = [
+            self._grid.gather(ref, rows * count + nth, (nth >= 0) & (nth < count)) | nth >> 31
+            for nth in ((own >> 5) + step for step in range(-(-keys // 32) + 1))
+        ]
+        return [
+            lax.shift_right_logical(low, shift) | high << 1 << 31 - shift
+            for low, high in itertools.pairwise(words)
+        ]
 
     def weigh(self, softmax: Softmax, logits: Array) -> tuple[Softmax, Array, Array]:
         """The softmax with these logits in it, their weights, and the factor for all earlier weights."""

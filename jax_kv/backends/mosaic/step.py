@@ -2,11 +2,13 @@
 
 Up to 16 tokens take two launches: `decode`, which also admits the rows, and `merge`, which also appends. A
 quantised cache has `encode` before them, and a paged one has `paging` between them. More tokens are admitted,
-then written by XLA, then attended to. So are few, if a device stores other rows than it has queries for.
+then written by XLA, then attended to. So are packed tokens, and few if a device stores other rows than it has
+queries for. A call that only reads is admitted by XLA.
 """
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,37 +16,60 @@ from jax_kv.backends.calls import Call
 from jax_kv.backends.mosaic import admission, decode, encode, launch, merge, paging, tiles
 from jax_kv.backends.mosaic.admission import Admitted
 from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
-from jax_kv.backends.mosaic.problem import Problem
+from jax_kv.backends.mosaic.problem import Problem, Results
 from jax_kv.backends.mosaic.tiles import Settings
 from jax_kv.backends.operands import Attended, Store
-from jax_kv.cache import append
+from jax_kv.cache import append, entries
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
 
 
+def fuses(call: Call) -> bool:
+    """Whether the decode kernels can admit and append this call's tokens themselves."""
+    few = call.chunk.tokens <= tiles.NEW_TOKENS and call.chunk.packing is None
+    return few and call.key is not None and call.rows is None
+
+
 def step(
     machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
 ) -> tuple[Attended, State]:
-    few = call.query.shape[1] <= tiles.NEW_TOKENS and call.rows is None
-    (out, lse), state = (_decode_step if few else _long_step)(machine, settings, spec, state, layer, call)
-    return Attended(out[..., : spec.head_dim], lse.swapaxes(1, 2)), state
+    if fuses(call):
+        results, state = _decode_step(machine, settings, spec, state, layer, call)
+        return _attended(spec, call, results), state
+    state, counts = (
+        _flagged(spec, state, layer, call)
+        if call.key is None
+        else _appended(machine, spec, state, layer, call)
+    )
+    lengths, chunk = state.metadata.lengths, call.own_chunk
+    ends = lengths if call.rows is None else call.own(lengths.at[layer].get(mode="clip"))
+    store, key_range = (
+        Store.of(spec, state.storage, layer, call.own(state.metadata.table)),
+        call.key_range(ends, call.own(counts)),
+    )
+    if chunk.packing is not None:
+        attended = launch.attend(machine, settings, call.query, store, key_range, call.scoring)
+        return call.finished(attended, key_range.queries > 0), state
+    ranks = None if chunk.mask is None else chunk.ranks
+    problem = Problem(
+        launch.aligned(call.query), store, key_range, call.scoring, ranks=ranks, sinks=call.sinks
+    )
+    return _attended(spec, call, launch.results(machine, settings, problem)), state
+
+
+def _attended(spec: Spec, call: Call, results: Results) -> Attended:
+    """The kernels finish the output. They leave the log-sum-exp to XLA, since few callers want it."""
+    attended = Attended(results.out[..., : spec.value_dim], results.lse.swapaxes(1, 2))
+    lse = jnp.where(call.own_chunk.real[..., None], attended.with_sinks(call.sinks).lse, -jnp.inf)
+    return attended._replace(lse=lse)
 
 
 def _decode_step(
     machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
-) -> tuple[Attended, State]:
-    query, key, value = map(launch.aligned, call[:3])
-    new = (
-        Store.of(spec, encode.encoded(machine, spec, key, value), layer)
-        if spec.quantize
-        else Store(key, value)
-    )
-    mask = (
-        call.chunk.mask
-        if call.chunk.mask is None or call.chunk.mask.dtype.itemsize <= 4
-        else call.chunk.mask.astype(jnp.float32)
-    )
+) -> tuple[Results, State]:
+    query, new, mask = launch.aligned(call.query), _new_tokens(machine, spec, layer, call), call.chunk.mask
+    mask = mask if mask is None or mask.dtype.itemsize <= 4 else mask.astype(jnp.float32)
 
     def problem(state: State, lengths: Array, counts: Array | None) -> Problem:
         store = Store.of(spec, state.storage, layer, state.metadata.table)
@@ -60,50 +85,54 @@ def _decode_step(
     return results, State(Encoded(store.keys, store.scales), state.metadata._replace(lengths=lengths))
 
 
-def _long_step(
-    machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
-) -> tuple[Attended, State]:
-    job, ranks = _admission(spec, state.metadata, layer, call, mask=None), None
+def _new_tokens(machine: Machine, spec: Spec, layer: Array, call: Call) -> Store:
+    """The keys and values in the cache's number format, in their given order."""
+    if spec.joined:
+        assert call.key is not None
+        new = entries.pack(spec, call.key, call.value)
+        return Store.of(spec, jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), layer)
+    key, value = jax.tree.map(launch.aligned, (call.key, call.value))
+    return (
+        Store.of(spec, encode.encoded(machine, spec, key, value), layer)
+        if spec.quantize
+        else Store(key, value)
+    )
+
+
+def _flagged(spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Array]:
+    """For a call that only reads: the state with its refusals, and each row's admitted queries."""
+    layer, plan = append.admit(spec, state.metadata, layer, call.chunk, call.window, call.valid, stores=False)
+    overflowed = state.metadata.with_layer(layer, plan.after).overflowed
+    return state._replace(metadata=state.metadata._replace(overflowed=overflowed)), plan.counts
+
+
+def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Array]:
+    """The state with the call's tokens in it, and how many each row took."""
+    assert call.key is not None
+    job, chunk = _admission(spec, state.metadata, layer, call, mask=None), call.chunk
     inputs, updated = job.inputs._replace(lengths=None), job.updated._replace(lengths=state.metadata.lengths)
-    if call.chunk.mask is not None:
-        ranks = call.own_chunk.ranks
-        inputs = inputs._replace(counts=call.chunk.counts, valid=call.valid)
+    if chunk.mask is not None or chunk.packing is not None:
+        inputs = inputs._replace(counts=chunk.counts, valid=chunk.valid)
     kernel = Kernel("admit", lambda warp, *refs: job.body(warp, warp.index, 4, *refs[:3]), blocks=1)
     updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
     stored, metadata = _carried_out(machine, state, updated, admitted)
-    metadata = metadata._replace(lengths=updated.lengths)
-
-    new = append.encoded(spec, call.chunk, call.key, call.value)
+    new, layer = append.encoded(spec, chunk, call.key, call.value), layer.clip(0, spec.layers - 1)
     stored = append.write_tokens(
-        spec,
-        stored,
-        layer.clip(0, spec.layers - 1),
-        metadata.table,
-        admitted.lengths,
-        admitted.counts,
-        call.chunk,
-        new,
+        spec, stored, layer, metadata.table, admitted.lengths, admitted.counts, chunk, new
     )
-    ends = metadata.lengths if call.rows is None else call.own(admitted.lengths + admitted.counts)
-    store = Store.of(spec, stored, layer, call.own(metadata.table))
-    key_range = call.key_range(ends, call.own(admitted.counts))
-    problem = Problem(
-        launch.aligned(call.query), store, key_range, call.scoring, ranks=ranks, sinks=call.sinks
-    )
-    return launch.results(machine, settings, problem), State(stored, metadata)
+    return State(stored, metadata._replace(lengths=updated.lengths)), admitted.counts
 
 
 def _admission(
     spec: Spec, metadata: CacheMetadata, layer: Array, call: Call, mask: Array | None
 ) -> decode.SideJob:
-    batch, tokens, _, _ = call.key.shape
     inputs = admission.Inputs(metadata.lengths, layer, call.window, call.scoring.softcap, mask)
     updated = admission.Updated(metadata.overflowed, metadata.oldest)
     if (pool := metadata.pool) is not None:
         inputs = inputs._replace(table=pool.table, free=pool.free)
         updated = updated._replace(references=pool.references, free_count=pool.free_count)
-    body = functools.partial(admission.admit, spec, tokens)
-    return decode.SideJob(body, inputs, updated, admission.admitted_shapes(spec, batch, tokens))
+    body = functools.partial(admission.admit, spec, call.chunk.tokens)
+    return decode.SideJob(body, inputs, updated, admission.admitted_shapes(spec, call.chunk))
 
 
 def _carried_out(machine: Machine, state: State, updated: admission.Updated, admitted: Admitted) -> State:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_kv.backends.mosaic.machine.buffers import PIECE, Barriers, Matrices, Scales, Stages
 from jax_kv.backends.operands import Store
+from jax_kv.backends.protocol import Request
 from jax_kv.cache.spec import round_up
 
 NEW_TOKENS = PIECE  # The most that the decode kernels append themselves.
@@ -74,21 +75,22 @@ class PrefillTiles:
     resident = 1
 
     def buffers(self, query: Any, store: Store) -> tuple[Any, ...]:
-        staging = Matrices(self.warps, self.queries // self.warps, _dim(store), np.dtype(query.dtype))
+        staging = Matrices(self.warps, self.queries // self.warps, _widths(store)[0], np.dtype(query.dtype))
         barriers = [Barriers(self.stages, 32 * warps) for warps in (4, self.warps)] * self.specialised
         return staging, _stages(store, self.stages, self.keys), *barriers
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Tiles to use in place of those that are chosen from the shapes."""
+    """A caller's choices. Tiles that are None are chosen from the shapes."""
 
     decode: DecodeTiles | None = None
     prefill: PrefillTiles | None = None
+    fixed_splits: bool = False
 
-    def choose(self, gpu: Gpu, query: Any, store: Store) -> DecodeTiles | PrefillTiles:
+    def choose(self, gpu: Gpu, query: Any, store: Store, alibi: bool = False) -> DecodeTiles | PrefillTiles:
         """The prefill kernel does not split a row's keys, so it needs enough queries to occupy the card."""
-        (batch, tokens, heads, _), prefill = query.shape, self.for_prefill(gpu, query, store)
+        (batch, tokens, heads, _), prefill = query.shape, self.for_prefill(gpu, query, store, alibi)
         busy = _PREFILL_SPEEDUP * batch * tokens * heads >= prefill.queries * gpu.multiprocessors
         if tokens > NEW_TOKENS and (busy or store.slots_a_row <= _SHORT_ROW):
             return prefill
@@ -96,20 +98,18 @@ class Settings:
 
     def for_decode(self, gpu: Gpu, query: Any, store: Store) -> DecodeTiles:
         dim, packed = _dim(store), query.shape[1] * query.shape[2] // store.num_kv_heads
-        most = 8 if dim > 128 else 16 if dim > 64 else 32  # More would spill registers.
-        queries = next(size for size in (8, 16, 32) if size >= min(packed, most))
+        queries = next(size for size in (8, 16, 32) if size >= min(packed, _most_decode_queries(store)))
         keys = 32 if dim * store.keys.dtype.itemsize <= 128 and queries < 32 else 16
         depths = (3, 2), (2, 2), (3, 1), (2, 1), (1, 1)
         return self.decode or _first_fit(
             gpu, query, store, [DecodeTiles(queries, keys, *each) for each in depths]
         )
 
-    def for_prefill(self, gpu: Gpu, query: Any, store: Store) -> PrefillTiles:
+    def for_prefill(self, gpu: Gpu, query: Any, store: Store, alibi: bool = False) -> PrefillTiles:
         wide = _dim(store) > 128
         if gpu.capability == (9, 0) and store.scales is None:
-            choices = [
-                PrefillTiles(128, 64 if wide else 128, stages, 8, specialised=True) for stages in (3, 2)
-            ]
+            keys = (64 if wide else 128) // (2 if alibi else 1)  # ALiBi's distances take registers too.
+            choices = [PrefillTiles(128, keys, stages, 8, specialised=True) for stages in (3, 2)]
         # Wide heads take nearly every register. These are the largest tiles with which ptxas spills none.
         elif wide and gpu.capability >= (12, 0) and store.scales is not None:
             choices = [PrefillTiles(64, 32, stages=3, warps=8)]
@@ -124,28 +124,42 @@ def shared_bytes(buffers: Any) -> int:
     return _STATIC + sum(round_up(buffer.nbytes, _ALIGNMENT) for buffer in jax.tree.leaves(buffers))
 
 
+def few_packed_tokens(query: Any, store: Store) -> int:
+    """A packed row with up to this many tokens takes the decode kernel, since they cost no more than one."""
+    _, total, heads, _ = query.shape
+    return max(1, min(_most_decode_queries(store) * store.num_kv_heads // heads, NEW_TOKENS, total))
+
+
 def needs_padding(store: Store) -> bool:
     """A thread copies 16 bytes, which must be aligned. Our own caches comply."""
     return store.keys.shape[-1] % 8 != 0
 
 
-def obstacle(gpu: Gpu, settings: Settings, query: Any, store: Store) -> str | None:
-    """Why the kernels cannot take these operands on this GPU, if they cannot."""
+def obstacle(gpu: Gpu, settings: Settings, request: Request) -> str | None:
+    """Why the kernels cannot serve this request on this GPU, if they cannot."""
+    query, store, rows = request.query, request.store, request.packed_rows
     batch, tokens, heads, dim = query.shape
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the GPU kernel takes bfloat16 and float16, not {query.dtype}"
-    if dim > 256:
-        return f"the GPU kernel takes a head_dim of up to 256, not {dim}"
+    for name, width in (("head_dim", dim), ("value_dim", store.value_dim(dim))):
+        if width > 256:
+            return f"the GPU kernel takes a {name} of up to 256, not {width}"
     if store.pages_a_row > 1 and store.slots % PIECE:
         return f"the GPU kernel takes pages in multiples of {PIECE} slots, not {store.slots}"
-    tiles = settings.choose(gpu, query, store)
-    if isinstance(tiles, PrefillTiles) and tiles.specialised and gpu.capability != (9, 0):
-        return f"specialised tiles need sm_90, which {gpu.name} is not"
-    if not _fits(gpu, query, store, tiles):
-        return f"the tiles for head_dim {dim} do not fit the shared memory of {gpu.name}"
-    if math.prod(store.keys.shape[:-1]) >= 2**31 or batch * store.num_kv_heads * store.slots_a_row >= 2**34:
+    used = [settings.choose(gpu, query, store)]
+    if rows is not None:
+        used = [choose(gpu, query, store) for choose in (settings.for_decode, settings.for_prefill)]
+    for tiles in used:
+        if isinstance(tiles, PrefillTiles) and tiles.specialised and gpu.capability != (9, 0):
+            return f"specialised tiles need sm_90, which {gpu.name} is not"
+        if not _fits(gpu, query, store, tiles):
+            return f"the tiles for head_dim {dim} do not fit the shared memory of {gpu.name}"
+    if (
+        math.prod(store.keys.shape[:-1]) >= 2**31
+        or (rows or batch) * store.num_kv_heads * store.slots_a_row >= 2**34
+    ):
         return "the cache has more keys than one launch can index; split it"
-    if batch * tokens * heads * dim >= 2**31:
+    if batch * tokens * heads * _dim(store) >= 2**31:
         return f"{batch} rows of {tokens} tokens are more than one launch can index; pass them in chunks"
     return None
 
@@ -161,10 +175,23 @@ def _fits(gpu: Gpu, query: Any, store: Store, tiles: DecodeTiles | PrefillTiles)
     )
 
 
+def _most_decode_queries(store: Store) -> int:
+    """For one warp. More would spill registers."""
+    return 8 if _dim(store) > 128 else 16 if _dim(store) > 64 else 32
+
+
 def _stages(store: Store, stages: int, keys: int) -> Stages:
-    matrices = Matrices(stages, keys, _dim(store), np.dtype(store.keys.dtype))
-    return Stages(matrices, matrices, None if store.scales is None else Scales(stages, keys))
+    keys_of, values_of = (
+        Matrices(stages, keys, width, np.dtype(store.keys.dtype)) for width in _widths(store)
+    )
+    return Stages(keys_of, values_of, None if store.scales is None else Scales(stages, keys))
+
+
+def _widths(store: Store) -> tuple[int, int]:
+    """Of a key and of a value, in shared memory."""
+    width = round_up(store.keys.shape[-1], 16)
+    return (width, width) if store.joined is None else store.joined.widths
 
 
 def _dim(store: Store) -> int:
-    return round_up(store.keys.shape[-1], 16)
+    return max(_widths(store))

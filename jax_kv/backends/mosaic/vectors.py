@@ -24,14 +24,14 @@ class Table:
 
 
 class Vectors:
-    """A `Store` of refs, in either layout, as matrices with one key or value in each row."""
+    """A `Store` of refs, in any layout, as matrices with one key or value, or both, in each row."""
 
     def __init__(self, warp: Warp, store: Store):
         self.store = store
         self._planes = 2 if store.slot_major else store.keys.shape[1]
         self.layer: Any = 0
-        if self._planes > 2:
-            self.layer = jnp.clip(warp.lanes.gather(store.layer, 0), 0, self._planes // 2 - 1)
+        if (layers := self._planes // store.planes) > 1:
+            self.layer = jnp.clip(warp.lanes.gather(store.layer, 0), 0, layers - 1)
         self.stride = store.num_kv_heads if store.slot_major else 1  # From one slot to the next.
 
     def matrix(self, plane: int) -> Ref:
@@ -46,8 +46,17 @@ class Vectors:
             )
         if store.slot_major:
             return (page * store.slots + slot) * heads + head
-        return ((page * self._planes + 2 * self.layer) * heads + head) * store.slots + slot
+        return ((page * self._planes + store.planes * self.layer) * heads + head) * store.slots + slot
 
     def offset(self, plane: Any) -> Any:
-        """From a key's index to its own (plane 0) or its value's (plane 1). Scales have the same."""
-        return 0 if self.store.slot_major else plane * (self.store.num_kv_heads * self.store.slots)
+        """From a key's index to its own (plane 0) or its value's (plane 1)."""
+        store = self.store
+        return 0 if store.slot_major or store.joined else plane * (store.num_kv_heads * store.slots)
+
+    def column(self, plane: int) -> int:
+        """Where the key or the value begins in its row."""
+        return self.store.joined.value_start if self.store.joined and plane == VALUES else 0
+
+    def scale_index(self, key_index: Array, plane: Any) -> Array:
+        assert self.store.scales is not None
+        return 2 * key_index + plane if self.store.scales.shape[-1] == 2 else key_index + self.offset(plane)

@@ -5,7 +5,7 @@ not its synchronisation. Memory starts as NaN, and a read that is out of range g
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -56,9 +56,15 @@ class Grid:
         columns = self.range(matrix.shape[1])
         return jnp.where((columns >= low[:, None]) & (columns < high[:, None]), matrix, -jnp.inf)
 
+    def keep_marked(self, matrix: Array, words: Sequence[Array]) -> Array:
+        word, bit = np.divmod(np.arange(matrix.shape[1], dtype=np.int32), 32)
+        return jnp.where(jnp.stack(words, axis=1)[:, word] >> bit & 1 == 1, matrix, -jnp.inf)
+
     def gather(self, ref: Ref, index: Any, where: Any = True) -> Array:
         values = ref[...].at[_unravel(index, ref.shape)].get(mode="fill", wrap_negative_indices=False)
         return jnp.where(where, jnp.broadcast_to(values, jnp.shape(index)), jnp.zeros((), ref.dtype))
+
+    gather_columns = gather
 
     def scatter(self, ref: Ref, index: Any, values: Any, where: Any = True, row: Any = 0) -> None:
         index += row * (ref.shape[-1] if ref.shape else 0)
@@ -96,8 +102,10 @@ class Matrices:
     def __init__(self, shape: buffers.Matrices):
         self.shape, self._ref = shape, _unwritten((shape.stages, shape.rows, shape.columns), shape.dtype)
 
-    def copy(self, stage: Any, first: Any, source: Ref, rows: Array, where: Array) -> None:
-        self._ref[stage, pl.ds(first, len(rows))] = Grid().load(source, rows, where, self.shape.columns)
+    def copy(self, stage: Any, first: Any, source: Ref, rows: Array, where: Array, column: int) -> None:
+        self._ref[stage, pl.ds(first, len(rows))] = Grid().load(
+            source, rows, where, self.shape.columns, column
+        )
 
     def store(self, stage: Any, matrix: Array, grid: Grid) -> None:
         self._ref[stage] = matrix.astype(self.shape.dtype)

@@ -5,6 +5,7 @@ layouts declare the warps to be replicas, so Mosaic never makes one wait for ano
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -156,6 +157,37 @@ class Grid(Lanes):
         bounds = self._operands(matrix.shape[:1], low, jnp.maximum(high - low, 0))
         return ptx.inline(
             emit, (matrix, self.matrix), *bounds, result=(matrix.shape, np.float32, self.matrix)
+        )
+
+    def keep_marked(self, matrix: Array, words: Sequence[Array]) -> Array:
+        """-inf in column `n` of each row, unless bit `n % 32` of its entry in `words[n // 32]` is set."""
+
+        def emit(registers: np.ndarray, *words: np.ndarray) -> np.ndarray:
+            hidden, kept = ptx.single(-np.inf), registers.copy()
+            for row, marks in enumerate(zip(*map(scalars, words), strict=True)):
+                own = [arith.shrui(word, self.corner()[1]) for word in marks]
+                for nth, register in enumerate(registers[row]):
+                    values = enumerate(ptx.split(register), nth * self.span)
+                    tests = [(ptx.bit(own[n // 32], n % 32), x) for n, x in values]
+                    kept[row, nth] = ptx.join(*(arith.select(seen, x, hidden) for seen, x in tests))
+            return kept
+
+        marks = self._operands(matrix.shape[:1], *words)
+        return ptx.inline(emit, (matrix, self.matrix), *marks, result=(matrix.shape, np.float32, self.matrix))
+
+    def gather_columns(self, ref: Ref, index: Array) -> Array:
+        """`gather` of int32, for a vector that has one element for each column."""
+
+        def emit(base: Register, index: np.ndarray) -> list[Register]:
+            def load(at: Register) -> Register:
+                return ptx.split(ptx.load("global", ptx.element(base, at, 4), 0, ptx.vector_of(1, np.int32)))[
+                    0
+                ]
+
+            return [ptx.join(*map(load, ptx.split(register))) for register in index]
+
+        return ptx.inline(
+            emit, (ref, READ), (index, self.columns), result=(index.shape, np.int32, self.columns)
         )
 
     def load(self, ref: Ref, rows: Array, where: Any, columns: int, first: Any = 0) -> Array:

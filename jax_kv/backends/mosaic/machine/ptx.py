@@ -133,6 +133,10 @@ def below(register: Register, limit: Register) -> Register:
     return arith.cmpi(arith.CmpIPredicate.ult, register, limit)
 
 
+def bit(register: Register, nth: int) -> Register:
+    return arith.cmpi(arith.CmpIPredicate.ne, arith.andi(register, constant(1 << nth)), constant(0))
+
+
 def element(address: Register, index: Register, size: int) -> Register:
     """The address of element `index` in an array of `size` bytes each. Arrays may be past 4 GiB."""
     return arith.addi(address, arith.muli(arith.extsi(integer(64), index), constant(size, 64)))

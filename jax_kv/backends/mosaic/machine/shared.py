@@ -65,15 +65,18 @@ class Matrices:
 
         return address
 
-    def copy(self, stage: Any, first: Any, source: Ref, rows: Array, where: Array) -> None:
-        """Starts to copy `rows` of `source` to the rows from `first` on, with zeros as in `Grid.load`."""
+    def copy(self, stage: Any, first: Any, source: Ref, rows: Array, where: Array, column: int) -> None:
+        """Starts to copy `rows` of `source` to the rows from `first` on, with zeros as in `Grid.load`.
+
+        If it begins at a later `column` than 0, the source must have all the columns that it takes.
+        """
         grid, size = Grid(*self.shape.lanes), self.shape.dtype.itemsize
 
         def emit(start: Register, base: Register, index: Any, wanted: Any) -> None:
             targets = self.places(grid, len(rows), start)
             sources = grid.places(source, self.shape.columns, True, base, index, wanted, ptx.constant(0))
             for target, (address, shift, inside) in zip(targets, sources, strict=True):
-                _copy(*target, address, shift, grid.run * size, inside)
+                _copy(*target, address, shift + column * size, grid.run * size, inside)
 
         ptx.inline(emit, self.start(stage, first), (source, READ), (rows, grid.rows), (where, grid.rows))
 
