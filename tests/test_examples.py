@@ -196,6 +196,23 @@ def test_mla(capsys):
     assert cache.nbytes < 1.1 * 2 * script.CAPACITY * (script.LATENT + script.ROTARY) * 4
 
 
+def test_prompt_on_disk(capsys, tmp_path):
+    script = run("prompt_on_disk")
+    assert "lie on 18 pages" in capsys.readouterr().out  # The prompt's 12 full pages, and two for each row.
+    model, logits = model_and_dense(script)
+    prompt, questions = np.random.default_rng(1).integers(64, size=200).tolist(), [[8] * 5, [2], [40, 9, 7]]
+    script.save_prompt(model, prompt, tmp_path / "prompt")
+    answers, cache = script.answer(model, tmp_path / "prompt", questions, 8)
+    assert answers == [greedy(logits, prompt + question, 8) for question in questions]
+
+    # A long prompt averages out, and sways few tokens. The last layer's keys show what the first has read.
+    p, text = dense.parameters(model), prompt + questions[1] + answers[1][:-1]
+    (first, last), positions = p["blocks"].values(), range(len(text))
+    x = block(first, p["embed"]["embedding"][text], dense.causal(len(text)), positions)
+    keys, _ = dense.key_and_value(last["attention"], dense.rms_norm(last["norm"], x), positions)
+    assert_close(cache.read(1)[0][1, : len(text)], keys)
+
+
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
 def test_a_script_is_tested_and_listed_and_stands_alone(script):
     assert f"test_{script.stem}" in globals()
