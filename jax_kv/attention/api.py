@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_kv import checks
+from jax_kv import checks, derivatives
 from jax_kv.attention.step import step
 from jax_kv.attention.uncached import uncached_attention
 from jax_kv.backends import dispatch
@@ -18,7 +18,9 @@ from jax_kv.backends.operands import UNBOUNDED, Attended, Scoring, Store
 from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import KVCache, spec_of, state_of
 from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.formats import BF16_AS_INTEGERS
 from jax_kv.cache.kv_cache import raise_if_refused
+from jax_kv.cache.state import State
 from jax_kv.errors import UnsupportedError
 
 CacheOrNone = TypeVar("CacheOrNone", bound=KVCache | None)
@@ -105,8 +107,8 @@ def attend(
         chunk_mask: bool `[B, T, T]`: whether new token `i` sees new token `j`, in place of the causal rule. A
             token always sees itself and what was stored before, and never padding.
         segment_ids: int `[B, T]`, with `cache=None`: a token sees only those with its own id.
-        cu_seqlens: int `[B + 1]`, which may be traced: the inputs are packed as `[1, N, ...]`, and row `b` has
-            tokens `cu_seqlens[b]:cu_seqlens[b + 1]`. What follows the last is padding.
+        cu_seqlens: int `[B + 1]`, which may be traced. The inputs are packed as `[1, N, ...]`, and row `b`
+            has tokens `cu_seqlens[b]:cu_seqlens[b + 1]`. What follows the last is padding.
         return_lse: Also returns each softmax's log-sum-exp, float32 `[B, T, H]`.
         batch_invariant: At the same shapes, a row's bits do not depend on the other rows.
 
@@ -176,7 +178,13 @@ def _with_cache(
         call = call._replace(window=_ring_window(call.window, cache.capacity))
     if not call.chunk.tokens:
         return _no_results(call.query, spec.value_dim), cache
-    results, state = step(spec, backend, return_lse, before, index, call)
+
+    def run(new: tuple[Array | None, Array | None]) -> tuple[list[Array], State]:
+        return step(spec, backend, return_lse, before, index, call._replace(key=new[0], value=new[1]))
+
+    new = call.key, call.value
+    hidden = before.storage.data.dtype == np.uint16 and checks.is_traced(new)
+    results, state = derivatives.through_integers(run, BF16_AS_INTEGERS, new) if hidden else run(new)
     after = KVCache(state, spec)
     raise_if_refused(cache, after, call.chunk, stores=call.key is not None)
     return results, after

@@ -1,18 +1,19 @@
 """Attention within packed sequences on any back end, and what differentiating it does."""
 
 import functools
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jax_kv import derivatives
 from jax_kv.attention.varlen_backward import backward
+from jax_kv.backends import varying
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend
 from jax_kv.cache import addressing
 from jax_kv.cache.chunk import Packing
-from jax_kv.errors import UnsupportedError
 
 
 class Sequences(NamedTuple):
@@ -52,19 +53,11 @@ def paged_attention(
     lengths = sequences.keys.counts
     fits = sequences.valid & (lengths <= store.slots_a_row)
     fits &= addressing.pages_exist(store.table, lengths, store.slots, len(store.keys))
-    attend = jax.custom_jvp(backend.attend)
-    attend.defjvp(_refuse_derivative)
+    attend = derivatives.refusing(backend.attend, "flash_attn_varlen_func has no gradients with block_table")
     out, _ = attend(
         query, store, sequences.key_range(fits, None), scoring.normalised(len(fits), query.shape[2])
     )
     return _blanked(out, sequences.queries, fits)[0], fits
-
-
-def _refuse_derivative(*_: object) -> NoReturn:
-    raise UnsupportedError(
-        "flash_attn_varlen_func has no gradients with block_table. To train, pass k and v packed as "
-        "[total_k, K, D] with block_table=None, or use attend with cache=None."
-    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -73,7 +66,9 @@ def packed_attention(
 ) -> Array:
     """The output `[N, H, D]`, for a `store` whose one page holds all the keys."""
     operands = _Operands(query, store, sequences, scoring.normalised(len(sequences.valid), query.shape[2]))
-    return _attend(backend, _varying_alike(operands)).out[0]
+    # Under `shard_map` a shared operand's gradient is a sum over devices, whose loops differ in length.
+    # Marking it as varying here keeps that sum outside the loops.
+    return _attend(backend, varying.alike(operands)).out[0]
 
 
 class _Operands(NamedTuple):
@@ -85,19 +80,6 @@ class _Operands(NamedTuple):
     @property
     def key_range(self) -> KeyRange:
         return self.sequences.key_range(self.sequences.valid, self.sequences.keys.starts)
-
-
-def _varying_alike(operands: _Operands) -> _Operands:
-    """Under `shard_map` a shared operand's gradient is a sum over devices, whose loops differ in length.
-
-    Marking it as varying here keeps that sum outside the loops.
-    """
-
-    def axes(array: Array) -> frozenset:
-        return jax.typeof(array).manual_axis_type.varying
-
-    every = frozenset().union(*map(axes, jax.tree.leaves(operands)))
-    return jax.tree.map(lambda array: lax.pcast(array, tuple(every - axes(array)), to="varying"), operands)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -14,6 +14,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jax_kv import derivatives
+
 Result = TypeVar("Result")
 Flat = Callable[..., list[Array]]
 Runs = Callable[[mlir.ModuleContext], bool]
@@ -37,7 +39,7 @@ def native_where(
     either = jax.custom_jvp(
         functools.partial(_either.bind, runs=runs, native=flat(native), portable=flat(portable))
     )
-    either.defjvp(functools.partial(jax.jvp, flat(portable)))
+    either.defjvp(functools.partial(derivatives.jvp_of_nonzero, flat(portable)), symbolic_zeros=True)
     return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(native, *args)), either(*leaves))
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv import derivatives
 from jax_kv.backends.operands import FLOOR, UNBOUNDED, Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import ragged
@@ -54,7 +55,8 @@ class XlaBackend:
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         attend = _attend_rows if key_range.packed_at is None else _attend_packed
         cpu, default = (functools.partial(attend, tiles) for tiles in (self.on_cpu, self.elsewhere))
-        return lax.platform_dependent(query, store, key_range, scoring, cpu=cpu, default=default)
+        attended = lax.platform_dependent(query, store, key_range, scoring, cpu=cpu, default=default)
+        return derivatives.marked(attended, "a loop over each row's length has no reverse mode", forward=True)
 
 
 def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
@@ -204,10 +206,14 @@ def _sight(
     ), masked
 
 
+@jax.custom_jvp
 def _zero_unless(live: Array, values: Array) -> Array:
     """A zero weight does not cancel a NaN in an unused slot. Selecting bits spares a CPU widening them."""
     bits = lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")
     return lax.bitcast_convert_type(jnp.where(live, bits, 0), values.dtype)
+
+
+_zero_unless.defjvps(None, lambda tangent, _, live, __: jnp.where(live, tangent, 0))
 
 
 def _block_sizes(tiles: Tiles, store: Store, query: Array) -> list[tuple[int, int]]:

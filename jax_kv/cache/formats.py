@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_kv import compat
+from jax_kv import compat, derivatives
 
 Quantize = Literal["int8", "fp8"]
 
 LARGEST = {"int8": 127.0, "fp8": 448.0}
+BF16_AS_INTEGERS = "before JAX 0.11, a bfloat16 cache holds its bits as integers"
 
 
 class Encoded(NamedTuple):
@@ -45,8 +46,8 @@ def storage_dtype(dtype: np.dtype, quantize: Quantize | None) -> np.dtype:
 def encode(vectors: Array, quantize: Quantize | None) -> Encoded:
     stored = storage_dtype(vectors.dtype, quantize)
     if not quantize:
-        return Encoded(lax.bitcast_convert_type(vectors, stored))
-    vectors = vectors.astype(jnp.float32)
+        return Encoded(_as(vectors, stored))
+    vectors = derivatives.marked(vectors.astype(jnp.float32), "quantised keys and values are rounded")
     scales = jnp.abs(vectors).max(-1, keepdims=True) / LARGEST[quantize]
     # Eight bits hold no NaN or infinity. A scale of NaN shows wherever a back end applies it.
     scales = jnp.where(jnp.isfinite(vectors).all(-1, keepdims=True), scales, jnp.nan)
@@ -54,6 +55,13 @@ def encode(vectors: Array, quantize: Quantize | None) -> Encoded:
     if quantize == "int8":
         return Encoded(jnp.round(scaled).astype(stored), scales)
     return Encoded(lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), stored), scales)
+
+
+def _as(array: Array, dtype: np.dtype) -> Array:
+    """The same bits. JAX takes the derivative of any bitcast to be zero."""
+    if array.dtype == dtype:
+        return array
+    return derivatives.refusing(lambda bits: lax.bitcast_convert_type(bits, dtype), BF16_AS_INTEGERS)(array)
 
 
 def widen(data: Array) -> Array:
@@ -66,5 +74,5 @@ def widen(data: Array) -> Array:
 
 def decode(encoded: Encoded, dtype: np.dtype) -> Array:
     if encoded.scales is None:
-        return lax.bitcast_convert_type(encoded.data, dtype)
+        return _as(encoded.data, dtype)
     return (widen(encoded.data) * encoded.scales).astype(dtype)

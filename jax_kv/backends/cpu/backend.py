@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
 
+from jax_kv import derivatives
+from jax_kv.backends import varying
 from jax_kv.backends.cpu.library import LIBRARY, TARGET
 from jax_kv.backends.fallback import native_where
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
@@ -47,7 +49,7 @@ class CpuBackend:
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         kernel = functools.partial(_call, self.instruction_set or LIBRARY.instruction_sets[0], self.tiles)
         if self.fallback is None:
-            return kernel(query, store, key_range, scoring)
+            return derivatives.refusing(kernel, "the CPU kernel has none")(query, store, key_range, scoring)
         return native_where(_runs_in, kernel, self.fallback.attend, query, store, key_range, scoring)
 
 
@@ -71,7 +73,7 @@ def _call(
         *marks,
         *scoring,
     )
-    operands = _vary_alike([jnp.zeros(0, jnp.float32) if array is None else array for array in given])
+    operands = varying.alike([jnp.zeros(0, jnp.float32) if array is None else array for array in given])
     like = jnp.zeros_like(operands[0], shape=(*query.shape[:3], store.value_dim(query.shape[3])))
     settings = dataclasses.asdict(tiles) | {
         "value_start": -1 if store.joined is None else store.joined.value_start
@@ -91,12 +93,3 @@ def _each_query(key_range: KeyRange, batch: int, tokens: int) -> Array:
     if (mask := key_range.chunk_mask) is not None:
         seen = mask.depths, jnp.where(first < key_range.queries[rows], mask.stops, 0)
     return jnp.stack([*key_range.visible(rows, *seen), key_range.position(rows) + seen[0]], axis=-1)
-
-
-def _vary_alike(arrays: list[Array]) -> list[Array]:
-    """Under `shard_map`, the operands of an FFI call must all vary over the same mesh axes."""
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    every = frozenset().union(*varying)
-    return [
-        lax.pcast(array, tuple(every - own), to="varying") for array, own in zip(arrays, varying, strict=True)
-    ]

@@ -10,9 +10,11 @@ import jax
 from jax import Array, lax
 from jax.extend.backend import get_default_device
 
+from jax_kv import derivatives
+from jax_kv.backends import varying
 from jax_kv.backends.calls import Call, FlashCall, FlashResults
 from jax_kv.backends.fallback import native_where
-from jax_kv.backends.mosaic import tiles, varying
+from jax_kv.backends.mosaic import tiles
 from jax_kv.backends.mosaic.machine.kernel import plain_numerics
 from jax_kv.backends.mosaic.tiles import DecodeTiles, Gpu, PrefillTiles, Settings
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
@@ -23,6 +25,7 @@ from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 
 _OLDEST_JAX = (0, 11, 2)
+_NO_DERIVATIVE = "the GPU kernels have none"
 
 
 def jax_too_old() -> str | None:
@@ -111,7 +114,7 @@ class PallasBackend(_Kernels):
             varying.typed_like, portable, functools.partial(_compiled, program, static)
         )
         if self.fallback is None:
-            return kernels(*operands)
+            return derivatives.refusing(kernels, _NO_DERIVATIVE)(*operands)
         on_one_card = functools.partial(native_where, lambda _: True, kernels, portable)
         return lax.platform_dependent(*operands, cuda=on_one_card, default=portable)
 
@@ -134,7 +137,8 @@ class InterpretedBackend(_Kernels):
 
         static = interpreter.Interpreter(self.gpu), Settings(fixed_splits=self.fixed_splits), *static
         kernels = functools.partial(interpreter.on_host, functools.partial(_compiled, program, static))
-        return varying.typed_like(functools.partial(unfused, XlaBackend()), kernels, *operands)
+        typed = functools.partial(varying.typed_like, functools.partial(unfused, XlaBackend()), kernels)
+        return derivatives.refusing(typed, _NO_DERIVATIVE)(*operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -1,0 +1,93 @@
+"""Refusing the derivatives that a cache cannot give, so that none is a silent zero.
+
+JAX traces derivatives that nobody uses, as when a loss generates tokens under `stop_gradient`. So most
+refusals are a mark on a tangent, which raises only if that tangent is needed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import jax
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_kv.errors import UnsupportedError
+
+Tree = TypeVar("Tree")
+
+
+def refuse(reason: str) -> NoReturn:
+    raise UnsupportedError(
+        f"This derivative through a cache is not supported: {reason}. To train, use attend with cache=None. "
+        "If the derivative is not wanted, put the inputs through jax.lax.stop_gradient."
+    )
+
+
+def _evaluate(tangent: Any, *, reason: str, forward: bool) -> Any:
+    return tangent if forward else refuse(reason)
+
+
+def _transpose(cotangent: Any, _: Any, *, reason: str, forward: bool) -> list[Any]:
+    return [cotangent] if isinstance(cotangent, ad.Zero) else refuse(reason)
+
+
+# The identity on a tangent. It raises in reverse mode, and in forward mode too unless that is allowed.
+_mark = Primitive("jax_kv_no_derivative")
+_mark.def_impl(_evaluate)
+_mark.def_abstract_eval(lambda aval, **_: aval)
+ad.deflinear2(_mark, _transpose)
+batching.defvectorized(_mark)
+mlir.register_lowering(_mark, lambda _, tangent, **params: [_evaluate(tangent, **params)])
+
+
+def marked(tree: Tree, reason: str, *, forward: bool = False) -> Tree:
+    """The same float arrays, but no derivative may pass through them, unless in `forward` mode."""
+
+    @jax.custom_jvp
+    def identity(array: Array) -> Array:
+        return array
+
+    identity.defjvp(lambda x, dx: (identity(*x), _mark.bind(*dx, reason=reason, forward=forward)))
+    return jax.tree.map(identity, tree)
+
+
+def refusing(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    """`function`, which raises as soon as it is differentiated."""
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda *_: refuse(reason))
+    return wrapped
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _following(reason: str, result: Array, source: Array) -> Array:
+    return result
+
+
+@_following.defjvp
+def _(reason: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    cause = _mark.bind(tangents[1].sum(), reason=reason, forward=False)
+    return _following(reason, *primals), tangents[0] + cause.astype(tangents[0].dtype)
+
+
+def through_integers(function: Callable[[Tree], Any], reason: str, inputs: Tree) -> tuple[Any, Any]:
+    """For a `function` that hides `inputs` in integers, where no tangent can follow.
+
+    It returns a list of float results and a state. The results have no derivative with respect to the inputs.
+    """
+    results, state = function(lax.stop_gradient(inputs))
+    for source in jax.tree.leaves(inputs):
+        results = [_following(reason, result, source) for result in results]
+    return results, state
+
+
+def jvp_of_nonzero(function: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    """`jax.jvp`, in which the arguments whose tangent is a symbolic zero are constants."""
+    varied = [nth for nth, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+    def of_varied(*values: Array) -> Any:
+        return function(*(dict(enumerate(primals)) | dict(zip(varied, values, strict=True))).values())
+
+    return jax.jvp(of_varied, [primals[nth] for nth in varied], [tangents[nth] for nth in varied])
