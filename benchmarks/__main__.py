@@ -11,7 +11,7 @@ from benchmarks.timing import Race, Results, Wanted, reason
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU too.
 
-PARTS = ("attention", "decoder", "paging", "generation", "perplexity", "sweep")
+PARTS = ("attention", "decoder", "paging", "packed", "generation", "perplexity", "sweep")
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import jax
 
-    from benchmarks import paging, report
+    from benchmarks import packed, paging, report
 
     def wanted(title: str) -> bool:
         return any(text.lower() in title.lower() for text in options.match)
@@ -77,6 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         report.plot(options.out, list(results.races.values()))
     if "paging" in options.only:
         record(paging.scaling(7, wanted=wanted))
+    if "packed" in options.only:
+        record(packed.races(7, wanted))
     if {"generation", "perplexity"} & set(options.only):  # Last, since only these download.
         try:
             from benchmarks import models

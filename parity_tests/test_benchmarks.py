@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from benchmarks import attention, jax_side, models, paging, report, torch_side
+from benchmarks import attention, jax_side, models, packed, paging, report, torch_side
 from benchmarks.__main__ import main
 from benchmarks.timing import MEMORY, Race, Results, Target
 from benchmarks.workload import Workload
@@ -89,3 +89,15 @@ def test_prefill_contestants_agree(repeated):
 
 def test_paging_races_have_verdicts():
     assert [len(race.verdicts()) for race in paging.scaling(1, rows=(2, 4))] == [1, 1]
+
+
+def test_the_packed_race_has_a_verdict_unless_the_answers_differ(monkeypatch):
+    batch = packed.Batch(chunk=20, decoding=3, live=16, heads=2, kv_heads=1, dim=32)
+    [race] = packed.races(1, lambda title: "pages" in title, batch)
+    assert (len(race.verdicts()), race.failed) == (1, False)
+
+    def wrong(query, key, value, cache, cu_seqlens=None, **_):
+        return query + (cu_seqlens is None), cache
+
+    monkeypatch.setattr(packed.jax_kv, "attend", wrong)
+    assert next(packed.races(1, batch=batch)).failed
