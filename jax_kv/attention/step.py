@@ -74,11 +74,8 @@ def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Cal
         stored = stored if new is None else append.write(spec, stored, layer, plan, chunk, new)
         store = Store.of(spec, stored, layer, call.own(plan.after.table))
         attended = backend.attend(query, store, key_range, scoring)
-        if (
-            chunk.chunk_mask is not None
-        ):  # XLA copies the cache unless a `keep` of the tree waits for the read.
-            lengths = _waiting_for(attended, plan.after.lengths)
-            plan = plan._replace(after=plan.after._replace(lengths=lengths))
+        if chunk.chunk_mask is not None:
+            plan = _ready_for_keep(attended, plan)
     return call.finished(attended, key_range.queries > 0), State(
         stored, state.metadata.with_layer(layer, plan.after)
     )
@@ -106,6 +103,14 @@ def _write_after(
     else:
         _, ring = lax.optimization_barrier((read, ring))
     return append.write(spec, ring, layer, plan, chunk, new)
+
+
+def _ready_for_keep(read: Attended, plan: append.Plan) -> append.Plan:
+    """XLA copies the cache unless a `keep` of the chunk waits for the read, so the lengths do."""
+    lengths = _waiting_for(read, plan.after.lengths)
+    if jax.typeof(lengths) != jax.typeof(plan.after.lengths):
+        return plan  # In a caller's `shard_map` they would start to vary over the heads' axes.
+    return plan._replace(after=plan.after._replace(lengths=lengths))
 
 
 def _waiting_for(read: Attended, counts: Array) -> Array:

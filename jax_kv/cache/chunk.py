@@ -69,7 +69,7 @@ class Chunk:
         segment_ids: Any = None,
         cu_seqlens: Any = None,
     ) -> "Chunk":
-        """From a caller's arguments, for inputs of `shape` `[B, T, ...]`. `cache_rows` is None if no cache."""
+        """From a caller's arguments, for inputs `[B, T, ...]`. Without a cache, `cache_rows` is None."""
         batch, tokens = shape[:2]
         if segment_ids is not None and cache_rows is not None:
             raise ValueError(
@@ -180,7 +180,9 @@ class Chunk:
                 seen &= ids[:, :, None] == ids[:, None]
             return seen.sum(2, dtype=jnp.int32)
         if ids is not None:
-            return jax.vmap(lambda ids, real: ragged.counter_of_earlier_equals(ids)(real))(ids, real)
+            # On explicit mesh axes vmap needs both sharded alike, so each takes on the other's sharding.
+            alike = jnp.where(real, ids, 0), real & jnp.equal(ids, ids)
+            return jax.vmap(lambda ids, real: ragged.counter_of_earlier_equals(ids)(real))(*alike)
         return self.ranks
 
     def positions(self, lengths: Array | None) -> Array:

@@ -83,9 +83,10 @@ def extend(
         return table, references, free_count, served, _listed(held.ravel(), ids.ravel(), copied.ravel())
 
     def keep(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
-        unused = jnp.zeros(held.size, jnp.int32)
-        copies = PageCopies(unused, unused, jnp.int32(0))
-        return table, references, pool.free_count, jnp.ones(batch, bool), copies
+        # Made like the others, so that in a caller's `shard_map` they vary over the same mesh axes.
+        unused = jnp.zeros_like(others, shape=held.size)
+        copies = PageCopies(unused, unused, jnp.zeros_like(others, shape=()))
+        return table, references, pool.free_count, jnp.ones_like(fresh, shape=batch), copies
 
     table, references, free_count, served, copies = lax.cond(
         (fresh | (others > 0)).any(), allocate, keep, pool.table, pool.references
@@ -121,7 +122,7 @@ def _take_turns(
 
     # A refusal never lowers a later row's need, so no row is refused too soon. The rounds are few, since the
     # pages left at the first refusal are fewer than one row can need, and never rise from round to round.
-    everyone = jnp.ones(batch, bool)
+    everyone = jnp.ones_like(fresh, shape=batch)
     return lax.while_loop(
         lambda turns: turns[1].sum(dtype=jnp.int32) > free_count, refuse, (everyone, demand(everyone))
     )

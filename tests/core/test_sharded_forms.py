@@ -11,6 +11,8 @@ from jax.sharding import AxisType
 import jax_kv
 from tests import hlo
 from tests.core.forms import KINDS, ROWS, SCORING, Forms, inputs_for, offsets, random_chunk
+from tests.core.helpers import assert_close, jitted, tokens
+from tests.core.oracle import ListCache
 from tests.core.test_sharded import BOTH, KERNELS, mesh_of
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
@@ -94,3 +96,54 @@ def test_no_collective_is_larger_than_the_new_tokens(types, kind, form):
     program = jax.jit(step, donate_argnums=0).lower(cache, inputs, chunk, np.ones((ROWS, 9), bool)).compile()
     assert max((size for _, size in hlo.collectives(program.as_text())), default=0) <= inputs[0].size
     assert not hlo.moves(program.as_text(), cache._state.storage.data.size // 8)
+
+
+@pytest.mark.parametrize("context", [False, True])
+@pytest.mark.parametrize("split", ["segment_ids", "mask"])
+def test_segments_on_explicit_axes(context, split):
+    rng, mesh = np.random.default_rng(0), mesh_of(*EXPLICIT)
+    inputs = tokens(rng, ROWS, 40, 4, 2, 8, np.float32)
+    options = {"segment_ids": rng.integers(0, 3, (ROWS, 40)), "mask": rng.random((ROWS, 40)) < 0.8}
+    placed = options | {split: jax.device_put(options[split], NamedSharding(mesh, P("data")))}
+    with jax.set_mesh(mesh) if context else contextlib.nullcontext():
+        out, _ = jitted(*jax.device_put(inputs, NamedSharding(mesh, BOTH)), None, **placed)
+    assert_close(out, ListCache(ROWS, 40).attend(*inputs, **options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"), [("paged", "chunk_mask"), pytest.param("ring", "packed", marks=MORE)]
+)
+@pytest.mark.parametrize("name", [None, "xla"])
+def test_inside_a_shard_map_of_the_user(name, kind, form):
+    """Each half of the data axis has a cache of its own. Its lengths must not come to vary over the heads."""
+    rng, rows = np.random.default_rng(0), NamedSharding(mesh_of(*AUTO), P("data"))
+    chunks, marks = [random_chunk(rng, form, 9) for _ in range(2)], rng.random((2, ROWS, 5)) < 0.5
+    calls = [
+        (inputs_for(rng, KINDS[kind], 9, chunk), chunk, each)
+        for chunk, each in zip(chunks, marks, strict=True)
+    ]
+
+    @jax.jit
+    @jax.shard_map(mesh=rows.mesh, in_specs=(BOTH, rows.spec, rows.spec), out_specs=(BOTH, rows.spec))
+    def local(inputs, chunk, marks):
+        def step(cache, _=None):
+            out, cache = jax_kv.attend(*inputs, cache, implementation=name, **chunk)
+            return cache.keep(marks), out
+
+        cache = jax_kv.KVCache.create(batch_size=ROWS, **{**KINDS[kind], "num_kv_heads": 1})
+        cache = jax.tree.map(
+            lambda x: jax.lax.pcast(x, ("data", "model")[: 1 + (x.ndim == 5)], to="varying"), cache
+        )
+        cache, outs = jax.lax.scan(step, cache, length=2)
+        return outs[1], cache.lengths
+
+    out, lengths = local(*jax.tree.map(lambda *x: np.concatenate(x), *calls))
+    for (inputs, chunk, each), *got in zip(
+        calls, np.split(np.asarray(out), 2), lengths.reshape(2, -1), strict=True
+    ):
+        oracle = ListCache(ROWS, **KINDS[kind])
+        for _ in range(2):
+            expected = oracle.attend(*inputs, **chunk)
+            oracle.keep(each)
+        assert_close(got[0], expected)
+        assert got[1].tolist() == [len(row.keys) for row in oracle.rows]
