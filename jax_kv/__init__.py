@@ -11,8 +11,8 @@ __path__ = [*__path__, *(f"{folder}/moved" for folder in __path__)]
 
 _HOMES = {
     "KVCache": "cache",
-    "save_cache": "cache.saving",
-    "load_cache": "cache.saving",
+    "save_cache": "saving.api",
+    "load_cache": "saving.api",
     "attend": "attention.api",
     "flash_attn_with_kvcache": "attention.flash",
     "flash_attn_varlen_func": "attention.varlen",
@@ -39,8 +39,6 @@ if _typing.TYPE_CHECKING:
     from jax_kv.attention.flash import flash_attn_with_kvcache as flash_attn_with_kvcache
     from jax_kv.attention.varlen import flash_attn_varlen_func as flash_attn_varlen_func
     from jax_kv.cache import KVCache as KVCache
-    from jax_kv.cache.saving import load_cache as load_cache
-    from jax_kv.cache.saving import save_cache as save_cache
     from jax_kv.errors import CacheOverflowError as CacheOverflowError
     from jax_kv.errors import UnsupportedError as UnsupportedError
     from jax_kv.generation.loop import generate as generate
@@ -51,6 +49,8 @@ if _typing.TYPE_CHECKING:
     from jax_kv.layers.rope import YaRNScaling as YaRNScaling
     from jax_kv.models.loading import load_model as load_model
     from jax_kv.models.tokenizer import load_tokenizer as load_tokenizer
+    from jax_kv.saving.api import load_cache as load_cache
+    from jax_kv.saving.api import save_cache as save_cache
 else:
     __all__ = list(_HOMES)
 

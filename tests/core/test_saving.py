@@ -21,9 +21,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 import jax_kv
-from jax_kv import CacheOverflowError, KVCache
-from jax_kv.cache import file_format, spec_of, transfer
-from jax_kv.cache.saving import load_cache, save_cache
+from jax_kv import CacheOverflowError, KVCache, load_cache, save_cache
+from jax_kv.cache import spec_of
+from jax_kv.saving import file_format, transfer
 from tests.core.helpers import poisoned, tokens
 from tests.saved import make
 
@@ -469,7 +469,7 @@ def test_a_killed_save_leaves_the_earlier_file_whole(path):
     path.write_bytes(b"earlier")
     script = f"""if True:
         import resource, signal
-        from jax_kv.cache.saving import load_cache, save_cache
+        from jax_kv import load_cache, save_cache
         cache = load_cache({str(released("plain"))!r})
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

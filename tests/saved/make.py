@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_kv
-from jax_kv.cache.file_format import VERSION
-from jax_kv.cache.saving import save_cache
+from jax_kv import save_cache
+from jax_kv.saving.file_format import VERSION
 
 FOLDER = pathlib.Path(__file__).parent
 HEADS, DIM = 2, 4

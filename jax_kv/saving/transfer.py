@@ -18,7 +18,7 @@ from jax_kv.cache.addressing import Places
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec, axis_names
 from jax_kv.cache.state import CacheMetadata, State
-from jax_kv.cache.token_order import TokenOrder, Tokens
+from jax_kv.saving.token_order import TokenOrder, Tokens
 
 _BATCH_BYTES = 4 << 20
 _FEWEST_TOKENS = 256  # Small caches of one kind share a compilation.

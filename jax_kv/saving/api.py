@@ -8,11 +8,11 @@ import numpy as np
 from safetensors import SafetensorError
 
 from jax_kv import checks
-from jax_kv.cache import atomic, file_format, refitting, transfer
 from jax_kv.cache.kv_cache import CacheOptions, KVCache, spec_of, state_of
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata
-from jax_kv.cache.token_order import TokenOrder, held_entries
+from jax_kv.saving import atomic, file_format, refitting, transfer
+from jax_kv.saving.token_order import TokenOrder, held_entries
 
 
 class LoadOptions(CacheOptions, total=False):

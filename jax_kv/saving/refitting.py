@@ -13,8 +13,8 @@ from jax_kv.cache import description, formats
 from jax_kv.cache.addressing import pages_for
 from jax_kv.cache.description import Options
 from jax_kv.cache.spec import Spec, checked
-from jax_kv.cache.token_order import TokenOrder
 from jax_kv.errors import CacheOverflowError
+from jax_kv.saving.token_order import TokenOrder
 
 
 def refit(path: str, saved: Spec, order: TokenOrder, named: Options) -> tuple[Spec, TokenOrder]:

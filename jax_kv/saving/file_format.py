@@ -14,10 +14,10 @@ from safetensors.numpy import save_file
 from jax_kv.cache import description, formats
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec, checked
-from jax_kv.cache.token_order import TokenOrder, pages_held
-from jax_kv.cache.transfer import part_dims
 from jax_kv.checks import INT32_MAX
 from jax_kv.errors import UnsupportedError
+from jax_kv.saving.token_order import TokenOrder, pages_held
+from jax_kv.saving.transfer import part_dims
 
 VERSION = 1
 
