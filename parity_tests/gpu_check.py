@@ -57,10 +57,10 @@ def plan(
         command += ["--rehearse", "--match", _REHEARSED[name]] * rehearse
         return [Stage(name, [command], limit * patience, shared)]
 
-    # A process for each kernel, so that one's hang or fault does not hide the other.
+    # Processes of their own, so that one's hang or fault does not hide the others.
     smoke = [
         [sys.executable, "-m", "parity_tests.smoke", kernel, *gpu, f"--results={out}/smoke-{k}.jsonl"]
-        for k, kernel in enumerate(("decode", "prefill"), 1)
+        for k, kernel in enumerate(("decode", "prefill", "forms"), 1)
     ]
     parity = ["parity_tests", "-m", "not download", "--grid=cover", *_NOT_ABOUT_THE_GPU, *gpu]
     parity += ["--require-flash-attn"] * require_flash_attn

@@ -28,8 +28,9 @@ def _tokens(count: int) -> list[np.ndarray]:
     return [_normal(count + i, 2, count, heads, _DIM) for i, heads in enumerate((_HEADS, *[_KV_HEADS] * 2))]
 
 
-def _attend(tokens: int, fork: bool = False, **kind: object) -> Launch:
-    """`tokens` new tokens, after rows of 150 and 37, or after a fork of the first."""
+def _attend(tokens: int, fork: bool = False, form: dict | None = None, **kind: object) -> Launch:
+    """`tokens` new tokens, after rows of 150 and 37, or a fork of the first. `form` goes to `attend`."""
+    form = form or {}
 
     @jax.jit
     def filled() -> jax_kv.KVCache:
@@ -39,8 +40,9 @@ def _attend(tokens: int, fork: bool = False, **kind: object) -> Launch:
         return cache.take([0, 0]) if fork else cache
 
     def launch(implementation: str) -> list[jax.Array]:
-        attend = jax.jit(functools.partial(jax_kv.attend, implementation=implementation), donate_argnums=3)
-        out, cache = attend(*_tokens(tokens), filled())
+        attend = functools.partial(jax_kv.attend, implementation=implementation, **form)
+        inputs = [x[:1] if "cu_seqlens" in form else x for x in _tokens(tokens)]
+        out, cache = jax.jit(attend, donate_argnums=3)(*inputs, filled())
         return [out, *cache.read()]
 
     return launch
@@ -64,6 +66,8 @@ LAUNCHES: dict[str, Launch] = {
     "prefill, plain": _attend(200),
     "prefill, paged": _attend(200, page_size=64),
     "prefill, int8": _attend(200, quantize="int8"),
+    "forms, a chunk mask": _attend(8, form={"chunk_mask": _normal(6, 2, 8, 8) > 0}),
+    "forms, packed on pages": _attend(200, form={"cu_seqlens": [0, 1, 200]}, page_size=64),
 }
 
 

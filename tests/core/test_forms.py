@@ -63,6 +63,7 @@ def play(pair, form, width, implementation, **options):
         case("chunk_mask", "ring mla int8 stacked", 16, more=True),
         case("chunk_mask", "paged", 131, more=True),
         case("packed", "plain mla", 3, more=True),
+        case("reads packed", "plain wide stacked", 101, scored=True, more=True),
         case("packed non-causal", "paged mla fp8", 13, scored=True, more=True),
     ],
 )

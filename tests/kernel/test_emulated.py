@@ -27,9 +27,11 @@ def test_every_kind_and_option_matches_the_oracle(card):
 @pytest.mark.parametrize("card", CARDS)
 def test_the_oracle_suite_passes(card):
     """Overflow, forks and flash-attn's function. Only prefill differs by architecture, so most run a part."""
-    chosen = (
-        "kernel and not pallas_interpret" if card == "h100" else "random_calls or paged-int8 or refused_alone"
-    )
+    part = "random_calls or paged-int8 or refused_alone"
+    chosen = {
+        "h100": "kernel and not pallas_interpret",
+        "a100": f"{part} or test_forms.py and (70 or 101)",
+    }.get(card, part)
     run("pytest", "tests/core", "-m", "kernel", "-k", chosen, "-q", "--tb=short", JAX_KV_EMULATED_CARD=card)
 
 

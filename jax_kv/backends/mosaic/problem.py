@@ -138,8 +138,9 @@ class Reader:
     def row(self, number: Array) -> Row:
         """Whatever the arrays hold, the positions that it gives are safe to read."""
         problem, lanes = self.problem, self._lanes
-        (batch, tokens, _, _), store, given = problem.query.shape, problem.store, problem.key_range
-        stored = lanes.gather(given.end, number + self.stored.layer * batch * (given.end.ndim == 2))
+        tokens, store, given = problem.query.shape[1], problem.store, problem.key_range
+        first_of_layer = self.stored.layer * given.end.shape[-1] * (given.end.ndim == 2)
+        stored = lanes.gather(given.end, first_of_layer + number)
         stored = jnp.clip(stored, 0, store.slots_a_row if store.slot_major else UNBOUNDED)
         marks, real = None, number * 0 + tokens
         if problem.mask is not None:
