@@ -63,6 +63,8 @@ def float_dtype(name: str, dtype: Any) -> np.dtype:
 
 def array(name: str, value: Any, kinds: str, *shapes: Shape) -> Any:
     """An array of one of the shapes and kinds ("bool", "int", "float"). Host values stay on the host."""
+    if value is None:
+        raise TypeError(f"{name} must be {' or '.join(kinds.split())}, got None.")
     if not isinstance(value, Array):
         value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     classes: dict[str, Any] = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}

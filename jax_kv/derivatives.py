@@ -56,9 +56,10 @@ def marked(tree: Tree, reason: str, *, forward: bool = False) -> Tree:
 
 def refusing(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
     """`function`, which raises as soon as it is differentiated."""
-    wrapped = jax.custom_jvp(function)
-    wrapped.defjvp(lambda *_: refuse(reason))
-    return wrapped
+    # Only the arguments pass through the rule: JAX cannot compile a `custom_jvp` that holds a kernel's refs.
+    guard = jax.custom_jvp(lambda *args: args)
+    guard.defjvp(lambda *_: refuse(reason))
+    return lambda *args: function(*guard(*args))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,9 +1,28 @@
+from pathlib import Path
+
 import jax
 import pytest
 
 from tests.backends import EVERY, NATIVE, WITHOUT_GPU_KERNEL, resolve
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Finds the oracle's exhaustive cases that run on a slower instruction set, or in the interpreter."""
+    for item in (item for item in items if item.path.parent.name == "core"):
+        marks = [mark.name for mark in item.iter_markers()]
+        if marks.count("exhaustive") + ("kernel" in marks and "implementation" in item.fixturenames) > 1:
+            item.add_marker("repeated")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_more_programs():
+    """Every compiled program takes memory mappings, and XLA aborts at Linux's limit of 65,530."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and len(mappings.read_bytes().splitlines()) > 25_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(params=EVERY)

@@ -241,6 +241,12 @@ def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array
     query = checks.array("query", query, "float", ("B", "T", "H", "D"))
     batch, tokens, _, dim = query.shape
     if key is not None:
+        if np.ndim(key) == 4 and np.shape(key)[1] != tokens:
+            raise ValueError(
+                f"key must be of shape [{batch}, {tokens}, K, {dim}], got {list(np.shape(key))}. For "
+                "cross-attention, append the keys to a cache and pass key=None, or train with "
+                "flash_attn_varlen_func."
+            )
         key = checks.array("key", key, "float", (batch, tokens, "K", dim))
         checks.heads(query, key)
     if cache is None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,8 @@ def step(
         placement.of_tokens(spec, call.chunk, each) for each in (rows, placement.stored_rows(spec))
     )
     scoring, chunk = Scoring._make((whole, whole, P(rows, heads))), placement.of_chunk(spec, call.chunk)
-    axes = Call._make((queries, tokens, tokens, chunk, scoring, whole, whole, P(heads), whole))
+    split: dict[str, Any] = {"query": queries, "key": tokens, "value": tokens, "sinks": P(heads)}
+    axes = Call._make([whole] * len(Call._fields))._replace(chunk=chunk, scoring=scoring, **split)
     # Slopes and sinks may lack their leading axes, and broadcast.
     inputs = jax.tree.map(
         lambda axes, array: None if array is None else P(*axes[max(len(axes) - array.ndim, 0) :]), axes, call
@@ -59,12 +61,17 @@ def _step(
 
 
 def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Attended, State]:
-    chunk, stored, stores = call.chunk, state.storage, call.key is not None
-    layer, plan = append.admit(spec, state.metadata, layer, chunk, call.window, call.valid, stores)
+    if call.key is None:
+        state, counts = call.admitted_queries(spec, state, layer)
+        layer = layer.clip(0, spec.layers - 1)
+        plan, new = append.Plan(state.metadata.of_layer(layer), counts, None), None
+    else:
+        layer, plan = append.admit(spec, state.metadata, layer, call.chunk, call.window, call.valid)
+        new = append.encoded(spec, call.chunk, call.key, call.value)
+    chunk, stored = call.chunk, state.storage
     key_range = call.key_range(call.own(plan.after.lengths), call.own(plan.counts))
     query = call.own_chunk.real_first(call.query)
     scoring = call.scoring.normalised(len(key_range.end), query.shape[2])
-    new = None if call.key is None else append.encoded(spec, chunk, call.key, call.value)
 
     if new is not None and append.evicts_own_window(spec, chunk.tokens):
         ring, fresh = Store.of(spec, stored, layer), Store.of(spec, new, jnp.int32(0))
@@ -76,9 +83,8 @@ def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Cal
         attended = backend.attend(query, store, key_range, scoring)
         if chunk.chunk_mask is not None:
             plan = _ready_for_keep(attended, plan)
-    return call.finished(attended, key_range.queries > 0), State(
-        stored, state.metadata.with_layer(layer, plan.after)
-    )
+    after = State(stored, state.metadata.with_layer(layer, plan.after))
+    return call.finished(attended, key_range.queries > 0), after
 
 
 def _attend_before_writing(
@@ -106,7 +112,10 @@ def _write_after(
 
 
 def _ready_for_keep(read: Attended, plan: append.Plan) -> append.Plan:
-    """XLA copies the cache unless a `keep` of the chunk waits for the read, so the lengths do."""
+    """A `keep` may follow and move tokens, and XLA copies the cache unless that waits for the read.
+
+    It needs the lengths, so those are made to wait.
+    """
     lengths = _waiting_for(read, plan.after.lengths)
     if jax.typeof(lengths) != jax.typeof(plan.after.lengths):
         return plan  # In a caller's `shard_map` they would start to vary over the heads' axes.
@@ -114,5 +123,5 @@ def _ready_for_keep(read: Attended, plan: append.Plan) -> append.Plan:
 
 
 def _waiting_for(read: Attended, counts: Array) -> Array:
-    """The same counts, made to depend on the result through a bound that they never exceed."""
+    """The same counts, with a false dependency on `read`: XLA cannot tell that the bound is never met."""
     return jnp.minimum(counts, UNBOUNDED + (read.lse[0, 0, 0] > 0).astype(jnp.int32))

@@ -10,9 +10,8 @@ from jax_kv.backends.calls import Call
 from jax_kv.backends.operands import UNBOUNDED, Attended, Window
 
 _QUERY_BLOCK = 256
-_STAGES = (
-    4  # Each causal stage reads only the keys up to its last query, which skips most of the masked half.
-)
+# Each causal stage reads only the keys up to its last query, which skips most of the masked half.
+_STAGES = 4
 
 
 @jax.jit
@@ -21,9 +20,10 @@ def uncached_attention(call: Call) -> Attended:
     scoring = call.scoring.normalised(batch, heads)
     sinks = None if call.sinks is None else jnp.broadcast_to(call.sinks, heads).astype(jnp.float32)
     # Padding may hold NaN, which must reach neither the result nor the gradients.
-    query, key, value = jax.tree.map(lambda x: jnp.where(real[..., None, None], x, 0), call[:3])
+    given = call.query, call.key, call.value
+    query, key, value = jax.tree.map(lambda x: jnp.where(real[..., None, None], x, 0), given)
     kv_heads, positions, ids = key.shape[2], chunk.positions(None), chunk.segment_ids
-    causal = call.ahead is None and chunk.chunk_mask is None
+    causal = call.causal and chunk.chunk_mask is None
     window = Window(UNBOUNDED if call.window is None else call.window - 1, 0 if causal else UNBOUNDED)
     slopes = None if scoring.slopes is None else scoring.slopes.reshape(batch, kv_heads, -1, 1)
     sees = None if chunk.chunk_mask is None else chunk.chunk_mask | jnp.eye(tokens, dtype=bool)[None]

@@ -9,7 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_kv.backends.operands import Attended, ChunkMask, KeyRange, Scoring, Store
+from jax_kv.cache import append
 from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
 
 
 class Call(NamedTuple):
@@ -43,6 +46,17 @@ class Call(NamedTuple):
                 valid &= positive > 0
         return valid
 
+    @property
+    def causal(self) -> bool:
+        return self.ahead is None
+
+    def admitted_queries(self, spec: Spec, state: State, layer: Array) -> tuple[State, Array]:
+        """`append.admit_queries`, for a call with no key."""
+        metadata, counts = append.admit_queries(
+            spec, state.metadata, layer, self.chunk, self.window, self.valid, self.causal
+        )
+        return state._replace(metadata=metadata), counts
+
     def key_range(self, end: Array, queries: Any) -> KeyRange:
         """What the queries see, when they are the last of their rows' `end` tokens."""
         chunk, window_size = self.own_chunk, None if self.window is None else self.window[None]
@@ -61,8 +75,12 @@ class Call(NamedTuple):
 
     def finished(self, attended: Attended, served: Array) -> Attended:
         """What the caller gets, from a back end's results for the rows that were `served`, bool `[B]`."""
-        in_place = map(self.own_chunk.back_in_place, attended.with_sinks(self.sinks))
-        return self.blanked(Attended(*in_place), served)
+        chunk = self.own_chunk
+        out, lse = map(chunk.back_in_place, attended)
+        if self.sinks is not None:  # What a back end left at padding must not reach their gradient.
+            known = (chunk.real & chunk.for_tokens(served))[..., None]
+            out, lse = jnp.where(known[..., None], out, 0), jnp.where(known, lse, 0)
+        return self.blanked(Attended(out, lse).with_sinks(self.sinks), served)
 
     def blanked(self, attended: Attended, served: Array) -> Attended:
         """With 0 and -inf at padding, and NaN in the rows that were not `served`."""

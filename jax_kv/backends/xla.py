@@ -169,8 +169,9 @@ def _attend_block(
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
     for size, least in _block_sizes(tiles, store, query):
         state = lax.while_loop(functools.partial(remain, least), functools.partial(step, size), state)
-    out = state.acc / jnp.where(state.row_sum > 0, state.row_sum, 1)[..., None]
-    lse = state.row_max + jnp.log(state.row_sum)
+    blind = state.row_sum == 0
+    total = jnp.where(blind, 1, state.row_sum)  # The log of 0 would make every tangent NaN in a later merge.
+    out, lse = state.acc / total[..., None], jnp.where(blind, -jnp.inf, state.row_max + jnp.log(total))
     return Attended(
         out.astype(query.dtype).reshape(heads, tokens, -1).swapaxes(0, 1), lse.reshape(heads, tokens).T
     )

@@ -32,27 +32,36 @@ def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, val
 
 
 def admit(
+    spec: Spec, metadata: CacheMetadata, layer: Array, chunk: Chunk, window: Array | None, valid: Array
+) -> tuple[Array, Plan]:
+    """The layer, now surely in range, and its plan. Frozen rows take nothing."""
+    counts = jnp.where(metadata.frozen, 0, chunk.counts)
+    valid &= (layer >= 0) & (layer < spec.layers)
+    layer = layer.clip(0, spec.layers - 1)
+    return layer, plan(spec, metadata.of_layer(layer), counts, chunk, window, valid)
+
+
+def admit_queries(
     spec: Spec,
     metadata: CacheMetadata,
     layer: Array,
     chunk: Chunk,
     window: Array | None,
     valid: Array,
-    stores: bool = True,
-) -> tuple[Array, Plan]:
-    """The layer, now surely in range, and its plan. Frozen rows take nothing.
-
-    Unless it `stores` them, the chunk's tokens are the last of their row already, and the plan has no write.
-    """
-    counts = jnp.where(metadata.frozen, 0, chunk.counts)
-    valid &= (layer >= 0) & (layer < spec.layers)
-    layer = layer.clip(0, spec.layers - 1)
-    own = metadata.of_layer(layer)
-    if stores:
-        return layer, plan(spec, own, counts, chunk, window, valid)
-    valid &= fits(spec, own.lengths - counts, own.oldest, counts, window)
-    flagged = own._replace(overflowed=own.overflowed | ((counts > 0) & ~valid))
-    return layer, Plan(flagged, jnp.where(valid, counts, 0), None)
+    causal: bool,
+) -> tuple[CacheMetadata, Array]:
+    """For a call that only reads: the metadata with its refusals, and each row's admitted queries."""
+    counts, own = jnp.where(metadata.frozen, 0, chunk.counts), metadata.of_layer(layer)
+    before = own.lengths - counts
+    valid &= (layer >= 0) & (layer < spec.layers) & fits(spec, before, own.oldest, counts, window)
+    blamed = (jnp.arange(spec.layers, dtype=jnp.int32) == layer.clip(0, spec.layers - 1))[:, None]
+    if causal and spec.layers > 1:
+        # `resume` goes back to a flagged layer's length. This layer has taken the step's tokens already, so
+        # the flag goes to those that have yet to, if there are any.
+        waiting = (metadata.lengths == before[None]) & chunk.valid[None]
+        blamed = jnp.where(waiting.any(0, keepdims=True), waiting, blamed)
+    refused = blamed & ((counts > 0) & ~valid)[None]
+    return metadata._replace(overflowed=metadata.overflowed | refused), jnp.where(valid, counts, 0)
 
 
 def plan(

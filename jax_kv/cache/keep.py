@@ -18,7 +18,7 @@ def keep(spec: Spec, state: State, mask: Array) -> State:
     targets = positions - jnp.cumsum(dropped, axis=-1, dtype=jnp.int32)
     moved = mask[None] & (targets < positions) & (positions >= oldest)
 
-    if pool is not None:
+    if pool is not None:  # A page that tokens move into must be the row's own.
         first = jnp.where(moved, targets, metadata.lengths[..., None]).min(-1)
         pool, stored, served = _unshared(spec, pool, stored, first, moved.sum(-1, dtype=jnp.int32), tokens)
         metadata = metadata._replace(pool=pool, overflowed=rows.flagged(metadata, ~served))
@@ -29,7 +29,7 @@ def keep(spec: Spec, state: State, mask: Array) -> State:
     old, new = (addressing.locate(metadata.table, each_row, at, spec.slots) for at in (positions, targets))
     stored = storage.scatter(stored, layers, new, storage.gather(spec, stored, layers, old), moved)
 
-    if metadata.oldest is not None:
+    if metadata.oldest is not None:  # Dropping a token that a ring has evicted moves all the live ones down.
         evicted = (dropped & (positions < oldest)).sum(-1, dtype=jnp.int32)
         metadata = metadata._replace(oldest=metadata.oldest - evicted)
     return State(stored, rows.shorten(spec, metadata, metadata.lengths - dropped.sum(-1, dtype=jnp.int32)))

@@ -176,17 +176,22 @@ class KVCache:
         return after
 
     def keep(self, mask: Values) -> "KVCache":
-        """Of each row's last `T` tokens, keeps those marked in bool `[B, T]`, in order, in all layers."""
+        """Of each row's last `T` tokens, keeps those marked in bool `[B, T]`, in order, in all layers.
+
+        The marks end at the row's last token, whatever padding its step had. For a row that took fewer than
+        `T` tokens, put their marks last, after True for the older tokens.
+        """
         mask = checks.array("mask (a mark for each token, not indices)", mask, "bool", (self.batch_size, "T"))
         if not np.size(mask):
             return self
         after = KVCache(programs.keep(self._spec, state_of(self), mask), self._spec)
-        if not checks.is_traced(after):
-            for row in np.flatnonzero(checks.on_host(after.overflowed) & ~checks.on_host(self.overflowed)):
-                raise CacheOverflowError(
-                    f"Row {row} cannot move the tokens that it keeps: it shares their pages, and too few are "
-                    "free for copies. Make room with rewind() or reset(), or use a larger num_pages."
-                )
+        if checks.is_traced(after):
+            return after
+        if (refused := checks.on_host(after.overflowed) & ~checks.on_host(self.overflowed)).any():
+            raise CacheOverflowError(
+                f"Row {refused.argmax()} cannot move the tokens that it keeps: it shares their pages, and "
+                "too few are free for copies. Make room with rewind() or reset(), or use a larger num_pages."
+            )
         return after
 
     def reset(self, rows: Values | None = None) -> "KVCache":
@@ -302,8 +307,9 @@ def raise_if_refused(before: KVCache, after: KVCache, chunk: Chunk, stores: bool
         cause = "it is frozen by an earlier overflow. Call resume(), reset() or put() first"
     elif before._spec.ring:
         cause = (
-            "their window reaches a key that was evicted. Use a smaller window (a rewind by n, or n + 1 "
-            "queries that only read, need capacity >= window + n), or reset() the row"
+            "their window reaches a key that was evicted. Use a smaller window (dropping n tokens with "
+            "rewind or keep, or n + 1 queries that only read, need capacity >= window + n), or reset() the "
+            "row"
         )
     else:
         cause = (

@@ -82,14 +82,14 @@ def extend(
         free_count = pool.free_count - taking.sum(dtype=jnp.int32)
         return table, references, free_count, served, _listed(held.ravel(), ids.ravel(), copied.ravel())
 
-    def keep(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
+    def leave(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
         # Made like the others, so that in a caller's `shard_map` they vary over the same mesh axes.
         unused = jnp.zeros_like(others, shape=held.size)
         copies = PageCopies(unused, unused, jnp.zeros_like(others, shape=()))
         return table, references, pool.free_count, jnp.ones_like(fresh, shape=batch), copies
 
     table, references, free_count, served, copies = lax.cond(
-        (fresh | (others > 0)).any(), allocate, keep, pool.table, pool.references
+        (fresh | (others > 0)).any(), allocate, leave, pool.table, pool.references
     )
     return Pool(table, references, pool.free, free_count), served, copies
 

@@ -15,7 +15,7 @@ def replacing(path: str) -> Iterator[Path]:
     target = Path(os.path.realpath(path))  # A symbolic link stays one.
     temporary = target.parent / f".{target.name[:40]}.{secrets.token_hex(6)}.tmp"
     try:
-        if target.is_dir():
+        if target.is_dir() or path.endswith(os.sep):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         if target.exists() and not target.is_file():
             raise OSError(errno.EINVAL, "Not a regular file")

@@ -68,6 +68,7 @@ class Row:
     oldest: int = 0
     frozen: bool = False
     refused_at: float = math.inf  # In a stack: the length of the layer that refused the row.
+    last_read: int = 0  # The queries of the latest call, if it only read.
     pages: list = dataclasses.field(default_factory=list)  # Objects that stand for pages.
 
 
@@ -129,7 +130,8 @@ class ListCache:
         """Stores the row's tokens, if there are any, or else freezes it and returns False."""
         if sound and not len(real):
             return True
-        before = len(row.keys) - (len(real) if key is None else 0)
+        row.last_read = len(real) if key is None and sound else 0
+        before = len(row.keys) - row.last_read
         evicted = window is not None and max(before + 1 - window, 0) < row.oldest
         if row.frozen or not sound or evicted or not (key is None or self._admit(row, len(real))):
             row.frozen = True
@@ -263,10 +265,13 @@ class ListStack:
         were_frozen = [row.frozen for row in cache.rows]
         out = method(cache, *inputs, **options)
         for ran, was_frozen, rows in zip(cache.rows, were_frozen, self._rows(), strict=True):
+            # A causal call that only reads follows its layer's write. Other layers may not have had theirs.
+            began = len(ran.keys) - ran.last_read * options.get("causal", True)
+            lengths = [len(row.keys) for row in rows]
             for row in rows:
                 row.pages, row.frozen = list(ran.pages), ran.frozen
                 if ran.frozen and not was_frozen:
-                    row.refused_at = len(ran.keys)
+                    row.refused_at = began if began in lengths else len(ran.keys)
         return out
 
     def rewind(self, counts):

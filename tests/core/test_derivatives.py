@@ -77,6 +77,28 @@ def test_sinks_have_gradients_since_they_come_after_the_cache():
     np.testing.assert_allclose(cached, uncached, rtol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["xla", DEFAULT])
+def test_padding_does_not_reach_the_gradient_of_sinks(name):
+    mask, sinks = np.array([[1, 0, 1, 1, 0], [0] * 5], bool), np.array([0.5, 2], np.float32)
+    given = point() | {"mask": mask}
+    given["query"] = np.where(mask[..., None, None], given["query"], np.nan)
+    cached = attended(poisoned(dtype=jnp.float32), "sinks", given, implementation=name)
+    np.testing.assert_allclose(
+        backward(cached, sinks), backward(attended(None, "sinks", given), sinks), rtol=1e-4
+    )
+
+
+def test_forward_mode_where_one_of_two_merged_parts_sees_no_key():
+    """A long chunk attends to the ring, which is empty here, and to itself."""
+    query, key, value = tokens(np.random.default_rng(0), 2, 70, 2, 1, 32, np.float32)
+    given = {"key": key, "value": value, "window": 8}
+    cached, uncached = (
+        forward(attended(cache, "query", given), query)
+        for cache in (poisoned(capacity=8, ring=True, dtype=jnp.float32), None)
+    )
+    np.testing.assert_allclose(cached, uncached, atol=1e-4)
+
+
 @pytest.mark.parametrize("argument", ["key", "value"])
 @pytest.mark.parametrize("quantize", ["int8", "fp8"])
 def test_quantised_tokens_have_no_derivative(quantize, argument):

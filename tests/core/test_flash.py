@@ -23,6 +23,13 @@ def ramps(rows, slots):
 QUERY, NEW = np.zeros((2, 2, 1, 32), BF16), np.full((2, 2, 1, 32), -1, BF16)
 
 
+def test_row_of_left_padding_alone_in_a_tiny_cache(implementation):
+    """The emulator would see a read before the table of rows."""
+    query, cache = QUERY[:1, :1], ramps(2, 8)
+    rows = {"cache_seqlens": [1], "cache_leftpad": [1], "cache_batch_idx": [1]}
+    assert not flash_attn_with_kvcache(query, cache, cache, implementation=implementation, **rows)[0].any()
+
+
 def test_windows_left_padding_and_rows_that_see_nothing(implementation):
     def run(**options):
         cache = ramps(2, 72)  # Not a multiple of a tile.

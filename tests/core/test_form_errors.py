@@ -39,6 +39,7 @@ READS = {"key": None, "value": None}
         ({**PACKED, "cu_seqlens": None}, ValueError, "1 rows, but the cache has 2.*pass cu_seqlens"),
         ({**PACKED, "alibi_slopes": np.ones((1, 4))}, ValueError, r"alibi_slopes must be.*\[2, 4\]"),
         ({"cu_seqlens": [0, 1, 3]}, ValueError, r"must be packed as \[1, N, \.\.\.\]"),
+        ({"key": zeros(2, 5, 2, 32), "cache": None}, ValueError, "cross-attention.*flash_attn_varlen_func"),
         ({"key": None}, ValueError, "key is None, but value is not"),
         ({"value": None}, ValueError, "value is None.*values_in_keys"),
         ({"value": None, "cache": None}, ValueError, "both key and value are needed"),
@@ -78,7 +79,7 @@ def put_from(**kind):
     ("operation", "error", "message"),
     [
         (lambda cache: cache.append(KEY, None), ValueError, "value is None"),
-        (lambda cache: cache.append(None, None), TypeError, "key.*must be float"),
+        (lambda cache: cache.append(None, None), TypeError, "key.*must be float, got None"),
         (lambda cache: cache.append(KEY[:1], KEY[:1]), ValueError, "1 rows, but the cache has 2"),
         (lambda cache: cache.append(KEY, KEY, mask=MASK.T), ValueError, r"mask must be of shape \[2, 3\]"),
         (lambda cache: cache.append(KEY, KEY, layer=0), ValueError, "no stacked layers"),

@@ -49,6 +49,16 @@ def test_window_that_reaches_an_evicted_key_is_an_overflow():
     assert read(frozen.resume(), window=3)[0][0].tolist() == [6, 7, 8]
 
 
+def test_resume_after_a_refused_read_puts_the_layers_back_in_step(implementation):
+    cache = poisoned(capacity=8, ring=True, num_layers=2)
+    for layer in (0, 1, 0, 1, 0):  # The third step has reached only the first layer.
+        cache = cache.append(ZERO, ZERO, layer=layer)
+    options = {"window": 8, "mask": np.array([[1, 1, 1], [0, 0, 0]], bool), "implementation": implementation}
+    cache = read(cache, jitted, layer=0, **options)[2]
+    assert cache.overflowed.tolist() == [True, False]
+    assert cache.resume()._state.metadata.lengths.tolist() == [[6, 9], [6, 6]]
+
+
 def test_results_over_two_caches_merge_by_their_lse(quick_implementation):
     """A shared prefix in one cache, and each row's own tokens in another. Only one counts the sinks."""
     rng, shared = np.random.default_rng(0), {"softcap": 5.0, "return_lse": True}

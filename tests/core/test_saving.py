@@ -495,8 +495,9 @@ def test_permissions_and_links_are_those_of_an_ordinary_write(path, cache):
 def test_paths_that_cannot_be_written(path, cache):
     with pytest.raises(FileNotFoundError, match="missing/cache'"):
         save_cache(path.parent / "missing" / "cache", cache)
-    with pytest.raises(IsADirectoryError):
-        save_cache(path.parent, cache)
+    for folder in (path.parent, f"{path}/"):
+        with pytest.raises(IsADirectoryError):
+            save_cache(folder, cache)
     os.mkfifo(path)
     with pytest.raises(OSError, match="Not a regular file"):
         save_cache(path, cache)

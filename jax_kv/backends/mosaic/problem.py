@@ -164,7 +164,8 @@ class Reader:
         if self.problem.key_range.start is None or self.problem.store.pages_a_row > 1:
             return position & -PIECE
         assert row.key_range.start is not None
-        return position - ((position - row.key_range.start[0]) & PIECE - 1)
+        begins = position - ((position - row.key_range.start[0]) & PIECE - 1)
+        return jnp.maximum(begins, 0)  # A row that sees no key asks for position 0, before its start.
 
     def queries(self, lanes: Lanes, row: Row, kv_head: Array, packed: Array) -> Queries:
         problem, (_, tokens, heads, _) = self.problem, self.problem.query.shape

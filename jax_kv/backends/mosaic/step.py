@@ -38,7 +38,7 @@ def step(
         results, state = _decode_step(machine, settings, spec, state, layer, call)
         return _attended(spec, call, results), state
     state, counts = (
-        _flagged(spec, state, layer, call)
+        call.admitted_queries(spec, state, layer)
         if call.key is None
         else _appended(machine, spec, state, layer, call)
     )
@@ -97,13 +97,6 @@ def _new_tokens(machine: Machine, spec: Spec, layer: Array, call: Call) -> Store
         if spec.quantize
         else Store(key, value)
     )
-
-
-def _flagged(spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Array]:
-    """For a call that only reads: the state with its refusals, and each row's admitted queries."""
-    layer, plan = append.admit(spec, state.metadata, layer, call.chunk, call.window, call.valid, stores=False)
-    overflowed = state.metadata.with_layer(layer, plan.after).overflowed
-    return state._replace(metadata=state.metadata._replace(overflowed=overflowed)), plan.counts
 
 
 def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Array]:
