@@ -52,8 +52,10 @@ class Call(NamedTuple):
 
     def admitted_queries(self, spec: Spec, state: State, layer: Array) -> tuple[State, Array]:
         """`append.admit_queries`, for a call with no key."""
+        # Only these options, one of which every ring has, can refuse a read whose write was accepted.
+        mid_step = self.causal and (self.window is not None or self.scoring.softcap is not None)
         metadata, counts = append.admit_queries(
-            spec, state.metadata, layer, self.chunk, self.window, self.valid, self.causal
+            spec, state.metadata, layer, self.chunk, self.window, self.valid, mid_step
         )
         return state._replace(metadata=metadata), counts
 

@@ -48,20 +48,25 @@ def admit_queries(
     chunk: Chunk,
     window: Array | None,
     valid: Array,
-    causal: bool,
+    mid_step: bool,
 ) -> tuple[CacheMetadata, Array]:
-    """For a call that only reads: the metadata with its refusals, and each row's admitted queries."""
+    """For a call that only reads: the metadata with its refusals, and each row's admitted queries.
+
+    It may refuse a row `mid_step`: after some layers have stored the chunk, and before the others have.
+    """
     counts, own = jnp.where(metadata.frozen, 0, chunk.counts), metadata.of_layer(layer)
     before = own.lengths - counts
     valid &= (layer >= 0) & (layer < spec.layers) & fits(spec, before, own.oldest, counts, window)
+    admitted, refused = jnp.where(valid, counts, 0), (counts > 0) & ~valid
+    if spec.layers == 1:
+        return metadata._replace(overflowed=metadata.overflowed | refused[None]), admitted
+    # As in `plan`, the barrier lets XLA update the flags without a copy.
+    admitted, refused = lax.optimization_barrier((admitted, refused))
     blamed = (jnp.arange(spec.layers, dtype=jnp.int32) == layer.clip(0, spec.layers - 1))[:, None]
-    if causal and spec.layers > 1:
-        # `resume` goes back to a flagged layer's length. This layer has taken the step's tokens already, so
-        # the flag goes to those that have yet to, if there are any.
+    if mid_step:  # `resume` goes back to a flagged layer's length, so the flag goes to those still waiting.
         waiting = (metadata.lengths == before[None]) & chunk.valid[None]
         blamed = jnp.where(waiting.any(0, keepdims=True), waiting, blamed)
-    refused = blamed & ((counts > 0) & ~valid)[None]
-    return metadata._replace(overflowed=metadata.overflowed | refused), jnp.where(valid, counts, 0)
+    return metadata._replace(overflowed=metadata.overflowed | (blamed & refused[None])), admitted
 
 
 def plan(

@@ -18,15 +18,15 @@ LAUNCHES = {
     **dict.fromkeys(["int8", "int8 sixteen tokens", "fp8", "flash paged", "flash indexed"], 3),
     **dict.fromkeys(["paged", "paged stack", "sixteen narrow tokens", "x64"], 3),
     **dict.fromkeys(["paged int8", "prefill", "prefill rows", "prefill paged", "prefill wide"], 4),
-    **dict.fromkeys(
-        ["chunk", "prefill options", "prefill int8", "prefill wide fp8", "sharded rows, paged"], 10
-    ),
-    **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 7, "mla int8": 5},
+    **dict.fromkeys(["chunk", "prefill options", "prefill int8", "prefill wide fp8"], 10),
+    **{"sharded rows, paged": 7},
+    **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 8, "mla int8": 5},
     **{"tree": 5, "tree options": 12, "prefill narrow values": 4, "prefill varlen": 10},
     **{"prefill prefix wide": 7, "prefill prefix options": 16},
     **{"prefill packed": 17, "prefill packed ring": 18},
     **{"prefill ring": 15, "model": 30, "paged model": 32, "sharded model": 40},
 }
+ON_AN_A100 = {"prefill packed ring": 20}  # XLA fuses less of the work around that card's kernels.
 # Programs that are left to XLA, and why "pallas" refuses each, if it does.
 WITHOUT_KERNELS = {
     "float32": "not float32",
@@ -133,7 +133,7 @@ def test_compiles(card, names):
             assert WITHOUT_KERNELS[name] in report.get("refusal", "")
         else:
             check_kernels(CARDS[card], name, report)
-            check_program(name, report)
+            check_program(card, name, report)
 
 
 def check_kernels(card, name, report):
@@ -150,8 +150,8 @@ def check_kernels(card, name, report):
     assert report["products"] == ["mma.sync"] * decodes_too + ["wgmma." if specialised else "mma.sync"]
 
 
-def check_program(name, report):
-    assert report["launches"] <= LAUNCHES[name]
+def check_program(card, name, report):
+    assert report["launches"] <= (LAUNCHES | ON_AN_A100 if card == "a100" else LAUNCHES)[name]
     assert not report["host_waits"]
     if name == "prefill":
         assert report["temporary_bytes"] <= 10**7

@@ -23,15 +23,20 @@ def test_every_kind_and_option_matches_the_oracle(card):
     assert "random" in run("tests.ptxsim.cases", card)
 
 
+# The H100 runs it all, in parts that workers can share. Only prefill differs on the other architectures.
+PREFILLS = "random_calls or paged-int8 or refused_alone"
+ORACLE_PARTS = [
+    ("h100", "test_form"),
+    ("h100", "test_invariance or test_packed or test_varlen"),
+    ("h100", "not (test_form or test_invariance or test_packed or test_varlen or pallas_interpret)"),
+    ("a100", "test_forms.py and (70 or 101)"),
+    *((card, PREFILLS) for card in CARDS if card != "h100"),
+]
+
+
 @exhaustive
-@pytest.mark.parametrize("card", CARDS)
-def test_the_oracle_suite_passes(card):
-    """Overflow, forks and flash-attn's function. Only prefill differs by architecture, so most run a part."""
-    part = "random_calls or paged-int8 or refused_alone"
-    chosen = {
-        "h100": "kernel and not pallas_interpret",
-        "a100": f"{part} or test_forms.py and (70 or 101)",
-    }.get(card, part)
+@pytest.mark.parametrize(("card", "chosen"), ORACLE_PARTS)
+def test_the_oracle_suite_passes(card, chosen):
     run("pytest", "tests/core", "-m", "kernel", "-k", chosen, "-q", "--tb=short", JAX_KV_EMULATED_CARD=card)
 
 

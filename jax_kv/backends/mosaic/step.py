@@ -37,17 +37,16 @@ def step(
     if fuses(call):
         results, state = _decode_step(machine, settings, spec, state, layer, call)
         return _attended(spec, call, results), state
-    state, counts = (
-        call.admitted_queries(spec, state, layer)
-        if call.key is None
-        else _appended(machine, spec, state, layer, call)
-    )
-    lengths, chunk = state.metadata.lengths, call.own_chunk
-    ends = lengths if call.rows is None else call.own(lengths.at[layer].get(mode="clip"))
-    store, key_range = (
-        Store.of(spec, state.storage, layer, call.own(state.metadata.table)),
-        call.key_range(ends, call.own(counts)),
-    )
+    if call.key is None:
+        state, counts = call.admitted_queries(spec, state, layer)
+        ends = state.metadata.of_layer(layer).lengths
+    else:
+        state, (before, counts, _) = _appended(machine, spec, state, layer, call)
+        ends = before + counts
+    # The kernels can find a layer's lengths themselves, which saves a launch, but only for all the rows.
+    ends = state.metadata.lengths if call.rows is None else call.own(ends)
+    store = Store.of(spec, state.storage, layer, call.own(state.metadata.table))
+    chunk, key_range = call.own_chunk, call.key_range(ends, call.own(counts))
     if chunk.packing is not None:
         attended = launch.attend(machine, settings, call.query, store, key_range, call.scoring)
         return call.finished(attended, key_range.queries > 0), state
@@ -99,8 +98,8 @@ def _new_tokens(machine: Machine, spec: Spec, layer: Array, call: Call) -> Store
     )
 
 
-def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Array]:
-    """The state with the call's tokens in it, and how many each row took."""
+def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Admitted]:
+    """The state with the call's tokens in it, and what each row took."""
     assert call.key is not None
     job, chunk = _admission(spec, state.metadata, layer, call, mask=None), call.chunk
     inputs, updated = job.inputs._replace(lengths=None), job.updated._replace(lengths=state.metadata.lengths)
@@ -113,7 +112,7 @@ def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Ca
     stored = append.write_tokens(
         spec, stored, layer, metadata.table, admitted.lengths, admitted.counts, chunk, new
     )
-    return State(stored, metadata._replace(lengths=updated.lengths)), admitted.counts
+    return State(stored, metadata._replace(lengths=updated.lengths)), admitted
 
 
 def _admission(
