@@ -25,7 +25,7 @@ run: $(RUN)/installed$(EXTRA)
 test: $(DEV)/installed
 	@export JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 OMP_NUM_THREADS=1; \
 	if $(DEV)/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
-		$(DEV)/bin/python -m pytest -n 2 --dist worksteal -m "$(MARKS)" $(ARGS); \
+		$(DEV)/bin/python -m pytest -n 2 --dist worksteal --max-worker-restart=0 -m "$(MARKS)" $(ARGS); \
 	else \
 		$(DEV)/bin/python -m pytest -n 2 --dist worksteal -m "($(MARKS)) and not kernel" $(ARGS); status=$$?; \
 		echo "The GPU kernel's tests were LEFT OUT: they need Python 3.12 or newer. Install one and remove $(DEV)."; \

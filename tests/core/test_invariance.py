@@ -30,10 +30,10 @@ def case(form, kind, width, more=False):
     ("form", "kind", "width"),
     [
         case("causal", "paged", 1),
-        case("packed", "ring", 101),
+        case("packed", "ring", 101, more=True),
         case("causal", "plain mla", 9, more=True),
         case("chunk_mask", "ring", 70, more=True),
-        case("packed", "paged", 101, more=True),
+        case("packed", "paged", 101),
     ],
 )
 def test_a_rows_bits_do_not_depend_on_the_others(implementation, form, kind, width):

@@ -18,7 +18,10 @@ def test_each_kernel_matches_the_oracle(card):
 
 
 @exhaustive
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    "card",
+    [pytest.param(card, marks=[pytest.mark.repeated] * (card not in ("a100", "h100"))) for card in CARDS],
+)
 def test_every_kind_and_option_matches_the_oracle(card):
     assert "random" in run("tests.ptxsim.cases", card)
 
