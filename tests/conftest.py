@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax
@@ -6,6 +7,9 @@ import pytest
 from tests.backends import EVERY, NATIVE, WITHOUT_GPU_KERNEL, resolve
 
 jax.config.update("jax_num_cpu_devices", 4)
+if "JAX_KV_EMULATED_CARD" in os.environ:
+    # Each device's callback holds one of XLA's threads, and runs a program that needs others.
+    os.environ["PJRT_NPROC"] = "16"
 
 
 @pytest.hookimpl(tryfirst=True)

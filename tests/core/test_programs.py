@@ -134,6 +134,14 @@ def test_the_interpreter_ignores_strict_rank_promotion():
         assert ramp(poisoned(), [1, 1], 1, implementation="pallas_interpret")[0] == [[0], [0]]
 
 
+@pytest.mark.kernel
+def test_the_interpreter_needs_no_host_callback():
+    """With one on each of several devices, XLA can run out of threads and hang."""
+    program = jax.jit(functools.partial(step, implementation="pallas_interpret"))
+    token = tokens(np.random.default_rng(0), 2, 1, 1, 1, 32)[0]
+    assert "callback" not in program.lower(token, poisoned()).as_text()
+
+
 def test_vmap_over_caches(implementation):
     inputs = [x.reshape(3, 2, 6, 1, 32) for x in tokens(np.random.default_rng(0), 6, 6, 1, 1, 32)]
     caches = jax.tree.map(lambda x: jnp.stack([x] * 3), poisoned())

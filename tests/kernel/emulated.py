@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 
+import jax
+import numpy as np
+
 from jax_kv.backends.mosaic import backend
-from jax_kv.backends.mosaic.machine import interpreter
 from jax_kv.backends.mosaic.machine.card import Card
 from jax_kv.backends.mosaic.tiles import Gpu, Settings
 from tests import ptxsim
@@ -21,7 +23,7 @@ class EmulatedBackend(backend.InterpretedBackend):
         return cls(dataclasses.replace(gpu, multiprocessors=2), card)
 
     def _run(self, program, static, in_parts, *operands):
-        return interpreter.on_host(
+        return _on_host(
             _emulated(
                 self.card, program, (Card(self.gpu), Settings(fixed_splits=self.fixed_splits), *static)
             ),
@@ -32,3 +34,14 @@ class EmulatedBackend(backend.InterpretedBackend):
 @functools.cache
 def _emulated(card, program, static):
     return ptxsim.emulate(functools.partial(backend._compiled, program, static), card)
+
+
+def _on_host(program, *operands):
+    """Behind a callback, `program` is compiled once for all layers, and works under `vmap`."""
+
+    def run(*operands):
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            return jax.tree.map(np.asarray, program(*jax.tree.map(np.asarray, operands)))
+
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), operands)
+    return jax.pure_callback(run, jax.eval_shape(program, *shapes), *operands, vmap_method="sequential")

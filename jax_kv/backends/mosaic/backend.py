@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jax.extend.backend import get_default_device
 
 from jax_kv import derivatives
@@ -136,7 +137,8 @@ class InterpretedBackend(_Kernels):
         from jax_kv.backends.mosaic.machine import interpreter
 
         static = interpreter.Interpreter(self.gpu), Settings(fixed_splits=self.fixed_splits), *static
-        kernels = functools.partial(interpreter.on_host, functools.partial(_compiled, program, static))
+        # No host callback: a JAX program that one runs hangs once callbacks hold all of XLA's threads.
+        kernels = sequential_vmap(functools.partial(_compiled, program, static))
         typed = functools.partial(varying.typed_like, functools.partial(unfused, XlaBackend()), kernels)
         return derivatives.refusing(typed, _NO_DERIVATIVE)(*operands)
 

@@ -177,14 +177,3 @@ class Interpreter:
 
 
 _IN_SHARED_MEMORY: dict[type, Any] = {buffers.Matrices: Matrices, buffers.Scales: Scales}
-
-
-def on_host(program: Callable[..., Any], *operands: Any) -> Any:
-    """Behind a callback, a jitted `program` is compiled once for all layers, and works under `vmap`."""
-
-    def run(*operands: Any) -> Any:
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            return jax.tree.map(np.asarray, program(*jax.tree.map(np.asarray, operands)))
-
-    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), operands)
-    return jax.pure_callback(run, jax.eval_shape(program, *shapes), *operands, vmap_method="sequential")
