@@ -19,6 +19,8 @@ def pytest_collection_modifyitems(items):
         marks = [mark.name for mark in item.iter_markers()]
         if marks.count("exhaustive") + ("kernel" in marks and "implementation" in item.fixturenames) > 1:
             item.add_marker("repeated")
+    # The longest tests start first, or one worker would end with them while the other stood idle.
+    items.sort(key=lambda item: item.path.name != "test_emulated.py")
 
 
 @pytest.fixture(scope="module", autouse=True)

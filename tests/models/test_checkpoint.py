@@ -197,8 +197,10 @@ print((peak() - before) / sum(leaf.nbytes for leaf in jax.tree.leaves(model)))
 """
 
 
-def test_peak_memory_at_its_worst(sharded, tmp_path):
+def test_peak_memory_at_its_worst(sharded, tmp_path, monkeypatch):
     """The file is twice the loaded size, and nearly all of it is one tensor."""
+    for name in ("LD_PRELOAD", "PYTHONMALLOC"):  # The peak is that of a user's allocator, not of CI's.
+        monkeypatch.delenv(name, raising=False)
     large = write_checkpoint(tmp_path / "large", vocab_size=1 << 20, tie_word_embeddings=True)
     # A process inherits the peak of the one that starts it, so a shell stands between.
     command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", PEAK, sharded, large]
