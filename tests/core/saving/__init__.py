@@ -1,0 +1,1 @@
+"""`save_cache` and `load_cache`."""
