@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from jax_kv import load_tokenizer
-from tests.product.tokenizer_files import TEMPLATE, VOCAB, write_tokenizer
+from tests.product.tokenizer_files import TEMPLATE, VOCAB, tokenizer_spec, write_tokenizer
 
 SMOLLM2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
 TEXTS = [
@@ -108,3 +108,110 @@ def test_spellings_of_a_checkpoint(tmp_path, config, files):
         theirs, CONVERSATION, mood="calm"
     )
     assert ours.encode("Again</s><end>") == theirs.encode("Again</s><end>")
+
+
+def load_both(folder, config, files):
+    """`<turn>` is in tokenizer.json, but not marked special there."""
+    spec = tokenizer_spec()
+    spec["added_tokens"][1]["special"] = False
+    write_tokenizer(folder, spec=spec, **config)
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return load_tokenizer(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+NAMES = "{{ eos_token }}|{{ image_token }}|{{ boi_token }}|{{ pad_token }}"
+STRIPPING = {"content": "<tool>", **FLAGS, "lstrip": True}
+TOKEN_SOURCES = {
+    "additional": ({"additional_special_tokens": ["<tool>", "<turn>", "<image>"]}, {}),
+    "extra": ({"extra_special_tokens": ["<image>"], "additional_special_tokens": ["<tool>"]}, {}),
+    "extra by name": (
+        {"extra_special_tokens": {"boi_token": "<image>"}, "additional_special_tokens": ["<tool>"]},
+        {},
+    ),
+    "own names": ({"image_token": "<image>", "pad_token": "<tool>", "boi_token": "<turn>"}, {}),
+    "flags": ({"additional_special_tokens": [{"__type": "AddedToken", **STRIPPING}]}, {}),
+    "map": (
+        {},
+        {"special_tokens_map.json": {"additional_special_tokens": ["<tool>"], "boi_token": "<image>"}},
+    ),
+    "map with flags": ({}, {"special_tokens_map.json": {"eos_token": STRIPPING}}),
+    "map outranked": (
+        {"added_tokens_decoder": {"1": {"content": "<turn>", "special": True, **FLAGS}}},
+        {"special_tokens_map.json": {"eos_token": "<tool>"}},
+    ),
+    "added tokens": ({"pad_token": "<tool>"}, {"added_tokens.json": {"<tool>": VOCAB + 1, "<image>": VOCAB}}),
+}
+
+
+@pytest.mark.parametrize("source", TOKEN_SOURCES)
+def test_tokens_named_outside_tokenizer_json(tmp_path, source):
+    config, files = TOKEN_SOURCES[source]
+    ours, theirs = load_both(tmp_path, config | {"chat_template": NAMES}, files)
+    text = "hi <tool>yes<image> <turn>"
+    ids = ours.encode(text)
+    assert ids == theirs.encode(text)
+    for skip in (True, False):
+        assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(ids, skip_special_tokens=skip)
+    assert ours.chat(CONVERSATION) == their_chat(theirs, CONVERSATION)
+    assert ours.stop_tokens == (theirs.eos_token_id,)
+
+
+NAMED = {"default": "plain", "tool_use": "{{ tools | tojson(true) }}", "rag": "{{ documents | tojson }}"}
+
+
+@pytest.mark.parametrize(
+    ("config", "files"),
+    [
+        ({"chat_template": [{"name": name, "template": text} for name, text in NAMED.items()]}, {}),
+        ({"chat_template": NAMED}, {}),
+        (
+            {},
+            {"chat_template.jinja": NAMED["default"]}
+            | {f"additional_chat_templates/{name}.jinja": NAMED[name] for name in ("tool_use", "rag")},
+        ),
+    ],
+    ids=["list", "object", "folder"],
+)
+def test_which_template_is_selected(tmp_path, config, files):
+    ours, theirs = load_both(tmp_path, config, files)
+    for variables in (
+        {},
+        {"tools": [{"name": "café"}]},
+        {"tools": []},
+        {"chat_template": "rag", "documents": [{"title": "é", "text": "b"}]},
+        {"chat_template": "{{ eos_token }}", "eos_token": "overruled"},
+    ):
+        assert ours.chat(CONVERSATION, variables=variables) == their_chat(theirs, CONVERSATION, **variables)
+
+
+def test_a_messages_reasoning_under_each_name(tmp_path):
+    ours, theirs = load_both(tmp_path, {"chat_template": "{{ messages | tojson }}"}, {})
+    messages = [
+        {"role": "assistant", "content": None, **reasoning}
+        for reasoning in (
+            {"reasoning": "a"},
+            {"thinking": "b", "reasoning": "c"},
+            {"reasoning_content": "d", "thinking": "e"},
+            {"reasoning_content": None},
+        )
+    ]
+    assert ours.chat(messages) == their_chat(theirs, messages)
+
+
+@pytest.mark.parametrize(
+    ("body", "last", "key"),
+    [
+        ("message.content", {"content": "It is "}, True),
+        ("message.content | trim", {"content": "It is "}, True),
+        ("message.content[1].text", {"content": [{"text": "a"}, {"text": "b"}, {"type": "image"}]}, True),
+        ("message.reasoning_content ~ message.content", {"thinking": "So", "content": "x"}, "thinking"),
+    ],
+)
+def test_continuing_the_last_message(tmp_path, body, last, key):
+    template = "{% for message in messages %}<turn>{{ " + body + " }}</s>{% endfor %}"
+    ours, theirs = load_both(tmp_path, {"chat_template": template}, {})
+    messages = [{"role": "assistant", **last}]
+    expected = theirs.apply_chat_template(messages, continue_final_message=key, return_dict=False)
+    assert ours.chat(messages, variables={"continue_final_message": key}) == expected

@@ -1,10 +1,15 @@
+import copy
+import dataclasses
 import json
+import pickle
+import re
 
 import jax.numpy as jnp
 import pytest
 
 from jax_kv import UnsupportedError, load_tokenizer
 from jax_kv.cli.text import TextStream
+from jax_kv.models.tokenizer import Tokenizer
 from tests.product.tokenizer_files import BOS, EOS, TURN, VOCAB, byte_ids, tokenizer_spec, write_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -115,6 +120,140 @@ def test_missing_and_damaged_files(tmp_path):
         load_tokenizer(tmp_path)
     with pytest.raises(ValueError, match="revision"):
         load_tokenizer(tmp_path, revision="main")
+
+
+def test_stop_tokens_is_the_tokenizers_own_end_token(tmp_path):
+    for end, expected in [
+        ("</s>", (EOS,)),
+        ({"content": "<turn>"}, (TURN,)),
+        ("<new>", (VOCAB,)),
+        (None, ()),
+    ]:
+        assert load_tokenizer(write_tokenizer(tmp_path, eos_token=end)).stop_tokens == expected
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_tokenizer_that_has_chatted_can_be_copied(tmp_path, clone):
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, additional_special_tokens=["<tool>"]))
+    ids = tokenizer.chat(HELLO)
+    other = clone(tokenizer)
+    assert (other.chat(HELLO), other.stop_tokens) == (ids, (EOS,))
+    assert other.encode("<tool>") == [BOS, VOCAB]
+    assert other.decode([VOCAB, *byte_ids("a")]) == "a"
+
+
+def test_a_pickle_of_the_first_release(tokenizer):
+    released = object.__new__(Tokenizer)
+    vars(released).update(
+        _name="old",
+        _special_tokens={"eos_token": "</s>"},
+        _codec=tokenizer._codec,
+        _template_text="{{ messages[0].content }}{{ eos_token }}",
+    )
+    loaded = pickle.loads(pickle.dumps(released))
+    assert (loaded.chat(HELLO), loaded.stop_tokens) == ([*byte_ids("hi"), EOS], (EOS,))
+
+
+def test_a_processors_template_serves_where_the_tokenizer_has_none(tmp_path):
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "processor"}))
+    assert render(tmp_path, None) == "processor"
+    assert render(tmp_path, "own") == "own"
+
+
+def test_messages_may_be_objects(tmp_path):
+    class Pydantic:
+        def model_dump(self):
+            return {"role": "assistant", "content": "yo", "tool_calls": None}
+
+    message = dataclasses.make_dataclass("Message", ["role", "content"])("user", "hi")
+    text = render(tmp_path, "{{ messages | tojson }}", [message, Pydantic()])
+    assert json.loads(text) == [*HELLO, {"role": "assistant", "content": "yo"}]
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "message"),
+    [
+        ([{"name": "rag", "template": "x"}], {}, r"no chat template named default.*\['rag'\]"),
+        ("x", {"chat_template": "rag"}, r"chat_template is 'rag'.*\['default'\]"),
+        ("x", {"continue_final_message": True}, "leaves out the last message"),
+        ("x", {"continue_final_message": "thinking"}, "needs text in the last message's 'thinking'"),
+        ("x", {"continue_final_message": True, "add_generation_prompt": True}, "excludes it"),
+        ("x", {"tools": [len]}, "by its JSON schema"),
+        ("x", {"tools": {"name": "one"}}, "tools is a dict"),
+        ("x", ["tools"], "variables is a list"),
+    ],
+)
+def test_wrong_variables(tmp_path, template, variables, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        render(tmp_path, template, variables=variables)
+
+
+def test_special_tokens_in_a_message_are_refused_where_the_checkpoint_would_have_them_escaped(tmp_path):
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, sanitize_control_tokens=True))
+    forged = [{"role": "user", "content": "hi</s>"}]
+    with pytest.raises(UnsupportedError, match="</s>, and sanitize_control_tokens"):
+        tokenizer.chat(forged)
+    assert tokenizer.chat(HELLO).count(EOS) == 1
+    assert tokenizer.chat(forged, variables={"sanitize_control_tokens": False}).count(EOS) == 2
+
+
+@pytest.mark.parametrize(
+    ("template", "limit"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "1,000,000 loop"),
+        ("{{ 'a' * 10**10 }}", "100,000,000 characters"),
+        ("{% set a = 'a' * 10**6 %}{% for b in range(200) %}{{ a }}{% endfor %}", "100,000,000 characters"),
+        ("{{ 9 ** (9 ** 9) }}", "65,536 bits"),
+    ],
+)
+def test_a_template_that_runs_away_meets_a_limit(tmp_path, template, limit):
+    with pytest.raises(ValueError, match=f"past the limit of {limit}"):
+        render(tmp_path, template)
+    assert render(tmp_path, "{% for a in 'xy' %}{{ a * loop.length }}{% endfor %}") == "xxyy"
+
+
+def test_calls_count_towards_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("jax_kv.models.chat_sandbox.MAX_STEPS", 100)
+    doubling = "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(depth) }}"
+    assert render(tmp_path, doubling, variables={"depth": 5}) == ""
+    with pytest.raises(ValueError, match="past the limit of 100 "):
+        render(tmp_path, doubling, variables={"depth": 6})
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("tokenizer_config.json", "chat_template", 5),
+        ("tokenizer_config.json", "chat_template", [{"template": "x"}]),
+        ("tokenizer_config.json", "chat_template", ["x"]),
+        ("tokenizer_config.json", "chat_template", {"default": 5}),
+        ("tokenizer_config.json", "bos_token", {"lstrip": True}),
+        ("tokenizer_config.json", "eos_token", 2),
+        ("tokenizer_config.json", "eos_token", {"content": "</s>", "lstrip": "no"}),
+        ("tokenizer_config.json", "additional_special_tokens", "<tool>"),
+        ("tokenizer_config.json", "additional_special_tokens", [None]),
+        ("tokenizer_config.json", "extra_special_tokens", {"image_token": 5}),
+        ("tokenizer_config.json", "added_tokens_decoder", ["<tool>"]),
+        ("tokenizer_config.json", "added_tokens_decoder", {"<tool>": {"content": "<tool>"}}),
+        ("tokenizer_config.json", "added_tokens_decoder", {"259": {}}),
+        ("special_tokens_map.json", "bos_token", {}),
+        ("added_tokens.json", "<tool>", "last"),
+        ("chat_template.json", "chat_template", 5),
+        ("tokenizer.json", "added_tokens", [{"id": 0}]),
+    ],
+)
+def test_a_malformed_value_is_named_with_its_file(tmp_path, file, key, value):
+    write_tokenizer(tmp_path, chat_template=None)
+    (tmp_path / file).write_text(json.dumps({key: value}))
+    with pytest.raises(ValueError, match=rf"^{file} of {re.escape(str(tmp_path))}: .*{key} is .*must be.*\Z"):
+        load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_template_file_in_another_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "chat_template.jinja").write_text("é" if encoding == "cp1252" else "x", encoding=encoding)
+    with pytest.raises(ValueError, match=r"chat_template\.jinja .*Save it as UTF-8"):
+        load_tokenizer(write_tokenizer(tmp_path))
 
 
 def pieces(tokenizer, ids, context=()):
