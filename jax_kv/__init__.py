@@ -27,6 +27,14 @@ _HOMES = {
     "load_tokenizer": "models.tokenizer",
     "generate": "generation.loop",
     "stream": "generation.loop",
+    "rollout": "generation.rollout",
+    "Decoder": "models.decoder",
+    "Tokenizer": "models.tokenizer",
+    "Model": "generation.model",
+    "Result": "generation.loop",
+    "Stream": "generation.loop",
+    "Step": "generation.loop",
+    "Rollout": "generation.rollout",
     "CacheOverflowError": "errors",
     "UnsupportedError": "errors",
 }
@@ -41,13 +49,21 @@ if _typing.TYPE_CHECKING:
     from jax_kv.cache import KVCache as KVCache
     from jax_kv.errors import CacheOverflowError as CacheOverflowError
     from jax_kv.errors import UnsupportedError as UnsupportedError
+    from jax_kv.generation.loop import Result as Result
+    from jax_kv.generation.loop import Step as Step
+    from jax_kv.generation.loop import Stream as Stream
     from jax_kv.generation.loop import generate as generate
     from jax_kv.generation.loop import stream as stream
+    from jax_kv.generation.model import Model as Model
+    from jax_kv.generation.rollout import Rollout as Rollout
+    from jax_kv.generation.rollout import rollout as rollout
     from jax_kv.layers.rope import LinearScaling as LinearScaling
     from jax_kv.layers.rope import Llama3Scaling as Llama3Scaling
     from jax_kv.layers.rope import RoPE as RoPE
     from jax_kv.layers.rope import YaRNScaling as YaRNScaling
+    from jax_kv.models.decoder import Decoder as Decoder
     from jax_kv.models.loading import load_model as load_model
+    from jax_kv.models.tokenizer import Tokenizer as Tokenizer
     from jax_kv.models.tokenizer import load_tokenizer as load_tokenizer
     from jax_kv.saving.api import load_cache as load_cache
     from jax_kv.saving.api import save_cache as save_cache

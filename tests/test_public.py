@@ -20,15 +20,11 @@ def test_type_checkers_see_the_names_that_are_served():
 
 
 def public_functions():
-    from jax_kv.generation.loop import Result, Stream
-    from jax_kv.models.decoder import Decoder
-    from jax_kv.models.tokenizer import Tokenizer
-
     named = [getattr(jax_kv, name) for name in jax_kv.__all__]
     layers = jax_kv.nnx.CachedAttention, jax_kv.linen.CachedAttention
     yield from filter(inspect.isfunction, named)
     yield from (getattr(jax_kv.bert_padding, name) for name in jax_kv.bert_padding.__all__)
-    for kind in (*filter(inspect.isclass, named), *layers, Result, Stream, Decoder, Tokenizer):
+    for kind in (*filter(inspect.isclass, named), *layers):
         source = ast.parse(inspect.getsource(kind)).body[0]
         for name in (node.name for node in source.body if isinstance(node, ast.FunctionDef)):
             if name.endswith("__") or not name.startswith("_"):
@@ -38,7 +34,7 @@ def public_functions():
 
 def test_public_signatures_have_real_types():
     signatures = {function.__qualname__: str(inspect.signature(function)) for function in public_functions()}
-    assert {"attend", "unpad_input", "KVCache.rewind", "Tokenizer.chat"} <= signatures.keys()
+    assert {"attend", "rollout", "unpad_input", "KVCache.rewind", "Tokenizer.chat"} <= signatures.keys()
     # JAX's own DTypeLike has a type[Any] in it.
     assert not [
         name

@@ -1,30 +1,20 @@
-"""`generate` and `stream`: one loop that serves both."""
+"""`generate` and `stream`: one loop on the host that serves both."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Generic, Protocol, Self, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Generic, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_kv.generation.request import Request, default_capacity, stop_table
-from jax_kv.generation.runner import Runner, check_model, check_not_traced
-from jax_kv.generation.sampling import Sampler
+from jax_kv.generation.chooser import Chooser
+from jax_kv.generation.model import Cache, Model, check_model, flatten
+from jax_kv.generation.request import Request, check_context, default_capacity, stop_table
+from jax_kv.generation.runner import CacheState, Runner, under_transformation
+from jax_kv.generation.sampling import LogitsFn
+from jax_kv.generation.settings import Keys, Setting, checked_sampler
 
 _RUNNING = "interrupted"  # A running row's reason: what it will be if the stream is left now.
-
-Cache = TypeVar("Cache")  # A `KVCache`, or any pytree of them.
-
-
-class Model(Protocol[Cache]):
-    """What `generate` needs of a model, which must also be a pytree."""
-
-    def init_cache(self, batch_size: int, capacity: int, /) -> Cache: ...
-
-    def __call__(
-        self, tokens: jax.Array, cache: Cache, /, *, mask: jax.Array, last_only: bool
-    ) -> tuple[jax.Array, Cache | None]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +31,7 @@ class Result(Generic[Cache]):
 
     Attributes:
       tokens: The new tokens, the stop token included.
-      logprobs: The model's log-probability of each, before temperature, `top_k` and `top_p`.
+      logprobs: The model's log-probability of each, whatever the sampling settings and `logits_fn`.
       finish_reasons: `"stop"`, `"length"`, `"cache_full"`, `"evicted"` if a ring was rewound too far to take
         the prompt, or `"interrupted"` in a stream that was left early. More may come.
       cache: Holds the prompts and every returned token, so the next turn passes only what is new.
@@ -53,89 +43,98 @@ class Result(Generic[Cache]):
     cache: Cache = dataclasses.field(repr=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Progress:
+    """How far a stream has come. It is replaced in one assignment, so an interrupt finds it consistent."""
+
+    steps: int
+    counts: np.ndarray  # Each row's new tokens.
+    reasons: np.ndarray
+
+
 class Stream(Generic[Cache]):
     """An iterator of `Step`s, as `stream` gives it."""
 
-    def __init__(self, runner: Runner, request: Request, sampler: Sampler, stops: np.ndarray) -> None:
-        self._runner = runner
-        states = runner.states()
-        self._held = [state.lengths for state in states]
-        self._tokens: list[list[int]] = [[] for _ in request.prompts]
-        self._logprobs: list[list[float]] = [[] for _ in request.prompts]
-        self._reasons = np.full(len(request.prompts), _RUNNING if request.budget else "length", object)
+    def __init__(self, runner: Runner, request: Request, chooser: Chooser, stops: np.ndarray) -> None:
+        self._runner, self._chooser, self._stops, self._budget = runner, chooser, stops, request.budget
+        before = runner.states()
         for chunk in request.chunks():
             logits, overflowed = runner.forward(*runner.place(chunk))
-        refused = np.asarray(overflowed)
-        rings = any(state.limit is None for state in states)
-        self._reasons[refused] = "evicted" if rings else "cache_full"
-        _check_no_padding_stored(runner, [held + request.sizes for held in self._held])
-        self._prompt_sizes = np.where(refused, 0, request.sizes)
+        refused, after = jax.device_get(overflowed), runner.states()
+        _check_no_padding_stored(after, [state.lengths + request.sizes for state in before])
+        reasons = np.full(len(refused), _RUNNING if request.budget else "length", object)
+        reasons[refused] = "evicted" if any(state.limit is None for state in before) else "cache_full"
+        self._held = [state.lengths + np.where(refused, 0, request.sizes) for state in before]
+        self._sure_steps = min(state.sure_steps for state in after)
+        self._progress = _Progress(0, np.zeros_like(request.sizes), reasons)
+        self._drawn: list[tuple[np.ndarray, np.ndarray]] = []  # Each step's tokens and logprobs.
+        self._logits: jax.Array | None = logits  # None in the middle of a step, and after one that raised.
         # Whether the cache may have a frozen row, or a token that was not handed out.
         self._astray = bool(refused.any())
-        self._steps = self._decode(logits, runner.place(sampler), stops, request.budget)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Step:
-        return next(self._steps)
+        index, reasons = self._progress.steps, self._progress.reasons.copy()
+        live = reasons == _RUNNING
+        if self._logits is None or not live.any():
+            raise StopIteration
+        logits, self._logits = self._logits, None
+        astray, self._astray = self._astray, True  # It stays so if this step raises.
+        tokens, mask, logprobs = self._chooser.choose(logits, live)
+        # The model starts on the tokens before the host reads them, so the device works while the caller
+        # handles this step and the next one is queued. Only a pool that is running low can refuse a token
+        # here, and whether it did must be known before the token is handed out.
+        following, overflowed = self._runner.forward(tokens, mask)
+        tokens, logprobs = jax.device_get((tokens, logprobs))
+        if (broken := np.flatnonzero(live & np.isnan(logprobs))).size:
+            raise _no_distribution(jax.device_get(logits), broken, index)
+        if index >= self._sure_steps and (refused := live & jax.device_get(overflowed)).any():
+            reasons[refused], live, astray = "cache_full", live & ~refused, True
+        if index == self._budget - 1:
+            reasons[live] = "length"
+        reasons[live & self._stops[tokens[:, 0]]] = "stop"
+        self._drawn.append((np.array(tokens[:, 0]), np.array(logprobs)))
+        self._progress = _Progress(index + 1, self._progress.counts + live, reasons)
+        self._astray, self._logits = astray, following
+        if not live.any():
+            raise StopIteration
+        return Step(_of_live_rows(tokens[:, 0], live), _of_live_rows(logprobs, live))
 
     def result(self) -> Result[Cache]:
         """The result so far. Taking another step afterwards consumes its cache."""
+        counts = self._progress.counts
         if self._astray:
-            added = self._prompt_sizes + [len(row) for row in self._tokens]
-            self._runner.restore([held + added for held in self._held])
+            self._runner.restore([held + counts for held in self._held])
             self._astray = False
+
+        def rows(steps: list[np.ndarray]) -> list[list]:
+            table = np.reshape(steps, (len(steps), len(counts))).T
+            return [row[:count].tolist() for row, count in zip(table, counts, strict=True)]
+
         return Result(
-            tokens=[list(row) for row in self._tokens],
-            logprobs=[list(row) for row in self._logprobs],
-            finish_reasons=self._reasons.tolist(),
+            tokens=rows([tokens for tokens, _ in self._drawn]),
+            logprobs=rows([logprobs for _, logprobs in self._drawn]),
+            finish_reasons=self._progress.reasons.tolist(),
             cache=self._runner.cache,
         )
 
-    def _decode(self, logits: jax.Array, sampler: Sampler, stops: np.ndarray, budget: int) -> Iterator[Step]:
-        sure_steps = min(state.sure_steps for state in self._runner.states())
-        for index in range(budget):
-            live = self._reasons == _RUNNING
-            if not live.any():
-                return
-            astray, self._astray = self._astray, True  # It stays so if this step raises.
-            tokens, mask, logprobs = _choose(sampler, logits, np.int32(index), live)
-            # The model starts on the tokens before the host reads them, so the device works while the caller
-            # handles this step and the next one is queued. Only a pool that is running low can refuse a token
-            # here, and whether it did must be known before the token is handed out.
-            logits, overflowed = self._runner.forward(tokens, mask)
-            tokens, logprobs = jax.device_get((tokens, logprobs))
-            _check_finite(logprobs, live, index)
-            if index >= sure_steps and (refused := live & np.asarray(overflowed)).any():
-                self._reasons[refused], astray = "cache_full", True
-            step = self._record(tokens[:, 0], logprobs, stops, last=index == budget - 1)
-            self._astray = astray
-            if any(token is not None for token in step.tokens):
-                yield step
 
-    def _record(self, tokens: np.ndarray, logprobs: np.ndarray, stops: np.ndarray, last: bool) -> Step:
-        live = self._reasons == _RUNNING
-        step = Step([None] * len(live), [None] * len(live))
-        for row in np.flatnonzero(live):
-            step.tokens[row] = token = int(tokens[row])
-            step.logprobs[row] = logprob = float(logprobs[row])
-            self._tokens[row].append(token)
-            self._logprobs[row].append(logprob)
-        if last:
-            self._reasons[live] = "length"
-        self._reasons[live & stops[tokens]] = "stop"
-        return step
+def _of_live_rows(values: np.ndarray, live: np.ndarray) -> list:
+    return [value if running else None for value, running in zip(values.tolist(), live, strict=True)]
 
 
-@jax.jit
-def _choose(sampler: Sampler, logits: jax.Array, index: jax.Array, live: jax.Array) -> tuple:
-    tokens, logprobs = sampler.choose(logits, index)
-    return tokens[:, None], (live & ~jnp.isnan(logprobs))[:, None], logprobs
+def _check_not_traced(*arguments: object) -> None:
+    if under_transformation(*arguments):
+        raise TypeError(
+            "generate and stream compile their own steps and read tokens back, so they cannot run under jit, "
+            "vmap or grad. Call them outside, or use jax_kv.rollout, which can."
+        )
 
 
-def _check_no_padding_stored(runner: Runner, lengths: list[np.ndarray]) -> None:
-    for state, expected in zip(runner.states(), lengths, strict=True):
+def _check_no_padding_stored(states: list[CacheState], lengths: list[np.ndarray]) -> None:
+    for state, expected in zip(states, lengths, strict=True):
         if (state.lengths > expected).any():
             raise ValueError(
                 f"After the prompts the cache holds {state.lengths.tolist()} tokens; expected "
@@ -143,12 +142,17 @@ def _check_no_padding_stored(runner: Runner, lengths: list[np.ndarray]) -> None:
             )
 
 
-def _check_finite(logprobs: np.ndarray, live: np.ndarray, index: int) -> None:
-    if (broken := np.flatnonzero(live & np.isnan(logprobs))).size:
-        raise FloatingPointError(
-            f"The model gave NaN or infinite logits for new token {index} of rows {broken.tolist()}. "
+def _no_distribution(logits: np.ndarray, rows: np.ndarray, index: int) -> FloatingPointError:
+    """The error for rows that had no token to draw, given the model's own logits."""
+    if (faulty := rows[~np.isfinite(logits[rows].max(axis=1))]).size:
+        return FloatingPointError(
+            f"The model gave NaN or infinite logits for new token {index} of rows {faulty.tolist()}. "
             "Check its weights; if it runs in float16, which overflows early, use bfloat16 or float32."
         )
+    return FloatingPointError(
+        f"logits_fn or repetition_penalty left NaN, +inf or nothing but -inf for new token {index} of rows "
+        f"{rows.tolist()}. Every running row needs a finite logit: allow a stop token when nothing else fits."
+    )
 
 
 def stream(
@@ -156,10 +160,12 @@ def stream(
     prompts: Iterable[Sequence[int]],
     *,
     max_new_tokens: int,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    key: jax.Array | None = None,
+    temperature: Setting = 0.0,
+    top_k: Setting | None = None,
+    top_p: Setting | None = None,
+    key: Keys | None = None,
+    repetition_penalty: Setting | None = None,
+    logits_fn: LogitsFn | None = None,
     stop_tokens: Iterable[int] | None = None,
     cache: Cache | None = None,
 ) -> Stream[Cache]:
@@ -169,20 +175,24 @@ def stream(
     `tokens` and `logprobs`; its `result()` gives the result so far, after a `break` too.
     """
     check_model(model)
-    check_not_traced(model, cache, key)
+    _check_not_traced(cache, key, temperature, top_k, top_p, repetition_penalty, logits_fn)
     request = Request(prompts, max_new_tokens)
-    sampler = Sampler.create(temperature, top_k, top_p, key)
+    batch = len(request.prompts)
+    sampler = checked_sampler(batch, temperature, top_k, top_p, repetition_penalty, key)
     max_length = getattr(model, "max_length", None)
     if cache is None:
-        request.check_context(np.zeros_like(request.sizes), max_length)
+        check_context(np.zeros_like(request.sizes), request.sizes, request.budget, max_length)
         capacity = default_capacity(int(request.sizes.max()) + request.budget, max_length)
-        cache = model.init_cache(len(request.prompts), capacity)
-    runner = Runner(model, cache)
+        cache = model.init_cache(batch, capacity)
+    structure, weights, buffers = flatten(model, cache)
+    _check_not_traced(weights)
+    runner = Runner(structure, weights, buffers)
     for state in runner.states():
         request.check_room(state, max_length)
-    vocab_size = runner.vocab_size(len(request.prompts))
+    vocab_size = runner.vocab_size(batch)
     request.check_vocabulary(vocab_size)
-    return Stream(runner, request, sampler, stop_table(stop_tokens, model, vocab_size))
+    stops = stop_table(stop_tokens, model, vocab_size)
+    return Stream(runner, request, Chooser(runner, request, sampler, logits_fn), stops)
 
 
 def generate(
@@ -190,14 +200,18 @@ def generate(
     prompts: Iterable[Sequence[int]],
     *,
     max_new_tokens: int,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    key: jax.Array | None = None,
+    temperature: Setting = 0.0,
+    top_k: Setting | None = None,
+    top_p: Setting | None = None,
+    key: Keys | None = None,
+    repetition_penalty: Setting | None = None,
+    logits_fn: LogitsFn | None = None,
     stop_tokens: Iterable[int] | None = None,
     cache: Cache | None = None,
 ) -> Result[Cache]:
     """Continues each prompt until it stops or has `max_new_tokens` new tokens.
+
+    `temperature`, `top_k`, `top_p`, `key` and `repetition_penalty` may each have one entry for each row.
 
     Args:
       model: Any pytree with `init_cache(batch_size, capacity)` that is called as
@@ -209,6 +223,10 @@ def generate(
       top_k: Sample from this many best tokens.
       top_p: Then from the fewest best tokens whose probabilities reach this.
       key: A JAX random key. The same key gives the same tokens.
+      repetition_penalty: Divides the positive logits, and multiplies the negative ones, of the ids in the
+        row's prompt and new tokens.
+      logits_fn: `(logits [B, vocab], tokens so far [B, max_new_tokens], step) -> logits`. It is compiled,
+        and runs after the penalty and before the temperature.
       stop_tokens: Ids that end a row. Default: the model's. `()` never stops early.
       cache: A cache to go on from, with a row for each prompt. It is consumed, unless the call is refused.
         The default one is sized for this call alone.
@@ -216,7 +234,7 @@ def generate(
     Raises:
       CacheOverflowError: The request does not fit the cache.
       ValueError: A prompt is empty, has an id outside the vocabulary, or would pass the model's context.
-      FloatingPointError: The model gave NaN logits.
+      FloatingPointError: The model gave NaN logits, or `logits_fn` left a row no token.
     """
     steps = stream(
         model,
@@ -226,6 +244,8 @@ def generate(
         top_k=top_k,
         top_p=top_p,
         key=key,
+        repetition_penalty=repetition_penalty,
+        logits_fn=logits_fn,
         stop_tokens=stop_tokens,
         cache=cache,
     )

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from jax_kv import checks
 from jax_kv.cache.addressing import pages_to_append
 from jax_kv.errors import CacheOverflowError
 from jax_kv.generation.runner import CacheState
 
-_PREFILL_CHUNK = 512
+PREFILL_CHUNK = 512
 
 
 def _bucket(size: int, smallest: int, largest: int) -> int:
@@ -49,28 +50,19 @@ class Request:
         for row, prompt in enumerate(self.prompts):
             _check_ids(f"prompts[{row}]", prompt, vocab_size)
 
-    def check_context(self, held: np.ndarray, max_length: int | None) -> None:
-        """Refuses to take rows that hold `held` tokens past the model's context."""
-        if max_length is not None and (excess := self._excess(held, max_length)):
-            raise ValueError(
-                f"{excess}, but the model's context is {max_length}. "
-                "Shorten the prompt or lower max_new_tokens."
-            )
-
     def check_room(self, state: CacheState, max_length: int | None) -> None:
         """Refuses a cache of other rows, or one from which the request cannot go on."""
-        if len(state.lengths) != len(self.prompts):
-            raise ValueError(
-                f"The cache has {len(state.lengths)} rows but there are {len(self.prompts)} prompts; "
-                "expected one prompt for each row. cache.take(indices) drops or forks rows."
-            )
+        check_rows(len(state.lengths), len(self.prompts))
         if state.overflowed.any():
             raise CacheOverflowError(
                 f"Rows {np.flatnonzero(state.overflowed).tolist()} of the cache overflowed earlier and are "
                 "frozen. Pass cache.resume() to keep their tokens, or cache.reset(rows) to empty them."
             )
-        self.check_context(state.lengths, max_length)  # First, since a larger cache would not cure it.
-        if state.limit is not None and (excess := self._excess(state.lengths, state.limit)):
+        # The context comes first, since a larger cache would not cure it.
+        check_context(state.lengths, self.sizes, self.budget, max_length)
+        if state.limit is not None and (
+            excess := _excess(state.lengths, self.sizes, self.budget, state.limit)
+        ):
             raise CacheOverflowError(
                 f"{excess}, but the cache's capacity is {state.limit}. A cache never grows: "
                 "create it with a larger capacity, or lower max_new_tokens."
@@ -86,24 +78,48 @@ class Request:
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The prompts as `(tokens, mask)` pieces of one width, padded on the left to end together."""
         longest = int(self.sizes.max())
-        padded = 1 if longest == 1 else _bucket(longest, 16, _PREFILL_CHUNK)
+        padded = 1 if longest == 1 else _bucket(longest, 16, PREFILL_CHUNK)
         mask = np.arange(padded) >= padded - self.sizes[:, None]
         tokens = np.zeros(mask.shape, np.int32)
         tokens[mask] = np.concatenate(self.prompts)
-        for start in range(0, padded, _PREFILL_CHUNK):
-            yield tokens[:, start : start + _PREFILL_CHUNK], mask[:, start : start + _PREFILL_CHUNK]
+        for start in range(0, padded, PREFILL_CHUNK):
+            yield tokens[:, start : start + PREFILL_CHUNK], mask[:, start : start + PREFILL_CHUNK]
 
-    def _excess(self, held: np.ndarray, limit: int) -> str | None:
-        """Describes the longest row, if it would end past `limit`."""
-        row = (held + self.sizes).argmax()
-        total = int(held[row] + self.sizes[row]) + self.budget
-        if total <= limit:
-            return None
-        cached = f"{held[row]} cached + " if held[row] else ""
-        return f"Row {row} needs {total} tokens ({cached}{self.sizes[row]} in the prompt + {self.budget} new)"
+    def seen(self, vocab_size: int) -> np.ndarray:
+        """bool `[B, vocab]`: the ids in each prompt."""
+        seen = np.zeros((len(self.prompts), vocab_size), bool)
+        for row, prompt in zip(seen, self.prompts, strict=True):
+            row[prompt] = True
+        return seen
 
 
-def stop_table(stop_tokens: Iterable[int] | None, model: Any, vocab_size: int) -> np.ndarray:
+def check_context(held: np.ndarray, sizes: np.ndarray, budget: int, max_length: int | None) -> None:
+    """Refuses to take rows that hold `held` tokens past the model's context, with prompts of `sizes`."""
+    if max_length is not None and (excess := _excess(held, sizes, budget, max_length)):
+        raise ValueError(
+            f"{excess}, but the model's context is {max_length}. Shorten the prompt or lower max_new_tokens."
+        )
+
+
+def check_rows(rows: int, prompts: int) -> None:
+    if rows != prompts:
+        raise ValueError(
+            f"The cache has {rows} rows but there are {prompts} prompts; "
+            "expected one prompt for each row. cache.take(indices) drops or forks rows."
+        )
+
+
+def _excess(held: np.ndarray, sizes: np.ndarray, budget: int, limit: int) -> str | None:
+    """Describes the longest row, if it would end past `limit`."""
+    row = (held + sizes).argmax()
+    total = int(held[row] + sizes[row]) + budget
+    if total <= limit:
+        return None
+    cached = f"{held[row]} cached + " if held[row] else ""
+    return f"Row {row} needs {total} tokens ({cached}{sizes[row]} in the prompt + {budget} new)"
+
+
+def stop_table(stop_tokens: Iterable[int] | Array | None, model: Any, vocab_size: int) -> np.ndarray:
     """Marks the stop tokens in bool `[vocab]`, whose shape is the same for any number of them."""
     if stop_tokens is None:
         own = getattr(model, "stop_tokens", None)

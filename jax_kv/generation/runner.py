@@ -1,9 +1,14 @@
 """A model and its cache on their devices, and the compiled programs that advance them."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +17,10 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_kv import checks
-from jax_kv.cache import KVCache, spec_of
+from jax_kv.cache import spec_of
 from jax_kv.cache.addressing import tokens_assured
+from jax_kv.generation.model import Structure
+from jax_kv.generation.model import kv_caches as kv_caches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,64 +41,50 @@ class CacheState:
         return tokens_assured(self.free_pages, len(self.lengths), self.page_size)
 
 
-def kv_caches(cache: Any) -> list[KVCache]:
-    """Every `KVCache` in a model's cache, which may be one or any pytree of them."""
-    return [node for node in jax.tree.leaves(cache, is_leaf=_is_kv_cache) if _is_kv_cache(node)]
-
-
-def check_model(model: Any) -> None:
-    if not callable(model) or not hasattr(model, "init_cache"):
-        raise TypeError(
-            f"model is a {type(model).__name__}; expected a model with init_cache(batch_size, capacity) that "
-            "is called as model(tokens, cache, mask=..., last_only=...), such as load_model gives."
-        )
-    if jax.tree_util.all_leaves([model]):
-        raise TypeError(
-            f"model is a {type(model).__name__}, which is not a pytree, so its weights would be compiled in "
-            "as constants. Use an nnx.Module, or hold the weights in a flax.struct.dataclass."
-        )
-
-
-def check_not_traced(*arguments: Any) -> None:
+def under_transformation(*arguments: object) -> bool:
     # Under jit even a new constant is traced, so this holds for arguments that are closed over too.
-    if checks.is_traced(arguments, jnp.zeros(())):
-        raise TypeError(
-            "generate and stream compile their own steps and read tokens back, so they cannot run under jit, "
-            "vmap or grad. Call them outside, or call the model in a lax.scan."
-        )
+    return checks.is_traced(arguments, jax.device_put(0))
 
 
 class Runner:
     """Holds the model and the cache as flat lists of arrays, so that a step walks no pytree."""
 
-    def __init__(self, model: Any, cache: Any) -> None:
-        leaves, model_tree = jax.tree.flatten(model)
-        weights = [leaf for leaf in leaves if _is_array(leaf)]
-        buffers, cache_tree = jax.tree.flatten(cache)
-        _check_cache(cache, buffers)
+    def __init__(self, structure: Structure, weights: list, buffers: list) -> None:
         self._home = _replicated([*weights, *buffers])
-        self._weights = self._gather(weights)
-        self._buffers = self._gather(_distinct(buffers))
-        self._programs = _programs(
-            model_tree,
-            tuple(None if _is_array(leaf) else leaf for leaf in leaves),
-            cache_tree,
-            tuple((weight.shape, weight.sharding) for weight in self._weights),
-            tuple(buffer.sharding for buffer in self._buffers),
+        self.weights = self.gather(weights)
+        # The last program's results, which end with the cache's buffers.
+        self._latest = collections.deque([(self.gather(_distinct(buffers)),)], maxlen=1)
+        self.programs = _programs(
+            structure,
+            tuple((weight.shape, weight.sharding) for weight in self.weights),
+            tuple((buffer.shape, buffer.sharding) for buffer in self.buffers),
             self._home,
         )
 
     @property
+    def buffers(self) -> list[jax.Array]:
+        return self._latest[0][-1]
+
+    @property
     def cache(self) -> Any:
-        return self._programs.cache_tree.unflatten(self._buffers)
+        return self.programs.structure.cache_tree.unflatten(self.buffers)
 
     def place(self, tree: Any) -> Any:
         """Puts values where the model runs, whole on each device."""
         return jax.device_put(tree, self._home)
 
+    def gather(self, arrays: list[Any]) -> list[jax.Array]:
+        """Moves arrays that have no place of their own now, rather than at every step."""
+        return [
+            array
+            if isinstance(array, jax.Array) and (array.committed or array.sharding == self._home)
+            else self.place(array)
+            for array in arrays
+        ]
+
     def states(self) -> list[CacheState]:
         """Describes each `KVCache`, waiting for the device."""
-        arrays = jax.device_get(self._programs.inspect(self._buffers))
+        arrays = jax.device_get(self.programs.inspect(self.buffers))
         return [
             CacheState(
                 lengths=lengths,
@@ -105,115 +98,90 @@ class Runner:
 
     def vocab_size(self, batch_size: int) -> int:
         """The width of the logits, from tracing the decode step. Its compilation reuses that trace."""
-        if self._programs.vocab_size is None:
+        if self.programs.vocab_size is None:
             step = self.place((np.zeros((batch_size, 1), np.int32), np.ones((batch_size, 1), bool)))
-            logits, _, _ = self._programs.forward.eval_shape(self._weights, self._buffers, *step)
-            self._programs.vocab_size = logits.shape[1]
-        return self._programs.vocab_size
+            logits, _, _ = self.programs.forward.eval_shape(self.weights, self.buffers, *step)
+            self.programs.vocab_size = logits.shape[1]
+        return self.programs.vocab_size
 
     def forward(self, tokens: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Appends tokens without waiting. Gives the last logits `[B, vocab]`, and which rows overflowed."""
-        logits, overflowed, self._buffers = self._programs.forward(self._weights, self._buffers, tokens, mask)
-        return logits, overflowed
+        return self._advance(self.programs.forward, tokens.shape, self.weights, self.buffers, tokens, mask)
 
     def restore(self, lengths: Sequence[np.ndarray]) -> None:
         """Thaws refused rows, and takes each `KVCache` back to its `lengths`."""
-        self._buffers = self._programs.restore(self._buffers, [rows.astype(np.int32) for rows in lengths])
+        targets = self.place([rows.astype(np.int32) for rows in lengths])
+        self._advance(self.programs.restore, (), self.buffers, targets)
 
-    def _gather(self, arrays: list[Any]) -> list[jax.Array]:
-        """Moves arrays that have no place of their own now, rather than at every step."""
-        return [
-            array
-            if isinstance(array, jax.Array) and (array.committed or array.sharding == self._home)
-            else self.place(array)
-            for array in arrays
-        ]
+    def _advance(self, program: Any, shape: tuple[int, ...], *args: Any) -> Any:
+        """Runs a program that consumes the buffers, so that no interrupt can lose the new ones.
+
+        Python raises an interrupt only between bytecodes. Here C code both calls the program and stores its
+        results, and JAX runs Python after a launch only the first time, when Ctrl-C is made to wait.
+        """
+        call = itertools.starmap(program, [args])
+        if (program, shape) in self.programs.launched:
+            self._latest.extend(call)
+        else:
+            program.lower(*args).compile()  # The slow part, which can be interrupted safely.
+            with _deferring_ctrl_c():
+                self._latest.extend(call)
+            self.programs.launched.add((program, shape))
+        return self._latest[0][:-1]
 
 
-class _Programs:
-    """The programs for one structure. `constants` has the model's leaves, with None in each array's place."""
+class Programs:
+    """The programs for one structure, with arrays of the same shapes in the same places."""
 
     def __init__(
         self,
-        model_tree: Any,
-        constants: tuple[Any, ...],
-        cache_tree: Any,
+        structure: Structure,
         weight_layouts: tuple[tuple[tuple[int, ...], Sharding], ...],
-        cache_shardings: tuple[Sharding, ...],
+        buffer_layouts: tuple[tuple[tuple[int, ...], Sharding], ...],
         home: Sharding,
     ) -> None:
-        self._model_tree, self._constants, self.cache_tree = model_tree, constants, cache_tree
+        self.structure, self.home = structure, home
         self.vocab_size: int | None = None
+        self.launched: set[tuple[object, tuple[int, ...]]] = set()
         # With every sharding named, a step's outputs are fit inputs for the same program, and it does not
         # matter whether an array is committed to its device.
-        weights, buffers = [sharding for _, sharding in weight_layouts], list(cache_shardings)
+        self.weight_shardings = [sharding for _, sharding in weight_layouts]
+        self.buffer_shardings = buffers = [sharding for _, sharding in buffer_layouts]
         self.forward: Any = jax.jit(
-            self._forward,
+            structure.forward,
             donate_argnums=1,
-            in_shardings=(weights, buffers, home, home),
+            in_shardings=(self.weight_shardings, buffers, home, home),
             out_shardings=(home, home, buffers),
         )
         self.inspect = jax.jit(self._inspect, in_shardings=(buffers,), out_shardings=home)
-        self.restore = jax.jit(self._restore, donate_argnums=0, out_shardings=buffers)
-
-    def _forward(self, weights: list, buffers: list, tokens: jax.Array, mask: jax.Array) -> tuple:
-        arrays = iter(weights)
-        model = self._model_tree.unflatten(
-            [next(arrays) if leaf is None else leaf for leaf in self._constants]
+        self.restore = jax.jit(
+            self._restore, donate_argnums=0, in_shardings=(buffers, home), out_shardings=(buffers,)
         )
-        logits, cache = model(tokens, self.cache_tree.unflatten(buffers), mask=mask, last_only=True)
-        if logits.ndim != 3 or logits.shape[:2] != (len(tokens), 1):
-            raise ValueError(
-                f"With last_only=True the model gave logits of shape {logits.shape}; expected "
-                f"({len(tokens)}, 1, vocab), for each row's last real token."
-            )
-        parts, passed = kv_caches(cache), {*map(id, buffers)}
-        stale = any(passed.issuperset(map(id, jax.tree.leaves(part))) for part in parts)
-        if stale or jax.tree.structure(cache) != self.cache_tree:
-            raise ValueError(
-                "The model did not return its updated cache; expected (logits, cache), with every KVCache "
-                "that its attention layers returned, in the structure that was passed."
-            )
-        overflowed = functools.reduce(jnp.logical_or, [part.overflowed for part in parts])
-        return logits[:, 0].astype(jnp.float32), overflowed, jax.tree.leaves(cache)
 
     def _inspect(self, buffers: list) -> list:
-        parts = kv_caches(self.cache_tree.unflatten(buffers))
-        return [(part.lengths, part.overflowed, part.free_pages) for part in parts]
+        return [(part.lengths, part.overflowed, part.free_pages) for part in self.structure.parts(buffers)]
 
-    def _restore(self, buffers: list, lengths: list) -> list:
-        targets = iter(lengths)
-
-        def back(node: Any) -> Any:
-            if not _is_kv_cache(node):
-                return node
-            return node.resume().rewind(jnp.maximum(node.lengths - next(targets), 0))
-
-        return jax.tree.leaves(jax.tree.map(back, self.cache_tree.unflatten(buffers), is_leaf=_is_kv_cache))
+    def _restore(self, buffers: list, lengths: list) -> tuple[list]:
+        return (self.structure.restore(buffers, lengths),)
 
 
-_programs = functools.lru_cache(maxsize=256)(_Programs)  # It holds structures, never arrays.
+_programs = functools.lru_cache(maxsize=256)(Programs)  # It holds structures, never arrays.
 
 
-def _is_kv_cache(node: Any) -> bool:
-    return isinstance(node, KVCache)
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
-
-
-def _check_cache(cache: Any, buffers: list) -> None:
-    if not kv_caches(cache):
-        raise TypeError(
-            f"cache is a {type(cache).__name__} with no KVCache in it; expected what model.init_cache gives, "
-            "or the .cache of an earlier result."
-        )
-    if any(isinstance(buffer, jax.Array) and buffer.is_deleted() for buffer in buffers):
-        raise ValueError(
-            "This cache was consumed by an earlier call. Pass that call's result.cache, or keep a branch "
-            "beforehand with jax.tree.map(jnp.copy, cache)."
-        )
+@contextlib.contextmanager
+def _deferring_ctrl_c() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(signal.SIGINT, None)
 
 
 def _distinct(buffers: list) -> list:
@@ -224,6 +192,6 @@ def _distinct(buffers: list) -> list:
 
 def _replicated(arrays: list) -> Sharding:
     """A sharding that gives a whole copy to every device, and so to every host, that these arrays are on."""
-    placed = [array for array in arrays if isinstance(array, jax.Array)] or [jnp.zeros(())]
+    placed = [array for array in arrays if isinstance(array, jax.Array)] or [jax.device_put(0)]
     widest = max(placed, key=lambda array: (array.sharding.num_devices, array.committed)).sharding
     return NamedSharding(widest.mesh, PartitionSpec()) if isinstance(widest, NamedSharding) else widest

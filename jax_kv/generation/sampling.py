@@ -1,86 +1,141 @@
-"""Choosing tokens from logits on the device, with every setting traced so that none recompiles."""
+"""The sampling step of `generate`, `stream` and `rollout`. Every setting is traced, so none recompiles."""
 
-import math
-import numbers
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.typing import ArrayLike
+from jax import Array, lax
 
-from jax_kv import checks
-
-_ALL_TOKENS = checks.INT32_MAX
+# (logits [B, vocab], tokens so far [B, max_new_tokens], step) -> logits
+LogitsFn = Callable[[Array, Array, Array], Array]
 
 
 class Sampler(NamedTuple):
-    """The settings of one call, as a pytree."""
+    """The settings of one call, with an entry for each row."""
 
-    temperature: ArrayLike
-    top_k: ArrayLike
-    top_p: ArrayLike
-    seed: ArrayLike  # uint32 [2], drawn from the key: unlike a key, it can be put on other hosts' devices.
+    temperature: Array
+    top_k: Array
+    top_p: Array
+    repetition_penalty: Array
+    seeds: Array  # uint32 [B, 2], drawn from the keys: unlike a key, they can be put on other hosts' devices.
+    streams: Array  # int32 [B]: tells apart the rows that share a key, and is 0 in a row with its own.
 
-    @classmethod
-    def create(
-        cls, temperature: float, top_k: int | None, top_p: float | None, key: jax.Array | None
-    ) -> Self:
-        """Checks the settings as `generate` takes them."""
-        if not 0 <= _real("temperature", temperature) < math.inf:
-            raise ValueError(
-                f"temperature is {temperature}; expected 0 (greedy) or a finite positive number."
-            )
-        if top_p is not None and not 0 < _real("top_p", top_p) <= 1:
-            raise ValueError(
-                f"top_p is {top_p}; expected above 0 and at most 1, or None to keep every token."
-            )
-        if temperature > 0 and key is None:
-            raise ValueError(
-                f"temperature={temperature} samples, which needs a key: pass key=jax.random.key(seed), "
-                "or temperature=0 for greedy decoding."
-            )
-        float32 = np.finfo(np.float32)
-        return cls(
-            temperature=np.float32(min(float(temperature), float(float32.max))),
-            top_k=np.int32(_ALL_TOKENS if top_k is None else min(checks.size("top_k", top_k), _ALL_TOKENS)),
-            top_p=np.float32(1 if top_p is None else max(float(top_p), float(float32.tiny))),
-            seed=np.asarray(jax.random.bits(_typed_key(key), (2,), jnp.uint32)),
+    @property
+    def valid(self) -> Array:
+        """bool `[B]`: whether the row's settings are in range, which only traced settings can fail to be."""
+        return (
+            (self.temperature >= 0)
+            & (self.top_k >= 1)
+            & ((self.top_p > 0) & (self.top_p <= 1))
+            & (self.repetition_penalty > 0)
+            & (jnp.isfinite(self.temperature) & jnp.isfinite(self.repetition_penalty))
         )
 
-    def choose(self, logits: jax.Array, step: ArrayLike) -> tuple[jax.Array, jax.Array]:
-        """Gives int32 tokens `[B]` and the model's logprobs of them, from float32 logits `[B, vocab]`.
 
-        A row's random numbers depend on the key, the step and its index, not on the other rows. The logprob
-        is NaN where the logits are no distribution: any NaN, any +inf, or nothing but -inf.
-        """
-        tokens = lax.cond(
-            jnp.asarray(self.temperature) > 0,
-            lambda: self._draw(logits, step),
-            lambda: lax.argmax(logits, 1, np.int32),
+class History(NamedTuple):
+    """What sampling remembers of this call's tokens. A part that nothing reads may be None."""
+
+    seen: Array | None  # bool [B, vocab]: the ids among the row's prompt and new tokens
+    tokens: Array | None  # int32 [B, max_new_tokens]: the new tokens, then zeros
+
+    def having_seen(self, tokens: Array, mask: Array) -> Self:
+        """Adds the real ones of `[B, T]` tokens to `seen`."""
+        if self.seen is None:
+            return self
+        ids = jnp.where(mask, tokens, self.seen.shape[1])
+        return self._replace(seen=jax.vmap(lambda row, at: row.at[at].set(True, mode="drop"))(self.seen, ids))
+
+
+class Choice(NamedTuple):
+    """One step's outcome for each row."""
+
+    tokens: Array  # int32 [B], 0 unless `taken`
+    logprobs: Array  # float32 [B]: the model's, or NaN if the row had no distribution to draw from
+    taken: Array  # bool [B]: the row is running, and has a token
+    history: History
+
+
+def choose(
+    sampler: Sampler, logits_fn: LogitsFn | None, logits: Array, history: History, step: Array, live: Array
+) -> Choice:
+    """Picks a token for each `live` row from the model's float32 logits `[B, vocab]`.
+
+    The order is transformers': repetition penalty, `logits_fn`, temperature, top-k, top-p. Logits are no
+    distribution if they have any NaN, any +inf, or nothing but -inf.
+    """
+    scores = logits
+    if history.seen is not None:
+        penalty = sampler.repetition_penalty[:, None]
+        scores = jnp.where(history.seen, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
+    if logits_fn is not None:
+        assert history.tokens is not None
+        scores = lax.stop_gradient(_checked(logits_fn(scores, history.tokens, step), scores.shape))
+
+    best, samples = lax.argmax(scores, 1, np.int32), sampler.temperature > 0
+    tokens = lax.cond(
+        samples.any(), lambda: jnp.where(samples, _draw(sampler, scores, step), best), lambda: best
+    )
+    logprobs = _at(jax.nn.log_softmax(logits), tokens)
+    sound = sampler.valid & jnp.isfinite(_at(scores, best)) & ~jnp.isnan(logprobs)  # argmax finds any NaN.
+    taken = live & sound
+    tokens = jnp.where(taken, tokens, 0)
+
+    history = history.having_seen(tokens[:, None], taken[:, None])
+    if history.tokens is not None:
+        history = history._replace(tokens=with_column(history.tokens, step, tokens))
+    return Choice(tokens, jnp.where(sound, logprobs, jnp.nan), taken, history)
+
+
+def with_column(table: Array, column: Array, values: Array) -> Array:
+    """`table.at[:, column].set(values)`, in a form that suits any sharding."""
+    return jnp.where(jnp.arange(table.shape[1], dtype=jnp.int32)[None] == column, values[:, None], table)
+
+
+def _at(table: Array, columns: Array) -> Array:
+    return jnp.take_along_axis(table, columns[:, None], axis=1, mode="clip")[:, 0]
+
+
+def _checked(scores: object, shape: tuple[int, ...]) -> Array:
+    expected = f"expected float logits of shape {list(shape)}, as it was given"
+    if not isinstance(scores, Array | np.ndarray):
+        raise TypeError(f"logits_fn returned a {type(scores).__name__}; {expected}.")
+    if not jnp.issubdtype(scores.dtype, jnp.floating):
+        raise TypeError(
+            f"logits_fn returned {scores.dtype}; {expected}. To apply a mask, return "
+            "jnp.where(allowed, logits, -jnp.inf)."
         )
-        return tokens, jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], axis=1)[:, 0]
-
-    def _draw(self, logits: jax.Array, step: ArrayLike) -> jax.Array:
-        batch, vocab = logits.shape
-        gaps = logits.max(axis=1, keepdims=True) - logits
-        scores = -gaps / self.temperature
-
-        def top_k(scores: jax.Array) -> jax.Array:
-            return jnp.where(_best_until(gaps, jnp.ones(gaps.shape, jnp.int32), self.top_k), scores, -jnp.inf)
-
-        def top_p(scores: jax.Array) -> jax.Array:
-            return jnp.where(_best_until(gaps, jax.nn.softmax(scores), self.top_p), scores, -jnp.inf)
-
-        scores = lax.cond(jnp.asarray(self.top_k) < vocab, top_k, lambda same: same, scores)
-        scores = lax.cond(jnp.asarray(self.top_p) < 1, top_p, lambda same: same, scores)
-        key = jax.random.fold_in(jax.random.wrap_key_data(jnp.asarray(self.seed), impl="threefry2x32"), step)
-        keys = jax.vmap(lambda row: jax.random.fold_in(key, row))(jnp.arange(batch, dtype=jnp.int32))
-        return jax.vmap(jax.random.categorical)(keys, scores).astype(jnp.int32)
+    if scores.shape != shape:
+        raise ValueError(f"logits_fn returned shape {list(scores.shape)}; {expected}.")
+    return jnp.asarray(scores, jnp.float32)
 
 
-def _best_until(gaps: jax.Array, weights: jax.Array, target: ArrayLike) -> jax.Array:
+def _draw(sampler: Sampler, logits: Array, step: Array) -> Array:
+    """A row's random numbers depend on its seed, its stream and the step, not on the other rows."""
+    gaps = logits.max(axis=1, keepdims=True) - logits
+    scores = -gaps / jnp.where(sampler.temperature > 0, sampler.temperature, 1)[:, None]
+
+    def keep_best(scores: Array, rows: Array, weigh: Callable[[Array], Array], target: Array) -> Array:
+        def cut() -> Array:
+            kept = _best_until(gaps, weigh(scores), target[:, None])
+            return jnp.where(kept | ~rows[:, None], scores, -jnp.inf)
+
+        return lax.cond(rows.any(), cut, lambda: scores)
+
+    def one_each(scores: Array) -> Array:
+        return jnp.ones(scores.shape, jnp.int32)
+
+    def draw_row(seed: Array, stream: Array, scores: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), step)
+        return jax.random.categorical(jax.random.fold_in(key, stream), scores)
+
+    scores = keep_best(scores, sampler.top_k < logits.shape[1], one_each, sampler.top_k)
+    scores = keep_best(scores, sampler.top_p < 1, jax.nn.softmax, sampler.top_p)
+    return jax.vmap(draw_row)(sampler.seeds, sampler.streams, scores).astype(jnp.int32)
+
+
+def _best_until(gaps: Array, weights: Array, target: Array) -> Array:
     """Marks each row's best tokens, just enough for their weights to reach `target`. Ties go to lower ids.
 
     `gaps` is how far each logit lies below the best. Floats that are not negative order as their bits do,
@@ -88,10 +143,10 @@ def _best_until(gaps: jax.Array, weights: jax.Array, target: ArrayLike) -> jax.A
     """
     ranks = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
 
-    def weight_before(cut: jax.Array) -> jax.Array:
+    def weight_before(cut: Array) -> Array:
         return jnp.where(ranks < cut, weights, 0).sum(axis=1, keepdims=True, dtype=weights.dtype)
 
-    def try_bit(cut: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+    def try_bit(cut: Array, bit: Array) -> tuple[Array, None]:
         return jnp.where(weight_before(cut | bit) < target, cut | bit, cut), None
 
     bits = 1 << jnp.arange(30, -1, -1, dtype=jnp.int32)
@@ -99,23 +154,3 @@ def _best_until(gaps: jax.Array, weights: jax.Array, target: ArrayLike) -> jax.A
     tied = jnp.where(ranks == cut, weights, 0)
     before = weight_before(cut) + (jnp.cumsum(tied, axis=1, dtype=tied.dtype) - tied)
     return (ranks < cut) | ((ranks == cut) & (before < target))
-
-
-def _real(name: str, value: object) -> float:
-    is_scalar_array = isinstance(value, jax.Array | np.ndarray) and value.ndim == 0
-    if not (isinstance(value, numbers.Real) or is_scalar_array) or isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}; expected one number for the whole batch.")
-    return float(np.asarray(value))
-
-
-def _typed_key(key: object) -> jax.Array:
-    if key is None:
-        return jax.random.key(0)  # Greedy decoding draws nothing.
-    if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1:
-        return jax.random.wrap_key_data(jnp.asarray(key))
-    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
-        return key
-    came = (
-        f"an array of {key.dtype}{list(key.shape)}" if isinstance(key, jax.Array | np.ndarray) else repr(key)
-    )
-    raise TypeError(f"key is {came}; expected one random key, such as jax.random.key(seed).")

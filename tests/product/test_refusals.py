@@ -43,13 +43,12 @@ REFUSALS = [
     ({"temperature": -1}, ValueError, "temperature is -1"),
     ({"temperature": float("nan")}, ValueError, "temperature is nan"),
     ({"temperature": None}, TypeError, "temperature is None"),
-    ({"temperature": [0.5, 1]}, TypeError, "one number for the whole batch"),
     ({"top_k": 0}, ValueError, "top_k must be at least 1, got 0"),
     ({"top_k": 0.9}, TypeError, "top_k must be .* int, got 0.9"),
     ({"top_p": 0}, ValueError, "top_p is 0"),
     ({"top_p": 40}, ValueError, "top_p is 40"),
     ({"key": 42}, TypeError, r"key is 42.*jax\.random\.key"),
-    ({"key": np.zeros((2, 2), np.uint32)}, TypeError, "one random key"),
+    ({"key": np.zeros((2, 3), np.uint32)}, TypeError, "one random key"),
     ({"stop_tokens": 2}, TypeError, "stop_tokens is 2"),
     ({"stop_tokens": "\n"}, TypeError, "stop_tokens is text"),
     ({"stop_tokens": [61]}, ValueError, r"stop_tokens\[0\] is 61"),
@@ -128,5 +127,5 @@ def test_a_result_in_place_of_its_cache():
 
 def test_under_jit():
     model = Table.counting()
-    with pytest.raises(TypeError, match="cannot run under jit"):
+    with pytest.raises(TypeError, match=r"cannot run under jit.*jax_kv\.rollout"):
         jax.jit(lambda prompts: jax_kv.generate(model, prompts, max_new_tokens=1).tokens)(np.array([[1]]))

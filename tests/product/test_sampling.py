@@ -3,15 +3,21 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from jax_kv.generation.sampling import Sampler
+from jax_kv.generation import sampling
+from jax_kv.generation.settings import checked_sampler
 
 ROWS = 4096
 LOGITS = np.log([0.05, 0.4, 0.1, 0.25, 0.02, 0.18]).astype(np.float32) + 3
-choose = jax.jit(Sampler.choose)
+
+
+@jax.jit
+def choose(sampler, logits, step):
+    live = np.ones(len(logits), bool)
+    return sampling.choose(sampler, None, logits, sampling.History(None, None), step, live)[:2]
 
 
 def draw(logits=LOGITS, temperature=1.0, top_k=None, top_p=None, seed=0, step=0, rows=ROWS):
-    sampler = Sampler.create(temperature, top_k, top_p, jax.random.key(seed))
+    sampler = checked_sampler(rows, temperature, top_k, top_p, None, jax.random.key(seed))
     return jax.device_get(choose(sampler, np.tile(np.float32(logits), (rows, 1)), np.int32(step)))
 
 
@@ -93,5 +99,7 @@ def test_logits_that_are_no_distribution_give_a_nan_logprob(logits, temperature)
 
 
 def test_an_old_style_key_is_the_same_key():
-    old, new = (Sampler.create(1.0, None, None, make(5)) for make in (jax.random.PRNGKey, jax.random.key))
-    np.testing.assert_array_equal(old.seed, new.seed)
+    old, new = (
+        checked_sampler(1, 1.0, None, None, None, make(5)) for make in (jax.random.PRNGKey, jax.random.key)
+    )
+    np.testing.assert_array_equal(old.seeds, new.seeds)

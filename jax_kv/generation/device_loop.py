@@ -1,0 +1,146 @@
+"""`rollout`'s program: a chunked prefill, then a `while_loop` of decode steps. Its arguments are checked."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv import checks
+from jax_kv.generation import meshes, sampling
+from jax_kv.generation.logits_fn import Code
+from jax_kv.generation.model import Structure
+from jax_kv.generation.request import PREFILL_CHUNK
+from jax_kv.generation.sampling import Choice, History, Sampler
+
+Forward = Callable[[list, Array, Array], tuple[Array, Array, list]]  # `Structure.forward`, given its weights.
+
+
+class Inputs(NamedTuple):
+    """The arrays of a request."""
+
+    tokens: Array  # int32 [B, T]
+    mask: Array  # bool [B, T]
+    sampler: Sampler
+    stops: Array  # bool [vocab]
+
+
+class _Carry(NamedTuple):
+    step: Array
+    live: Array  # bool [B]
+    refused: Array  # bool [B]: the cache or the model's context had no room for the row
+    stored: Array  # int32 [B]: the tokens of this call that the cache holds
+    lengths: Array
+    logprobs: Array
+    history: History
+    logits: Array
+    buffers: list
+
+
+def run(
+    structure: Structure,
+    code: Code,
+    budget: int,
+    max_length: int | None,
+    weights: list,
+    buffers: list,
+    inputs: Inputs,
+    arrays: list,
+) -> tuple[tuple[Array, Array, Array], list]:
+    """Gives the tokens, logprobs and lengths, and the cache's buffers. `arrays` are those of `logits_fn`."""
+    tokens, mask, sampler, stops = inputs
+    batch, vocab_size = len(tokens), len(stops)
+    forward = functools.partial(jitted_forward(structure), weights)
+    held = [part.lengths for part in structure.parts(buffers)]
+    context = checks.INT32_MAX if max_length is None else min(max_length, checks.INT32_MAX)
+    room = context - functools.reduce(jnp.maximum, held)
+
+    sizes = mask.sum(axis=1, dtype=jnp.int32)
+    refused = (sizes > room) | (mask & ((tokens < 0) | (tokens >= vocab_size))).any(axis=1)
+    mask &= ~refused[:, None]
+    tokens = jnp.where(mask, tokens, 0)
+    logits, buffers = _prefill(forward, buffers, tokens, mask, vocab_size, weights)
+    for part, before in zip(structure.parts(buffers), held, strict=True):
+        refused |= part.overflowed | (part.lengths > before + sizes)  # Or the model stored the padding.
+
+    def remember(tokens: Array, mask: Array) -> History:
+        empty = History(jnp.zeros((batch, vocab_size), bool), jnp.zeros((batch, budget), jnp.int32))
+        return empty.having_seen(tokens, mask)
+
+    def choose(sampler: Sampler, arrays: list, stops: Array, *state: Any) -> tuple[Choice, Array]:
+        choice = sampling.choose(sampler, code.with_arrays(arrays), *state)
+        return choice, stops[choice.tokens]
+
+    def decode(carry: _Carry) -> _Carry:
+        step, live, logits = carry.step, carry.live, carry.logits
+        choice, stopped = meshes.by_row(choose, logits)(
+            sampler, arrays, stops, logits, carry.history, step, live
+        )
+        fed = choice.taken & (carry.stored < room)
+        logits, overflowed, buffers = forward(carry.buffers, choice.tokens[:, None], fed[:, None])
+        kept = fed & ~overflowed
+        logprobs = jnp.where(live, jnp.where(kept, choice.logprobs, jnp.nan), 0)
+        return _Carry(
+            step=step + 1,
+            live=kept & ~stopped,
+            refused=carry.refused | (choice.taken & ~kept),
+            stored=carry.stored + kept.astype(jnp.int32),
+            lengths=carry.lengths + live.astype(jnp.int32),
+            logprobs=sampling.with_column(carry.logprobs, step, logprobs),
+            history=choice.history,
+            logits=logits,
+            buffers=buffers,
+        )
+
+    carry = _Carry(
+        step=jnp.int32(0),
+        live=jnp.ones(batch, bool),
+        refused=refused,
+        stored=jnp.where(refused, 0, sizes),
+        lengths=jnp.zeros(batch, jnp.int32),
+        logprobs=jnp.zeros((batch, budget), jnp.float32),
+        history=meshes.by_row(remember, logits)(tokens, mask),
+        logits=jnp.where(refused[:, None], jnp.nan, logits),
+        buffers=buffers,
+    )
+    if budget:
+        carry = meshes.typed_for_loop(decode, carry, (weights, inputs, arrays))
+        carry = lax.while_loop(lambda carry: (carry.step < budget) & carry.live.any(), decode, carry)
+    assert carry.history.tokens is not None
+    # Layers that took a token which another layer refused give it back.
+    buffers = structure.restore(carry.buffers, [before + carry.stored for before in held], carry.refused)
+    return (carry.history.tokens, carry.logprobs, carry.lengths), buffers
+
+
+@functools.lru_cache(maxsize=256)
+def jitted_forward(structure: Structure) -> Any:
+    """So that the model is traced once for each shape."""
+    return jax.jit(structure.forward)
+
+
+def _prefill(
+    forward: Forward, buffers: list, tokens: Array, mask: Array, vocab_size: int, weights: list
+) -> tuple[Array, list]:
+    """Stores the prompts. Gives the logits after each row's last real token, or NaN if it has none."""
+    batch, count = tokens.shape
+    chunks = -(-count // PREFILL_CHUNK)
+    width = -(-count // chunks)
+
+    def read(carry: tuple[Array, list], tokens: Array, mask: Array) -> tuple[Array, list]:
+        logits, _, buffers = forward(carry[1], tokens, mask)
+        return jnp.where(mask.any(axis=1, keepdims=True), logits, carry[0]), buffers
+
+    def in_chunks(tokens: Array, mask: Array) -> list[Array]:
+        padding = (0, 0), (chunks * width - count, 0)
+        return [jnp.pad(array, padding).reshape(batch, chunks, width) for array in (tokens, mask)]
+
+    start = jnp.full((batch, vocab_size), jnp.nan, jnp.float32), buffers
+    if chunks == 1:
+        return read(start, tokens, mask)
+    tokens, mask = (array.swapaxes(0, 1) for array in meshes.by_row(in_chunks, tokens)(tokens, mask))
+    start = meshes.typed_for_loop(
+        lambda carry: read(carry, tokens[0], mask[0]), start, (weights, tokens, mask)
+    )
+    return lax.scan(lambda carry, chunk: (read(carry, *chunk), None), start, (tokens, mask))[0]

@@ -1,0 +1,82 @@
+"""A caller's `logits_fn`, split into arrays, which programs take as arguments, and code, which they hold."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from jax_kv.generation.model import is_array
+from jax_kv.generation.sampling import LogitsFn
+
+
+class Code:
+    """All of a `logits_fn` but its arrays, and the programs compiled with it.
+
+    It refers to the caller's functions and objects weakly, and its programs go when one of those does. So a
+    new closure for each call leaves nothing behind.
+    """
+
+    def __init__(self, structure: Any, leaves: list[Callable[[], object] | None]) -> None:
+        self._structure, self._leaves = structure, leaves
+        self.program = functools.lru_cache(maxsize=256)(self._build)
+
+    def with_arrays(self, arrays: Sequence[jax.Array]) -> LogitsFn | None:
+        if self._structure is None:
+            return None
+        remaining = iter(arrays)
+        function, args, keywords = self._structure.unflatten(
+            [next(remaining) if leaf is None else leaf() for leaf in self._leaves]
+        )
+        return functools.partial(function, *args, **keywords)
+
+    def _build(self, build: Callable[..., Any], *options: Hashable) -> Any:
+        return build(self, *options)
+
+
+_NO_CODE = Code(None, [])
+_codes: dict[Hashable, Code] = {}
+
+
+def split(logits_fn: LogitsFn | None) -> tuple[Code, list[Any]]:
+    """Functions that differ only in their arrays get the same `Code`, which works while one is alive."""
+    if logits_fn is None:
+        return _NO_CODE, []
+    if not callable(logits_fn):
+        raise TypeError(
+            f"logits_fn is a {type(logits_fn).__name__}; expected a function of logits, tokens and step."
+        )
+    leaves, structure = jax.tree.flatten(_as_call(logits_fn))
+    key = structure, tuple(None if is_array(leaf) else _identity(leaf) for leaf in leaves)
+    if (code := _codes.get(key)) is None:
+        references = [None if is_array(leaf) else _reference(leaf, key) for leaf in leaves]
+        code = _codes[key] = Code(structure, references)
+    return code, [leaf for leaf in leaves if is_array(leaf)]
+
+
+def _as_call(function: Any) -> tuple[Any, tuple, dict]:
+    """Opens a `Partial`, which hides its function from `flatten`, and a method, which is new at each use."""
+    args, keywords = (), {}
+    if isinstance(function, jax.tree_util.Partial):
+        function, args, keywords = function.func, function.args, function.keywords
+    if inspect.ismethod(function):
+        return function.__func__, (function.__self__, *args), keywords
+    return function, args, keywords
+
+
+def _identity(leaf: object) -> object:
+    return (type(leaf), leaf) if isinstance(leaf, int | float | str | bytes) else id(leaf)
+
+
+def _reference(leaf: object, key: Hashable) -> Callable[[], object]:
+    try:
+        return weakref.ref(leaf, functools.partial(_forget, _codes, key))
+    except TypeError:  # Numbers and strings have no weak references.
+        return lambda: leaf
+
+
+def _forget(codes: dict[Hashable, Code], key: Hashable, _: object) -> None:
+    if (code := codes.pop(key, None)) is not None:
+        code.program.cache_clear()

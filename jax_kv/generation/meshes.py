@@ -1,0 +1,55 @@
+"""Arrays whose types name a mesh: its explicit axes, or the manual axes of a caller's `shard_map`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, P, lax
+from jax.sharding import NamedSharding
+
+Tree = TypeVar("Tree")
+
+
+def replicated(array: Array) -> Array:
+    """The array, split over no explicit axis."""
+    mesh = jax.typeof(array).sharding.mesh
+    return jax.reshard(array, NamedSharding(mesh, P())) if mesh.explicit_axes else array
+
+
+def by_row(function: Callable[..., Tree], rows: Array) -> Callable[..., Tree]:
+    """Leaves the partitioning of `function` to the compiler. Its results' rows are split as in `rows`."""
+
+    def run(*args: Any) -> Tree:
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((rows, args))]
+        mesh = next(
+            (mesh for mesh in (*meshes, jax.sharding.get_abstract_mesh()) if mesh.explicit_axes), None
+        )
+        if mesh is None:
+            return function(*args)
+        layout = NamedSharding(mesh, P(*jax.typeof(rows).sharding.spec[:1]))
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=layout)(*args)
+
+    return run
+
+
+def typed_for_loop(body: Callable[[Tree], Tree], carry: Tree, inputs: object) -> Tree:
+    """A loop's first carry, split and varying as `body` leaves it. `inputs` are what else the body reads."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((carry, inputs))]
+    if not any(
+        mesh.explicit_axes or mesh.manual_axes for mesh in (*meshes, jax.sharding.get_abstract_mesh())
+    ):
+        return carry
+    leaves, structure = jax.tree.flatten(carry)
+    for _ in leaves:  # A type can spread from leaf to leaf, by one in each pass.
+        wanted = jax.make_jaxpr(body)(jax.tree.unflatten(structure, leaves)).out_avals
+        before, leaves = leaves, [_cast(*pair) for pair in zip(leaves, wanted, strict=True)]
+        if all(old is new for old, new in zip(before, leaves, strict=True)):
+            break
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _cast(array: Array, wanted: Any) -> Array:
+    if wanted.sharding.mesh.explicit_axes and jax.typeof(array).sharding != wanted.sharding:
+        array = jax.reshard(array, wanted.sharding)
+    missing = wanted.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    return lax.pcast(array, tuple(missing), to="varying") if missing else array

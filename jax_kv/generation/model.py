@@ -1,0 +1,119 @@
+"""What generation needs of a model, and its call as a function of flat lists of arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_kv.cache import KVCache
+
+Cache = TypeVar("Cache")  # A `KVCache`, or any pytree of them.
+
+
+class Model(Protocol[Cache]):
+    """What `generate`, `stream` and `rollout` need of a model, which must also be a pytree."""
+
+    def init_cache(self, batch_size: int, capacity: int, /) -> Cache: ...
+
+    def __call__(
+        self, tokens: Array, cache: Cache, /, *, mask: Array, last_only: bool
+    ) -> tuple[Array, Cache | None]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """A model and its cache without their arrays: the model's `weights`, and the cache's `buffers`."""
+
+    model_tree: Any
+    constants: tuple[Any, ...]  # The model's leaves, with None in each array's place.
+    cache_tree: Any
+
+    def parts(self, buffers: Sequence[Array]) -> list[KVCache]:
+        return kv_caches(self.cache_tree.unflatten(buffers))
+
+    def forward(self, weights: list, buffers: list, tokens: Array, mask: Array) -> tuple[Array, Array, list]:
+        """Appends tokens. Gives the last logits `[B, vocab]`, which rows overflowed, and the new buffers."""
+        arrays = iter(weights)
+        model = self.model_tree.unflatten([next(arrays) if leaf is None else leaf for leaf in self.constants])
+        logits, cache = model(tokens, self.cache_tree.unflatten(buffers), mask=mask, last_only=True)
+        if logits.ndim != 3 or logits.shape[:2] != (len(tokens), 1):
+            raise ValueError(
+                f"With last_only=True the model gave logits of shape {logits.shape}; expected "
+                f"({len(tokens)}, 1, vocab), for each row's last real token."
+            )
+        parts, passed = kv_caches(cache), {*map(id, buffers)}
+        stale = any(passed.issuperset(map(id, jax.tree.leaves(part))) for part in parts)
+        if stale or jax.tree.structure(cache) != self.cache_tree:
+            raise ValueError(
+                "The model did not return its updated cache; expected (logits, cache), with every KVCache "
+                "that its attention layers returned, in the structure that was passed."
+            )
+        overflowed = functools.reduce(jnp.logical_or, [part.overflowed for part in parts])
+        return logits[:, 0].astype(jnp.float32), overflowed, jax.tree.leaves(cache)
+
+    def restore(self, buffers: list, lengths: Sequence[Array], frozen: Array | None = None) -> list:
+        """Takes each `KVCache` back to its `lengths`. Only the rows marked in `frozen` stay `overflowed`."""
+        targets = iter(lengths)
+
+        def back(node: Any) -> Any:
+            if not _is_kv_cache(node):
+                return node
+            node = node.resume().rewind(jnp.maximum(node.lengths - next(targets), 0))
+            # A traced count that is negative flags its row.
+            return node if frozen is None else node.rewind(-frozen.astype(jnp.int32))
+
+        return jax.tree.leaves(jax.tree.map(back, self.cache_tree.unflatten(buffers), is_leaf=_is_kv_cache))
+
+
+def flatten(model: object, cache: object) -> tuple[Structure, list[Any], list[Any]]:
+    """The structure, the weights and the buffers. This is the one walk over the model that a call makes."""
+    leaves, model_tree = jax.tree.flatten(model)
+    if jax.tree_util.treedef_is_leaf(model_tree) and leaves:
+        raise TypeError(
+            f"model is a {type(model).__name__}, which is not a pytree, so its weights would be compiled in "
+            "as constants. Use an nnx.Module, or hold the weights in a flax.struct.dataclass."
+        )
+    buffers, cache_tree = jax.tree.flatten(cache)
+    _check_cache(cache, buffers)
+    constants = tuple(None if is_array(leaf) else leaf for leaf in leaves)
+    return Structure(model_tree, constants, cache_tree), [leaf for leaf in leaves if is_array(leaf)], buffers
+
+
+def kv_caches(cache: Any) -> list[KVCache]:
+    """Every `KVCache` in a model's cache, which may be one or any pytree of them."""
+    return [node for node in jax.tree.leaves(cache, is_leaf=_is_kv_cache) if _is_kv_cache(node)]
+
+
+def check_model(model: object) -> None:
+    if not callable(model) or not hasattr(model, "init_cache"):
+        raise TypeError(
+            f"model is a {type(model).__name__}; expected a model with init_cache(batch_size, capacity) that "
+            "is called as model(tokens, cache, mask=..., last_only=...), such as load_model gives."
+        )
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, Array | np.ndarray | np.generic)
+
+
+def _is_kv_cache(node: object) -> bool:
+    return isinstance(node, KVCache)
+
+
+def _check_cache(cache: object, buffers: list) -> None:
+    if not kv_caches(cache):
+        raise TypeError(
+            f"cache is a {type(cache).__name__} with no KVCache in it; expected what model.init_cache gives, "
+            "or the .cache of an earlier result."
+        )
+    concrete = [each for each in buffers if isinstance(each, Array) and not isinstance(each, jax.core.Tracer)]
+    if any(buffer.is_deleted() for buffer in concrete):
+        raise ValueError(
+            "This cache was consumed by an earlier call. Pass that call's result.cache, or keep a branch "
+            "beforehand with jax.tree.map(jnp.copy, cache)."
+        )

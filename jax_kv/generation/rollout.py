@@ -1,0 +1,195 @@
+"""`rollout`: its checks, and its program run alone or as a part of the caller's."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sized
+from typing import Any, Generic
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jax_kv import checks, derivatives
+from jax_kv.generation import device_loop
+from jax_kv.generation.logits_fn import Code, split
+from jax_kv.generation.model import Cache, Model, Structure, check_model, flatten
+from jax_kv.generation.request import check_context, check_rows, stop_table
+from jax_kv.generation.runner import Programs, Runner, under_transformation
+from jax_kv.generation.sampling import LogitsFn
+from jax_kv.generation.settings import Keys, Setting, checked_sampler
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rollout(Generic[Cache]):
+    """What `rollout` gives, as a pytree.
+
+    Attributes:
+      tokens: int32 `[B, max_new_tokens]`: the new tokens, the stop token included, then zeros.
+      logprobs: float32 `[B, max_new_tokens]`: the model's log-probability of each, then zeros. The last of a
+        row that failed is NaN.
+      lengths: int32 `[B]`: how many entries each row has, a failed one included.
+      cache: Holds the prompts and every token whose logprob is not NaN. A row that had no room is
+        `overflowed`.
+    """
+
+    tokens: Array
+    logprobs: Array
+    lengths: Array
+    cache: Cache = dataclasses.field(repr=False)
+
+
+def rollout(
+    model: Model[Cache],
+    tokens: checks.Values,
+    *,
+    mask: checks.Values | None = None,
+    max_new_tokens: int,
+    temperature: Setting = 0.0,
+    top_k: Setting | None = None,
+    top_p: Setting | None = None,
+    key: Keys | None = None,
+    repetition_penalty: Setting | None = None,
+    logits_fn: LogitsFn | None = None,
+    stop_tokens: Iterable[int] | Array | None = None,
+    cache: Cache | None = None,
+) -> Rollout[Cache]:
+    """`generate` on arrays, as one program that can run inside `jit` or `scan`. It ends when every row has.
+
+    The other arguments are `generate`'s, and so are the tokens for the same key. All but `max_new_tokens` may
+    be traced. A row ends with NaN as its last logprob if it overflows, meets NaN logits, or has a traced
+    argument that would have been refused. The logprobs have no derivative: train with `model(tokens, None)`.
+
+    Args:
+      tokens: The prompts' ids, `[B, T]`.
+      mask: `[B, T]`, true at real tokens. Padding may stand anywhere and hold any id.
+      cache: A cache to go on from. Outside `jit`, `vmap` and `grad` it is consumed, unless the call is
+        refused. The default one holds `T + max_new_tokens` tokens in each row.
+    """
+    check_model(model)
+    budget = checks.size("max_new_tokens", max_new_tokens, least=0)
+    tokens, mask = _checked_prompts(tokens, mask)
+    batch, count = tokens.shape
+    sampler = checked_sampler(batch, temperature, top_k, top_p, repetition_penalty, key)
+    code, arrays = split(logits_fn)
+    max_length = getattr(model, "max_length", None)
+    # Every row has a token at least, which is all that is known of a traced mask.
+    sizes = np.ones(batch, int) if checks.is_traced(mask) else mask.sum(axis=1)
+    if cache is None:
+        check_context(np.zeros_like(sizes), sizes, budget, max_length)
+        cache = model.init_cache(batch, min(count + budget, max_length or count + budget))
+    structure, weights, buffers = flatten(model, cache)
+    for part in structure.parts(buffers):
+        check_rows(part.batch_size, batch)
+
+    runner = None
+    if under_transformation(weights, buffers, tokens, mask, sampler, arrays, stop_tokens):
+        check_context(np.zeros_like(sizes), sizes, budget, max_length)
+        vocab_size = _vocab_size(structure, weights, buffers, batch)
+    else:
+        runner = Runner(structure, weights, buffers)
+        for state in runner.states():
+            check_context(state.lengths, sizes, budget, max_length)
+        vocab_size = runner.vocab_size(batch)
+    ids = _checked_ids(tokens, mask, vocab_size)
+    inputs = device_loop.Inputs(ids, mask, sampler, _stops(stop_tokens, model, vocab_size))
+
+    if runner is None:
+        program = functools.partial(device_loop.run, structure, code, budget, max_length)
+        results, buffers = _without_derivative(program, weights, buffers, inputs, arrays)
+    else:
+        program = code.program(_compile, runner.programs, budget, max_length)
+        results, buffers = program(
+            runner.weights, runner.buffers, runner.place(inputs), runner.gather(arrays)
+        )
+    new_tokens, logprobs, lengths = results
+    return Rollout(new_tokens, logprobs, lengths, structure.cache_tree.unflatten(buffers))
+
+
+def _checked_prompts(tokens: Any, mask: Any) -> tuple[Any, Any]:
+    """The tokens and a bool mask, each on the host unless it is traced."""
+    if isinstance(tokens, list | tuple) and len({len(row) for row in tokens if isinstance(row, Sized)}) > 1:
+        raise ValueError("tokens has rows of different lengths. Pad them and pass mask, or use generate.")
+    tokens = checks.array("tokens", tokens, "int", ("B", "T"))
+    if not tokens.size:
+        raise ValueError(f"tokens must hold at least one token, got shape {list(tokens.shape)}.")
+    mask = np.ones(tokens.shape, bool) if mask is None else checks.mask(mask, *tokens.shape)
+    tokens, mask = (array if checks.is_traced(array) else checks.on_host(array) for array in (tokens, mask))
+    if not checks.is_traced(mask) and not (filled := mask.any(axis=1)).all():
+        raise ValueError(
+            f"Row {filled.argmin()} of mask marks no token; expected at least one. To go on with nothing "
+            "new, pass cache.rewind(1) and the row's last token."
+        )
+    return tokens, mask.astype(bool)
+
+
+def _checked_ids(tokens: Any, mask: Any, vocab_size: int) -> Array:
+    if not checks.is_traced(tokens, mask):
+        outside = np.argwhere(mask & ((tokens < 0) | (tokens >= vocab_size)))
+        for row, column in outside[:1]:
+            raise ValueError(
+                f"tokens[{row}, {column}] is {tokens[row, column]}, outside the model's vocabulary of "
+                f"{vocab_size} (0 to {vocab_size - 1}). Use its own tokenizer, and mark padding with mask."
+            )
+    return checks.integers("tokens", tokens, tokens.shape)
+
+
+def _stops(stop_tokens: Any, model: object, vocab_size: int) -> Any:
+    if not checks.is_traced(stop_tokens):
+        return stop_table(stop_tokens, model, vocab_size)
+    ids = checks.integers("stop_tokens", stop_tokens, ("count",))
+    return (jnp.arange(vocab_size, dtype=jnp.int32)[:, None] == ids[None]).any(axis=1)
+
+
+def _vocab_size(structure: Structure, weights: list, buffers: list, batch: int) -> int:
+    step = np.zeros((batch, 1), np.int32), np.ones((batch, 1), bool)
+    logits, _, _ = jax.eval_shape(device_loop.jitted_forward(structure), weights, buffers, *step)
+    return logits.shape[1]
+
+
+def _compile(code: Code, programs: Programs, budget: int, max_length: int | None) -> Any:
+    def rollout(*args: Any) -> Any:
+        return device_loop.run(programs.structure, code, budget, max_length, *args)
+
+    return jax.jit(
+        rollout,
+        donate_argnums=1,
+        in_shardings=(programs.weight_shardings, programs.buffer_shardings, programs.home, None),
+        out_shardings=(programs.home, programs.buffer_shardings),
+    )
+
+
+def _without_derivative(program: Any, weights: list, buffers: list, *others: Any) -> Any:
+    """Runs the program. A derivative of its floats by the weights or the cache is an error, if it is used."""
+
+    def is_float(array: Any) -> bool:
+        return jnp.issubdtype(jax.typeof(array).dtype, jnp.floating)
+
+    def rollout(*args: Any) -> Any:
+        return program(*args)
+
+    # A new function for each call, so that JAX keeps no trace of a `logits_fn` that closes over tracers.
+    leaves, tree = jax.tree.flatten(jax.jit(rollout)(*lax.stop_gradient((weights, buffers, *others))))
+    floats, _ = derivatives.through_integers(
+        lambda _: ([leaf for leaf in leaves if is_float(leaf)], None),
+        "rollout gives none. Score its tokens with model(tokens, None)",
+        _depending_on([leaf for leaf in (*weights, *buffers) if checks.is_traced(leaf) and is_float(leaf)]),
+    )
+    tied = iter(floats)
+    return jax.tree.unflatten(tree, [next(tied) if is_float(leaf) else leaf for leaf in leaves])
+
+
+@jax.custom_jvp
+def _depending_on(sources: list[Array]) -> Array:
+    """A zero that has a tangent whenever one of the sources has. It stands for hundreds of weights."""
+    return jnp.zeros((), jnp.float32)
+
+
+def _depending_on_jvp(primals: tuple[list[Array]], tangents: tuple[list[Any]]) -> tuple[Array, Array]:
+    sums = [each.astype(jnp.float32).sum() for each in tangents[0] if not isinstance(each, SymbolicZero)]
+    return _depending_on(*primals), sum(sums, jnp.zeros((), jnp.float32))
+
+
+_depending_on.defjvp(_depending_on_jvp, symbolic_zeros=True)
