@@ -9,10 +9,9 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from jax_kv.cli import terminal
+from jax_kv.cli import INTERRUPTED, terminal
 from jax_kv.cli.engine import Engine, load_tokenizer
 from jax_kv.cli.options import CHAT_CAPACITY
-from jax_kv.cli.text import TextStream
 from jax_kv.models.tokenizer import Tokenizer
 
 _HELP = "/reset starts over, /exit or Ctrl-D leaves, Ctrl-C stops a reply. End a line with \\ to go on."
@@ -26,8 +25,11 @@ _CUT_SHORT = {
 def run(options: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(options)
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]
-    tokenizer.chat([*opening, {"role": "user", "content": "Hello"}])  # Refuses before the weights load.
+    first = options.message or "Hello"
+    tokenizer.chat([*opening, {"role": "user", "content": first}])  # Refuses before the weights load.
     conversation = _Conversation(options, tokenizer, opening)
+    if options.message is not None:
+        return conversation.answer(options.message)
     terminal.note(_HELP)
     for line in _messages():
         command = line.strip()
@@ -49,7 +51,7 @@ class _Conversation:
         self._options = options
         self._tokenizer = tokenizer
         self._opening = self._messages = opening
-        self._engine = engine = Engine(options)
+        self._engine = engine = Engine(options, tokenizer)
         self._cache = engine.new_cache(1, min(CHAT_CAPACITY, engine.model.max_length))
         self._cached: list[int] = []
         self._limit = engine.model.max_length if options.ring else self._cache.capacity
@@ -61,8 +63,8 @@ class _Conversation:
         self._messages, self._cache, self._cached = self._opening, self._cache.reset(), []
         terminal.note("Starting over.")
 
-    def answer(self, text: str) -> None:
-        """Prints the reply. A message that is refused leaves the conversation as it was."""
+    def answer(self, text: str) -> int:
+        """Prints the reply, and gives an exit status. A refused message leaves the conversation as it was."""
         messages = [*self._messages, {"role": "user", "content": text}]
         with _catch_interrupt() as interrupted:
             try:
@@ -72,14 +74,15 @@ class _Conversation:
                 steps = self._engine.start([ids[kept:]], self._cache, budget, self._turn)
             except ValueError as error:
                 terminal.error(str(error))
-                return
-            reply = TextStream(self._tokenizer)
-            for step in steps:
-                terminal.write("".join(reply.add(token) for token in step.tokens if token is not None))
+                return 1
+            reply, printed = steps.replies[0], 0
+            for _ in steps:
+                terminal.write(reply.text[printed:])
+                printed = len(reply.text)
                 if interrupted.is_set():
                     break
-        terminal.write(reply.finish() + "\n")
-        result = steps.result()
+        result = steps.finish()
+        terminal.write(reply.text[printed:] + "\n")
         self._messages = [*messages, {"role": "assistant", "content": reply.text}]
         self._cache, self._turn = result.cache, self._turn + 1
         self._cached = (ids + result.tokens[0])[: int(result.cache.lengths[0])]
@@ -87,22 +90,25 @@ class _Conversation:
         fill = min(len(self._cached), capacity)
         parts = [steps.summary(), f"cache {fill}/{capacity} ({fill / capacity:.0%}), {kept} reused"]
         terminal.note("; ".join(filter(None, [*parts, _CUT_SHORT.get(result.finish_reasons[0])])))
+        return INTERRUPTED if result.finish_reasons[0] == "interrupted" else 0
 
     def _budget(self, prompt_size: int) -> int:
         if prompt_size >= self._limit:
             larger = " Start with a larger --capacity for more." * (
                 self._limit < self._engine.model.max_length
             )
+            reset = ", or /reset" * (self._options.message is None)
             raise ValueError(
                 f"With this message the conversation has {prompt_size} tokens, and {self._limit} fit with "
-                f"the reply. Send a shorter one, or /reset.{larger}"
+                f"the reply. Send a shorter one{reset}.{larger}"
             )
         return min(self._options.max_new_tokens, self._limit - prompt_size)
 
     def _rewind_to(self, ids: list[int]) -> int:
         """Keeps what `ids` begin with, short of their last token, and says how many that is.
 
-        A template may rewrite earlier turns, and a reply's text need not encode to the ids that made it.
+        A template may rewrite earlier turns, a reply's text need not encode to the ids that made it, and a
+        stop text is in the cache but not in the reply.
         """
         pairs = zip(self._cached, ids[:-1], strict=False)
         kept = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))

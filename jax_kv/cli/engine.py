@@ -1,6 +1,7 @@
 """What `generate` and `chat` share: the model that the options name, run as they say."""
 
 import argparse
+import dataclasses
 import itertools
 import secrets
 import time
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import jax_kv
 from jax_kv.attention.api import backend_for
 from jax_kv.cli import terminal
+from jax_kv.cli.reply import Reply, Stops
 from jax_kv.generation.loop import Result, Step, Stream
 from jax_kv.generation.runner import kv_caches
 from jax_kv.models.tokenizer import Tokenizer
@@ -27,14 +29,19 @@ def load_tokenizer(options: argparse.Namespace) -> Tokenizer:
 class Engine:
     """A loaded model, with the command line's cache and sampling settings."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, tokenizer: Tokenizer) -> None:
         self._options = options
+        self._tokenizer = tokenizer
+        stops = Stops.from_texts(options.stop, tokenizer)
         self.model = jax_kv.load_model(
             options.model,
             revision=options.revision,
             dtype=options.dtype and jnp.dtype(options.dtype),
             implementation=options.implementation,
         )
+        # Many chat models' configs still name their base model's end token, not the one that ends a turn.
+        end_of_turn = tokenizer.stop_tokens if options.command == "chat" else ()
+        self._stops = stops.with_tokens([*self.model.stop_tokens, *end_of_turn], self.model.vocab_size)
         self.seed: int | None = None
         if options.temperature:
             self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed
@@ -66,31 +73,63 @@ class Engine:
                 top_k=options.top_k,
                 top_p=options.top_p,
                 key=key if key is None or turn == 0 else jax.random.fold_in(key, turn),
+                stop_tokens=list(self._stops.tokens),
                 cache=cache,
             )
-            return Run(steps, list(itertools.islice(steps, 1)))
+            first = list(itertools.islice(steps, 1))
+        # A continuation keeps its leading space, and a reply in a chat is a text of its own.
+        contexts = prompts if options.command == "generate" else [[]]
+        return Run(steps, first, [Reply(self._tokenizer, self._stops, context) for context in contexts])
 
 
 class Run:
-    """The steps of one generation, timed from the first, by when everything is compiled."""
+    """One generation, with a reply for each row. It is timed from the first step, by when all is compiled."""
 
-    def __init__(self, steps: Stream, first: list[Step]) -> None:
+    def __init__(self, steps: Stream, first: list[Step], replies: list[Reply]) -> None:
+        self.replies = replies
         self.tokens_per_second: float | None = None
         self._steps = steps
         self._first = first
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[None]:
+        """Adds one step to the replies in each iteration, until all have finished."""
         start, tokens = time.perf_counter(), 0
-        yield from self._first
-        for step in self._steps:
-            tokens += sum(token is not None for token in step.tokens)
-            self.tokens_per_second = tokens / (time.perf_counter() - start)
-            yield step
+        for index, step in enumerate(itertools.chain(self._first, self._steps)):
+            added = self._add(step)
+            if index:
+                tokens += added
+                self.tokens_per_second = tokens / (time.perf_counter() - start)
+            yield
+            if all(reply.finished for reply in self.replies):
+                return
 
-    def result(self) -> Result:
-        return self._steps.result()
+    def finish(self) -> Result:
+        """Ends the replies. In a batch, the cache of a row that met a stop text may hold later tokens too."""
+        result = self._steps.result()
+        for reply in self.replies:
+            reply.finish()
+        return dataclasses.replace(
+            result,
+            tokens=[reply.tokens for reply in self.replies],
+            logprobs=[reply.logprobs for reply in self.replies],
+            finish_reasons=[
+                "stop" if reply.stop_text else reason
+                for reply, reason in zip(self.replies, result.finish_reasons, strict=True)
+            ],
+        )
 
     def summary(self) -> str:
-        tokens = sum(map(len, self.result().tokens))
+        tokens = sum(len(reply.tokens) for reply in self.replies)
         rate = "" if self.tokens_per_second is None else f" at {self.tokens_per_second:.1f} tokens/s"
         return f"{tokens} new token{'s' * (tokens != 1)}{rate}"
+
+    def _add(self, step: Step) -> int:
+        """Gives how many replies grew."""
+        added = 0
+        for reply, token, logprob in zip(self.replies, step.tokens, step.logprobs, strict=True):
+            if token is None or logprob is None:
+                reply.finish()
+            elif not reply.finished:
+                reply.add(token, logprob)
+                added += 1
+        return added

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Iterable
 
 from jax_kv.cli import terminal
-from jax_kv.cli.engine import Engine, load_tokenizer
+from jax_kv.cli.engine import Engine, Run, load_tokenizer
 from jax_kv.cli.prompts import read_prompts
-from jax_kv.cli.text import TextStream
-from jax_kv.generation.loop import Step
+from jax_kv.cli.reply import Reply
+from jax_kv.generation.loop import Result
 from jax_kv.generation.request import default_capacity
 
 
@@ -16,23 +15,22 @@ def run(options: argparse.Namespace) -> int:
     prompts = read_prompts(options)
     tokenizer = load_tokenizer(options)
     ids = [tokenizer.encode(prompt) for prompt in prompts]
-    engine = Engine(options)
+    engine = Engine(options, tokenizer)
     needed = max(map(len, ids)) + options.max_new_tokens
     cache = engine.new_cache(len(ids), default_capacity(needed, engine.model.max_length))
     backend = engine.backend(cache)
     steps = engine.start(ids, cache, options.max_new_tokens)
-    texts = [TextStream(tokenizer, row) for row in ids]
-    _follow(steps, texts, None if options.json else _Page(prompts))
-    result = steps.result()
+    result = _follow(steps, None if options.json else _Page(prompts))
     if options.json:
         rows = [
             {
                 "prompt": prompts[row],
                 "prompt_tokens": ids[row],
-                "text": texts[row].text,
+                "text": steps.replies[row].text,
                 "tokens": result.tokens[row],
                 "logprobs": result.logprobs[row],
                 "finish_reason": result.finish_reasons[row],
+                "stop_text": steps.replies[row].stop_text,
             }
             for row in range(len(prompts))
         ]
@@ -59,12 +57,12 @@ class _Page:
         self._row = 0
         self._printed = 0
 
-    def show(self, texts: list[TextStream], finished: list[bool]) -> None:
-        while self._row < len(texts):
-            text = "\n" * (self._row > 0) + self._prompts[self._row] + texts[self._row].text
+    def show(self, replies: list[Reply]) -> None:
+        while self._row < len(replies):
+            text = "\n" * (self._row > 0) + self._prompts[self._row] + replies[self._row].text
             new, self._printed = text[self._printed :], len(text)
             terminal.write(new)
-            if not finished[self._row]:
+            if not replies[self._row].finished:
                 return
             terminal.write("\n")
             self._row, self._printed = self._row + 1, 0
@@ -74,20 +72,15 @@ class _Page:
             terminal.write("\n")
 
 
-def _follow(steps: Iterable[Step], texts: list[TextStream], page: _Page | None) -> None:
-    def advance(tokens: list[int | None]) -> None:
-        for text, token in zip(texts, tokens, strict=True):
-            if token is None:
-                text.finish()
-            else:
-                text.add(token)
-        if page:
-            page.show(texts, [token is None for token in tokens])
-
+def _follow(steps: Run, page: _Page | None) -> Result:
     try:
-        for step in steps:
-            advance(step.tokens)
-        advance([None] * len(texts))
+        for _ in steps:
+            if page:
+                page.show(steps.replies)
+        result = steps.finish()
+        if page:
+            page.show(steps.replies)
+        return result
     finally:
         if page:
             page.end_line()

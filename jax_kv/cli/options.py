@@ -1,8 +1,12 @@
 """The command line's grammar, and the mistakes that can be told before a model is loaded."""
 
 import argparse
+import contextlib
+import importlib.metadata
 import math
+import tomllib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_CAPACITY = 4096
@@ -10,6 +14,7 @@ CHAT_CAPACITY = 4096
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="jax-kv", description="Run language models on a JAX KV cache.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for add_command in (_add_generate, _add_chat, _add_doctor):
         add_command(commands).add_argument(
@@ -23,6 +28,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if options.command != "doctor" and (mistake := _conflict(options)):
         command.error(mistake)
     return options
+
+
+def _version() -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("jax-kv")
+    with contextlib.suppress(OSError, KeyError):  # A checkout with nothing installed.
+        project = Path(__file__).parents[2] / "pyproject.toml"
+        return tomllib.loads(project.read_text(encoding="utf-8"))["project"]["version"]
+    return "(version unknown)"
 
 
 def _add_generate(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
@@ -41,12 +55,16 @@ def _add_generate(commands: argparse._SubParsersAction) -> argparse.ArgumentPars
         "--json", action="store_true", help="print one JSON object at the end instead of text"
     )
     _add_model_options(parser, max_new_tokens=128, capacity="enough for this run")
+    parser.add_argument("--s", dest="seed", type=_seed, help=argparse.SUPPRESS)  # --seed, not --stop.
     return parser
 
 
 def _add_chat(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     about = "Talk to an instruction-tuned model, keeping its cache between turns."
-    parser = commands.add_parser("chat", help=about, description=about, usage="%(prog)s [options]")
+    parser = commands.add_parser("chat", help=about, description=about, usage="%(prog)s [options] [MESSAGE]")
+    parser.add_argument(
+        "message", nargs="?", type=_message, metavar="MESSAGE", help="answer this one message, and leave"
+    )
     parser.add_argument("--system", metavar="TEXT", help="the system message; default: the template's")
     _add_model_options(
         parser, max_new_tokens=512, capacity=f"{CHAT_CAPACITY}, or the model's context if less"
@@ -91,6 +109,14 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     add("--top-k", type=_count, metavar="K", help="sample from the K best tokens")
     add("--top-p", type=_share, metavar="P", help="sample from the best tokens whose probabilities reach P")
     add("--seed", type=_seed, help="default: a new one, shown so that the run can be repeated")
+    add(
+        "--stop",
+        action="append",
+        default=[],
+        type=_stop_text,
+        metavar="TEXT",
+        help="end a reply where TEXT would begin; may be repeated",
+    )
 
     add = parser.add_argument_group("cache").add_argument
     add("--capacity", type=_count, metavar="N", help=f"tokens a row holds; default: {capacity}")
@@ -108,6 +134,20 @@ def _conflict(options: argparse.Namespace) -> str | None:
     if options.num_pages is not None and options.page_size is None:
         return "--num-pages needs --page-size"
     return None
+
+
+def _message(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected some text; leave it out to start a conversation")
+    return text
+
+
+def _stop_text(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError(
+            "expected some text, since an empty one would end every reply at once"
+        )
+    return text
 
 
 def _number(kind: type, allowed: Callable[[float], bool], expected: str) -> Callable[[str], float]:

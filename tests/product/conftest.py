@@ -1,6 +1,8 @@
 import dataclasses
 import io
 import itertools
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -31,6 +33,20 @@ def scripted_checkpoint(tmp_path_factory):
     return str(
         write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("scripted"), tensors=tensors, **_SHAPE))
     )
+
+
+@pytest.fixture
+def edited_checkpoint(scripted_checkpoint, tmp_path):
+    """A copy of the scripted checkpoint, with keys set in the JSON files that the arguments name."""
+
+    def edit(**files):
+        shutil.copytree(scripted_checkpoint, tmp_path, dirs_exist_ok=True)
+        for name, changes in files.items():
+            path = tmp_path / f"{name}.json"
+            path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+        return tmp_path
+
+    return edit
 
 
 @dataclasses.dataclass

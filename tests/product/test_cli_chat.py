@@ -5,9 +5,10 @@ import pytest
 
 import jax_kv
 from jax_kv.cli import terminal
-from tests.product.tokenizer_files import write_tokenizer
+from tests.product.tokenizer_files import EOS, TEMPLATE, tokenizer_spec, write_tokenizer
 
 REPLY = "[b]é\\x1b😀\n"
+LITERAL_TEMPLATE = TEMPLATE.replace("{{ eos_token }}", "</s>")
 
 
 def fills(outcome):
@@ -74,7 +75,8 @@ def test_a_reply_ends_where_the_cache_does(chat):
     assert "cut at the token limit" in outcome.err
 
 
-def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(chat, monkeypatch):
+@pytest.fixture
+def ctrl_c_after_b(monkeypatch):
     write = terminal.write
 
     def interrupting(text):
@@ -84,6 +86,9 @@ def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(chat, monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(terminal, "write", interrupting)
+
+
+def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(chat, ctrl_c_after_b):
     outcome = chat("hi\nyo\n")
     assert (outcome.status, outcome.out) == (0, "[b\n" + REPLY)
     assert fills(outcome) == [(10, 0), (29, 10)]
@@ -94,3 +99,59 @@ def test_a_model_with_no_template_is_refused_before_its_weights_load(chat, tmp_p
     outcome = chat("hi\n", model=write_tokenizer(tmp_path, chat_template=None))
     assert outcome.status == 1
     assert "no chat template" in outcome.err
+
+
+def test_one_message_is_answered_and_standard_input_left_unread(chat):
+    outcome = chat("unread\n", "/exit", "--system", "Be")
+    assert (outcome.status, outcome.out, fills(outcome)) == (0, REPLY, [(27, 0)])
+    assert "/reset" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["x" * 60], 1, "Send a shorter one. Start"),
+        (["a\udcff"], 1, "not valid Unicode"),
+        ([" "], 2, "expected some text"),
+        (["two", "words"], 2, "unrecognized arguments: words"),
+    ],
+)
+def test_one_message_that_is_refused_fails(chat, arguments, status, message):
+    outcome = chat("", *arguments)
+    assert (outcome.status, outcome.out) == (status, "")
+    assert message in outcome.err
+
+
+def test_ctrl_c_in_the_only_reply_sets_the_status(chat, ctrl_c_after_b):
+    outcome = chat("", "hi")
+    assert (outcome.status, outcome.out) == (130, "[b\n")
+
+
+def test_a_stop_text_leaves_the_history_and_the_cache(chat):
+    outcome = chat("hi\nyo\n", "--stop", "]é")
+    assert outcome.out == "[b\n[b\n"
+    # Eight tokens of prompt and five written, of which "[b" is reused; then an end token and seven more.
+    assert fills(outcome) == [(13, 0), (23, 10)]
+    assert "interrupted" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("end", "reply"),
+    [("<0x5D>", "[b\n"), ("<turn>", REPLY), ("<new>", REPLY)],
+    ids=["the tokenizer's", "the model's", "outside the vocabulary"],
+)
+def test_a_turn_ends_at_either_end_token(chat, edited_checkpoint, end, reply):
+    model = edited_checkpoint(tokenizer_config={"eos_token": end, "chat_template": LITERAL_TEMPLATE})
+    assert chat("", "hi", model=model).out == reply
+
+
+def test_a_stop_token_that_is_not_special_is_not_printed_and_enters_the_history_once(chat, edited_checkpoint):
+    added = tokenizer_spec()["added_tokens"]
+    added[EOS]["special"] = False
+    model = edited_checkpoint(
+        tokenizer={"added_tokens": added},
+        tokenizer_config={"eos_token": None, "chat_template": LITERAL_TEMPLATE},
+    )
+    assert jax_kv.load_tokenizer(model).decode([EOS]) == "</s>"
+    outcome = chat("hi\nyo\n", model=model)
+    assert (outcome.out, fills(outcome)) == (REPLY * 2, [(19, 0), (37, 19)])

@@ -5,7 +5,7 @@ import jax
 import pytest
 
 import jax_kv
-from tests.product.tokenizer_files import BOS, EOS, byte_ids
+from tests.product.tokenizer_files import BOS, EOS, byte_ids, tokenizer_spec
 
 SCRIPT = "[b]é\x1b😀"
 
@@ -46,6 +46,51 @@ def test_json_is_exact(generate):
     assert rows(outcome, "prompt_tokens")[0] == [BOS, *byte_ids("a")]
     assert rows(outcome, "finish_reason") == ["stop", "length"]
     assert json.loads(outcome.out)["implementation"] == "cpu"
+
+
+def test_each_row_ends_at_its_own_stop_text(generate):
+    arguments = "q", "a", "--stop", "]é", "--stop", "zz", "--stop", "a["
+    assert generate(*arguments).out == "q\n\na[b\n"
+    outcome = generate(*arguments, "--json")
+    assert rows(outcome, "text") == ["", "[b"]
+    assert rows(outcome, "tokens") == [byte_ids("zz"), byte_ids("[b]é")]
+    assert list(map(len, rows(outcome, "logprobs"))) == [2, 5]
+    assert rows(outcome, "finish_reason") == ["stop", "stop"]
+    assert rows(outcome, "stop_text") == ["zz", "]é"]
+    assert "7 new tokens" in outcome.err
+
+
+def test_the_run_ends_when_every_row_has_stopped(generate, monkeypatch):
+    streams, stream = [], jax_kv.stream
+    monkeypatch.setattr(jax_kv, "stream", lambda *a, **k: streams.append(stream(*a, **k)) or streams[-1])
+    generate("q", "a", "--stop", "b]", "--stop", "z")
+    assert list(map(len, streams[0].result().tokens)) == [3, 3]
+
+
+def test_text_that_only_begins_a_stop_text_is_printed_in_the_end(generate):
+    outcome = generate("q", "a", "--stop", "zzy", "--stop", "😀!", "--json")
+    assert rows(outcome, "text") == ["z" * 12, SCRIPT]
+    assert (rows(outcome, "finish_reason"), rows(outcome, "stop_text")) == (["length", "stop"], [None, None])
+    assert generate("q", "--stop", "zzy").out == f"q{'z' * 12}\n"
+
+
+def test_only_the_models_end_tokens_count_unless_stop_names_another(generate, edited_checkpoint):
+    spec = tokenizer_spec()
+    spec["model"]["vocab"]["<end>"] = spec["model"]["vocab"].pop("<0x5D>")  # In the place of "]".
+    model = edited_checkpoint(tokenizer=spec, tokenizer_config={"eos_token": "<end>"})
+    arguments = "a", "--model", model, "--json"
+    assert rows(generate(*arguments), "tokens") == [[*byte_ids(SCRIPT), EOS]]
+    outcome = generate(*arguments, "--stop", "<end>")
+    assert (rows(outcome, "text"), rows(outcome, "stop_text")) == (["[b"], ["<end>"])
+
+
+def test_a_stop_token_that_is_not_special_has_no_text(generate, edited_checkpoint):
+    added = tokenizer_spec()["added_tokens"]
+    added[EOS]["special"] = False
+    model = edited_checkpoint(tokenizer={"added_tokens": added}, tokenizer_config={"eos_token": None})
+    assert jax_kv.load_tokenizer(model).decode([EOS]) == "</s>"
+    outcome = generate("a", "--model", model, "--json")
+    assert (rows(outcome, "text"), rows(outcome, "tokens")) == ([SCRIPT], [[*byte_ids(SCRIPT), EOS]])
 
 
 def test_sampling_is_the_librarys_and_the_seed_shown_repeats_it(command, random_checkpoint):
@@ -119,6 +164,7 @@ def test_the_kernel_by_name(generate):
         (["a\udcff"], b"", "not valid Unicode"),
         (["--file", "/no/such/file"], b"", "Cannot read the prompt file /no/such/file"),
         (["a", "--model", "/no/[such]/model"], b"", "no folder '/no/[such]/model'"),
+        (["a", "--stop", "x</s>"], b"", "Give it alone: --stop '</s>'"),
         (["a", "--capacity", 8], b"", "needs 14 tokens"),
         (["a", "-n", 5000], b"", "context is 4096"),
         (["a", "--capacity", 5000], b"", "context is 4096"),
@@ -140,6 +186,7 @@ def test_a_failure_is_one_line(generate, arguments, stdin, message):
         (["-t", 1, "--top-p", 90], "at most 1"),
         (["--seed", 2**32], "from 0 to"),
         (["--top-k", 5], "add --temperature"),
+        (["--stop", ""], "expected some text"),
         (["--ring"], "--ring needs --capacity"),
         (["--num-pages", 4], "needs --page-size"),
         (["--dtype", "int4"], "bfloat16"),

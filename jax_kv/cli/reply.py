@@ -1,0 +1,91 @@
+"""One row's reply as it grows, and what ends it."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from jax_kv.cli.text import TextStream
+from jax_kv.models.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Stops:
+    """What ends a reply.
+
+    Attributes:
+        texts: Those of `--stop`.
+        tokens: The stop tokens, each with the `--stop` text that names it, if one does.
+    """
+
+    texts: Sequence[str]
+    tokens: Mapping[int, str | None]
+
+    @classmethod
+    def from_texts(cls, texts: Sequence[str], tokenizer: Tokenizer) -> "Stops":
+        """A special token has no text in a reply, so a text that spells one stands for its id."""
+        tokens: dict[int, str | None] = {}
+        for text in texts:
+            for token in tokenizer.encode(text, add_special_tokens=False):
+                spelling = tokenizer.decode([token], skip_special_tokens=False).strip()
+                if not spelling or spelling not in text or tokenizer.decode([token]):
+                    continue
+                if spelling != text:
+                    raise ValueError(
+                        f"--stop {text!r} has the special token {spelling} among other text, and a reply's "
+                        f"text leaves those tokens out. Give it alone: --stop {spelling!r}"
+                    )
+                tokens[token] = text
+        return cls(texts, tokens)
+
+    def with_tokens(self, tokens: Iterable[int], vocab_size: int) -> "Stops":
+        """Adds stop tokens. A tokenizer may have ids that the model cannot write, which are left out."""
+        merged = {**dict.fromkeys(tokens), **self.tokens}
+        return Stops(self.texts, {token: text for token, text in merged.items() if 0 <= token < vocab_size})
+
+
+class Reply:
+    """The new tokens of one row, up to a stop.
+
+    Attributes:
+        text: What is sure to be part of the reply, so it only grows. An ending that may turn out to begin a
+            stop text is held back. A stop token adds nothing, even if it is not marked special.
+        tokens: With the stop token, or the token that completed the stop text.
+        logprobs: Of each token.
+        stop_text: The stop text that ended the reply, if one did.
+        finished: Whether nothing more will be added.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Stops, context: Sequence[int] = ()) -> None:
+        self.text = ""
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.stop_text: str | None = None
+        self.finished = False
+        self._stream = TextStream(tokenizer, context)
+        self._stops = stops
+        self._held = ""
+
+    def add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in self._stops.tokens:
+            self.finish()
+            self.stop_text = self.stop_text or self._stops.tokens[token]
+        else:
+            self._extend(self._stream.add(token))
+
+    def finish(self) -> None:
+        """Ends the reply, which releases what was held back."""
+        if not self.finished:
+            self._extend(self._stream.finish())
+            self.text, self._held, self.finished = self.text + self._held, "", True
+
+    def _extend(self, piece: str) -> None:
+        unsure, stops = self._held + piece, self._stops.texts
+        if stops and (match := re.search("|".join(map(re.escape, stops)), unsure)):
+            self.text, self._held = self.text + unsure[: match.start()], ""
+            self.stop_text, self.finished = match[0], True
+            return
+        starts = (start for start in range(len(unsure)) for stop in stops if stop.startswith(unsure[start:]))
+        sure = next(starts, len(unsure))
+        self.text, self._held = self.text + unsure[:sure], unsure[sure:]
