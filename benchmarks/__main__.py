@@ -11,7 +11,7 @@ from benchmarks.timing import Race, Results, Wanted, reason
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU too.
 
-PARTS = ("attention", "decoder", "paging", "packed", "generation", "perplexity", "sweep")
+PARTS = ("attention", "decoder", "paging", "packed", "rollout", "generation", "perplexity", "sweep")
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import jax
 
-    from benchmarks import packed, paging, report
+    from benchmarks import packed, paging, report, rollout
 
     def wanted(title: str) -> bool:
         return any(text.lower() in title.lower() for text in options.match)
@@ -79,17 +79,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         record(paging.scaling(7, wanted=wanted))
     if "packed" in options.only:
         record(packed.races(7, wanted))
-    if {"generation", "perplexity"} & set(options.only):  # Last, since only these download.
-        try:
+    try:  # Last, since only these download.
+        if "rollout" in options.only:
+            record(rollout.races(5, wanted))
+        if {"generation", "perplexity"} & set(options.only):
             from benchmarks import models
 
             if "generation" in options.only:
                 record(models.generation(5, wanted))
             if "perplexity" in options.only and wanted(report.PERPLEXITY):
                 results.perplexities = models.perplexities()
-        except (OSError, ImportError) as error:
-            results.notes.append(f"The pretrained model's benchmarks did not run: {reason(error)}")
-            print(results.notes[-1])
+    except (OSError, ImportError) as error:
+        results.notes.append(f"The pretrained model's benchmarks did not run: {reason(error)}")
+        print(results.notes[-1])
 
     if results == Results():
         print("No race was selected: see --only and --match. 'decoder' needs a GPU.", file=sys.stderr)

@@ -2,13 +2,16 @@
 
 import functools
 import json
+import types
 
 import pytest
+from flax import struct
 
-from benchmarks import attention, jax_side, models, packed, paging, report, torch_side
+from benchmarks import attention, jax_side, models, packed, paging, report, rollout, torch_side
 from benchmarks.__main__ import main
 from benchmarks.timing import MEMORY, Race, Results, Target
 from benchmarks.workload import Workload
+from tests.product.models import VOCAB, Table
 
 WORK = Workload((70, 70), 128, "float32", heads=4, kv_heads=2, dim=32)
 
@@ -101,3 +104,14 @@ def test_the_packed_race_has_a_verdict_unless_the_answers_differ(monkeypatch):
 
     monkeypatch.setattr(packed.jax_kv, "attend", wrong)
     assert next(packed.races(1, batch=batch)).failed
+
+
+def test_the_rollout_race_has_two_verdicts_unless_the_tokens_differ(monkeypatch):
+    class Sized(Table):
+        vocab_size = VOCAB
+
+    model = struct.dataclass(Sized).counting()
+    race = rollout.race("Tiny", model, 1, 8, 1)
+    assert (len(race.verdicts()), race.failed) == (2, False)
+    monkeypatch.setattr(rollout.jax_kv, "generate", lambda *_, **__: types.SimpleNamespace(tokens=[[0] * 8]))
+    assert rollout.race("Tiny", model, 1, 8, 1).failed

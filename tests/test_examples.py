@@ -6,6 +6,7 @@ The dense versions read the whole text afresh for every token, in float64, and s
 import ast
 import functools
 import importlib.util
+import itertools
 import pathlib
 
 import jax
@@ -211,6 +212,26 @@ def test_prompt_on_disk(capsys, tmp_path):
     x = block(first, p["embed"]["embedding"][text], dense.causal(len(text)), positions)
     keys, _ = dense.key_and_value(last["attention"], dense.rms_norm(last["norm"], x), positions)
     assert_close(cache.read(1)[0][1, : len(text)], keys)
+
+
+@pytest.mark.download
+def test_constrained_decoding(capsys):
+    script = run("constrained_decoding")
+    assert capsys.readouterr().out.splitlines() == [
+        "The Berlin Wall fell. {'continent': 'Europe', 'year': 1989}",
+        "Tokyo first held the Olympic Games. {'continent': 'Asia', 'year': 1964}",
+    ]
+
+    # The table allows every way to spell an answer, and no other.
+    texts, answers = (
+        ["", "a", "b", "c", "ab", "bc", "ca", "abc", "cc"],
+        {"aba", "abc", "aca", "acc", "ca", "cc"},
+    )
+    table = script.token_table(script.character_automaton([["ab", "ac", "c"], ["a", "c"]]), texts, 0)
+    for count in range(1, 4):
+        for tokens in itertools.product(range(1, len(texts)), repeat=count):
+            state = functools.reduce(lambda at, token: table[at, token] if at >= 0 else -1, [*tokens, 0], 0)
+            assert (state >= 0) == ("".join(texts[token] for token in tokens) in answers)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)

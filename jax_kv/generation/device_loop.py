@@ -52,7 +52,12 @@ def run(
     """Gives the tokens, logprobs and lengths, and the cache's buffers. `arrays` are those of `logits_fn`."""
     tokens, mask, sampler, stops = inputs
     batch, vocab_size = len(tokens), len(stops)
-    forward = functools.partial(jitted_forward(structure), weights)
+    rows = meshes.rows_of(tokens)
+
+    def forward(buffers: list, *step: Array) -> tuple[Array, Array, list]:
+        # On an explicit mesh the model always gets its tokens split as the caller split the prompts.
+        return jitted_forward(structure)(weights, buffers, *(meshes.with_rows(each, rows) for each in step))
+
     held = [part.lengths for part in structure.parts(buffers)]
     context = checks.INT32_MAX if max_length is None else min(max_length, checks.INT32_MAX)
     room = context - functools.reduce(jnp.maximum, held)

@@ -10,10 +10,15 @@ from jax.sharding import NamedSharding
 Tree = TypeVar("Tree")
 
 
-def replicated(array: Array) -> Array:
-    """The array, split over no explicit axis."""
+def with_rows(array: Array, rows: P) -> Array:
+    """The array, with nothing but its rows split over explicit axes, and those as `rows` says."""
     mesh = jax.typeof(array).sharding.mesh
-    return jax.reshard(array, NamedSharding(mesh, P())) if mesh.explicit_axes else array
+    return jax.reshard(array, NamedSharding(mesh, rows)) if mesh.explicit_axes else array
+
+
+def rows_of(array: Array) -> P:
+    """The explicit axes that split an array's first axis."""
+    return P(*jax.typeof(array).sharding.spec[:1])
 
 
 def by_row(function: Callable[..., Tree], rows: Array) -> Callable[..., Tree]:
@@ -26,7 +31,7 @@ def by_row(function: Callable[..., Tree], rows: Array) -> Callable[..., Tree]:
         )
         if mesh is None:
             return function(*args)
-        layout = NamedSharding(mesh, P(*jax.typeof(rows).sharding.spec[:1]))
+        layout = NamedSharding(mesh, rows_of(rows))
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=layout)(*args)
 
     return run

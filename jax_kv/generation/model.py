@@ -67,7 +67,9 @@ class Structure:
             # A traced count that is negative flags its row.
             return node if frozen is None else node.rewind(-frozen.astype(jnp.int32))
 
-        return jax.tree.leaves(jax.tree.map(back, self.cache_tree.unflatten(buffers), is_leaf=_is_kv_cache))
+        with jax.numpy_rank_promotion("allow"):  # The cache broadcasts a row's count over its layers.
+            cache = jax.tree.map(back, self.cache_tree.unflatten(buffers), is_leaf=_is_kv_cache)
+        return jax.tree.leaves(cache)
 
 
 def flatten(model: object, cache: object) -> tuple[Structure, list[Any], list[Any]]:

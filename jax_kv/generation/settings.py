@@ -159,4 +159,4 @@ def _draw_seeds(keys: Array) -> Array:
     if jax.random.key_impl(keys) == "threefry2x32":
         return jax.vmap(draw)(keys)
     # Under vmap an "rbg" key draws every row's numbers from the first key.
-    return lax.map(draw, meshes.replicated(keys))
+    return lax.map(draw, meshes.with_rows(keys, jax.P()))

@@ -192,7 +192,7 @@ def varlen(devices):
     return summarise(absent_gpu.build(attend, (query, key, shaped((9,), jnp.int32)), devices[0], 0), query)
 
 
-def model_step(devices, sharded, **kind):
+def model_step(devices, sharded, rollout=False, **kind):
     """A decoder is loaded onto CPU devices, and its shapes and shardings are then moved to the GPUs."""
     config = {
         "hidden_size": 512,
@@ -213,8 +213,16 @@ def model_step(devices, sharded, **kind):
     args = jax.tree.map(
         lambda x: shaped(x.shape, x.dtype, mesh and jax.NamedSharding(mesh, x.sharding.spec)), (cache, model)
     )
+    if rollout:
+        request = shaped((2, 8), jnp.int32), shaped((2,), jnp.float32), shaped((2, 2), jnp.uint32)
+        return summarise(absent_gpu.build(sampled_rollout, (*args, *request), devices[0], 0), cache)
     tokens = shaped((2, 1), jnp.int32, anywhere)
     return summarise(absent_gpu.build(lambda c, m, t: m(t, c), (*args, tokens), devices[0], 0), cache)
+
+
+def sampled_rollout(cache, model, tokens, temperature, keys):
+    options = {"temperature": temperature, "top_p": 0.9, "key": keys, "repetition_penalty": 1.1}
+    return jax_kv.rollout(model, tokens, max_new_tokens=64, cache=cache, **options)
 
 
 def summarise(build, cache):
@@ -257,6 +265,8 @@ PROGRAMS = {
     "prefill varlen": varlen,
     "model": functools.partial(model_step, sharded=False),
     "paged model": functools.partial(model_step, sharded=False, page_size=64),
+    "rollout": functools.partial(model_step, sharded=False, rollout=True),
+    "paged rollout": functools.partial(model_step, sharded=False, rollout=True, page_size=64),
     "sharded model": functools.partial(model_step, sharded=True),
 }
 

@@ -37,7 +37,7 @@ WITHOUT_KERNELS = {
 # A process takes a batch of programs, to spread the cost of starting it.
 MAIN = [
     ("h100", ["decode", "paged int8", "prefill"]),
-    ("h100", ["model", "sharded", "sharded model"]),
+    ("h100", ["model", "rollout", "sharded", "sharded model"]),
     *((card, ["decode"]) for card in CARDS if card != "h100"),
 ]
 DECODES = [
@@ -106,7 +106,7 @@ EXHAUSTIVE = [
         for card in ("h100", "a100")
         for names in (DECODES, SHAPES, PREFILLS, FORMS, PREFILL_FORMS)
     ),
-    ("h100", ["x64", "float32", "paged model", "flash indexed"]),
+    ("h100", ["x64", "float32", "paged model", "paged rollout", "flash indexed"]),
     ("h100", ["vmap", "sharded by shard_map", "sharded by in_shardings", "sharded rows, paged"]),
     ("a100", ["prefill", "paged int8", "model"]),
     *((card, ELSEWHERE) for card in ("a10", "l4", "b200", "rtx6000")),
@@ -151,6 +151,9 @@ def check_kernels(card, name, report):
 
 
 def check_program(card, name, report):
+    if "rollout" in name:  # Its loop, and the branches that skip unused settings. No callback.
+        assert report["host_waits"] == ["conditional", "while"]
+        return
     assert report["launches"] <= (LAUNCHES | ON_AN_A100 if card == "a100" else LAUNCHES)[name]
     assert not report["host_waits"]
     if name == "prefill":

@@ -1,5 +1,6 @@
 """Small models such as users write, and the check that generation gave what they would."""
 
+import contextlib
 import functools
 
 import jax
@@ -116,3 +117,44 @@ def assert_follows_model(model, prompts, result, *, greedy=True, atol=1e-4):
 
 
 listed, scanned = functools.cache(Listed), functools.cache(Scanned)
+
+
+def padded(prompts, width=None, fill=-7):
+    """The prompts as `(tokens, mask)`, with padding before, between and after their tokens."""
+    width = width or max(map(len, prompts)) + 3
+    rng = np.random.default_rng(0)
+    tokens, mask = np.full((len(prompts), width), fill, np.int32), np.zeros((len(prompts), width), bool)
+    for row, prompt in enumerate(prompts):
+        places = np.sort(rng.choice(width, len(prompt), replace=False))
+        tokens[row, places], mask[row, places] = prompt, True
+    return tokens, mask
+
+
+def rows(table, lengths):
+    """A rollout's tokens or logprobs as lists, once it is checked that zeros follow each row's end."""
+    table, lengths = np.asarray(table), np.asarray(lengths)
+    assert not table[np.arange(table.shape[1]) >= lengths[:, None]].any()
+    return [row[:length].tolist() for row, length in zip(table, lengths, strict=True)]
+
+
+def assert_same(out, result):
+    """Checks a rollout against what `generate` gave."""
+    assert rows(out.tokens, out.lengths) == result.tokens
+    for ours, theirs in zip(rows(out.logprobs, out.lengths), result.logprobs, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, equal_nan=False)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program that is compiled."""
+    compiled = []
+
+    def listen(event, _, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiled.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

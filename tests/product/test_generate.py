@@ -12,6 +12,7 @@ from tests.product.models import (
     Listed,
     Table,
     assert_follows_model,
+    compilations,
     listed,
     random_prompts,
     scanned,
@@ -193,14 +194,7 @@ def test_similar_requests_compile_nothing_new():
     other, key = scanned(seed=1), jax.random.key(1)
     committed = jax.device_put(other, jax.devices()[0])
     run(scanned(), 5, 8)
-    compiled = []
-
-    def listen(event, _, **details):
-        if event == "/jax/core/compile/backend_compile_duration":
-            compiled.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compilations() as compiled:
         run(scanned(), 6, 9, stop_tokens=[1, 2, 3])
         run(scanned(), 7, 40, temperature=0.5, key=key)
         run(committed, 7, 9, temperature=2, top_k=5, top_p=0.5, key=key)
@@ -209,16 +203,48 @@ def test_similar_requests_compile_nothing_new():
         assert compiled == []
         jax.jit(lambda: 1)()
         assert len(compiled) == 1
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
     assert_follows_model(other, random_prompts(7, 3), result)
 
 
-def test_x64_and_strict_promotion():
-    model = Table.counting()
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
-        options = {"temperature": 0.1, "top_k": 3, "top_p": 0.9, "key": jax.random.key(0)}
-        assert jax_kv.generate(model, [[1], [5]], max_new_tokens=2, **options).tokens == [[2, 3], [6, 7]]
+def test_the_model_is_flattened_once_however_many_tokens_follow():
+    walks = []
+
+    @jax.tree_util.register_pytree_node_class
+    class Counted(Table):
+        def tree_flatten(self):
+            walks.append(None)
+            return [self.logits], None
+
+        @classmethod
+        def tree_unflatten(cls, _, leaves):
+            return cls(*leaves)
+
+    jax_kv.generate(Counted.counting(), [[1]], max_new_tokens=9)
+    assert len(walks) == 1
+
+
+def test_x64_and_the_strict_modes():
+    model, prompts = Table.counting(), [[1], [5]]
+    options = {"temperature": 0.1, "top_k": 3, "top_p": 0.9, "key": jax.random.split(jax.random.PRNGKey(0))}
+    options |= {
+        "max_new_tokens": 2,
+        "repetition_penalty": 1.1,
+        "logits_fn": lambda x, *_: x,
+        "stop_tokens": [6],
+    }
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.transfer_guard("disallow"),
+    ):
+        steps = jax_kv.stream(model, prompts, **options)
+        list(steps)
+        out = jax_kv.rollout(model, prompts, **options)
+        plain = jax_kv.generate(model, prompts, max_new_tokens=1)
+    assert plain.tokens == [[2], [6]]
+    assert steps.result().tokens == [[2, 3], [6]]
+    assert out.tokens.tolist() == [[2, 3], [6, 0]]
 
 
 def test_a_model_that_drops_the_mask_is_caught():

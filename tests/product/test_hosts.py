@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
 import jax_kv
@@ -17,9 +18,12 @@ from tests.product.models import Table
 def sample(**cache_options):
     model = Table.counting()
     options = {"max_new_tokens": 8, "temperature": 2.0, "key": jax.random.key(0)}
-    return jax_kv.generate(
-        model, [[1, 2], [7]], cache=model.init_cache(2, 64, **cache_options), **options
-    ).tokens
+    return [
+        np.asarray(
+            run(model, [[1, 2], [7, 3]], cache=model.init_cache(2, 64, **cache_options), **options).tokens
+        ).tolist()
+        for run in (jax_kv.generate, jax_kv.rollout)
+    ]
 
 
 def test_each_host_gets_every_rows_tokens():

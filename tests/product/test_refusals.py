@@ -1,4 +1,4 @@
-"""Requests that `generate` and `stream` refuse, before any work."""
+"""Requests that `generate`, `stream` and `rollout` refuse, before any work."""
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,37 @@ class Short(Table):
     max_length = 100
 
 
+SETTINGS = [
+    ({"temperature": 1.0}, ValueError, "needs a key"),
+    ({"temperature": -1}, ValueError, "temperature is -1"),
+    ({"temperature": float("nan")}, ValueError, "temperature is nan"),
+    ({"temperature": None}, TypeError, "temperature is None"),
+    ({"top_k": 0}, ValueError, "top_k must be at least 1, got 0"),
+    ({"top_k": 0.9}, TypeError, "top_k must be .* int, got 0.9"),
+    ({"top_p": 0}, ValueError, "top_p is 0"),
+    ({"top_p": 40}, ValueError, "top_p is 40"),
+    ({"key": 42}, TypeError, r"key is 42.*jax\.random\.key"),
+    ({"key": np.zeros((2, 3), np.uint32)}, TypeError, "one random key"),
+    ({"stop_tokens": 2}, TypeError, "stop_tokens is 2"),
+    ({"stop_tokens": "\n"}, TypeError, "stop_tokens is text"),
+    ({"stop_tokens": [61]}, ValueError, r"stop_tokens\[0\] is 61"),
+    ({"temperature": [0, 0, 0]}, ValueError, "temperature has 3 entries but there are 2 prompts"),
+    ({"temperature": [0, 1]}, ValueError, r"temperature\[1\]=1 samples, which needs a key"),
+    ({"temperature": np.zeros((2, 1))}, TypeError, r"temperature\[0\] is \[0.0\]; expected one number"),
+    ({"temperature": "0"}, TypeError, "temperature is '0'"),
+    ({"top_k": [5]}, ValueError, "top_k has 1 entries"),
+    ({"top_k": np.array([5, 0])}, ValueError, r"top_k\[1\] must be at least 1"),
+    ({"top_p": [0.5, 2]}, ValueError, r"top_p\[1\] is 2"),
+    ({"repetition_penalty": 0}, ValueError, "repetition_penalty is 0"),
+    ({"repetition_penalty": [1, float("inf")]}, ValueError, r"repetition_penalty\[1\] is inf"),
+    ({"repetition_penalty": True}, TypeError, "repetition_penalty is True"),
+    ({"key": np.zeros((3, 2), np.uint32)}, ValueError, "key has 3 entries"),
+    ({"key": [1, 2]}, TypeError, r"key is \[1, 2\]"),
+    ({"logits_fn": [1]}, TypeError, "logits_fn is a list"),
+    ({"logits_fn": lambda x, *_: x[0]}, ValueError, r"returned shape \[61\]; expected .* \[2, 61\]"),
+    ({"logits_fn": lambda x, *_: x > 0}, TypeError, "logits_fn returned bool"),
+    ({"logits_fn": lambda x, *_: None}, TypeError, "logits_fn returned a NoneType"),
+]
 REFUSALS = [
     ({"prompts": []}, ValueError, "prompts is empty"),
     ({"prompts": [[1], []]}, ValueError, r"prompts\[1\] is empty"),
@@ -39,23 +70,11 @@ REFUSALS = [
     ),
     ({"max_new_tokens": 61}, CacheOverflowError, "Row 1 needs 65 tokens.*capacity is 64"),
     ({"max_new_tokens": 10**30}, ValueError, "context is 100"),
-    ({"temperature": 1.0}, ValueError, "needs a key"),
-    ({"temperature": -1}, ValueError, "temperature is -1"),
-    ({"temperature": float("nan")}, ValueError, "temperature is nan"),
-    ({"temperature": None}, TypeError, "temperature is None"),
-    ({"top_k": 0}, ValueError, "top_k must be at least 1, got 0"),
-    ({"top_k": 0.9}, TypeError, "top_k must be .* int, got 0.9"),
-    ({"top_p": 0}, ValueError, "top_p is 0"),
-    ({"top_p": 40}, ValueError, "top_p is 40"),
-    ({"key": 42}, TypeError, r"key is 42.*jax\.random\.key"),
-    ({"key": np.zeros((2, 3), np.uint32)}, TypeError, "one random key"),
-    ({"stop_tokens": 2}, TypeError, "stop_tokens is 2"),
-    ({"stop_tokens": "\n"}, TypeError, "stop_tokens is text"),
-    ({"stop_tokens": [61]}, ValueError, r"stop_tokens\[0\] is 61"),
+    *SETTINGS,
 ]
 
 
-@pytest.mark.parametrize(("change", "error", "message"), REFUSALS, ids=[str(case[0]) for case in REFUSALS])
+@pytest.mark.parametrize(("change", "error", "message"), REFUSALS, ids=[case[2] for case in REFUSALS])
 def test_a_refusal_leaves_the_cache_usable(change, error, message):
     model = Short.counting()
     cache = jax_kv.generate(model, [[1], [5, 6]], max_new_tokens=1, cache=model.init_cache(2, 64)).cache
@@ -63,6 +82,50 @@ def test_a_refusal_leaves_the_cache_usable(change, error, message):
     with pytest.raises(error, match=message):
         jax_kv.stream(model, **request | change)
     assert stored_tokens(jax_kv.generate(model, **request).cache) == [[1, 2, 10, 11], [5, 6, 7, 20, 21]]
+
+
+ROLLOUT_REFUSALS = [
+    ({"tokens": [[1], [2, 3]]}, ValueError, "rows of different lengths"),
+    ({"tokens": [1, 2]}, ValueError, r"tokens must be of shape \[B, T\]"),
+    ({"tokens": [[1.0], [2.0]]}, TypeError, "tokens must be int"),
+    ({"tokens": np.zeros((2, 0), int)}, ValueError, "at least one token"),
+    ({"tokens": [[1], [2**32 + 1]]}, ValueError, r"tokens\[1, 0\] is 4294967297.*vocabulary of 61"),
+    ({"tokens": [[1]]}, ValueError, "2 rows but there are 1 prompts"),
+    ({"mask": [[1, 1]]}, ValueError, r"mask must be of shape \[2, 1\]"),
+    ({"mask": [[1], [0]]}, ValueError, "Row 1 of mask marks no token"),
+    ({"max_new_tokens": -1}, ValueError, "max_new_tokens must be at least 0"),
+    ({"max_new_tokens": 97}, ValueError, r"Row 1 needs 101 tokens \(3 cached .*context is 100"),
+    *SETTINGS,
+]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"), ROLLOUT_REFUSALS, ids=[case[2] for case in ROLLOUT_REFUSALS]
+)
+def test_a_refused_rollout_leaves_the_cache_usable(change, error, message):
+    model = Short.counting()
+    cache = jax_kv.generate(model, [[1], [5, 6]], max_new_tokens=1, cache=model.init_cache(2, 64)).cache
+    with pytest.raises(error, match=message):
+        jax_kv.rollout(model, **{"tokens": [[10], [20]], "max_new_tokens": 1, "cache": cache} | change)
+    assert stored_tokens(cache) == [[1, 2], [5, 6, 7]]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"temperature": np.zeros(3)}, ValueError, r"temperature must be a scalar or of shape \[2\]"),
+        ({"top_k": 1.0}, TypeError, "top_k must be int"),
+        ({"top_p": [0.5] * 3}, ValueError, "top_p has 3 entries"),
+        ({"stop_tokens": 2}, ValueError, "stop_tokens must be of shape"),
+        ({"max_new_tokens": 2}, TypeError, "max_new_tokens must be a Python int"),
+    ],
+)
+def test_a_traced_setting_of_the_wrong_shape_or_type(change, error, message):
+    def run(change):
+        return jax_kv.rollout(Table.counting(), [[1], [2]], **{"max_new_tokens": 1} | change)
+
+    with pytest.raises(error, match=message):
+        jax.eval_shape(run, change)
 
 
 def test_the_default_cache_stays_within_the_context():

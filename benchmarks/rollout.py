@@ -1,0 +1,55 @@
+"""`rollout` against `generate` on a real model, and against itself when every row stops early."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_kv
+from benchmarks.timing import Race, Target, Wanted, medians, seconds_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROLLOUT, GENERATE, EARLY = "rollout", "generate", "rollout, every row stops after an eighth"
+_PROMPT = 16
+
+
+def _stop_at(last: jax.Array, logits: jax.Array, _: jax.Array, step: jax.Array) -> jax.Array:
+    """Token 0 ends a row. It is forced at the step `last`, and forbidden before."""
+    return jnp.where((jnp.arange(logits.shape[1]) == 0)[None] == (step == last), logits, -jnp.inf)
+
+
+def race(title: str, model: Any, batch: int, new_tokens: int, repeats: int) -> Race:
+    """Whole calls, prefill included, that sample and end with their tokens on the host."""
+    prompts = np.random.default_rng(0).integers(1, model.vocab_size, (batch, _PROMPT))
+    settings = {
+        "max_new_tokens": new_tokens,
+        "temperature": 1.0,
+        "key": jax.random.key(0),
+        "stop_tokens": [0],
+    }
+
+    def tokens(function: Any, count: int) -> list[list[int]]:
+        logits_fn = jax.tree_util.Partial(_stop_at, np.int32(count - 1))
+        return np.asarray(function(model, prompts, logits_fn=logits_fn, **settings).tokens)[
+            :, :count
+        ].tolist()
+
+    calls = {
+        ROLLOUT: functools.partial(tokens, jax_kv.rollout, new_tokens),
+        GENERATE: functools.partial(tokens, jax_kv.generate, new_tokens),
+        EARLY: functools.partial(tokens, jax_kv.rollout, new_tokens // 8),
+    }
+    if calls[ROLLOUT]() != calls[GENERATE]():
+        return Race(title, {}, absent={ROLLOUT: "its tokens differ from generate's"}, failed=True)
+    seconds = medians({name: functools.partial(seconds_of, call) for name, call in calls.items()}, repeats)
+    return Race(title, seconds, [Target(GENERATE, ROLLOUT, least=1), Target(EARLY, ROLLOUT, most=0.25)])
+
+
+def races(repeats: int, wanted: Wanted = bool) -> Iterator[Race]:
+    load = functools.cache(lambda: jax_kv.load_model(MODEL, dtype="float32"))
+    for batch in (1, 8):
+        if wanted(title := f"SmolLM2-135M, float32, a rollout of 64 tokens in batch {batch}"):
+            yield race(title, load(), batch, 64, repeats)

@@ -1,0 +1,183 @@
+"""Settings for each row, the repetition penalty and `logits_fn`, in `generate` and in `rollout`."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+import jax_kv
+from tests.product.models import VOCAB, Table, compilations, padded, rows
+
+PROMPTS = [[1, 2], [7]]
+RANDOM = Table(np.random.default_rng(0).normal(size=(VOCAB, VOCAB)).astype(np.float32))
+
+
+def by_generate(model, prompts, **options):
+    result = jax_kv.generate(model, prompts, max_new_tokens=8, **options)
+    return result.tokens, result.logprobs
+
+
+def by_rollout(model, prompts, **options):
+    tokens, mask = padded(prompts, 5, fill=3)
+    out = jax_kv.rollout(model, tokens, mask=mask, max_new_tokens=8, **options)
+    return rows(out.tokens, out.lengths), rows(out.logprobs, out.lengths)
+
+
+def add(bias, logits, tokens, step):
+    return logits + bias
+
+
+both = pytest.mark.parametrize("run", [by_generate, by_rollout])
+
+
+@both
+def test_a_key_samples_the_tokens_that_it_did_in_the_first_release(run):
+    def tokens(key, **options):
+        return run(Table.counting(), PROMPTS, key=key, **options)[0]
+
+    assert tokens(jax.random.key(0), temperature=2.0) == [
+        [39, 30, 24, 6, 34, 3, 11, 18],
+        [8, 14, 4, 5, 60, 7, 60, 15],
+    ]
+    assert tokens(jax.random.PRNGKey(1), temperature=3.0, top_k=7) == [
+        [1, 2, 6, 4, 2, 4, 1, 5],
+        [8, 2, 3, 4, 4, 2, 3, 4],
+    ]
+    assert tokens(jax.random.key(2, impl="rbg"), temperature=2.5, top_k=30, top_p=0.6) == [
+        [5, 3, 4, 5, 7, 8, 8, 11],
+        [8, 9, 10, 10, 2, 4, 5, 4],
+    ]
+
+
+@both
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("temperature", [0, 3.0]),
+        ("temperature", np.array([0.3, 3.0])),
+        ("top_k", [2, None]),
+        ("top_p", (None, 0.1)),
+        ("repetition_penalty", np.array([1, 0.05])),
+    ],
+    ids=str,
+)
+def test_each_row_follows_its_own_setting(run, name, values):
+    def tokens(value):
+        return run(RANDOM, PROMPTS, **{"temperature": 1, "key": jax.random.key(0), name: value})[0]
+
+    first, second = map(tokens, values)
+    assert tokens(values) == [first[0], second[1]]
+    assert tokens(values) not in (first, second)
+
+
+@both
+@pytest.mark.parametrize(
+    "make", [jax.random.key, jax.random.PRNGKey, lambda n: jax.random.key(n, impl="rbg")]
+)
+def test_a_row_with_its_own_key_draws_as_row_0_does_from_a_shared_key(run, make):
+    def tokens(key):
+        return run(RANDOM, [[1]] * 2, temperature=1, key=key)[0]
+
+    one, two = make(1), make(2)
+    assert tokens(jnp.stack([one, two])) == tokens([two, one])[::-1] == [tokens(one)[0], tokens(two)[0]]
+
+
+@both
+def test_the_penalty_moves_on_from_a_token_that_was_written(run):
+    logits = np.zeros((VOCAB, VOCAB), np.float32)
+    logits[:, 3:6] = 10, 9.7, 9.4
+    tokens, logprobs = run(Table(logits), [[1], [4, 1]], repetition_penalty=1.1)
+    assert [row[:4] for row in tokens] == [[3, 4, 5, 3], [3, 5, 3, 3]]
+    np.testing.assert_allclose(logprobs, special.log_softmax(logits[0])[np.array(tokens)], atol=1e-6)
+
+
+@both
+@pytest.mark.parametrize("shift", [0, -9], ids=["positive logits", "negative logits"])
+def test_the_penalty_comes_before_logits_fn_and_spares_id_0(run, shift):
+    logits = RANDOM.logits + np.float32(shift) + 2 * np.eye(VOCAB, dtype=np.float32)[:1]
+    bias = np.linspace(0, 3, VOCAB, dtype=np.float32)[None] * np.float32([[0], [1]])
+    texts = [list(prompt) for prompt in PROMPTS]
+    for text, own in [*zip(texts, bias, strict=True)] * 8:
+        scores = logits[text[-1]].copy()
+        scores[text] = np.where(scores[text] < 0, scores[text] * 1.5, scores[text] / 1.5)
+        text.append(int((scores + own).argmax()))
+    tokens, _ = run(
+        Table(logits), PROMPTS, repetition_penalty=1.5, logits_fn=jax.tree_util.Partial(add, bias)
+    )
+    assert tokens == [text[-8:] for text in texts]
+
+
+@both
+def test_logits_fn_sees_the_tokens_so_far_and_the_step(run):
+    def force_sum(logits, tokens, step):
+        assert (tokens.shape, tokens.dtype, step.shape) == ((2, 8), jnp.int32, ())
+        wanted = (tokens.sum(axis=1) + step + jnp.arange(1, 3)) % VOCAB
+        return jnp.where(jnp.arange(VOCAB) == wanted[:, None], logits, -jnp.inf).astype(jnp.bfloat16)
+
+    options = {"temperature": 5, "top_k": 2, "key": jax.random.key(0), "stop_tokens": [15, 47]}
+    tokens, logprobs = run(RANDOM, PROMPTS, logits_fn=force_sum, **options)
+    assert tokens == [[1, 3, 7, 15], [2, 5, 11, 23, 47]]
+    wanted = special.log_softmax(RANDOM.logits, axis=1)[[2, 1, 3, 7], tokens[0]]
+    np.testing.assert_allclose(logprobs[0], wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(("columns", "value"), [(slice(None), -np.inf), (30, np.nan), (30, np.inf)], ids=str)
+def test_a_logits_fn_that_leaves_no_distribution_is_not_silent(columns, value, temperature):
+    bias = np.zeros((2, VOCAB), np.float32)
+    bias[1, columns] = value
+    options = {"logits_fn": jax.tree_util.Partial(add, bias), "temperature": temperature}
+    with pytest.raises(FloatingPointError, match=r"logits_fn .* token 0 of rows \[1\]"):
+        by_generate(RANDOM, PROMPTS, key=jax.random.key(0), **options)
+    _, logprobs = by_rollout(RANDOM, PROMPTS, key=jax.random.key(0), **options)
+    assert [np.isnan(row).tolist() for row in logprobs] == [[False] * 8, [True]]
+
+
+@both
+def test_new_arrays_in_a_partial_compile_nothing(run):
+    def favour(token):
+        bias = np.eye(VOCAB, dtype=np.float32)[[token, token]] * 99
+        return run(RANDOM, PROMPTS, logits_fn=jax.tree_util.Partial(add, bias))[0]
+
+    assert favour(4) == [[4] * 8] * 2
+    with compilations() as compiled:
+        assert favour(5) == [[5] * 8] * 2
+    assert compiled == []
+
+
+@both
+def test_a_method_compiles_once_and_its_object_is_not_kept(run):
+    class Favour:
+        def __init__(self):
+            self.bias = jnp.eye(VOCAB)[4:5] * 99
+
+        def apply(self, logits, tokens, step):
+            return logits + self.bias
+
+    favour = Favour()
+    run(RANDOM, PROMPTS, logits_fn=favour.apply)
+    with compilations() as compiled:
+        assert run(RANDOM, PROMPTS, logits_fn=favour.apply)[0] == [[4] * 8] * 2
+    assert compiled == []
+    bias = weakref.ref(favour.bias)
+    del favour
+    gc.collect()
+    assert bias() is None
+
+
+def test_a_stream_keeps_its_closure_while_it_runs_and_no_longer():
+    def start(token):
+        bias = jnp.eye(VOCAB)[token : token + 1] * 99
+        steps = jax_kv.stream(RANDOM, PROMPTS, max_new_tokens=8, logits_fn=lambda x, *_: x + bias)
+        return steps, weakref.ref(bias)
+
+    for token in (4, 5):
+        steps, bias = start(token)
+        assert next(steps).tokens == [token, token]
+        del steps
+        gc.collect()
+        assert bias() is None

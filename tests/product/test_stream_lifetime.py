@@ -1,0 +1,89 @@
+"""A stream that is interrupted or dropped."""
+
+import gc
+import itertools
+import pathlib
+import signal
+import sys
+import weakref
+
+import jax
+import pytest
+
+import jax_kv
+from jax_kv import generation
+from tests.product.models import Table, stored_tokens
+
+
+def start(model, capacity=64):
+    return jax_kv.stream(
+        model, [[1], [20]], max_new_tokens=3, stop_tokens=[21], cache=model.init_cache(2, capacity)
+    )
+
+
+def check_result(steps):
+    result = steps.result()
+    assert result.tokens in ([[], []], [[2], [21]], [[2, 3], [21]], [[2, 3, 4], [21]])
+    assert list(map(len, result.logprobs)) == list(map(len, result.tokens))
+    assert result.finish_reasons[1] == ("stop" if result.tokens[1] else "interrupted")
+    assert stored_tokens(result.cache) == [[1, *result.tokens[0]], [20, *result.tokens[1]]]
+    return len(result.tokens[0])
+
+
+def test_an_interrupt_at_any_bytecode_leaves_the_tokens_so_far_and_their_cache():
+    folder, model, counts = str(pathlib.Path(generation.__file__).parent), Table.counting(), set()
+    list(start(model))
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(ticks) == moment:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename.startswith(folder) else None
+
+    for moment in itertools.count():  # noqa: B007
+        steps, ticks, tracer = start(model), itertools.count(), sys.gettrace()
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for this when tracing starts.
+        sys.settrace(trace)
+        try:
+            next(steps)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        counts.add(check_result(steps))
+    assert counts == {0, 1}
+
+
+def test_ctrl_c_waits_while_a_programs_first_launch_returns_through_python():
+    model = Table.counting()
+    steps = jax_kv.stream(model, [[0, 1], [0, 20]], max_new_tokens=3, cache=model.init_cache(2, 37))
+    buffer = max(jax.tree.leaves(steps.result().cache), key=lambda leaf: leaf.size)
+
+    def press_once_donated(frame, event, _):
+        if buffer.is_deleted():
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setprofile(press_once_donated)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(steps)
+    finally:
+        sys.setprofile(None)
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert stored_tokens(steps.result().cache) == [[0, 1], [0, 20]]
+
+
+@pytest.mark.parametrize("taken", [0, 1, 3])
+def test_a_dropped_stream_frees_its_cache_without_the_collector(taken):
+    gc.disable()
+    try:
+        steps = start(Table.counting())
+        list(itertools.islice(steps, taken))
+        buffers = [weakref.ref(leaf) for leaf in jax.tree.leaves(steps.result().cache)]
+        del steps
+        assert [buffer() for buffer in buffers] == [None] * len(buffers)
+    finally:
+        gc.enable()
