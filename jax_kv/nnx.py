@@ -1,5 +1,6 @@
 """The attention layer for Flax NNX."""
 
+import copy
 import functools
 from typing import Any, Unpack
 
@@ -154,3 +155,17 @@ class CachedAttention(nnx.Module):
     ) -> KVCache:
         """Projects `x` and stores its keys and values as a call would, but attends to nothing."""
         return self._attention.append(self, x, cache, mask, layer)
+
+
+# The package's own way in. These are functions so that the class shows users only what is theirs.
+
+
+def settings_of(layer: CachedAttention) -> _layer.Attention:
+    return layer._attention
+
+
+def with_settings(layer: CachedAttention, settings: _layer.Attention) -> CachedAttention:
+    """A layer for one call, which shares the parameters of this one."""
+    twin = copy.copy(layer)
+    vars(twin)["_attention"] = settings
+    return twin

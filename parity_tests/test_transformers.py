@@ -13,6 +13,7 @@ from jax_kv.models import checkpoint
 from jax_kv.models.config import read_config
 from jax_kv.models.families import FAMILIES
 from jax_kv.models.hub import Source
+from tests.checkpoints import as_stored, write_checkpoint
 
 SIZES = {
     "vocab_size": 80,
@@ -34,6 +35,15 @@ def scaled(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0, **parameters}}
 
 
+GEMMA3_ROPE = {
+    "rope_theta": 500.0,
+    "rope_local_base_freq": 20.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
+GEMMA3 = (
+    GQA | WINDOW | GEMMA3_ROPE | {"head_dim": 32, "query_pre_attn_scalar": 12, "sliding_window_pattern": 2}
+)
+
 CASES = {
     "llama": ("llama", GQA),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -50,6 +60,12 @@ CASES = {
         | WINDOW
         | {"head_dim": 32, "query_pre_attn_scalar": 12}
         | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma3": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0}),
+    "phi3": ("phi3", GQA | WINDOW | {"pad_token_id": 0, "partial_rotary_factor": 0.5, "rope_theta": 100.0}),
+    "smollm3": (
+        "smollm3",
+        GQA | WINDOW | {"pad_token_id": 0, "no_rope_layer_interval": 2, "use_sliding_window": True},
     ),
     "starcoder2-mqa": ("starcoder2", {"num_key_value_heads": 1, "norm_epsilon": 0.1}),
     "starcoder2-gqa": ("starcoder2", GQA | {"use_bias": False, "tie_word_embeddings": False}),
@@ -74,18 +90,27 @@ def full_precision():
         yield
 
 
-def save_reference(folder, case):
-    """Saves a model in which every weight matters, and gives its logits for `TOKENS`."""
-    family, options = CASES[case]
-    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(SIZES | options)))
+def saved_model(folder, family, options):
+    """Saves a model in which every weight matters."""
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(options)))
     torch.manual_seed(0)
     # Only the eager implementation applies Gemma 2's softcap.
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.15 * torch.randn_like(weight)
-        model.save_pretrained(folder, max_shard_size="100KB")
-        return model(torch.from_numpy(TOKENS), use_cache=False).logits.numpy()
+    model.save_pretrained(folder, max_shard_size="100KB")
+    return model
+
+
+def logits_of(model):
+    return model(torch.from_numpy(TOKENS), use_cache=False).logits.detach().numpy()
+
+
+def save_reference(folder, case):
+    """Saves one of `CASES`, and gives its logits for `TOKENS`."""
+    family, options = CASES[case]
+    return logits_of(saved_model(folder, family, SIZES | options))
 
 
 def assert_close(actual, expected):
@@ -107,8 +132,64 @@ def test_logits_cached_and_uncached(tmp_path, case):
     assert cache.lengths.tolist() == [24, 24]
 
 
-def test_fused_heads_read_in_pieces_onto_a_mesh(tmp_path, monkeypatch):
-    expected = save_reference(tmp_path, "gpt_neox")
+@pytest.mark.parametrize("case", ["gemma3", "phi3", "smollm3"])
+def test_the_spelling_of_transformers_4(tmp_path, case):
+    """`CASES` is written in it, and transformers 5 saves its own."""
+    family, options = CASES[case]
+    save_reference(tmp_path, case)
+    assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
+    expected = read_config(Source(tmp_path), None)
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | options | {"model_type": family}))
+    assert read_config(Source(tmp_path), None) == expected
+
+
+def test_gemma3_out_of_a_multimodal_checkpoint(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = SIZES | GEMMA3 | {"final_logit_softcapping": 3.0}
+    options = {"text_config": text, "vision_config": vision | {"image_size": 8, "patch_size": 4}}
+    reference = saved_model(tmp_path / "5", "gemma3", options | {"mm_tokens_per_image": 4})
+    assert type(reference).__name__ == "Gemma3ForConditionalGeneration"
+
+    # The hub's files are from transformers 4, and a training run may save the names that 5 has in memory.
+    in_memory = {name: tensor.numpy() for name, tensor in reference.state_dict().items()}
+    on_the_hub = {
+        name.removeprefix("model.").replace("language_model.", "language_model.model."): tensor
+        for name, tensor in in_memory.items()
+        if name != "lm_head.weight"
+    }
+    for name, tensors in {"hub": on_the_hub, "memory": in_memory}.items():
+        write_checkpoint(tmp_path / name, tensors=tensors)
+        config = options | {"model_type": "gemma3", "eos_token_id": [1, 7]}
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+        assert jax_kv.load_model(tmp_path / name).stop_tokens == (1, 7)
+    for name in ("5", "hub", "memory"):
+        assert_close(
+            jax_kv.load_model(tmp_path / name, dtype="float32")(TOKENS, None)[0], logits_of(reference)
+        )
+
+
+def test_gradients_of_a_packed_pass(tmp_path):
+    reference, texts = saved_model(tmp_path, "mistral", SIZES | GQA | WINDOW), [TOKENS[0, :9], TOKENS[1]]
+    for text in map(torch.from_numpy, texts):
+        logits = reference(text[None, :-1], use_cache=False).logits[0]
+        (torch.nn.functional.cross_entropy(logits, text[1:], reduction="sum") / 31).backward()
+
+    inputs, labels = (np.concatenate([text[cut] for text in texts]) for cut in (slice(-1), slice(1, None)))
+
+    def loss(model):
+        logits, _ = model(inputs[None], None, segment_ids=np.repeat([[0, 1]], [8, 23], axis=1))
+        return -jax.nn.log_softmax(logits[0])[np.arange(31), labels].mean()
+
+    gradients = as_stored(jax.jit(jax.grad(loss))(jax_kv.load_model(tmp_path, dtype="float32")))
+    assert gradients.keys() == dict(reference.named_parameters()).keys()
+    for name, weight in reference.named_parameters():
+        assert weight.grad.abs().max() > 1e-2
+        np.testing.assert_allclose(gradients[name], weight.grad.numpy(), atol=1e-5, rtol=0, err_msg=name)
+
+
+@pytest.mark.parametrize("case", ["gpt_neox", "phi3"])
+def test_fused_tensors_read_in_pieces_onto_a_mesh(tmp_path, monkeypatch, case):
+    expected = save_reference(tmp_path, case)
     monkeypatch.setattr(checkpoint, "_CHUNK_ELEMENTS", 1000)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("model",))
     assert_close(jax_kv.load_model(tmp_path, dtype="float32", mesh=mesh)(TOKENS, None)[0], expected)
@@ -129,7 +210,7 @@ def test_scalings_at_real_sizes(tmp_path, parameters):
     config = transformers.LlamaConfig(max_position_embeddings=131072, rope_parameters=parameters)
     config.save_pretrained(tmp_path)
     theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
-    rope = read_config(Source(tmp_path), None)[0].attention.rope
+    rope = read_config(Source(tmp_path), None)[0].ropes[0]
     x, y = np.reshape(rope(np.repeat(np.float32([1, 0]), 64).reshape(1, 1, 1, 128), [1]), (2, 64))
     np.testing.assert_allclose(np.arctan2(y, x), theirs.inv_freq.numpy(), rtol=1e-5)
     np.testing.assert_allclose(np.hypot(x, y), theirs.attention_scaling, rtol=1e-5)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from flax import nnx
 from safetensors.numpy import save_file
 
 CONFIG = {
@@ -47,6 +48,33 @@ def random_tensors(*, seed=0, dtype=np.float32, **changes):
         f"{name}.weight": (rng.normal(size=shape) / shape[-1] ** 0.5 + (len(shape) == 1)).astype(dtype)
         for name, shape in shapes.items()
     }
+
+
+NAMES = {
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    **{f"attention/{part}": f"self_attn.{part[0]}_proj" for part in ("query", "key", "value", "out")},
+    **{f"mlp/{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+}
+
+
+def as_stored(model):
+    """The arrays of a Llama or its gradient, found by their documented paths, and laid out as in a file."""
+    outer = {
+        "embedding/embedding": "model.embed_tokens",
+        "final_norm/scale": "model.norm",
+        "head/kernel": "lm_head",
+    }
+    tensors = {}
+    for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        text, array = "/".join(map(str, path)), np.asarray(param[...])
+        name = outer.get(text) or f"model.layers.{path[1]}.{NAMES['/'.join(path[2:-1])]}"
+        if path[-1] == "kernel":
+            array = (
+                array.reshape(-1, array.shape[-1]).T if path[-2] == "out" else array.reshape(len(array), -1).T
+            )
+        tensors[f"{name}.weight"] = array
+    return tensors
 
 
 def write_checkpoint(folder, *, seed=0, dtype=np.float32, shards=1, tensors=None, **changes):

@@ -14,7 +14,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import jax_kv
 from tests import dense
+from tests.checkpoints import write_checkpoint
+from tests.product.tokenizer_files import VOCAB, tokenizer_spec, write_tokenizer
 
 ROOT = pathlib.Path(__file__).parent.parent
 SCRIPTS = sorted(ROOT.glob("examples/*.py"))
@@ -232,6 +235,26 @@ def test_constrained_decoding(capsys):
         for tokens in itertools.product(range(1, len(texts)), repeat=count):
             state = functools.reduce(lambda at, token: table[at, token] if at >= 0 else -1, [*tokens, 0], 0)
             assert (state >= 0) == ("".join(texts[token] for token in tokens) in answers)
+
+
+def test_grpo(tmp_path, monkeypatch):
+    """A tiny model cannot learn to add, so to its tokenizer every digit is a 7."""
+    sevens = {"normalizer": {"type": "Replace", "pattern": {"Regex": "[0-9]"}, "content": "7"}}
+    folder = write_checkpoint(tmp_path / "model", vocab_size=VOCAB, hidden_size=64)
+    write_tokenizer(folder, spec=tokenizer_spec() | sevens)
+    options = f"--steps 60 --learning-rate 0.003 --model {folder} --out {tmp_path / 'adapters'}"
+    monkeypatch.setattr("sys.argv", ["grpo.py", *options.split()])
+    script = run("grpo")
+    assert np.mean(script.history[:5]) < 0.3
+    assert np.mean(script.history[-10:]) > 0.6
+    assert script.step._cache_size() == 1
+
+    _, adapters, rest = nnx.split(script.trained, nnx.LoRAParam, ...)
+    assert all(np.any(leaf) for leaf in jax.tree.leaves(adapters))  # Half of them began as zeros.
+    jax.tree.map(np.testing.assert_array_equal, rest, nnx.state(jax_kv.load_model(folder)))
+    with script.ocp.StandardCheckpointer() as checkpointer:
+        saved = checkpointer.restore(tmp_path / "adapters", jax.tree.map(jax.numpy.zeros_like, adapters))
+    jax.tree.map(np.testing.assert_array_equal, saved, adapters)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)

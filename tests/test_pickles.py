@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 
 import jax_kv
+from tests.checkpoints import NAMES, random_tensors, write_checkpoint
 from tests.core.helpers import poisoned, ramp
 from tests.core.test_sequences import assert_pool_is_sound
 
@@ -51,6 +52,39 @@ def test_released_layers_run_without_the_attributes_that_came_later():
     for name in ("value_dim", "out_features", "precision", "kernel_init", "out_kernel_init", "bias_init"):
         del vars(twin)[name]
     np.testing.assert_array_equal(results(*reopened((layer, twin))), expected)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_released_model_opens(tmp_path, tied):
+    model = jax_kv.load_model(write_checkpoint(tmp_path, tie_word_embeddings=tied))
+    tensors = random_tensors(tie_word_embeddings=tied)
+    linear, norm, block, weights = (
+        find(f"models.weights.{name}") for name in ("Linear", "Norm", "Block", "Weights")
+    )
+
+    def part(name):
+        array = jax.device_put(tensors[f"{name}.weight"])
+        return norm(scale=array, bias=None) if array.ndim == 1 else linear(kernel=array, bias=None)
+
+    def layer(n):
+        return block(
+            **{path.split("/")[-1]: part(f"model.layers.{n}.{name}") for path, name in NAMES.items()}
+        )
+
+    config = copy.copy(model._setup.config)
+    vars(config)["attention"] = dataclasses.replace(config.attention, rope=vars(config).pop("ropes")[0])
+    tree = weights(
+        embedding=part("model.embed_tokens").kernel,
+        blocks=(layer(0), layer(1)),
+        final_norm=part("model.norm"),
+        head=None if tied else part("lm_head"),
+    )
+    old = object.__new__(find("models.decoder.Decoder"))
+    vars(old).update(
+        _config=config, _placement=model._setup.placement, _weights=nnx.Param(tree), stop_tokens=(2,)
+    )
+    for opened in (reopened(old), reopened(model)):
+        jax.tree.map(np.testing.assert_array_equal, opened, model)  # It compares the structures too.
 
 
 @pytest.mark.parametrize(("path", "fields"), RELEASED.items())

@@ -20,6 +20,7 @@ from jax_kv.cache import KVCache, spec_of, state_of
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import BF16_AS_INTEGERS
 from jax_kv.cache.kv_cache import raise_if_refused
+from jax_kv.cache.spec import round_up
 from jax_kv.cache.state import State
 from jax_kv.errors import UnsupportedError
 
@@ -208,6 +209,9 @@ def backend_for(
     spec, (stored, metadata) = spec_of(cache), state_of(cache)
     if query is None:
         query = jax.ShapeDtypeStruct((cache.batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
+    if query.shape[2] % spec.stored_heads:  # The step repeats query heads to fill the devices.
+        batch, tokens, heads, dim = query.shape
+        query = jax.ShapeDtypeStruct((batch, tokens, round_up(heads, spec.stored_heads), dim), query.dtype)
     store = Store.of(spec, stored, np.int32(0), metadata.table)
     mesh = None if spec.sharding is None else spec.sharding.mesh
     request = Request(query, store, mesh, cache.batch_size if packed else None, batch_invariant)

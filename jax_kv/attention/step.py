@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, P, lax
 
 from jax_kv import compat
@@ -25,9 +26,9 @@ def step(
 ) -> tuple[list[Array], State]:
     """Returns a list of the output and, if it is asked for, the log-sum-exp."""
     rows, heads, whole = spec.mesh_axes(0), spec.mesh_axes(2), P()
-    queries, tokens = (
-        placement.of_tokens(spec, call.chunk, each) for each in (rows, placement.stored_rows(spec))
-    )
+    if call.query.shape[2] % spec.stored_heads:
+        return _with_even_groups(spec, backend, return_lse, state, layer, call)
+    queries, tokens = placement.of_queries(spec, call.chunk), placement.of_keys(spec, call.chunk)
     scoring, chunk = Scoring._make((whole, whole, P(rows, heads))), placement.of_chunk(spec, call.chunk)
     split: dict[str, Any] = {"query": queries, "key": tokens, "value": tokens, "sinks": P(heads)}
     axes = Call._make([whole] * len(Call._fields))._replace(chunk=chunk, scoring=scoring, **split)
@@ -40,12 +41,37 @@ def step(
     return sharded(state, layer, call)
 
 
+def _with_even_groups(
+    spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
+) -> tuple[list[Array], State]:
+    """Repeats some query heads, so that the devices that hold copies of one head all get as many."""
+    heads = np.arange(call.query.shape[2], dtype=np.int32).reshape(spec.num_kv_heads, -1)
+    repeated = np.pad(heads, [(0, 0), (0, -heads.shape[1] % spec.head_copies)], mode="edge").ravel()
+    _, originals = np.unique(repeated, return_index=True)
+    by_row = P(placement.of_queries(spec, call.chunk)[0])
+
+    def pick(array: Any, indices: np.ndarray, axis: int, out: P) -> Any:
+        if array is None or not array.ndim:
+            return array
+        return placement.automatically(spec, lambda x: jnp.take(x, indices, axis, mode="clip"), out)(array)
+
+    call = call._replace(
+        query=pick(call.query, repeated, 2, by_row),
+        scoring=call.scoring._replace(slopes=pick(call.scoring.slopes, repeated, -1, P())),
+        sinks=pick(call.sinks, repeated, -1, P()),
+    )
+    results, state = step(spec, backend, return_lse, state, layer, call)
+    return [pick(result, originals, 2, by_row) for result in results], state
+
+
 def _step(
     spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
 ) -> tuple[list[Array], State]:
     """The step on one device's rows and heads."""
     row_axes, own = spec.mesh_axes(0), call.chunk.batch // spec.shards(0)
-    call = call._replace(chunk=dataclasses.replace(call.chunk, batch=state.metadata.lengths.shape[1]))
+    key, value = placement.own_heads(spec, (call.key, call.value))
+    chunk = dataclasses.replace(call.chunk, batch=state.metadata.lengths.shape[1])
+    call = call._replace(key=key, value=value, chunk=chunk)
     if own < call.chunk.batch:
         call = call._replace(rows=lax.axis_index(row_axes) * own + jnp.arange(own, dtype=jnp.int32))
     if isinstance(backend, WholeSteps):

@@ -1,5 +1,6 @@
 """Attention with no cache, for training: differentiable, with memory linear in the tokens."""
 
+import math
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ def uncached_attention(call: Call) -> Attended:
     # Padding may hold NaN, which must reach neither the result nor the gradients.
     given = call.query, call.key, call.value
     query, key, value = jax.tree.map(lambda x: jnp.where(real[..., None, None], x, 0), given)
+    key, value = (_split_like(query, x) for x in (key, value))
     kv_heads, positions, ids = key.shape[2], chunk.positions(None), chunk.segment_ids
     causal = call.causal and chunk.chunk_mask is None
     window = Window(UNBOUNDED if call.window is None else call.window - 1, 0 if causal else UNBOUNDED)
@@ -61,3 +63,13 @@ def uncached_attention(call: Call) -> Attended:
     stages = [stage(first, min(first + step, tokens)) for first in range(0, tokens, step)]
     out, lse = jax.tree.map(lambda *parts: jnp.concatenate(parts).swapaxes(0, 1), *stages)
     return call.blanked(Attended(out.astype(query.dtype), lse), call.valid)
+
+
+def _split_like(query: Array, heads: Array) -> Array:
+    """Where an explicit mesh splits the queries over more devices than there are `heads`, copies those."""
+    sharding = jax.typeof(query).sharding
+    devices = query.shape[2] // sharding.shard_shape(query.shape)[2]
+    if not heads.shape[2] % devices:
+        return heads
+    copies = math.lcm(devices, heads.shape[2]) // heads.shape[2]
+    return jax.sharding.auto_axes(lambda x: jnp.repeat(x, copies, axis=2), out_sharding=sharding)(heads)

@@ -159,6 +159,23 @@ class Chunk:
             per_row[:, None] if self.packing is None else per_row[self.packing.owners(self.tokens).rows][None]
         )
 
+    def row_max(self, values: Array) -> Array:
+        """int32 `[B]`: the largest of int32 `values`, like the tokens, among each row's real tokens."""
+        values = jnp.where(self.real, values, -checks.INT32_MAX)
+        if self.packing is None:
+            return values.max(1)
+        return jax.ops.segment_max(values[0], self.packing.owners(self.tokens).rows, self.batch)
+
+    def last_real(self, array: Array) -> Array:
+        """`[B, 1, F]` from `[B, T, F]` or `[1, N, F]`: each row's last real token, or else zeros."""
+        if self.packing is not None:
+            starts, counts, _ = map(jnp.asarray, self.packing)
+            last = jnp.take(array[0], starts + counts - 1, axis=0, mode="clip")
+            return jnp.where(self.counts[:, None] > 0, last, 0)[:, None]
+        columns = jnp.arange(self.tokens, dtype=jnp.int32)[None]
+        is_last = columns == self.row_max(columns)[:, None]
+        return jnp.where(is_last[..., None], array, 0).sum(axis=1, keepdims=True)
+
     def real_first(self, array: Array) -> Array:
         """An array `[B, T, ...]`, with each row's real tokens moved in front of its padding."""
         return padding.reorder(array, padding.real_first(self.real)) if self.scattered else array

@@ -80,7 +80,8 @@ class KVCache:
             quantize: Stores 8 bits a number, with one scale for each token and head.
             page_size: Makes the rows draw pages of this many tokens from one pool, and share them.
             num_pages: The pool's size. By default there are enough for every row to be full.
-            sharding: Splits the rows or heads of `[B, capacity, K, D]` over a mesh.
+            sharding: Splits the rows or heads of `[B, capacity, K, D]` over a mesh. With more devices than
+                heads, each holds a copy of one head.
             value_dim: The width of the values, and so of the output. The default is `head_dim`.
             values_in_keys: The values are the keys' first `value_dim` features, and are stored once (MLA).
         """

@@ -35,9 +35,27 @@ def of_chunk(spec: Spec, chunk: Chunk) -> Chunk:
     return jax.tree.map(lambda _: P(stored_rows(spec)), chunk)
 
 
-def of_tokens(spec: Spec, chunk: Chunk, rows: Any) -> P:
-    """For the chunk's `[B, T, heads, ...]`. Packed tokens cannot be split by row, so each device has all."""
-    return P(rows if chunk.packing is None else None, None, spec.mesh_axes(2))
+def of_queries(spec: Spec, chunk: Chunk) -> P:
+    """For the chunk's `[B, T, H, ...]`. Packed tokens cannot be split by row, so each device has all."""
+    return P(spec.mesh_axes(0) if chunk.packing is None else None, None, spec.mesh_axes(2))
+
+
+def of_keys(spec: Spec, chunk: Chunk) -> P:
+    """Likewise for its keys and values, from which a device picks its `own_heads`."""
+    return P(stored_rows(spec) if chunk.packing is None else None, None, kv_heads(spec))
+
+
+def kv_heads(spec: Spec) -> Any:
+    """The mesh axes that split keys and values outside storage. They cannot if there are too few heads."""
+    return spec.mesh_axes(2) if spec.head_copies == 1 else None
+
+
+def own_heads(spec: Spec, new: Any) -> Any:
+    """On one device, the heads that it stores of keys and values that were split by `of_keys`."""
+    if spec.head_copies == 1:
+        return new
+    head = lax.axis_index(spec.mesh_axes(2)) // spec.head_copies
+    return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, head, 1, axis=2), new)
 
 
 def shardings(spec: Spec, partition: Any) -> Any:

@@ -58,10 +58,10 @@ def take_storage(spec: Spec, stored: Encoded, indices: Array) -> Encoded:
 def append(spec: Spec, ours: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
     def on_shard(ours: State, layer: Array, chunk: Chunk, new: tuple[Array, Array | None]) -> State:
         chunk = dataclasses.replace(chunk, batch=ours.metadata.lengths.shape[1])
-        return append_ops.append(spec, ours, layer, chunk, *new)
+        return append_ops.append(spec, ours, layer, chunk, *placement.own_heads(spec, new))
 
     layout, new = placement.partition(spec), (key, value)
-    tokens = placement.of_tokens(spec, chunk, placement.stored_rows(spec))
+    tokens = placement.of_keys(spec, chunk)
     inputs = layout, P(), placement.of_chunk(spec, chunk), jax.tree.map(lambda _: tokens, new)
     return placement.on_each_shard(spec, on_shard, inputs, layout)(ours, layer, chunk, new)
 
@@ -90,5 +90,5 @@ def put(spec: Spec, ours: State, indices: Array, other_spec: Spec, other: State)
 
 @functools.partial(jax.jit, static_argnums=0)
 def read(spec: Spec, ours: State, layer: Array) -> tuple[Array, Array]:
-    axes = P(spec.mesh_axes(0), None, spec.mesh_axes(2))
+    axes = P(spec.mesh_axes(0), None, placement.kv_heads(spec))
     return placement.automatically(spec, functools.partial(row_ops.read, spec), (axes, axes))(ours, layer)

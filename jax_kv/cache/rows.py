@@ -28,15 +28,14 @@ def rewind(spec: Spec, metadata: CacheMetadata, n: Array) -> CacheMetadata:
     return shorten(spec, metadata, lengths)._replace(overflowed=flagged(metadata, n < 0))
 
 
-def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Array, Array]) -> CacheMetadata:
+def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Chunk, Array]) -> CacheMetadata:
     """Rewinds the rows that can then take their real tokens with that window, and flags the others."""
-    n, mask, window = step
-    counts = mask.sum(1, dtype=jnp.int32)
+    n, chunk, window = step
 
     def refuse(n: Array) -> Array:
         rewound = rewind(spec, metadata, n)
-        last, wanted = rewound.of_layer(spec.layers - 1), jnp.where(rewound.frozen, 0, counts)
-        plan = append.plan(spec, last, wanted, Chunk.padded(mask), window, jnp.array(True))
+        last, wanted = rewound.of_layer(spec.layers - 1), jnp.where(rewound.frozen, 0, chunk.counts)
+        plan = append.plan(spec, last, wanted, chunk, window, chunk.valid)
         return jnp.where(plan.counts < wanted, -1, n)
 
     checked = refuse(n)
@@ -52,12 +51,11 @@ def flagged(metadata: CacheMetadata, rows: Array) -> Array:
     return metadata.overflowed | (rows & ~metadata.frozen)
 
 
-def steps_back(lengths: Array, positions: Array, mask: Array) -> Array:
+def steps_back(lengths: Array, positions: Array, chunk: Chunk) -> Array:
     """How far to rewind each row so that its real tokens get these positions; negative if they cannot."""
-    starts = positions - (jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1)
-    start = jnp.where(mask, starts, -1).max(1)
-    consecutive = jnp.all(~mask | (starts == start[:, None]), axis=1)
-    return jnp.where(mask.any(1), jnp.where(consecutive & (start >= 0), lengths - start, -1), 0)
+    starts = positions - chunk.depths  # A row's tokens must agree on it.
+    start, lowest = chunk.row_max(starts), -chunk.row_max(-starts)
+    return jnp.where(chunk.counts > 0, jnp.where((start == lowest) & (start >= 0), lengths - start, -1), 0)
 
 
 def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadata:
@@ -120,6 +118,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         tokens = entries.pack(spec, *entries.unpack(other_spec, tokens))
     else:
         tokens = entries.assemble(spec, entries.parts_of(other_spec, tokens))
+    tokens = jax.tree.map(lambda array: jnp.repeat(array, spec.head_copies, axis=-2), tokens)
     places = addressing.locate(metadata.table, indices[:, None], positions, spec.slots)
     where = copied[:, None] & (positions < theirs.lengths[..., None])
     return State(storage.scatter(state.storage, layers, places, tokens, where), metadata), ~copied
@@ -142,6 +141,6 @@ def oldest_of(metadata: CacheMetadata) -> Array:
 
 def _tokens(spec: Spec, stored: Encoded, layers: Array, metadata: CacheMetadata, positions: Array) -> Encoded:
     rows = jnp.arange(metadata.lengths.shape[-1], dtype=jnp.int32)[:, None]
-    return storage.gather(
-        spec, stored, layers, addressing.locate(metadata.table, rows, positions, spec.slots)
-    )
+    places = addressing.locate(metadata.table, rows, positions, spec.slots)
+    tokens = storage.gather(spec, stored, layers, places)
+    return jax.tree.map(lambda array: lax.slice_in_dim(array, 0, None, spec.head_copies, axis=-2), tokens)

@@ -54,6 +54,15 @@ class Spec:
         return self.num_layers or 1
 
     @property
+    def head_copies(self) -> int:
+        """With more devices than heads each device holds one head, so neighbours hold copies of the same."""
+        return max(self.shards(2) // self.num_kv_heads, 1)
+
+    @property
+    def stored_heads(self) -> int:
+        return self.num_kv_heads * self.head_copies
+
+    @property
     def slots(self) -> int:
         """The slots of a page. An unpaged row has spare ones, so a decode step can always write."""
         if self.page_size or not self.values_in_keys:
@@ -180,8 +189,9 @@ def _check_sharding(spec: Spec, batch_size: int) -> None:
             "softmax needs all of a head's tokens and features on one device."
         )
     spec.check_rows(batch_size)
-    if spec.num_kv_heads % spec.shards(2):
+    if spec.num_kv_heads % spec.shards(2) and spec.shards(2) % spec.num_kv_heads:
         raise ValueError(
             f"{spec.num_kv_heads} key/value heads cannot be split over the {spec.shards(2)} devices of mesh "
-            f"axis {spec.mesh_axes(2)!r}. Use fewer devices on that axis, or split the rows instead."
+            f"axis {spec.mesh_axes(2)!r}. Give that axis a divisor or a multiple of the heads, or split "
+            "the rows instead."
         )

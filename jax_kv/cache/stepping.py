@@ -14,11 +14,9 @@ from jax_kv.checks import on_host
 from jax_kv.errors import CacheOverflowError
 
 
-def token_mask(mask: ArrayLike | None, batch: int, tokens: int) -> Array:
-    """bool `[B, T]`: the real tokens, which are all of them if `mask` is None."""
-    if mask is None:
-        return jnp.ones((batch, tokens), bool)
-    return jnp.asarray(checks.mask(mask, batch, tokens), bool)
+def next_positions(cache: KVCache, chunk: Chunk) -> Array:
+    """As `KVCache.positions`."""
+    return programs.positions(spec_of(cache), chunk, cache.lengths)
 
 
 def positions_in_layer(cache: KVCache, layer: ArrayLike | None, chunk: Chunk, stores: bool) -> Array:
@@ -28,24 +26,28 @@ def positions_in_layer(cache: KVCache, layer: ArrayLike | None, chunk: Chunk, st
     return programs.positions(spec, chunk, lengths if stores else lengths - chunk.counts)
 
 
-def seek(cache: KVCache, input_pos: ArrayLike | None, mask: ArrayLike, window: int) -> KVCache:
+def seek(cache: KVCache, input_pos: ArrayLike | None, chunk: Chunk, window: int) -> KVCache:
     """Prepares a step over all layers, in which the real tokens get `input_pos`, or the next positions.
 
     Rows are rewound to fit, and a row whose positions leave a gap is handled like an overflow. Under `jit`, a
     row that a layer with this `window` would refuse is flagged here, before it loses or takes any token.
     """
-    mask = checks.mask(mask, cache.batch_size, "T").astype(bool)
-    input_pos = cache.positions(mask) if input_pos is None else input_pos
-    positions = checks.integers("input_pos", input_pos, mask.shape[1:], mask.shape)
-    back = row_ops.steps_back(cache.lengths, positions, mask)
+    if input_pos is None:
+        positions = next_positions(cache, chunk)
+    else:
+        shape = chunk.batch if chunk.packing is None else 1, chunk.tokens
+        positions = jnp.atleast_2d(checks.integers("input_pos", input_pos, shape[1:], shape))
+    back = row_ops.steps_back(cache.lengths, positions, chunk)
     if (known := checks.concrete(back)) is None:
-        return with_metadata(cache, row_ops.rewind_to_append, (back, mask, np.int32(window)))
+        return with_metadata(cache, row_ops.rewind_to_append, (back, chunk, np.int32(window)))
     if (known < 0).any():
         row = int(known.argmin())
-        given = np.broadcast_to(on_host(positions), mask.shape)[row][on_host(mask)[row]]
+        own = on_host(chunk.real) & on_host(chunk.for_tokens(jnp.arange(chunk.batch)) == row)
+        given = np.broadcast_to(on_host(positions), own.shape)[own]
         raise CacheOverflowError(
-            f"input_pos must be consecutive and start between 0 and the row's length. Row {row} has "
-            f"length {on_host(cache.lengths)[row]} and got {np.array2string(given, threshold=12)}."
+            "input_pos must be consecutive (in a tree, follow the depths) and start between 0 and the "
+            f"row's length. Row {row} has length {on_host(cache.lengths)[row]} and got "
+            f"{np.array2string(given, threshold=12)}."
         )
     # A step that is not traced raises if it must, and the caller keeps the cache that it passed.
     return with_metadata(cache, row_ops.rewind, back)

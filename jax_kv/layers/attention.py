@@ -58,6 +58,8 @@ class Attention:
     other_value_dim: int | None = None
     other_out_features: int | None = None
     precision: str | None = None
+    # For one step, the rotation that a model has computed once for all of its layers.
+    rotation_ahead: Rotation | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
     def create(
@@ -155,9 +157,8 @@ class Attention:
         sinks: ArrayLike | None = None,
         batch_invariant: bool = False,
         append: bool = True,
-        rotation: Rotation | None = None,
     ) -> tuple[jax.Array, CacheOrNone]:
-        """The layer's output and its cache. `rotation` is computed here unless it is passed."""
+        """The layer's output and its cache."""
         checks.flags(append=append)
         if cache is None and not append:
             raise ValueError("append=False reads keys and values from a cache, but cache is None")
@@ -168,7 +169,7 @@ class Attention:
             "cu_seqlens": cu_seqlens,
         }
         x, chunk = self._checked_input(x, cache, append, **form)
-        rotation = rotation or self._rotation_of(x, chunk, cache, layer, append)
+        rotation = self.rotation_ahead or self._rotation_of(x, chunk, cache, layer, append)
 
         query = _as_heads(projections.query(x), self.num_heads, self.head_dim)
         own_dtype = query.dtype

@@ -1,5 +1,6 @@
 """Reads a checkpoint's safetensors files, a little at a time, onto their devices."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from safetensors import SafetensorError, safe_open
@@ -18,7 +20,8 @@ from jax_kv.models.hub import Source
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_FLOATS = ("F16", "BF16", "F32", "F64")
+# The stored dtypes that can be read, each with the nearest that a model can run in.
+_FLOATS = {"F16": jnp.float16, "BF16": jnp.bfloat16, "F32": jnp.float32, "F64": jnp.float32}
 _CHUNK_ELEMENTS = 1 << 20
 _ALIGNMENT = 64  # The CPU back end adopts a buffer that is aligned so, and copies any other.
 
@@ -26,19 +29,47 @@ _ALIGNMENT = 64  # The CPU back end adopts a buffer that is aligned so, and copi
 _BUFFERS = ("rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
 
 
+class Fusion(NamedTuple):
+    """A weight's place in a tensor that it shares: it has `rows` of every `period`, from `first` on."""
+
+    first: int = 0
+    rows: int = 1
+    period: int = 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Wanted:
     """A weight that the decoder needs, and where it is to be found.
 
-    A fused tensor holds `parts` weights, which take turns of `run` rows. This one is number `part`.
+    It is stored as a matrix or a vector. The columns run over its `column_axes`, and the rows over the
+    others. A kernel's columns are its leading axes, so it is transposed on the way.
     """
 
     name: str
     shape: tuple[int, ...]
     sharding: NamedSharding | None
-    part: int = 0
-    parts: int = 1
-    run: int = 1
+    column_axes: tuple[int, ...]
+    fusion: Fusion
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        columns = math.prod(self.shape[axis] for axis in self.column_axes)
+        rows = math.prod(self.shape) // columns // self.fusion.rows * self.fusion.period
+        return (rows, columns) if self.column_axes else (rows,)
+
+    def stored_part(self, index: tuple[slice, ...]) -> tuple[np.ndarray, slice]:
+        """The stored rows and columns of a shard. Only the first axis of either may be cut."""
+
+        def flattened(axes: Sequence[int]) -> slice:
+            if not axes:
+                return slice(None)
+            start, stop, _ = index[axes[0]].indices(self.shape[axes[0]])
+            inner = math.prod(self.shape[axis] for axis in axes[1:])
+            return slice(start * inner, stop * inner)
+
+        own = flattened([axis for axis in range(len(self.shape)) if axis not in self.column_axes])
+        turn, nth = np.divmod(np.arange(own.start, own.stop), self.fusion.rows)
+        return turn * self.fusion.period + self.fusion.first + nth, flattened(self.column_axes)
 
 
 class _Stored(NamedTuple):
@@ -48,13 +79,17 @@ class _Stored(NamedTuple):
 
 
 class Checkpoint:
-    """The tensors of a checkpoint. Making one downloads its files and reads their headers."""
+    """The tensors of a checkpoint. Making one downloads its files and reads their headers.
 
-    def __init__(self, source: Source) -> None:
+    Tensors within the modules named in `unread` are passed over.
+    """
+
+    def __init__(self, source: Source, unread: Sequence[str]) -> None:
         self._source = source
         self._stored: dict[str, _Stored] = {}
         for filename, names in _shards(source).items():
-            tensors = _read_header(source.fetch(filename))
+            header = _read_header(source.fetch(filename))
+            tensors = {n: t for n, t in header.items() if set(unread).isdisjoint(n.split("."))}
             # Where a tensor stands in two shards, the index says which counts.
             self._stored |= {n: t for n, t in tensors.items() if n in names or n not in self._stored}
 
@@ -64,13 +99,22 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
 
+    @property
+    def dtype(self) -> np.dtype:
+        """That of most of its numbers. Some checkpoints keep their norms wider than the rest."""
+        counts: collections.Counter[str] = collections.Counter(F32=0)
+        for name, stored in self._stored.items():
+            if stored.dtype in _FLOATS and not name.endswith(_BUFFERS):
+                counts[stored.dtype] += math.prod(stored.shape)
+        return np.dtype(_FLOATS[counts.most_common(1)[0][0]])
+
     def discard_if_copy(self, name: str, original: str) -> None:
         """Forgets a tensor if it only repeats another."""
         first, second = self._stored[name], self._stored[original]
         if first.shape != second.shape or len(first.shape) != 2:
             return
-        for start, stop in _chunks(0, first.shape[0], first.shape[1]):
-            ours, theirs = (self._rows(each, start, stop).astype(np.float32) for each in (name, original))
+        for chunk in _chunks(*first.shape):
+            ours, theirs = (self._rows(each, chunk).astype(np.float32) for each in (name, original))
             if not np.array_equal(ours, theirs):
                 return
         del self._stored[name]
@@ -98,7 +142,7 @@ class Checkpoint:
                 "these weights"
             )
         for weight in weights:
-            stored, shape = self._stored[weight.name], (weight.parts * weight.shape[0], *weight.shape[1:])
+            stored, shape = self._stored[weight.name], weight.stored_shape
             if stored.shape != shape:
                 raise ValueError(
                     f"{weight.name} in {stored.path} has shape {stored.shape}, but config.json implies "
@@ -119,20 +163,21 @@ class Checkpoint:
     def _read(self, weight: Wanted, dtype: np.dtype, index: tuple[slice, ...] | None) -> np.ndarray:
         """One shard of a weight, converted on the way."""
         assert index is not None
-        rows, *rest = (range(size)[cut] for cut, size in zip(index, weight.shape, strict=True))
-        shard = _aligned_empty((len(rows), *map(len, rest)), dtype)
-        row_size = weight.parts * math.prod(weight.shape[1:])
-        for start, stop in _chunks(rows.start, rows.stop, row_size, weight.run):
-            chunk = self._rows(weight.name, weight.parts * start, weight.parts * stop)
-            chunk = chunk.reshape(-1, weight.parts, weight.run, *weight.shape[1:])[:, weight.part]
-            chunk = chunk.reshape(-1, *weight.shape[1:])
-            shard[start - rows.start : stop - rows.start] = chunk[:, *index[1:]]
+        shape = tuple(len(range(size)[cut]) for cut, size in zip(index, weight.shape, strict=True))
+        shard, (rows, columns) = _aligned_empty(shape, dtype), weight.stored_part(index)
+        as_stored = (
+            shard.reshape(-1, len(rows)).T if 0 in weight.column_axes else shard.reshape(len(rows), -1)
+        )
+        for chunk in _chunks(len(rows), math.prod(weight.stored_shape[1:])):
+            wanted = rows[chunk]
+            span = self._rows(weight.name, slice(int(wanted[0]), int(wanted[-1]) + 1))
+            as_stored[chunk] = span.reshape(len(span), -1)[wanted - wanted[0], columns]
         return shard
 
-    def _rows(self, name: str, start: int, stop: int) -> np.ndarray:
+    def _rows(self, name: str, rows: slice) -> np.ndarray:
         # The file is mapped, and what was read of it counts as our memory until it is closed.
         with safe_open(self._stored[name].path, framework="numpy") as file:
-            return file.get_slice(name)[start:stop]
+            return file.get_slice(name)[rows]
 
 
 def _shards(source: Source) -> dict[str, set[str]]:
@@ -185,9 +230,9 @@ def _read_header(path: Path) -> dict[str, _Stored]:
         ) from None
 
 
-def _chunks(start: int, stop: int, row_size: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
-    step = multiple * max(1, _CHUNK_ELEMENTS // (multiple * row_size))
-    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+def _chunks(rows: int, row_size: int) -> Iterator[slice]:
+    step = max(1, _CHUNK_ELEMENTS // row_size)
+    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

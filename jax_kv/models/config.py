@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from jax_kv.layers.attention import Attention, Transform
-from jax_kv.layers.rope import LinearScaling, Llama3Scaling, RoPE, Scaling, YaRNScaling, yarn_gain
+from jax_kv.layers.rope import RoPE
 from jax_kv.models.families import FAMILIES, Family
+from jax_kv.models.generation_config import GenerationConfig, read_generation_config
 from jax_kv.models.hub import Source
+from jax_kv.models.rope_config import ROPE_ALIASES, context_of, read_ropes
 from jax_kv.models.settings import Settings
 
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
@@ -36,15 +37,10 @@ _ABSENT_FEATURES: dict[str, Any] = {
     "pruned_heads": {},
 }
 
-_ROPE_ALIASES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
-_ROPE_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned", _ORIGINAL_LENGTH}
-_SCALING_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
-}
+_QUANTISATION_KEYS = "quantization_config", "quantization", "compression_config"
+_CLASS_ENDINGS = "ForCausalLM", "Model", "TextModel", "ForConditionalGeneration"
+_LAYER_TYPES = "full_attention", "sliding_attention"
+_MOST_LAYERS = 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,8 +50,9 @@ class Config:
     model_type: str
     vocab_size: int
     max_length: int
-    attention: Attention  # With no window: each layer has its own.
+    attention: Attention  # With no window or RoPE: each layer has its own.
     windows: tuple[int | None, ...]
+    ropes: tuple[RoPE | None, ...]
     mlp_features: int
     activation: str
     epsilon: float
@@ -71,29 +68,34 @@ class Config:
         return FAMILIES[self.model_type]
 
 
-def read_config(source: Source, implementation: str | None) -> tuple[Config, tuple[int, ...]]:
-    """A checkpoint's settings and its stop tokens."""
-    where, values = f"config.json of {source.name}", source.read_json("config.json")
-    model_type = Settings(where, values).choice("model_type", FAMILIES)
+def read_config(source: Source, implementation: str | None) -> tuple[Config, GenerationConfig]:
+    """A checkpoint's settings."""
+    outer = Settings(f"config.json of {source.name}", source.read_json("config.json"))
+    model_type = outer.choice("model_type", FAMILIES)
     family = FAMILIES[model_type]
-    settings = Settings(where, values, family.defaults, {**_ROPE_ALIASES, **family.aliases})
+    values = _text_values(outer) if family.multimodal else outer.values
+    settings = Settings(outer.where, values, family.defaults, {**ROPE_ALIASES, **family.aliases})
     _refuse_unsupported(settings, family)
 
     def has(bias: bool | str) -> bool:
         return bias if isinstance(bias, bool) else settings.flag(bias)
 
+    if (layers := settings.count("num_hidden_layers")) > _MOST_LAYERS:
+        raise settings.invalid("num_hidden_layers", f"at most {_MOST_LAYERS:,}")
     attention = _attention(settings, family, implementation)
-    max_length = settings.count("max_position_embeddings")
-    if attention.rope is not None and isinstance(scaling := attention.rope.scaling, YaRNScaling):
-        # YaRN is commonly switched on by hand, with max_position_embeddings left as it was.
-        max_length = max(max_length, int(scaling.factor * scaling.original_length))
+    ropes = read_ropes(settings, family, attention.head_dim)
+    max_length = min(context_of(settings, rope) for rope in ropes)
+    rotated = _rotated(settings, family, layers)
+    sliding = _sliding(settings, family, rotated)
+    window = _window(settings, family, settings.count("max_position_embeddings"))
     activation = settings.choice("hidden_act", ACTIVATIONS)
     config = Config(
         model_type=model_type,
         vocab_size=settings.count("vocab_size"),
         max_length=max_length,
         attention=attention,
-        windows=_windows(settings, family, max_length),
+        windows=tuple(window if slides else None for slides in sliding),
+        ropes=tuple(ropes[slides] if turns else None for slides, turns in zip(sliding, rotated, strict=True)),
         mlp_features=settings.count("intermediate_size"),
         activation=family.activations.get(activation, activation),
         epsilon=settings.positive("rms_norm_eps"),
@@ -104,18 +106,27 @@ def read_config(source: Source, implementation: str | None) -> tuple[Config, tup
         tied_head=settings.flag("tie_word_embeddings"),
         logit_softcap=_softcap(settings, "final_logit_softcapping"),
     )
-    return config, _stop_tokens(source, settings, config.vocab_size)
+    return config, read_generation_config(source, settings)
+
+
+def _text_values(outer: Settings) -> dict[str, Any]:
+    """The settings of a multimodal checkpoint's text model. Those at the top come first."""
+    text = Settings(f"text_config in {outer.where}", outer.section("text_config"))
+    if (own := text.get("model_type")) not in (None, f"{outer.get('model_type')}_text"):
+        raise text.unsupported("model_type", f"Load the text model alone, if {own} is supported")
+    shared = "architectures", "eos_token_id", "tie_word_embeddings", *_QUANTISATION_KEYS
+    return {**text.values, **{key: outer.get(key) for key in shared if outer.get(key) is not None}}
 
 
 def _refuse_unsupported(settings: Settings, family: Family) -> None:
-    for key in ("quantization_config", "quantization", "compression_config"):
+    for key in _QUANTISATION_KEYS:
         if settings.get(key):
             raise settings.unsupported(key, "The checkpoint is quantised: load the one that it was made from")
     for key, off in _ABSENT_FEATURES.items():
         if settings.get(key) not in (None, off):
             raise settings.unsupported(key, "Ignoring it would change the model's results")
     causal = f"{family.architecture}ForCausalLM"
-    known = {causal.lower(), f"{family.architecture}Model".lower()}
+    known = {f"{family.architecture}{ending}".lower() for ending in _CLASS_ENDINGS}
     classes = settings.get("architectures") or [causal]
     if known.isdisjoint(str(name).lower() for name in (classes if isinstance(classes, list) else [classes])):
         raise settings.unsupported("architectures", f"Load a {causal} checkpoint; its own code is never run")
@@ -135,7 +146,7 @@ def _attention(settings: Settings, family: Family, implementation: str | None) -
         heads,
         num_kv_heads=kv_heads,
         head_dim=head_dim,
-        rope=_rope(settings, family, head_dim),
+        rope=None,
         scale=settings.positive("query_pre_attn_scalar") ** -0.5 if scaled else None,
         window=None,
         softcap=_softcap(settings, "attn_logit_softcapping"),
@@ -147,90 +158,46 @@ def _softcap(settings: Settings, key: str) -> float | None:
     return settings.positive(key) if settings.optional(key) else None
 
 
-def _rope(settings: Settings, family: Family, head_dim: int) -> RoPE:
-    """transformers 5 has everything in `rope_parameters`; 4 has `rope_scaling` and keys at the top."""
-    sections = [_rope_section(settings, key) for key in ("rope_parameters", "rope_scaling")]
-    outer = {
-        "rope_type": "default",
-        "rope_theta": settings.positive("rope_theta"),
-        "partial_rotary_factor": settings.positive("partial_rotary_factor", 1.0),
-        _ORIGINAL_LENGTH: settings.count(_ORIGINAL_LENGTH, settings.count("max_position_embeddings")),
-    }
-    rope = Settings(f"RoPE in {settings.where}", sections[0] | sections[1], outer)
-    kind = rope.choice("rope_type", _SCALING_KEYS)
-    for key in sorted(rope.values.keys() - _ROPE_KEYS - _SCALING_KEYS[kind]):
-        if (key, rope.get(key)) != ("factor", 1):
-            raise rope.unsupported(key, f"It is no setting of rope_type {kind!r}")
-
-    share = rope.positive("partial_rotary_factor")
-    if share != 1 and "partial_rotary_factor" not in family.defaults:
-        raise rope.unsupported("partial_rotary_factor", f"{family.architecture} rotates whole heads")
-    rotary_dim = int(head_dim * share)
-    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
-        raise rope.invalid("partial_rotary_factor", f"such that an even part of head_dim ({head_dim}) turns")
-    scaling = _scaling(rope, kind, settings.count("max_position_embeddings"))
-    return RoPE(theta=rope.positive("rope_theta"), rotary_dim=rotary_dim, scaling=scaling)
+def _rotated(settings: Settings, family: Family, layers: int) -> list[bool]:
+    """Whether each layer has RoPE. Despite its name, `no_rope_layers` has 1 for those that do."""
+    if "no_rope_layer_interval" not in family.defaults:
+        return [True] * layers
+    listed = settings.get("no_rope_layers")
+    if listed is None:
+        return _all_but_every(settings.count("no_rope_layer_interval"), layers)
+    if not isinstance(listed, list) or len(listed) < layers or any(each not in (0, 1) for each in listed):
+        raise settings.invalid("no_rope_layers", f"a list with 0 or 1 for each of the {layers} layers")
+    return [bool(each) for each in listed[:layers]]
 
 
-def _rope_section(settings: Settings, key: str) -> dict[str, Any]:
-    section = {name: value for name, value in settings.section(key).items() if value is not None}
-    return ({"rope_type": section["type"]} if "type" in section else {}) | section
+def _sliding(settings: Settings, family: Family, rotated: list[bool]) -> list[bool]:
+    """Whether each layer is of the kind that has the window, if there is one."""
+    layers, listed = len(rotated), settings.get("layer_types")
+    if listed is not None:
+        if not isinstance(listed, list) or len(listed) != layers:
+            raise settings.invalid("layer_types", f"a list with an entry for each of the {layers} layers")
+        if unknown := sorted(set(map(str, listed)).difference(_LAYER_TYPES)):
+            supported = ", ".join(_LAYER_TYPES)
+            raise settings.unsupported("layer_types", f"It has {unknown[0]}. Supported: {supported}")
+        return [kind == "sliding_attention" for kind in listed]
+    match family.windowed:
+        case "even":
+            return _all_but_every(2, layers)
+        case "pattern":
+            return _all_but_every(settings.count("sliding_window_pattern"), layers)
+        case "upper":
+            return [layer >= settings.count("max_window_layers", least=0) for layer in range(layers)]
+        case "unrotated":
+            return [settings.flag("use_sliding_window") and not each for each in rotated]
+    return [family.windowed == "all"] * layers
 
 
-def _scaling(rope: Settings, kind: str, max_length: int) -> Scaling | None:
-    if kind == "default":
-        return None
-    if kind == "linear":
-        return LinearScaling(rope.positive("factor"))
-    original = rope.count(_ORIGINAL_LENGTH)
-    if kind == "llama3":
-        return Llama3Scaling(
-            rope.positive("factor"), original, *map(rope.positive, ("low_freq_factor", "high_freq_factor"))
-        )
-    factor = rope.positive("factor", max_length / original if max_length > original else None)
-    gain = yarn_gain(factor)
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = yarn_gain(factor, rope.positive("mscale")) / yarn_gain(factor, rope.positive("mscale_all_dim"))
-    return YaRNScaling(
-        factor,
-        original,
-        beta_fast=rope.positive("beta_fast", YaRNScaling.beta_fast),
-        beta_slow=rope.positive("beta_slow", YaRNScaling.beta_slow),
-        attention_factor=rope.positive("attention_factor", gain),
-        truncate=rope.flag("truncate", YaRNScaling.truncate),
-    )
+def _all_but_every(nth: int, layers: int) -> list[bool]:
+    return [(layer + 1) % nth != 0 for layer in range(layers)]
 
 
-def _windows(settings: Settings, family: Family, max_length: int) -> tuple[int | None, ...]:
-    """Each layer's window, or None where it sees everything."""
-    layers = settings.count("num_hidden_layers")
-    if family.windowed == "none" and settings.count("sliding_window", max_length) < max_length:
+def _window(settings: Settings, family: Family, context: int) -> int | None:
+    if family.windowed == "none" and settings.count("sliding_window", context) < context:
         raise settings.unsupported("sliding_window", f"{family.architecture} has no window: set it to null")
     enabled = family.windowed != "upper" or settings.flag("use_sliding_window")
-    window = settings.count("sliding_window") if enabled and settings.optional("sliding_window") else None
-
-    kinds: Mapping[str, int | None] = {"full_attention": None, "sliding_attention": window}
-    listed = settings.get("layer_types")
-    if listed is None:
-        first = settings.count("max_window_layers", least=0) if family.windowed == "upper" else 0
-        windowed = range(first, layers, 2 if family.windowed == "even" else 1)
-        return tuple(window if layer in windowed else None for layer in range(layers))
-    if not isinstance(listed, list) or len(listed) != layers:
-        raise settings.invalid("layer_types", f"a list with an entry for each of the {layers} layers")
-    if unknown := sorted(set(map(str, listed)) - kinds.keys()):
-        raise settings.unsupported("layer_types", f"It has {unknown[0]}. Supported: {', '.join(kinds)}")
-    return tuple(kinds[kind] for kind in listed)
-
-
-def _stop_tokens(source: Source, settings: Settings, vocab_size: int) -> tuple[int, ...]:
-    key, file = "eos_token_id", "generation_config.json"
-    if file in source.files and (values := source.read_json(file)).get(key) is not None:
-        settings = Settings(f"{file} of {source.name}", values)
-    elif not settings.optional(key):
-        return ()
-    value = settings.get(key)
-    ids = value if isinstance(value, list) else [value]
-    if any(type(token) not in (int, float) or token % 1 for token in ids):
-        raise settings.invalid(key, "a token id or a list of them")
-    # A family's default can lie outside a smaller vocabulary, where it can never be produced.
-    return tuple(int(token) for token in dict.fromkeys(ids) if 0 <= token < vocab_size)
+    return settings.count("sliding_window") if enabled and settings.optional("sliding_window") else None

@@ -9,12 +9,14 @@ from typing import Any, Literal
 class Names:
     """Tensor names, less `.weight` and `.bias`. None: the family has no such part. Llama's by default."""
 
-    root: str = "model."
+    roots: tuple[str, ...] = ("model.",)  # Its spellings. A model saved without its head may have none.
     embedding: str = "embed_tokens"
     final_norm: str = "norm"
     heads: tuple[str, ...] = ("lm_head",)  # Its spellings. It stands outside the root.
+    not_text: tuple[str, ...] = ()  # The modules of a multimodal checkpoint that are left unread.
 
-    # Within a layer. One name for query, key and value is one tensor that holds all three, head by head.
+    # Within a layer. Parts that have one name share a tensor, in the order here.
+    fused_by_head: bool = False  # Whether query, key and value take turns in theirs, head by head.
     attention_norm: str = "input_layernorm"
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
@@ -36,17 +38,21 @@ class Family:
 
     Attributes:
         architecture: The start of its class names in `architectures`.
+        multimodal: Whether its settings stand under `text_config`.
         defaults: The keys that it reads, each with the value that transformers gives it when omitted.
         aliases: Its own spellings of those keys, which come first.
         activations: Activation names that mean another in this family.
         qkv_bias: Whether the projections have a bias, or the key that says so; likewise the next two.
         norm: RMS norm; RMS norm whose stored scale is 1 less than the one applied; or layer norm.
         scale_embedding: Whether embeddings are multiplied by the root of their width.
-        windowed: The layers that `sliding_window` applies to, unless `layer_types` lists them. "upper" are
-            those from `max_window_layers` on, if `use_sliding_window` is set.
+        rope_types: The scalings of RoPE that it can have.
+        windowed: The layers that `sliding_window` applies to, unless `layer_types` lists them. "pattern" is
+            all but every `sliding_window_pattern`-th. If `use_sliding_window` is set, "upper" is those from
+            `max_window_layers` on, and "unrotated" those without RoPE.
     """
 
     architecture: str
+    multimodal: bool = False
     defaults: Mapping[str, Any]
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     activations: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -56,7 +62,8 @@ class Family:
     mlp_bias: bool | str = False
     norm: Literal["rms", "rms_offset", "layer"] = "rms"
     scale_embedding: bool = False
-    windowed: Literal["none", "all", "even", "upper"] = "none"
+    rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
+    windowed: Literal["none", "all", "even", "pattern", "upper", "unrotated"] = "none"
 
 
 _LLAMA = {
@@ -106,6 +113,49 @@ _gemma = Family(
     norm="rms_offset",
     scale_embedding=True,
 )
+_GEMMA2 = _GEMMA | {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+    "query_pre_attn_scalar": 256,
+}
+_gemma2 = dataclasses.replace(
+    _gemma,
+    architecture="Gemma2",
+    defaults=_GEMMA2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    activations={},
+    names=Names(
+        attention_post_norm="post_attention_layernorm",
+        mlp_norm="pre_feedforward_layernorm",
+        mlp_post_norm="post_feedforward_layernorm",
+    ),
+    windowed="even",
+)
+# transformers never caps Gemma 3's attention scores, and caps its logits only in the model for text alone.
+_GEMMA3 = _GEMMA2 | {
+    "vocab_size": 262208,
+    "max_position_embeddings": 131072,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "sliding_window_pattern": 6,
+}
+_gemma3 = dataclasses.replace(
+    _gemma2,
+    architecture="Gemma3",
+    defaults=_GEMMA3 | {"final_logit_softcapping": None},
+    names=dataclasses.replace(
+        _gemma2.names,
+        roots=("model.", "language_model.model.", "model.language_model.", "language_model."),
+        heads=("lm_head", "language_model.lm_head"),
+        not_text=("vision_tower", "multi_modal_projector"),
+        query_norm="self_attn.q_norm",
+        key_norm="self_attn.k_norm",
+    ),
+    windowed="pattern",
+)
 
 FAMILIES = {
     "llama": Family(architecture="Llama", defaults=_LLAMA | {"mlp_bias": False}, mlp_bias="mlp_bias"),
@@ -130,28 +180,54 @@ FAMILIES = {
         windowed="upper",
     ),
     "gemma": _gemma,
-    "gemma2": dataclasses.replace(
-        _gemma,
-        architecture="Gemma2",
-        defaults=_GEMMA
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
+    "gemma3": dataclasses.replace(_gemma3, multimodal=True, defaults=_GEMMA3),
+    "phi3": Family(
+        architecture="Phi3",
+        defaults=_LLAMA
         | {
-            "hidden_size": 2304,
-            "intermediate_size": 9216,
-            "num_hidden_layers": 26,
-            "num_attention_heads": 8,
-            "num_key_value_heads": 4,
-            "sliding_window": 4096,
-            "query_pre_attn_scalar": 256,
-            "attn_logit_softcapping": 50.0,
-            "final_logit_softcapping": 30.0,
+            "vocab_size": 32064,
+            "hidden_size": 3072,
+            "intermediate_size": 8192,
+            "max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+            "eos_token_id": 32000,
+            "sliding_window": None,
+            "partial_rotary_factor": 1.0,
         },
-        activations={},
         names=Names(
-            attention_post_norm="post_attention_layernorm",
-            mlp_norm="pre_feedforward_layernorm",
-            mlp_post_norm="post_feedforward_layernorm",
+            query="self_attn.qkv_proj",
+            key="self_attn.qkv_proj",
+            value="self_attn.qkv_proj",
+            gate="mlp.gate_up_proj",
+            up="mlp.gate_up_proj",
         ),
-        windowed="even",
+        qkv_bias=False,
+        out_bias=False,
+        rope_types=("default",),  # Its "yarn" is an old name of LongRoPE.
+        windowed="all",
+    ),
+    "smollm3": Family(
+        architecture="SmolLM3",
+        defaults=_LLAMA
+        | {
+            "vocab_size": 128256,
+            "hidden_size": 2048,
+            "num_hidden_layers": 36,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 32768,
+            "rope_theta": 2e6,
+            "tie_word_embeddings": True,
+            "eos_token_id": 128001,
+            "mlp_bias": False,
+            "use_sliding_window": False,
+            "sliding_window": None,
+            "no_rope_layer_interval": 4,
+        },
+        mlp_bias="mlp_bias",
+        windowed="unrotated",
     ),
     "starcoder2": Family(
         architecture="Starcoder2",
@@ -196,10 +272,11 @@ FAMILIES = {
         },
         aliases={"rms_norm_eps": "layer_norm_eps"},
         names=Names(
-            root="gpt_neox.",
+            roots=("gpt_neox.",),
             embedding="embed_in",
             final_norm="final_layer_norm",
             heads=("embed_out", "lm_head"),
+            fused_by_head=True,
             query="attention.query_key_value",
             key="attention.query_key_value",
             value="attention.query_key_value",

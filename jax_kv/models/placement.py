@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jax_kv import checks
+
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
@@ -21,6 +23,11 @@ class Placement:
         """The mesh axis for that many heads, features or token ids, if there is one."""
         return self._axis("model", count)
 
+    def cached_heads(self, count: int) -> str | None:
+        """The mesh axis for a cache of that many heads. Several devices may each hold a copy of one."""
+        devices = self._devices("model")
+        return "model" if devices > 1 and (count % devices == 0 or devices % count == 0) else None
+
     def rows(self, count: int) -> str | None:
         return self._axis("data", count)
 
@@ -29,23 +36,30 @@ class Placement:
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """Traces for this mesh, whether or not the caller has set it."""
-        if self.mesh is None:
+        # Only under jit is a new constant traced. Elsewhere an abstract mesh would have no devices to run on.
+        if self.mesh is None or not checks.is_traced(jax.device_put(0)):
             return contextlib.nullcontext()
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
-    def explicit(self, *axes: str | None) -> PartitionSpec | None:
+    def explicit(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
         """An `out_sharding`: as much of that layout as is explicit, or None if no mesh axis is."""
         if self.mesh is None or not self.mesh.explicit_axes:
             return None
-        return PartitionSpec(*(axis if axis in self.mesh.explicit_axes else None for axis in axes))
+        return self._layout(*(axis if axis in self.mesh.explicit_axes else None for axis in axes))
 
     def by_row(self, x: jax.Array, *later_axes: str | None) -> jax.Array:
         """`x` split by row, and in no other way unless `later_axes` say so."""
         axes = self.rows(len(x)), *later_axes
-        if (spec := self.explicit(*axes)) is not None:
-            return jax.sharding.reshard(x, spec)
-        return x if self.mesh is None else jax.lax.with_sharding_constraint(x, PartitionSpec(*axes))
+        if (layout := self.explicit(*axes)) is not None:
+            return jax.sharding.reshard(x, layout)
+        return x if self.mesh is None else jax.lax.with_sharding_constraint(x, self._layout(*axes))
+
+    def _layout(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
+        """It names the devices only where no mesh is set."""
+        return self.sharding(*axes) if jax.sharding.get_abstract_mesh().empty else PartitionSpec(*axes)
 
     def _axis(self, name: str, count: int) -> str | None:
-        devices = 1 if self.mesh is None else self.mesh.shape.get(name, 1)
-        return name if devices > 1 and count % devices == 0 else None
+        return name if self._devices(name) > 1 and count % self._devices(name) == 0 else None
+
+    def _devices(self, axis: str) -> int:
+        return 1 if self.mesh is None else self.mesh.shape.get(axis, 1)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jax_kv.errors import UnsupportedError
@@ -56,7 +56,7 @@ class Settings:
             raise self.invalid(key, "an object or null")
         return value or {}
 
-    def choice(self, key: str, options: Mapping[str, Any]) -> str:
+    def choice(self, key: str, options: Collection[str]) -> str:
         value = self.get(key)
         if not isinstance(value, str):
             raise self.invalid(key, f"one of {', '.join(options)}")

@@ -108,7 +108,7 @@ def _pool_like(saved: Spec, spec: Spec, batch_size: int) -> int:
 
 def _check_memory(path: str, spec: Spec, batch_size: int) -> None:
     """A host may grant any allocation, and kill the process only once the memory is touched."""
-    vectors = (spec.num_pages or batch_size) * spec.planes * spec.layers * spec.num_kv_heads * spec.slots
+    vectors = (spec.num_pages or batch_size) * spec.planes * spec.layers * spec.stored_heads * spec.slots
     size = vectors * spec.stored_dim * formats.storage_dtype(spec.dtype, spec.quantize).itemsize
     size += 4 * batch_size * spec.pages_a_row  # The page table.
     if size > (memory := _memory(spec)):

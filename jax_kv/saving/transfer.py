@@ -42,7 +42,8 @@ def download(spec: Spec, state: State, order: TokenOrder) -> list[Encoded]:
     for start, tokens in _batches(spec, order):
         batch = _gather(spec, stored, table, jax.tree.map(np.int32, tokens))
         for whole, some in zip(jax.tree.leaves(parts), jax.tree.leaves(batch), strict=True):
-            whole[start : start + len(some)] = checks.on_host(some)[: len(whole) - start].view(whole.dtype)
+            bits = checks.on_host(some)[: len(whole) - start, :: spec.head_copies]
+            whole[start : start + len(some)] = bits.view(whole.dtype)
     return parts
 
 
@@ -61,6 +62,7 @@ def upload(
     )
     for start, tokens in _batches(spec, order):
         batch = jax.tree.map(functools.partial(np.take, indices=source_order.indices(tokens), axis=0), parts)
+        batch = jax.tree.map(lambda part: part.repeat(spec.head_copies, axis=1), batch)
         real = np.arange(start, start + len(tokens.rows)) < order.num_tokens
         arguments = metadata.table, jax.tree.map(np.int32, tokens), real, batch
         # Waiting keeps the batches from piling up in the device's queue.
@@ -72,7 +74,7 @@ def upload(
 
 def _batches(spec: Spec, order: TokenOrder) -> Iterator[tuple[int, Tokens]]:
     """Each batch's first index and its tokens. The last token is repeated to fill the last batch."""
-    most = max(_BATCH_BYTES // (spec.planes * spec.num_kv_heads * spec.stored_dim * spec.dtype.itemsize), 1)
+    most = max(_BATCH_BYTES // (spec.planes * spec.stored_heads * spec.stored_dim * spec.dtype.itemsize), 1)
     size = min(most, 2 ** math.ceil(math.log2(max(order.num_tokens, _FEWEST_TOKENS))))
     for start in range(0, order.num_tokens, size):
         yield start, order.tokens(np.minimum(np.arange(start, start + size), order.num_tokens - 1))

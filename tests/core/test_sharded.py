@@ -29,22 +29,22 @@ def mesh_of(*types):
     return jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu"))
 
 
-def story(sharding, implementation=None, **kind):
+def story(sharding, implementation=None, heads=4, **kind):
     """Prefill, every row operation, then decode. Returns what a user could see."""
     rng = np.random.default_rng(0)
-    options = {"alibi_slopes": rng.random((4, 4)), "sinks": rng.random(4), "window": 8}
+    options = {"alibi_slopes": rng.random((4, heads)), "sinks": rng.random(heads), "window": 8}
     cache = jax_kv.KVCache.create(
         batch_size=4, capacity=20, num_kv_heads=2, head_dim=32, sharding=sharding, **kind
     )
     prefill = functools.partial(jax_kv.attend, implementation="xla" if implementation else None, **options)
-    first, cache = prefill(*tokens(rng, 4, 9, 4, 2, 32), cache, mask=rng.random((4, 9)) < 0.7)
+    first, cache = prefill(*tokens(rng, 4, 9, heads, 2, 32), cache, mask=rng.random((4, 9)) < 0.7)
     cache = cache.take([3, 0, 0, 1]).put([0, 3], cache.take([2, 2])).rewind(np.arange(4) % 2)
     cache = cache.reset(np.arange(4) == 3).resume()
     step = jax.jit(
         lambda *args: jax_kv.attend(*args, implementation=implementation, **options), donate_argnums=3
     )
     before = [leaf.sharding for leaf in jax.tree.leaves(cache)]
-    second, cache = step(*tokens(rng, 4, 1, 4, 2, 32), cache)
+    second, cache = step(*tokens(rng, 4, 1, heads, 2, 32), cache)
     for leaf, was in zip(jax.tree.leaves(cache), before, strict=True):
         assert leaf.sharding.is_equivalent_to(was, leaf.ndim)
     return [first, second, *cache.read(), cache.lengths, cache.overflowed, cache.positions(2)], cache
@@ -78,6 +78,32 @@ def test_sharded_equals_one_device(name, types, axes, context, kind):
     data = cache._state.storage.data
     parts = (2 if "model" in axes else 1) * (2 if "data" in axes and "page_size" not in kind else 1)
     assert data.addressable_shards[0].data.size * parts == data.size
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "heads", "kind"),
+    [(AxisType.Auto, 6, {}), (AxisType.Explicit, 4, {"page_size": 16, "quantize": "int8"})],
+)
+def test_with_more_devices_than_heads_each_holds_one(tmp_path, axis_type, heads, kind):
+    sharding = NamedSharding(mesh_of(axis_type, axis_type), P(None, None, ("data", "model")))
+    (got, cache), (expected, whole) = story(sharding, None, heads, **kind), story(None, None, heads, **kind)
+    assert_same(got, expected)
+    assert cache._state.storage.data.addressable_shards[0].data.size * 2 == whole._state.storage.data.size
+
+    _, key, value = tokens(np.random.default_rng(1), 4, 1, heads, 2, 32)
+    contents = whole.append(key, value).read()
+    jax_kv.save_cache(tmp_path / "cache", cache := cache.append(key, value))
+    single = jax_kv.load_cache(tmp_path / "cache", sharding=None)
+    rows = np.arange(4)
+    for each in (
+        single,
+        jax_kv.load_cache(tmp_path / "cache"),
+        cache.put(rows, single),
+        whole.put(rows, cache),
+    ):
+        np.testing.assert_array_equal(np.asarray(each.read(), float), np.asarray(contents, float))
+    for shard in jax_kv.load_cache(tmp_path / "cache")._state.storage.data.addressable_shards:
+        assert np.asarray(shard.data, float).any()  # The second copies, which `read` skips, are filled too.
 
 
 def test_put_between_one_device_and_a_mesh():

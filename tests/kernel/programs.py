@@ -17,6 +17,7 @@ import numpy as np
 import jax_kv
 from jax_kv.attention.api import backend_for
 from jax_kv.cache import placement
+from jax_kv.models.placement import Placement
 from tests import hlo
 from tests.checkpoints import write_checkpoint
 from tests.kernel import absent_gpu
@@ -207,7 +208,7 @@ def model_step(devices, sharded, rollout=False, **kind):
     if sharded:
         mesh = jax.sharding.Mesh(np.array(devices), ("model",))
         anywhere = jax.NamedSharding(mesh, jax.P())
-        model._placement = type(model._placement)(mesh)
+        model._setup = dataclasses.replace(model._setup, placement=Placement(mesh))
         sharding = jax.NamedSharding(mesh, cache._spec.sharding.spec)
         cache = dataclasses.replace(cache, _spec=dataclasses.replace(cache._spec, sharding=sharding))
     args = jax.tree.map(

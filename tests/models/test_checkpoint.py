@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from jax_kv import UnsupportedError, load_model
 from jax_kv.models import checkpoint
-from tests.checkpoints import random_tensors, write_checkpoint
+from tests.checkpoints import as_stored, random_tensors, write_checkpoint
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
 INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00003.safetensors"
@@ -44,9 +44,7 @@ def sharded(tmp_path):
 @pytest.mark.parametrize("dtype", [jnp.float32, "bfloat16", np.float16])
 def test_every_dtype_converts_to_every_other(tmp_path, stored, dtype):
     model = load_model(write_checkpoint(tmp_path, dtype=stored), dtype=dtype)
-    expected = [tensor.astype(dtype) for tensor in random_tensors(dtype=stored).values()]
-    assert {leaf.dtype for leaf in jax.tree.leaves(model)} == {jnp.dtype(dtype)}
-    assert {np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(model)} == {t.tobytes() for t in expected}
+    assert_same(as_stored(model), {name: t.astype(dtype) for name, t in random_tensors(dtype=stored).items()})
     assert model.init_cache(1, 4).read(0)[0].dtype == dtype
 
 
@@ -54,6 +52,15 @@ def test_the_default_dtype_goes_by_the_device_not_the_file(tmp_path):
     folder = write_checkpoint(tmp_path, dtype=np.float16, torch_dtype="float16")
     with jax.default_device(jax.devices("cpu")[0]):
         assert {leaf.dtype.name for leaf in jax.tree.leaves(load_model(folder))} == {"float32"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "loaded"), [(np.float16, np.float16), (jnp.bfloat16, jnp.bfloat16), (np.float64, np.float32)]
+)
+def test_auto_is_the_dtype_of_most_stored_numbers(tmp_path, stored, loaded):
+    tensors = {n: t.astype(np.float32 if t.ndim == 1 else stored) for n, t in random_tensors().items()}
+    model = load_model(write_checkpoint(tmp_path, tensors=tensors, torch_dtype="float32"), dtype="auto")
+    assert {leaf.dtype for leaf in jax.tree.leaves(model)} == {jnp.dtype(loaded)}
 
 
 def test_tensors_larger_than_a_chunk(clean, sharded, monkeypatch):
@@ -90,7 +97,8 @@ def test_stored_buffers_are_ignored(clean, tmp_path):
 @pytest.mark.parametrize("names", [[EMBEDDING], [EMBEDDING, HEAD], [HEAD]])
 def test_a_tied_head_is_held_once_however_it_is_stored(tmp_path, names):
     rest = random_tensors(tie_word_embeddings=True)
-    table = rest.pop(EMBEDDING)
+    # One number in each row, so that the order of a product's sum cannot change its bits.
+    table = rest.pop(EMBEDDING) * np.tile(np.eye(32, dtype=np.float32), (3, 1))
     untied = load_model(write_checkpoint(tmp_path / "a", tensors=rest | {EMBEDDING: table, HEAD: table}))
     tensors = rest | dict.fromkeys(names, table)
     tied = load_model(write_checkpoint(tmp_path / "b", tensors=tensors, tie_word_embeddings=True))
@@ -197,11 +205,16 @@ print((peak() - before) / sum(leaf.nbytes for leaf in jax.tree.leaves(model)))
 """
 
 
-def test_peak_memory_at_its_worst(sharded, tmp_path, monkeypatch):
-    """The file is twice the loaded size, and nearly all of it is one tensor."""
+@pytest.mark.parametrize(
+    "sizes",
+    [{"vocab_size": 1 << 20, "tie_word_embeddings": True}, {"intermediate_size": 1 << 17, "hidden_size": 64}],
+    ids=["one tensor", "transposed"],
+)
+def test_peak_memory_at_its_worst(sharded, tmp_path, monkeypatch, sizes):
+    """The file is twice the loaded size, and nearly all of it is a few tensors."""
     for name in ("LD_PRELOAD", "PYTHONMALLOC"):  # The peak is that of a user's allocator, not of CI's.
         monkeypatch.delenv(name, raising=False)
-    large = write_checkpoint(tmp_path / "large", vocab_size=1 << 20, tie_word_embeddings=True)
+    large = write_checkpoint(tmp_path / "large", **sizes)
     # A process inherits the peak of the one that starts it, so a shell stands between.
     command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", PEAK, sharded, large]
     assert 0.8 < float(subprocess.run(command, capture_output=True, check=True, text=True).stdout) < 1.5

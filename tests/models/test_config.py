@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from jax_kv import LinearScaling, Llama3Scaling, RoPE, UnsupportedError, YaRNScaling
+from jax_kv import LinearScaling, Llama3Scaling, RoPE, UnsupportedError, YaRNScaling, load_model
 from jax_kv.models.config import read_config
 from jax_kv.models.hub import Source
-from tests.checkpoints import CONFIG
+from tests.checkpoints import CONFIG, write_checkpoint
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def read(tmp_path):
 )
 @pytest.mark.parametrize(("family", "rotary_dim"), [("llama", 8), ("gpt_neox", 2)])
 def test_spellings_of_the_base(read, spelling, family, rotary_dim):
-    assert read(model_type=family, **spelling)[0].attention.rope == RoPE(theta=5e5, rotary_dim=rotary_dim)
+    assert read(model_type=family, **spelling)[0].ropes[0] == RoPE(theta=5e5, rotary_dim=rotary_dim)
 
 
 @pytest.mark.parametrize(
@@ -48,25 +48,31 @@ def test_spellings_of_the_base(read, spelling, family, rotary_dim):
     ],
 )
 def test_spellings_of_a_scaling(read, spelling):
-    assert read(**spelling)[0].attention.rope == RoPE(theta=500, rotary_dim=8, scaling=LinearScaling(2))
+    assert read(**spelling)[0].ropes[0] == RoPE(theta=500, rotary_dim=8, scaling=LinearScaling(2))
 
 
 @pytest.mark.parametrize(
     "spelling", [{"rotary_pct": 0.5}, {"rope_parameters": {"partial_rotary_factor": 0.5}}]
 )
 def test_spellings_of_partial_rotation(read, spelling):
-    assert read(model_type="gpt_neox", **spelling)[0].attention.rope.rotary_dim == 4
+    assert read(model_type="gpt_neox", **spelling)[0].ropes[0].rotary_dim == 4
 
 
 def test_llama3_scaling(read):
     scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 2, "high_freq_factor": 5}
     config, _ = read(rope_scaling=scaling | {"original_max_position_embeddings": 64})
-    assert (config.attention.rope.scaling, config.max_length) == (Llama3Scaling(8, 64, 2, 5), 256)
+    assert (config.ropes[0].scaling, config.max_length) == (Llama3Scaling(8, 64, 2, 5), 256)
 
 
 def test_yarn_added_by_hand_lengthens_the_context(read):
     config, _ = read(rope_scaling={"type": "yarn", "factor": 4, "attention_factor": 1.5, "beta_fast": None})
-    assert (config.attention.rope.scaling, config.max_length) == (YaRNScaling(4, 256, 32, 1, 1.5), 1024)
+    assert (config.ropes[0].scaling, config.max_length) == (YaRNScaling(4, 256, 32, 1, 1.5), 1024)
+
+
+@pytest.mark.parametrize(("family", "context"), [("llama", 64), ("gemma3_text", 16)])
+def test_linear_scaling_lengthens_the_context_if_all_layers_have_it(read, family, context):
+    scaled = {"max_position_embeddings": 16, "rope_scaling": {"type": "linear", "factor": 4}}
+    assert read(model_type=family, **scaled)[0].max_length == context
 
 
 @pytest.mark.parametrize(
@@ -79,6 +85,14 @@ def test_yarn_added_by_hand_lengthens_the_context(read):
         ("starcoder2", {"sliding_window": 8}, (8, 8, 8)),
         ("gemma2", {"sliding_window": 8}, (8, None, 8)),
         ("gemma2", {"layer_types": ["full_attention"] * 2 + ["sliding_attention"]}, (None, None, 4096)),
+        ("gemma3_text", {"sliding_window_pattern": 3}, (4096, 4096, None)),
+        ("phi3", {"sliding_window": 8}, (8, 8, 8)),
+        ("smollm3", {"sliding_window": 8, "no_rope_layers": [1, 0, 1]}, (None, None, None)),
+        (
+            "smollm3",
+            {"sliding_window": 8, "no_rope_layers": [1, 0, 1], "use_sliding_window": True},
+            (None, 8, None),
+        ),
         ("qwen2", {"sliding_window": 8, "max_window_layers": 0}, (None, None, None)),
         ("qwen2", {"sliding_window": 8, "max_window_layers": 0, "use_sliding_window": False}, (None,) * 3),
         ("qwen3", {"sliding_window": 8, "max_window_layers": 1, "use_sliding_window": True}, (None, 8, 8)),
@@ -138,7 +152,35 @@ def test_files_as_editors_save_them(read, encoding):
 def test_stop_tokens(read, tmp_path, keys, generation, expected):
     if generation is not None:
         (tmp_path / "generation_config.json").write_text(json.dumps(generation))
-    assert read(without={"eos_token_id"} - keys.keys(), **keys)[1] == expected
+    assert read(without={"eos_token_id"} - keys.keys(), **keys)[1].stop_tokens == expected
+
+
+SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        (SAMPLING | {"do_sample": True}, SAMPLING),
+        (SAMPLING, {"repetition_penalty": 1.1}),
+        ({"do_sample": True, "top_k": 0, "top_p": 1.0, "repetition_penalty": None}, {"temperature": 1.0}),
+        ({"do_sample": False}, {}),
+    ],
+)
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_sampling_defaults(tmp_path, file, stated, expected):
+    write_checkpoint(tmp_path, **SAMPLING | {"do_sample": True, "temperature": 7})
+    (tmp_path / file).write_text(json.dumps(CONFIG | stated))
+    model = load_model(tmp_path)
+    model.sampling_defaults["top_k"] = 5  # Only a copy is changed.
+    assert model.sampling_defaults == expected
+
+
+@pytest.mark.parametrize(("key", "value"), [("top_p", 90), ("top_k", 2.5), ("repetition_penalty", "1.1")])
+def test_a_bad_sampling_setting_is_named_and_left_out(read, caplog, key, value):
+    _, generation = read(do_sample=True, **SAMPLING | {key: value})
+    assert dict(generation.sampling).keys() == SAMPLING.keys() - {key}
+    assert f"{key} is {json.dumps(value)}" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -150,6 +192,15 @@ def test_stop_tokens(read, tmp_path, keys, generation, expected):
         ({"hidden_act": "xielu"}, "xielu"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic.*Supported: default, linear"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5}},
+            "rope_theta.*a section for each",
+        ),
+        ({"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}}, "use_bidirectional"),
+        ({"model_type": "gemma3", "text_config": {"model_type": "llama"}}, "text_config.*llama"),
+        ({"model_type": "gemma3", "quantization_config": {"bits": 4}}, "quantised"),
         ({"rope_scaling": {"factor": 2}}, "factor is 2.*rope_type 'default'"),
         ({"rope_scaling": {"type": "default", "mrope_section": [1, 1, 2]}}, "mrope_section"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
@@ -174,6 +225,8 @@ def test_what_would_change_the_result_is_refused_by_name(read, keys, message):
         ({"hidden_size": 30}, "a multiple of num_attention_heads"),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ({"num_hidden_layers": True}, "num_hidden_layers is true"),
+        ({"num_hidden_layers": 10**6}, "at most 1,024"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "0 or 1 for each of the 2 layers"),
         ({"num_key_value_heads": 3}, "a divisor of num_attention_heads"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is NaN"),
         ({"model_type": "gpt_neox", "layer_norm_eps": -1}, "layer_norm_eps is -1"),

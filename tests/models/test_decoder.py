@@ -1,10 +1,7 @@
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from jax_kv import CacheOverflowError, KVCache, load_model
 from tests.checkpoints import write_checkpoint
@@ -245,19 +242,6 @@ def test_other_weights_reuse_the_program(model, load):
     assert len(traces) == 1
 
 
-def test_flattening_runs_no_python_for_each_layer(load):
-    def python_calls(model):
-        calls = []
-        sys.setprofile(lambda frame, event, argument: calls.append(event))
-        try:
-            jax.tree.leaves(model)
-        finally:
-            sys.setprofile(None)
-        return len(calls)
-
-    assert python_calls(load(num_hidden_layers=8)) == python_calls(load(num_hidden_layers=1)) > 0
-
-
 def test_a_donated_step_copies_neither_weights_nor_cache(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 1024, "head_dim": 16}
     sizes |= {"num_attention_heads": 64, "num_key_value_heads": 2, "max_position_embeddings": 32768}
@@ -268,18 +252,6 @@ def test_a_donated_step_copies_neither_weights_nor_cache(tmp_path):
         memory = donating.lower(model, cache, TOKENS[:, :1]).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= cache.nbytes
     assert memory.temp_size_in_bytes < 1024 * 1024 * 4 < cache.nbytes
-
-
-def test_it_trains_as_an_nnx_module(model):
-    def loss(model):
-        logprobs = jax.nn.log_softmax(model(TOKENS[:, :-1], None)[0])
-        return -jnp.take_along_axis(logprobs, TOKENS[:, 1:, None], axis=-1).mean()
-
-    model, train = nnx.clone(model), nnx.jit(nnx.value_and_grad(loss))
-    before, gradients = train(model)
-    assert all(np.any(leaf) for leaf in jax.tree.leaves(gradients))
-    nnx.update(model, jax.tree.map(lambda weight, slope: weight - 0.1 * slope, nnx.state(model), gradients))
-    assert train(model)[0] < before - 0.1
 
 
 def test_bfloat16_in_strict_and_x64_modes(load, expected):

@@ -96,10 +96,42 @@ def test_a_pool_is_split_by_head_only(folder, expected):
 
 
 def test_heads_that_the_model_axis_does_not_divide_stay_whole_with_a_warning(folder, expected, caplog):
-    model = load_model(folder, mesh=make_mesh(model=4))
-    assert "axis of 4 does not divide 2 key/value heads" in caplog.text
+    model = load_model(folder, mesh=make_mesh(model=3))
+    assert "axis of 3 does not divide 2 key/value heads" in caplog.text
     np.testing.assert_allclose(two_calls(model)[0], expected, atol=2e-5)
-    assert share_on_one_device(model) < 0.5
+    assert share_on_one_device(model) < 1
+
+
+@pytest.mark.parametrize(("types", "heads"), [(AUTO, 4), (EXPLICIT, 4), (EXPLICIT, 6)])
+def test_with_more_devices_than_heads_each_holds_one(tmp_path, caplog, types, heads):
+    folder = write_checkpoint(tmp_path, num_attention_heads=heads, head_dim=8)
+    model, alone = load_model(folder, mesh=make_mesh(types, model=4)), load_model(folder)
+    (logits, cache), (expected, whole) = two_calls(model), two_calls(alone)
+    np.testing.assert_allclose(logits, expected, atol=2e-5)
+    np.testing.assert_allclose(cache.read(1), whole.read(1), atol=2e-5)
+    assert share_on_one_device(cache) * cache.nbytes == pytest.approx(whole.nbytes / 2, rel=0.01)
+    assert not caplog.text
+
+    gradient = jax.jit(jax.grad(lambda model: model(TOKENS, None)[0].var()))
+    with jax.set_mesh(make_mesh(types, model=4)):
+        ours = gradient(model)
+    for found, wanted in zip(*map(jax.tree.leaves, (ours, gradient(alone))), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-5)
+
+
+def test_the_forms_of_a_call_on_an_explicit_mesh(folder, alone):
+    def forms(model):
+        cache, tree = model.init_cache(2, 16), np.tril(np.ones((2, 8, 8), bool))
+        packed = {"cu_seqlens": np.array([0, 3, 7]), "input_pos": np.array([0, 1, 2, 0, 1, 2, 3, 0])}
+        return [
+            model(TOKENS[:1], cache, last_only=True, **packed)[0],
+            model(model.embed(TOKENS), cache, chunk_mask=tree)[0],
+            model.unembed(model.hidden(TOKENS, None, segment_ids=TOKENS % 2)[0]),
+        ]
+
+    sharded = load_model(folder, mesh=make_mesh(EXPLICIT, data=2, model=2))
+    for found, wanted in zip(forms(sharded), forms(alone), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-5)
 
 
 def test_a_mesh_with_other_axis_names_is_warned_of(folder, caplog):
@@ -107,9 +139,10 @@ def test_a_mesh_with_other_axis_names_is_warned_of(folder, caplog):
     assert "no 'model' or 'data' axis" in caplog.text
 
 
+@pytest.mark.parametrize("devices", [2, 4])
 @pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-def test_a_step_gathers_nothing_but_the_logits(folder, types):
-    model = load_model(folder, mesh=make_mesh(types, model=2))
+def test_a_step_gathers_nothing_but_the_logits(folder, types, devices):
+    model = load_model(folder, mesh=make_mesh(types, model=devices))
     step = jax.jit(lambda model, cache, tokens: model(tokens, cache), donate_argnums=1)
     program = step.lower(model, model.init_cache(2, 16), TOKENS[:, :1]).compile().as_text()
     gathered = re.findall(r"= \w+\[([\d,]*)\]\S* (?:all-gather|all-to-all|collective-permute)", program)

@@ -1,0 +1,104 @@
+"""The checks of a decoder's arguments."""
+
+from collections.abc import Sized
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_kv import checks
+from jax_kv.cache import KVCache, spec_of
+from jax_kv.cache.chunk import Chunk
+from jax_kv.layers.attention import check_cache
+from jax_kv.models.config import Config
+from jax_kv.models.forward import Inputs
+
+
+def checked_inputs(
+    config: Config, dtype: np.dtype, tokens: Any, cache: KVCache | None, **form: Any
+) -> Inputs:
+    """`form` holds `mask`, `chunk_mask`, `segment_ids` and `cu_seqlens`. Embeddings are cast to `dtype`."""
+    if isinstance(tokens, list) and len({len(row) for row in tokens if isinstance(row, Sized)}) > 1:
+        raise ValueError("tokens has rows of different lengths: pad them, and pass mask")
+    tokens = checks.array("tokens", tokens, "int float", ("B", "T"), ("B", "T", config.attention.in_features))
+    if not tokens.size:
+        raise ValueError(f"tokens must hold at least one token, got shape {tokens.shape}")
+    offsets = form.get("cu_seqlens")
+    check_cache(cache, len(tokens) if offsets is None else None)
+    chunk = Chunk.checked(tokens.shape, None if cache is None else cache.batch_size, **form)
+    if offsets is not None:
+        offsets = checks.integers("cu_seqlens", offsets, ("B + 1",))
+    if tokens.ndim == 3:
+        embeddings = checks.array("tokens, given as embeddings,", tokens, "float", tokens.shape)
+        return Inputs(jnp.asarray(embeddings, dtype), chunk, offsets)
+    ids = checks.concrete(checks.array("tokens", tokens, "int", tokens.shape))
+    if ids is not None and not checks.is_traced(chunk):
+        _check_vocabulary(np.where(_real_on_host(chunk), ids, 0), config.vocab_size)
+    return Inputs(checks.integers("tokens", tokens, tokens.shape), chunk, offsets)
+
+
+def checked_states(config: Config, dtype: np.dtype, states: Any) -> Array:
+    width = config.attention.in_features
+    return jnp.asarray(checks.array("hidden", states, "float", ("B", "T", width), ("N", width)), dtype)
+
+
+def check_fit(config: Config, layers: int, chunk: Chunk, cache: KVCache | None, *, input_pos: bool) -> None:
+    """Refuses a cache of another model, and more tokens than can be real at once."""
+    if cache is None:
+        if input_pos:
+            raise ValueError("input_pos needs a cache: pass one from init_cache, or leave input_pos out")
+        _check_context(config, chunk.tokens if chunk.segment_ids is None else _longest_segment(chunk))
+        return
+    if spec_of(cache).num_layers != layers:
+        raise ValueError(
+            f"the cache has num_layers={spec_of(cache).num_layers}, but the model has {layers} layers: "
+            "make it with the model's init_cache"
+        )
+    check_capacity(config, cache.capacity)
+    # Otherwise padding or other rows may make T longer, and it is the cache that bounds the real tokens.
+    if input_pos and chunk.packing is None:
+        _check_context(config, chunk.tokens)
+        if chunk.tokens > cache.capacity and not spec_of(cache).ring:
+            raise ValueError(
+                f"got {chunk.tokens} tokens with input_pos, but the cache's capacity is {cache.capacity}: "
+                "pass fewer, or use a larger cache or a ring"
+            )
+
+
+def check_capacity(config: Config, capacity: int) -> None:
+    if capacity > config.max_length:
+        raise ValueError(
+            f"capacity is {capacity}, but the model's context is {config.max_length}: ask for at most that"
+        )
+
+
+def _check_context(config: Config, count: int) -> None:
+    if count > config.max_length:
+        raise ValueError(f"got {count} tokens, but the model's context is {config.max_length}: pass fewer")
+
+
+def _check_vocabulary(ids: np.ndarray, vocab_size: int) -> None:
+    if len(wrong := np.argwhere((ids < 0) | (ids >= vocab_size))):
+        row, column = wrong[0]
+        raise ValueError(
+            f"tokens[{row}, {column}] is {ids[row, column]}, but this model's ids are 0 to "
+            f"{vocab_size - 1}. Use its own tokenizer, and mark padding with mask"
+        )
+
+
+def _longest_segment(chunk: Chunk) -> int:
+    """0 while that is not known. Tokens past the context then get NaN."""
+    if checks.is_traced(chunk):
+        return 0
+    rows = zip(checks.on_host(chunk.segment_ids), _real_on_host(chunk), strict=True)
+    return max(int(np.unique(ids[real], return_counts=True)[1].max(initial=0)) for ids, real in rows)
+
+
+def _real_on_host(chunk: Chunk) -> np.ndarray:
+    """As `Chunk.real`, which a caller's `jit` would trace even for concrete arguments."""
+    if chunk.packing is not None:
+        return np.arange(chunk.tokens)[None] < np.sum(chunk.packing.counts)
+    if chunk.mask is None:
+        return np.ones((chunk.batch, chunk.tokens), bool)
+    return checks.on_host(chunk.mask).astype(bool)

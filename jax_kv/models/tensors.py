@@ -1,0 +1,79 @@
+"""Which of a checkpoint's tensors each parameter is read from, and how it is split over a mesh."""
+
+from jax_kv.models.checkpoint import Checkpoint, Fusion, Wanted
+from jax_kv.models.config import Config
+from jax_kv.models.placement import Placement
+
+
+class TensorFinder:
+    """Finds parameters by their paths.
+
+    Attributes:
+        head: The name of the head's tensor, or None if the embedding is the head.
+    """
+
+    def __init__(self, config: Config, checkpoint: Checkpoint, placement: Placement) -> None:
+        self._config, self._placement, self._names = config, placement, config.family.names
+        present = [root for root in self._names.roots if any(name.startswith(root) for name in checkpoint)]
+        self._root = max(present, key=len, default="")
+        embedding = f"{self._root}{self._names.embedding}.weight"
+        self._embedding, self.head = _embedding_and_head(config, checkpoint, embedding)
+
+    def find(self, path: tuple[str, ...], shape: tuple[int, ...]) -> Wanted:
+        module, kind = path[-2:]
+        columns = {"embedding": (1,), "kernel": (0, 1) if module == "out" else (0,)}.get(kind, ())
+        sharding = self._placement.sharding(*self._split(module, kind))
+        return Wanted(self._name(path), shape, sharding, columns, self._fusion(module))
+
+    def _name(self, path: tuple[str, ...]) -> str:
+        module, kind = path[-2:]
+        if module in ("embedding", "head"):
+            return self.head if module == "head" and self.head else self._embedding
+        layer = f"layers.{path[1]}." if path[0] == "layers" else ""
+        return f"{self._root}{layer}{getattr(self._names, module)}.{'bias' if kind == 'bias' else 'weight'}"
+
+    def _split(self, module: str, kind: str) -> tuple[str | None, ...]:
+        """The mesh axes of a parameter's leading axes.
+
+        Under tensor parallelism the projections into the heads and the MLP are split by output, and those out
+        of them by input, so that each half of a block needs one sum over devices.
+        """
+        config, placement = self._config, self._placement
+        kv_heads = config.attention.num_kv_heads
+        heads = placement.cached_heads(kv_heads) and placement.features(config.attention.num_heads)
+        inner, vocab = placement.features(config.mlp_features), placement.features(config.vocab_size)
+        by_input = {"embedding": vocab, "out": heads, "down": inner}
+        by_output = {"query": heads, "gate": inner, "up": inner, "head": vocab}
+        by_output |= dict.fromkeys(("key", "value"), placement.features(kv_heads))
+        if kind == "bias":
+            return (by_output.get(module),)
+        return (None, by_output[module]) if module in by_output else (by_input.get(module),)
+
+    def _fusion(self, module: str) -> Fusion:
+        attention, names = self._config.attention, self._names
+        heads = {"query": attention.num_heads, "key": attention.num_kv_heads, "value": attention.num_kv_heads}
+        rows = {
+            part: attention.head_dim * (1 if names.fused_by_head else count) for part, count in heads.items()
+        }
+        rows |= dict.fromkeys(("gate", "up"), self._config.mlp_features)
+        if module not in rows:
+            return Fusion()
+        sharing = [part for part in rows if getattr(names, part) == getattr(names, module)]
+        sizes = [rows[part] for part in sharing]
+        return Fusion(first=sum(sizes[: sharing.index(module)]), rows=rows[module], period=sum(sizes))
+
+
+def _embedding_and_head(config: Config, checkpoint: Checkpoint, embedding: str) -> tuple[str, str | None]:
+    """The names of the two tensors, with None for a head that is the embedding.
+
+    As in transformers, a tied pair may be stored under either name or both, and is not tied if they differ.
+    """
+    spellings = [f"{name}.weight" for name in config.family.names.heads]
+    head = next((name for name in spellings if name in checkpoint), spellings[0])
+    if not config.tied_head:
+        return embedding, head
+    if head in checkpoint:
+        if embedding not in checkpoint:
+            return head, None
+        checkpoint.discard_if_copy(head, embedding)
+    return embedding, head if head in checkpoint else None

@@ -1,0 +1,129 @@
+"""The decoder's call in two halves, on embeddings, and with each form of attention."""
+
+import jax
+import numpy as np
+import pytest
+
+from jax_kv import CacheOverflowError, load_model
+from tests.checkpoints import write_checkpoint
+from tests.models.test_decoder import CONTEXT, TOKENS, assert_close, step
+
+PACKED, OFFSETS = np.r_[TOKENS[0, 8:9], TOKENS[1, 8:12], -1][None], np.array([0, 1, 5])
+
+
+@pytest.fixture(scope="module", params=["as loaded", "changed"])
+def model(request, tmp_path_factory):
+    """A model that differs from a loaded one, here by an attribute, has its modules called one by one."""
+    options = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+    folder = tmp_path_factory.mktemp("model")
+    model = load_model(
+        write_checkpoint(folder, max_position_embeddings=CONTEXT, model_type="mistral", **options)
+    )
+    if request.param == "changed":
+        model.final_norm.note = "changed"
+    return model
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    return np.asarray(step(model, TOKENS, None)[0])
+
+
+@pytest.fixture(scope="module")
+def begun(model):
+    return step(model, TOKENS[:, :8], model.init_cache(2, 16))[1]
+
+
+def test_the_halves_make_the_call(model, expected):
+    states, cache = model.hidden(model.embed(TOKENS), None)
+    assert (states.shape, cache) == ((2, 12, 32), None)
+    assert_close(model.unembed(states), expected)
+    assert_close(model.unembed(np.asarray(states)[1, 3:6]), expected[1, 3:6])
+
+
+def test_padded_embeddings_may_hold_anything(model, expected, begun):
+    embeddings, mask = np.array(model.embed(TOKENS))[:, 8:], np.array([[1, 1, 0, 0], [1, 1, 1, 1]], bool)
+    embeddings[~mask] = np.nan
+    logits, cache = step(model, embeddings, begun, mask=mask)
+    assert_close(np.asarray(logits)[mask], expected[:, 8:][mask])
+    assert np.isfinite(logits).all()
+    assert cache.lengths.tolist() == [10, 12]
+
+
+def test_packed_rows(model, expected, begun):
+    logits, cache = step(model, PACKED, begun, cu_seqlens=OFFSETS)
+    assert_close(logits[0, :5], np.r_[expected[0, 8:9], expected[1, 8:12]])
+    assert cache.lengths.tolist() == [9, 12]
+
+
+def test_last_only_of_packed_rows(model, expected, begun):
+    last = jax.jit(lambda model, offsets: model(PACKED, begun, cu_seqlens=offsets, last_only=True)[0])
+    assert_close(last(model, OFFSETS), expected[[0, 1], [8, 11], None])
+    with_an_empty_row = last(model, np.array([0, 1, 1]))
+    assert_close(with_an_empty_row[0, 0], expected[0, 8])
+    assert np.isfinite(with_an_empty_row).all()
+
+
+def test_input_pos_of_packed_rows(model, expected, begun):
+    tokens, positions = np.r_[TOKENS[0, 3], TOKENS[1, 8:], 0][None], np.array([3, 8, 9, 10, 11, 99])
+    logits, cache = step(model, tokens, begun, cu_seqlens=OFFSETS, input_pos=positions)
+    assert_close(logits[0, :5], np.r_[expected[0, 3:4], expected[1, 8:]])
+    assert cache.lengths.tolist() == [4, 12]
+    with pytest.raises(CacheOverflowError, match=r"Row 1 has length 8 and got \[ 8  9 11 12\]"):
+        model(tokens, begun, cu_seqlens=OFFSETS, input_pos=[3, 8, 9, 11, 12, 0])
+
+
+def test_a_packed_row_that_one_layer_of_a_ring_refuses_is_refused_by_all(model):
+    cache = step(model, TOKENS, model.init_cache(2, 9, ring=True))[1].rewind(np.array([2, 0], np.int32))
+    logits, after = step(model, PACKED, cache, cu_seqlens=OFFSETS)
+    assert np.isnan(logits[0, :5, 0]).tolist() == [True, False, False, False, False]
+    assert after.resume().lengths.tolist() == [10, 16]
+    np.testing.assert_array_equal(after.read(0)[0][0], cache.read(0)[0][0])
+
+
+def test_a_tree_with_its_positions(model, expected, begun):
+    """Token 1 is a side branch, which the others do not see."""
+    tree = np.tril(np.ones((2, 4, 4), bool))
+    tree[:, 2:, 1] = False
+    logits, _ = step(model, TOKENS[:, [7, 0, 8, 9]], begun, chunk_mask=tree, input_pos=np.array([7, 8, 8, 9]))
+    assert_close(logits[:, [0, 2, 3]], expected[:, 7:10])
+
+
+def test_segments_may_together_exceed_the_context(model, expected):
+    tokens, ids = np.tile(TOKENS.ravel(), 2)[None], np.repeat([[5, 2, 7, 1]], 12, axis=1)
+    logits, _ = step(model, tokens, None, segment_ids=ids)
+    assert_close(logits.reshape(4, 12, -1), np.tile(expected, (2, 1, 1)))
+
+    too_long = np.where(ids == 1, 1, 0)
+    logits, _ = step(model, tokens, None, segment_ids=too_long)
+    assert np.flatnonzero(np.isnan(logits[0, :, 0])).tolist() == [32, 33, 34, 35]
+    with pytest.raises(ValueError, match="got 36 tokens, but the model's context is 32"):
+        model(tokens, None, segment_ids=too_long)
+
+
+def test_a_bidirectional_prefix(tmp_path):
+    model = load_model(write_checkpoint(tmp_path))
+    logits, _ = model(TOKENS, model.init_cache(2, 12), causal=False, batch_invariant=True)
+    assert_close(logits, model(TOKENS, None, chunk_mask=np.ones((2, 12, 12), bool))[0])
+    assert not np.allclose(logits[:, 0], model(TOKENS, None)[0][:, 0], atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error", "message"),
+    [
+        (lambda m, c: m(TOKENS, None, causal=False), ValueError, "causal=False.*window"),
+        (lambda m, c: m(TOKENS, c, segment_ids=TOKENS), ValueError, "needs cache=None"),
+        (lambda m, c: m(PACKED, None, cu_seqlens=OFFSETS), ValueError, "use segment_ids"),
+        (lambda m, c: m(PACKED, c, cu_seqlens=[0, 1, 6]), ValueError, r"tokens\[0, 5\] is -1"),
+        (lambda m, c: m(PACKED, c, cu_seqlens=[0, 5, 1]), ValueError, "never fall"),
+        (lambda m, c: m(np.ones((2, 3, 31), np.float32), c), ValueError, r"\[B, T, 32\]"),
+        (lambda m, c: m(np.ones((2, 3, 32), np.int32), c), TypeError, "must be float"),
+        (lambda m, c: m.embed(np.ones((2, 3, 32), np.float32)), TypeError, "tokens must be int"),
+        (lambda m, c: m.embed([[96]]), ValueError, "ids are 0 to 95"),
+        (lambda m, c: m.hidden(TOKENS, c, window=3), TypeError, "unexpected keyword argument 'window'"),
+        (lambda m, c: m.unembed(np.ones((2, 3, 96), np.float32)), ValueError, "hidden must be"),
+    ],
+)
+def test_misuse_is_refused(model, begun, misuse, error, message):
+    with pytest.raises(error, match=message):
+        misuse(model, begun)

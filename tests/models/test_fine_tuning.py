@@ -1,0 +1,154 @@
+"""The decoder in the hands of Flax, qwix and orbax."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import qwix
+from flax import nnx
+
+import jax_kv
+from tests.checkpoints import write_checkpoint
+from tests.models.test_decoder import TOKENS, assert_close, step
+from tests.models.test_mesh import AUTO, EXPLICIT, make_mesh
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=64)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return jax_kv.load_model(folder)
+
+
+def shapes(model, kind=nnx.Param):
+    return {"/".join(map(str, path)): each.shape for path, each in nnx.to_flat_state(nnx.state(model, kind))}
+
+
+def with_lora(model, path=".*query|.*value", alpha=4):
+    provider = qwix.LoraProvider(module_path=path, rank=2, alpha=alpha)
+    adapted = qwix.apply_lora_to_model(model, provider, TOKENS, None, rngs=nnx.Rngs(0))
+    rng = np.random.default_rng(0)
+    noise = jax.tree.map(
+        lambda x: jnp.float32(rng.normal(size=x.shape) / 8), nnx.state(adapted, nnx.LoRAParam)
+    )
+    nnx.update(adapted, noise)
+    return adapted
+
+
+def merged(model, adapted, alpha=4):
+    """The plain model with the adapters added to its kernels."""
+    model = nnx.clone(model)
+    for (_, ours), (_, theirs) in zip(*map(nnx.iter_modules, (model, adapted)), strict=True):
+        if hasattr(theirs, "kernel_lora_a"):
+            change = alpha / 2 * theirs.kernel_lora_a[...] @ theirs.kernel_lora_b[...]
+            ours.kernel[...] += change.reshape(ours.kernel.shape)
+    return model
+
+
+def test_the_documented_paths(model):
+    layer = {
+        "attention_norm/scale": (64,),
+        "attention/query/kernel": (64, 4, 16),
+        "attention/key/kernel": (64, 2, 16),
+        "attention/value/kernel": (64, 2, 16),
+        "attention/out/kernel": (4, 16, 64),
+        "mlp_norm/scale": (64,),
+        **{f"mlp/{part}/kernel": (64, 64) for part in ("gate", "up", "down")},
+    }
+    outer = {"embedding/embedding": (96, 64), "final_norm/scale": (64,), "head/kernel": (64, 96)}
+    assert shapes(model) == outer | {
+        f"layers/{n}/{path}": shape for n in "01" for path, shape in layer.items()
+    }
+    assert type(model.layers[1].attention) is jax_kv.nnx.CachedAttention
+
+
+def test_it_trains_as_an_nnx_module(model):
+    def loss(model):
+        logprobs = jax.nn.log_softmax(model(TOKENS[:, :-1], None)[0])
+        return -jnp.take_along_axis(logprobs, TOKENS[:, 1:, None], axis=-1).mean()
+
+    model, train = nnx.clone(model), nnx.jit(nnx.value_and_grad(loss))
+    before, gradients = train(model)
+    assert all(np.any(leaf) for leaf in jax.tree.leaves(gradients))
+    nnx.update(model, jax.tree.map(lambda weight, slope: weight - 0.1 * slope, nnx.state(model), gradients))
+    assert train(model)[0] < before - 0.1
+
+
+def test_lora_gives_each_layer_two_adapters(model):
+    assert shapes(with_lora(model), nnx.LoRAParam).keys() == {
+        f"layers/{n}/attention/{part}/kernel_lora_{side}"
+        for n in "01"
+        for part in ("query", "value")
+        for side in "ab"
+    }
+
+
+@pytest.mark.parametrize("alpha", [4, 8])
+def test_adapters_count_wherever_the_model_runs(model, alpha):
+    adapted = with_lora(model, ".*", alpha)
+    assert len(shapes(adapted, nnx.LoRAParam)) == 2 * (2 * 7 + 1)
+    plain = merged(model, adapted, alpha)
+    expected, _ = plain(TOKENS, None)
+    assert not np.allclose(expected, model(TOKENS, None)[0], atol=0.1)
+    assert_close(adapted.unembed(adapted.hidden(TOKENS, None)[0]), expected)
+    assert_close(step(adapted, TOKENS, adapted.init_cache(2, 12))[0], expected)
+
+
+def test_generate_uses_the_adapters(model):
+    adapted = with_lora(model)
+    ours, expected, base = (
+        jax_kv.generate(each, [[7]], max_new_tokens=4) for each in (adapted, merged(model, adapted), model)
+    )
+    assert_close(ours.logprobs, expected.logprobs)
+    assert not np.allclose(ours.logprobs, base.logprobs, atol=0.01)
+
+
+def test_lora_reaches_a_model_inside_another_module(model):
+    class Critic(nnx.Module):
+        def __init__(self):
+            self.model = model
+
+        def __call__(self, tokens, cache):
+            return self.model.hidden(tokens, cache)[0]
+
+    assert len(shapes(with_lora(Critic()), nnx.LoRAParam)) == 8
+
+
+@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_lora_on_a_mesh(folder, model, types):
+    adapted = with_lora(jax_kv.load_model(folder, mesh=make_mesh(types, data=2, model=2)))
+    assert_close(step(adapted, TOKENS, None)[0], merged(model, with_lora(model))(TOKENS, None)[0])
+
+
+def test_a_module_that_was_put_in_keeps_its_state(model):
+    model = nnx.clone(model)
+    model.layers[0].mlp = nnx.Sequential(model.layers[0].mlp, nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    assert not np.allclose(model(TOKENS, None)[0], model(TOKENS, None)[0], atol=0.1)
+
+
+def test_a_layer_can_be_dropped(model):
+    model = nnx.clone(model)
+    model.layers = nnx.List([model.layers[1]])
+    assert_close(step(model, TOKENS, model.init_cache(2, 12))[0], step(model, TOKENS, None)[0])
+
+
+def test_cast_weights_set_the_dtype_of_the_computation(model):
+    cast = jax.tree.map(lambda array: array.astype(jnp.bfloat16), model)
+    states, cache = jax.eval_shape(lambda cast: cast.hidden(TOKENS, cast.init_cache(2, 12)), cast)
+    assert states.dtype == cache.dtype == jnp.bfloat16
+
+
+def test_an_orbax_round_trip(folder, model, tmp_path):
+    trained = jax.tree.map(lambda array: array * 1.25, model)
+    restored = jax_kv.load_model(folder)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", nnx.state(trained))
+        checkpointer.wait_until_finished()
+        nnx.update(restored, checkpointer.restore(tmp_path / "state", nnx.state(restored)))
+    assert jax.tree.structure(restored) == jax.tree.structure(model)  # So nothing compiles anew.
+    np.testing.assert_array_equal(restored(TOKENS, None)[0], trained(TOKENS, None)[0])
+    assert not np.allclose(restored(TOKENS, None)[0], model(TOKENS, None)[0], atol=0.1)
