@@ -38,6 +38,7 @@ class Code:
 
 _NO_CODE = Code(None, [])
 _codes: dict[Hashable, Code] = {}
+_MOST_CODES = 64  # A function that lives on may come with ever new constants.
 
 
 def split(logits_fn: LogitsFn | None) -> tuple[Code, list[Any]]:
@@ -49,11 +50,13 @@ def split(logits_fn: LogitsFn | None) -> tuple[Code, list[Any]]:
             f"logits_fn is a {type(logits_fn).__name__}; expected a function of logits, tokens and step."
         )
     leaves, structure = jax.tree.flatten(_as_call(logits_fn))
-    key = structure, tuple(None if is_array(leaf) else _identity(leaf) for leaf in leaves)
+    key = structure, tuple(None if _is_argument(leaf) else _identity(leaf) for leaf in leaves)
     if (code := _codes.get(key)) is None:
-        references = [None if is_array(leaf) else _reference(leaf, key) for leaf in leaves]
+        references = [None if _is_argument(leaf) else _reference(leaf, key) for leaf in leaves]
         code = _codes[key] = Code(structure, references)
-    return code, [leaf for leaf in leaves if is_array(leaf)]
+        for oldest in list(_codes)[:-_MOST_CODES]:
+            _forget(_codes, oldest, None)
+    return code, [leaf for leaf in leaves if _is_argument(leaf)]
 
 
 def _as_call(function: Any) -> tuple[Any, tuple, dict]:
@@ -66,8 +69,13 @@ def _as_call(function: Any) -> tuple[Any, tuple, dict]:
     return function, args, keywords
 
 
+def _is_argument(leaf: object) -> bool:
+    """A Python int stays with the code, which may use it as a shape."""
+    return is_array(leaf) or isinstance(leaf, float)
+
+
 def _identity(leaf: object) -> object:
-    return (type(leaf), leaf) if isinstance(leaf, int | float | str | bytes) else id(leaf)
+    return (type(leaf), leaf) if isinstance(leaf, int | str | bytes) else id(leaf)
 
 
 def _reference(leaf: object, key: Hashable) -> Callable[[], object]:

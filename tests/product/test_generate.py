@@ -224,7 +224,13 @@ def test_the_model_is_flattened_once_however_many_tokens_follow():
 
 
 def test_x64_and_the_strict_modes():
-    model, prompts = Table.counting(), [[1], [5]]
+    @struct.dataclass
+    class Broadcasting(Table):  # The promotion of ranks is forbidden to generation, not to the model.
+        def __call__(self, *args, **options):
+            with jax.numpy_rank_promotion("allow"):
+                return Table.__call__(self, *args, **options)
+
+    model, prompts = Broadcasting.counting(), [[1], [5]]
     options = {"temperature": 0.1, "top_k": 3, "top_p": 0.9, "key": jax.random.split(jax.random.PRNGKey(0))}
     options |= {
         "max_new_tokens": 2,

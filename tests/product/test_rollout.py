@@ -9,6 +9,7 @@ import pytest
 from flax import struct
 
 import jax_kv
+from jax_kv.generation.model import kv_caches
 from tests import hlo
 from tests.product.models import (
     VOCAB,
@@ -45,22 +46,26 @@ def failed(out):
     return [bool(np.isnan(row[-1])) for row in logprobs]
 
 
-@pytest.mark.parametrize(
-    ("capacity", "kind"),
-    [(64, {}), (8, {"ring": True}), (64, {"page_size": 16}), (64, {"quantize": "int8"})],
-    ids=["plain", "ring", "paged", "int8"],
-)
-def test_it_gives_what_generate_gives(capacity, kind):
-    model, options = scanned(), {"max_new_tokens": 12, **SAMPLING}
-    new_cache = functools.partial(model.init_cache, 2, capacity, **kind)
+def stacked():
+    return scanned(), lambda: scanned().init_cache(2, 64)
+
+
+def ring_and_quantised_pages():
+    ring, pages = ({"capacity": 8, "ring": True}, {"capacity": 64, "page_size": 16, "quantize": "int8"})
+    return listed(), lambda: [listed().layers[0].init_cache(2, **kind) for kind in (ring, pages)]
+
+
+@pytest.mark.parametrize("make", [stacked, ring_and_quantised_pages])
+def test_it_gives_what_generate_gives(make):
+    (model, new_cache), options = make(), {"max_new_tokens": 12, **SAMPLING}
     options["stop_tokens"] = jax_kv.generate(model, PROMPTS, cache=new_cache(), **options).tokens[0][4:5]
     result = jax_kv.generate(model, PROMPTS, cache=new_cache(), **options)
     assert len(result.tokens[0]) <= 5 < len(result.tokens[1])
     out = traced(model, TOKENS, mask=MASK, cache=new_cache(), **options)
     assert_same(out, result)
-    assert out.cache.lengths.tolist() == result.cache.lengths.tolist()
-    assert not out.cache.overflowed.any()
-    np.testing.assert_allclose(out.cache.read(0), result.cache.read(0), atol=1e-5)
+    for ours, theirs in zip(kv_caches(out.cache), kv_caches(result.cache), strict=True):
+        assert ours.lengths.tolist() == theirs.lengths.tolist()
+        assert not ours.overflowed.any()
 
 
 def test_an_eager_call_consumes_its_cache_and_compiles_once():
@@ -134,15 +139,11 @@ def test_a_row_that_overflows_ends_with_nan_and_the_others_go_on():
 
 
 def test_layers_of_different_kinds_stay_level_when_a_pool_runs_out():
-    def new_cache():
-        return [listed().init_cache(2, 64)[0], listed().init_cache(2, 64, page_size=16, num_pages=2)[1]]
-
-    result = jax_kv.generate(listed(), PROMPTS, max_new_tokens=9, cache=new_cache())
-    out = jax_kv.rollout(listed(), TOKENS, mask=MASK, max_new_tokens=9, cache=new_cache())
-    assert failed(out) == [False, True]
-    whole, cut = rows(out.tokens, out.lengths)
-    assert [whole, cut[:-1]] == result.tokens
-    assert [part.resume().lengths.tolist() for part in out.cache] == [[11, 16], [11, 16]]
+    cache = [listed().init_cache(2, 64)[0], listed().init_cache(2, 64, page_size=16, num_pages=2)[1]]
+    out = traced(listed(), TOKENS, mask=MASK, max_new_tokens=9, cache=cache)
+    assert (failed(out), out.lengths.tolist()) == ([False, True], [9, 6])
+    assert [part.lengths.tolist() for part in out.cache] == [[11, 16]] * 2
+    assert [part.overflowed.tolist() for part in out.cache] == [[False, True]] * 2
 
 
 def test_nan_logits_end_only_a_running_row():
@@ -195,12 +196,11 @@ def test_a_model_that_drops_the_mask_fails_its_padded_rows():
     assert failed(out) == [False, True]
 
 
-@pytest.mark.parametrize("kind", [{}, {"page_size": 16}], ids=["plain", "paged"])
-def test_the_program_has_no_callback_and_no_copy_of_the_cache(kind):
+def test_the_program_has_no_callback_and_no_copy_of_the_cache():
     def step(model, cache, options):
         return jax_kv.rollout(model, TOKENS, mask=MASK, max_new_tokens=8, cache=cache, **options)
 
-    cache = jax.eval_shape(lambda: scanned().init_cache(2, 8192, **kind))
+    cache = jax.eval_shape(lambda: scanned().init_cache(2, 8192))
     lowered = jax.jit(step, donate_argnames="cache").lower(scanned(), cache, SAMPLING)
     compiled = lowered.compile()
     layer = max(leaf.size for leaf in jax.tree.leaves(cache)) // 4

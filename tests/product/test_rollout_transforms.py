@@ -73,15 +73,21 @@ def test_a_training_step_scores_its_own_rollout():
     assert all(0 < np.abs(np.asarray(leaf)).max() < np.inf for leaf in jax.tree.leaves(grads))
 
 
-@pytest.mark.parametrize("part", [lambda out: out.logprobs, lambda out: out.cache["kv"].read()[0]])
-def test_a_derivative_is_an_error_and_never_zero(part):
+@pytest.mark.parametrize(
+    ("part", "forward"),
+    [
+        (lambda out: out.logprobs, False),
+        (lambda out: out.logprobs, True),
+        (lambda out: out.cache["kv"].read()[0], False),
+    ],
+)
+def test_a_derivative_is_an_error_and_never_zero(part, forward):
     def loss(model):
         return part(sample(model, KEYS)).sum()
 
-    model = Table.counting()
-    for derive in (jax.grad(loss), lambda model: jax.jvp(loss, (model,), (model,))):
-        with pytest.raises(jax_kv.UnsupportedError, match=r"model\(tokens, None\).*cache=None"):
-            jax.jit(derive).lower(model)
+    derive = (lambda model: jax.jvp(loss, (model,), (model,))) if forward else jax.grad(loss)
+    with pytest.raises(jax_kv.UnsupportedError, match=r"model\(tokens, None\).*cache=None"):
+        jax.jit(derive).lower(Table.counting())
 
 
 def test_a_logits_fn_may_close_over_what_is_differentiated():

@@ -138,10 +138,13 @@ def test_a_logits_fn_that_leaves_no_distribution_is_not_silent(columns, value, t
 
 
 @both
-def test_new_arrays_in_a_partial_compile_nothing(run):
+def test_new_arrays_and_floats_in_a_partial_compile_nothing(run):
+    def lift(ids, logits, tokens, step, *, by):
+        return logits.at[:, ids].add(by)
+
     def favour(token):
-        bias = np.eye(VOCAB, dtype=np.float32)[[token, token]] * 99
-        return run(RANDOM, PROMPTS, logits_fn=jax.tree_util.Partial(add, bias))[0]
+        logits_fn = jax.tree_util.Partial(lift, np.int32([token]), by=99.0 + token)
+        return run(RANDOM, PROMPTS, logits_fn=logits_fn)[0]
 
     assert favour(4) == [[4] * 8] * 2
     with compilations() as compiled:
