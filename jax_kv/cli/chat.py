@@ -71,7 +71,7 @@ class _Conversation:
                 ids = self._tokenizer.chat(messages)
                 budget = self._budget(len(ids))
                 kept = self._rewind_to(ids)
-                steps = self._engine.start([ids[kept:]], self._cache, budget, self._turn)
+                steps = self._engine.start([ids[kept:]], self._cache, budget, self._turn, ids[:kept])
             except ValueError as error:
                 terminal.error(str(error))
                 return 1

@@ -5,15 +5,15 @@ import dataclasses
 import itertools
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 import jax_kv
 from jax_kv.attention.api import backend_for
-from jax_kv.cli import terminal
+from jax_kv.cli import advice, terminal
+from jax_kv.cli.penalty import penalise_cached
 from jax_kv.cli.reply import Reply, Stops
 from jax_kv.generation.loop import Result, Step, Stream
 from jax_kv.generation.runner import kv_caches
@@ -36,9 +36,15 @@ class Engine:
         self.model = jax_kv.load_model(
             options.model,
             revision=options.revision,
-            dtype=options.dtype and jnp.dtype(options.dtype),
+            dtype=options.dtype,
             implementation=options.implementation,
         )
+        for line in (
+            advice.on_dtype(self.model.checkpoint_dtype, self.model.dtype),
+            advice.on_sampling(self.model.sampling_defaults, options),
+        ):
+            if line:
+                terminal.note(line, style="yellow")
         # Many chat models' configs still name their base model's end token, not the one that ends a turn.
         end_of_turn = tokenizer.stop_tokens if options.command == "chat" else ()
         self._stops = stops.with_tokens([*self.model.stop_tokens, *end_of_turn], self.model.vocab_size)
@@ -60,9 +66,21 @@ class Engine:
     def backend(self, cache: Any) -> str:
         return backend_for(kv_caches(cache)[0], self._options.implementation).backend.name
 
-    def start(self, prompts: list[list[int]], cache: Any, max_new_tokens: int, turn: int = 0) -> "Run":
-        """Reads the prompts into the cache. Each turn of a chat draws its own random numbers."""
-        options = self._options
+    def start(
+        self,
+        prompts: list[list[int]],
+        cache: Any,
+        max_new_tokens: int,
+        turn: int = 0,
+        cached: Sequence[int] = (),
+    ) -> "Run":
+        """Reads the prompts into the cache.
+
+        In a chat, each `turn` draws its own random numbers, and `cached` has the ids that the cache holds.
+        """
+        options, logits_fn = self._options, None
+        if cached and options.repetition_penalty not in (None, 1):
+            logits_fn = penalise_cached(cached, prompts[0], options.repetition_penalty, self.model.vocab_size)
         key = None if self.seed is None else jax.random.key(self.seed)
         with terminal.busy(f"Compiling, and reading {sum(map(len, prompts))} prompt tokens"):
             steps = jax_kv.stream(
@@ -73,6 +91,8 @@ class Engine:
                 top_k=options.top_k,
                 top_p=options.top_p,
                 key=key if key is None or turn == 0 else jax.random.fold_in(key, turn),
+                repetition_penalty=options.repetition_penalty,
+                logits_fn=logits_fn,
                 stop_tokens=list(self._stops.tokens),
                 cache=cache,
             )

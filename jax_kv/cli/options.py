@@ -55,7 +55,8 @@ def _add_generate(commands: argparse._SubParsersAction) -> argparse.ArgumentPars
         "--json", action="store_true", help="print one JSON object at the end instead of text"
     )
     _add_model_options(parser, max_new_tokens=128, capacity="enough for this run")
-    parser.add_argument("--s", dest="seed", type=_seed, help=argparse.SUPPRESS)  # --seed, not --stop.
+    # An abbreviation of --seed, which --stop would make ambiguous.
+    parser.add_argument("--s", dest="seed", type=_seed, help=argparse.SUPPRESS)
     return parser
 
 
@@ -87,8 +88,11 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", default=DEFAULT_MODEL, help="a hub name or a folder; default: %(default)s")
     add("--revision", help="a branch, tag or commit on the hub")
+    add("--re", dest="revision", help=argparse.SUPPRESS)  # Short for --revision, not --repetition-penalty.
     add(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU, else bfloat16"
+        "--dtype",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        help="auto is the checkpoint's own; default: float32 on a CPU, else bfloat16",
     )
     add(
         "--implementation",
@@ -108,6 +112,12 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     add("-t", "--temperature", type=_temperature, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=_count, metavar="K", help="sample from the K best tokens")
     add("--top-p", type=_share, metavar="P", help="sample from the best tokens whose probabilities reach P")
+    add(
+        "--repetition-penalty",
+        type=_penalty,
+        metavar="R",
+        help="above 1, discourages tokens that are already in the text; default: 1, which is none",
+    )
     add("--seed", type=_seed, help="default: a new one, shown so that the run can be repeated")
     add(
         "--stop",
@@ -166,3 +176,4 @@ _count = _number(int, lambda value: value >= 1, "a whole number from 1")
 _seed = _number(int, lambda value: 0 <= value < 2**32, f"a whole number from 0 to {2**32 - 1}")
 _temperature = _number(float, lambda value: 0 <= value < math.inf, "a number from 0")
 _share = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+_penalty = _number(float, lambda value: 0 < value < math.inf, "a number above 0, such as 1.1")

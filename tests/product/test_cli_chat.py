@@ -1,10 +1,13 @@
 import re
 import signal
 
+import jax
+import numpy as np
 import pytest
 
 import jax_kv
 from jax_kv.cli import terminal
+from jax_kv.cli.penalty import penalise_cached
 from tests.product.tokenizer_files import EOS, TEMPLATE, tokenizer_spec, write_tokenizer
 
 REPLY = "[b]é\\x1b😀\n"
@@ -35,8 +38,14 @@ def test_a_system_message_and_a_message_of_two_lines(chat):
     assert fills(chat("h\\\ni", "--system", "Be")) == [(25, 0)]
 
 
-@pytest.mark.parametrize("kind", [[], ["--ring", "--capacity", 8]], ids=["plain", "ring"])
-def test_each_reply_is_that_of_the_whole_conversation_read_afresh(chat, random_checkpoint, monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("kind", "penalty"),
+    [([], 1), (["--ring", "--capacity", 8], 1), ([], 5)],
+    ids=["plain", "ring", "repetition penalty"],
+)
+def test_each_reply_is_that_of_the_whole_conversation_read_afresh(
+    chat, random_checkpoint, monkeypatch, kind, penalty
+):
     # Random bytes do not encode to the ids that made them, so these turns have to rewind.
     turns, stream = [], jax_kv.stream
     tokenizer_type = type(jax_kv.load_tokenizer(random_checkpoint))
@@ -51,15 +60,21 @@ def test_each_reply_is_that_of_the_whole_conversation_read_afresh(chat, random_c
         tokenizer_type, "chat", lambda *call: conversations.append(encode(*call)) or conversations[-1]
     )
     monkeypatch.setattr(jax_kv, "stream", spy)
-    outcome = chat("a\nb\nc\n", "-n", 4, *kind, model=random_checkpoint)
+    outcome = chat("a\nb\nc\n", "-n", 4, "--repetition-penalty", penalty, *kind, model=random_checkpoint)
     monkeypatch.undo()
     assert len(turns) == 3
     for model, ids, steps in turns:
         cache = model.init_cache(1, 8, ring=True) if kind else model.init_cache(1, 64)
-        expected = jax_kv.generate(model, [ids], max_new_tokens=4, cache=cache)
+        expected = jax_kv.generate(model, [ids], max_new_tokens=4, repetition_penalty=penalty, cache=cache)
         assert steps.result().logprobs[0] == pytest.approx(expected.logprobs[0], abs=1e-4)
     (first_fill, _), (_, reused), _ = fills(outcome)
     assert reused == 0 if kind else 0 < reused < first_fill
+
+
+def test_the_penalty_for_earlier_turns_spares_tokens_that_the_library_penalises():
+    logits_fn = penalise_cached(cached=[0, 1, 2, 3], prompt=[2, 4], penalty=2, vocab_size=6)
+    logits, reply = np.array([[4.0, -4, 4, 4, 4, 4]]), np.array([[3, 0]])
+    assert jax.jit(lambda f: f(logits, reply, 1))(logits_fn).tolist() == [[2, -8, 4, 4, 4, 4]]
 
 
 def test_a_message_that_does_not_fit_is_refused_and_loses_nothing(chat):

@@ -5,7 +5,10 @@ import jax
 import pytest
 
 import jax_kv
-from tests.product.tokenizer_files import BOS, EOS, byte_ids, tokenizer_spec
+from jax_kv.cli.engine import Engine
+from jax_kv.cli.options import parse
+from tests.checkpoints import write_checkpoint
+from tests.product.tokenizer_files import BOS, EOS, byte_ids, tokenizer_spec, write_tokenizer
 
 SCRIPT = "[b]é\x1b😀"
 
@@ -107,6 +110,8 @@ def test_sampling_is_the_librarys_and_the_seed_shown_repeats_it(command, random_
         50,
         "--top-p",
         0.8,
+        "--repetition-penalty",
+        3,
         "--json",
     )
     first = command(*arguments)
@@ -116,11 +121,49 @@ def test_sampling_is_the_librarys_and_the_seed_shown_repeats_it(command, random_
         "temperature": 0.9,
         "top_k": 50,
         "top_p": 0.8,
+        "repetition_penalty": 3,
         "key": jax.random.key(seed),
     }
     expected = jax_kv.generate(jax_kv.load_model(random_checkpoint), [[BOS, *byte_ids("hi")]], **options)
     assert rows(first, "tokens") == rows(command(*arguments, "--seed", seed), "tokens") == expected.tokens
     assert rows(first, "logprobs") == expected.logprobs
+
+
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 1.0, "repetition_penalty": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "flags"),
+    [
+        (SAMPLING, [], "--temperature 0.6 --top-k 20 --repetition-penalty 1.1"),
+        (SAMPLING, ["-t", 0.1], "--top-k 20 --repetition-penalty 1.1"),
+        (SAMPLING, ["-t", 0], "--repetition-penalty 1.1"),
+        (SAMPLING | {"do_sample": False}, [], "--repetition-penalty 1.1"),
+        (SAMPLING, ["-t", 0.6, "--top-k", 20, "--repetition-penalty", 1], None),
+        ({}, [], None),
+    ],
+)
+def test_the_checkpoints_unused_settings_are_named(generate, edited_checkpoint, settings, arguments, flags):
+    outcome = generate("a", "--model", edited_checkpoint(generation_config=settings), *arguments)
+    assert outcome.status == 0
+    assert re.findall(r"^Not using the checkpoint's .* add: (.*)$", outcome.err, re.M) == [flags] * bool(
+        flags
+    )
+
+
+@pytest.mark.parametrize(
+    ("saved", "flag", "running", "advised"),
+    [
+        ("float16", "bfloat16", "bfloat16", True),
+        ("float16", "auto", "float16", False),
+        ("float16", "float32", "float32", False),
+        ("float32", "bfloat16", "bfloat16", False),
+    ],
+)
+def test_dtype_auto_is_advised_where_it_keeps_precision(tmp_path, capsys, saved, flag, running, advised):
+    folder = str(write_tokenizer(write_checkpoint(tmp_path, dtype=saved)))
+    engine = Engine(parse(["generate", "-m", folder, "--dtype", flag]), jax_kv.load_tokenizer(folder))
+    assert (engine.model.dtype.name, "--dtype auto" in capsys.readouterr().err) == (running, advised)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -186,6 +229,7 @@ def test_a_failure_is_one_line(generate, arguments, stdin, message):
         (["-t", 1, "--top-p", 90], "at most 1"),
         (["--seed", 2**32], "from 0 to"),
         (["--top-k", 5], "add --temperature"),
+        (["--repetition-penalty", 0], "a number above 0"),
         (["--stop", ""], "expected some text"),
         (["--ring"], "--ring needs --capacity"),
         (["--num-pages", 4], "needs --page-size"),
