@@ -69,7 +69,7 @@ def as_stored(model):
     for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         text, array = "/".join(map(str, path)), np.asarray(param[...])
         name = outer.get(text) or f"model.layers.{path[1]}.{NAMES['/'.join(path[2:-1])]}"
-        if path[-1] == "kernel":
+        if "attention" in path:
             array = (
                 array.reshape(-1, array.shape[-1]).T if path[-2] == "out" else array.reshape(len(array), -1).T
             )

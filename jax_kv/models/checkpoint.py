@@ -42,7 +42,7 @@ class Wanted:
     """A weight that the decoder needs, and where it is to be found.
 
     It is stored as a matrix or a vector. The columns run over its `column_axes`, and the rows over the
-    others. A kernel's columns are its leading axes, so it is transposed on the way.
+    others. If the column axes lead, it is transposed on the way.
     """
 
     name: str

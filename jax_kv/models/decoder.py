@@ -49,7 +49,7 @@ class Decoder(nnx.Module):
         embedding: An `nnx.Embed`.
         layers: Each has `attention`, a `CachedAttention`; `mlp`; and their norms.
         final_norm: The norm before the head.
-        head: An `nnx.Linear`, or None if the embedding is the head.
+        head: The projection to logits, or None if the embedding is the head.
         vocab_size: The number of token ids.
         max_length: The longest context.
         stop_tokens: The ids that end a text.

@@ -17,7 +17,7 @@ from jax_kv.cache.stepping import next_positions, seek
 from jax_kv.layers.rope import Rotation
 from jax_kv.models import products
 from jax_kv.models.config import Config
-from jax_kv.models.modules import Block, Modules, blank_modules, window_of
+from jax_kv.models.modules import Block, Linear, Modules, blank_modules, window_of
 from jax_kv.models.placement import Placement
 from jax_kv.nnx import settings_of, with_settings
 
@@ -64,10 +64,12 @@ def _loaded_structure(config: Config, dtype: np.dtype) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _compiled(part: Callable[..., Output], setup: Setup, leaves: list[Array], *arguments: Any) -> Output:
     modules = _loaded_structure(setup.config, setup.loaded_dtype).unflatten(leaves)
-    # Tools that intercept products find a kernel by identity, so only these copies get ones that reshape it.
+    # qwix knows a kernel only as a product's whole right operand, so only these copies get faster products.
     for _, module in nnx.iter_graph(modules):
-        if isinstance(module, nnx.Linear | nnx.LinearGeneral):
-            vars(module)["dot_general"] = products.project
+        if isinstance(module, nnx.LinearGeneral):
+            vars(module)["dot_general"] = products.inputs_first
+        elif isinstance(module, Linear):
+            vars(module)["product"] = products.outputs_first
     with setup.placement.context():
         return part(modules, setup, *arguments)
 
@@ -107,7 +109,7 @@ def hidden(modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None
 def unembed(modules: Modules, setup: Setup, states: Array) -> Array:
     config, placement = setup.config, setup.placement
     if modules.head is None:
-        logits = products.against_embedding(states, modules.embedding.embedding[...])
+        logits = products.outputs_first(states, modules.embedding.embedding[...])
     else:
         logits = modules.head(states).astype(jnp.float32)
     # Or the compiler may gather the head in order to have whole logits.

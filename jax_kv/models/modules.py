@@ -12,8 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_kv.cache import KVCache, spec_of
-from jax_kv.layers.attention import dot_general
 from jax_kv.layers.rope import RoPE
+from jax_kv.models import products
 from jax_kv.models.config import ACTIVATIONS, Config
 from jax_kv.nnx import CachedAttention, settings_of, with_settings
 
@@ -29,31 +29,46 @@ class Norm(nnx.Module):
         self.bias = nnx.data(nnx.Param(jnp.zeros(features, dtype)) if self.kind == "layer" else None)
 
     def __call__(self, x: Array) -> Array:
-        def widen(vector: nnx.Param) -> Array:
-            return jax.lax.broadcast_to_rank(vector[...].astype(jnp.float32), x.ndim)
-
+        scale = _widened(self.scale, x.ndim)
         y = x.astype(jnp.float32)
         if self.kind == "layer":
             y -= y.mean(axis=-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.epsilon)
-        y *= 1 + widen(self.scale) if self.kind == "rms_offset" else widen(self.scale)
-        return (y if self.bias is None else y + widen(self.bias)).astype(x.dtype)
+        y *= 1 + scale if self.kind == "rms_offset" else scale
+        return (y if self.bias is None else y + _widened(self.bias, x.ndim)).astype(x.dtype)
+
+
+class Linear(nnx.Module):
+    """Its kernel is `[outputs, inputs]`, as in a checkpoint: a CPU decodes up to twice as fast that way."""
+
+    def __init__(self, inputs: int, outputs: int, dtype: np.dtype, use_bias: bool) -> None:
+        self.kernel = nnx.Param(jnp.zeros((outputs, inputs), dtype))
+        self.bias = nnx.data(nnx.Param(jnp.zeros(outputs, dtype)) if use_bias else None)
+        self.product = products.plain_outputs_first
+
+    def __call__(self, x: Array) -> Array:
+        """The result is float32."""
+        y = self.product(x, self.kernel[...])
+        return y if self.bias is None else y + _widened(self.bias, y.ndim)
+
+
+def _widened(vector: nnx.Param, rank: int) -> Array:
+    return jax.lax.broadcast_to_rank(vector[...].astype(jnp.float32), rank)
 
 
 class MLP(nnx.Module):
     def __init__(self, config: Config, dtype: np.dtype) -> None:
         width, inner = config.attention.in_features, config.mlp_features
-        linear = functools.partial(_linear, dtype=dtype, use_bias=config.mlp_bias)
+        linear = functools.partial(Linear, dtype=dtype, use_bias=config.mlp_bias)
         self.activation = config.activation
         self.gate = nnx.data(None if config.family.names.gate is None else linear(width, inner))
         self.up = linear(width, inner)
         self.down = linear(inner, width)
 
     def __call__(self, x: Array) -> Array:
-        activation = ACTIVATIONS[self.activation]
-        return self.down(
-            activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
-        )
+        activation, up = ACTIVATIONS[self.activation], self.up(x).astype(x.dtype)
+        inner = activation(up) if self.gate is None else activation(self.gate(x).astype(x.dtype)) * up
+        return self.down(inner).astype(x.dtype)
 
 
 class Block(nnx.Module):
@@ -107,7 +122,7 @@ class Modules(NamedTuple):
     embedding: nnx.Embed
     layers: nnx.List[Block]
     final_norm: Norm
-    head: nnx.Linear | None  # None: the embedding is the head.
+    head: Linear | None  # None: the embedding is the head.
 
 
 @functools.lru_cache(maxsize=32)
@@ -124,15 +139,12 @@ def blank_modules(config: Config, dtype: np.dtype) -> Modules:
     def block(window: int | None, rope: RoPE | None) -> Block:
         return jax.eval_shape(lambda: Block(config, window, rope, dtype))
 
-    def head() -> nnx.Linear:
-        return _linear(width, vocab, dtype, use_bias=False, preferred_element_type=jnp.float32)
-
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return Modules(
             embedding=jax.eval_shape(embedding),
             layers=nnx.List(map(block, config.windows, config.ropes)),
             final_norm=jax.eval_shape(lambda: Norm(width, config, dtype)),
-            head=None if config.tied_head else jax.eval_shape(head),
+            head=None if config.tied_head else jax.eval_shape(lambda: Linear(width, vocab, dtype, False)),
         )
 
 
@@ -140,18 +152,6 @@ def paths_of(modules: Modules) -> list[tuple[str, ...]]:
     """The path of each leaf's parameter, such as `("layers", "3", "mlp", "up", "kernel")`."""
     params, _ = jax.tree.flatten_with_path(modules, is_leaf=lambda node: isinstance(node, nnx.Param))
     return [tuple(jax.tree_util.keystr(path, simple=True, separator="/").split("/")) for path, _ in params]
-
-
-def _linear(inputs: int, outputs: int, dtype: np.dtype, **options: Any) -> nnx.Linear:
-    return nnx.Linear(
-        inputs,
-        outputs,
-        param_dtype=dtype,
-        kernel_init=_ZEROS,
-        dot_general=dot_general,
-        rngs=nnx.Rngs(0),
-        **options,
-    )
 
 
 def _attention(config: Config, window: int | None, rope: RoPE | None, dtype: np.dtype) -> CachedAttention:

@@ -4,6 +4,9 @@ from jax_kv.models.checkpoint import Checkpoint, Fusion, Wanted
 from jax_kv.models.config import Config
 from jax_kv.models.placement import Placement
 
+# Of the attention's kernels. Every other matrix is `[outputs, inputs]`, as in the checkpoint.
+_INPUT_AXES = {"query": (0,), "key": (0,), "value": (0,), "out": (0, 1)}
+
 
 class TensorFinder:
     """Finds parameters by their paths.
@@ -21,7 +24,7 @@ class TensorFinder:
 
     def find(self, path: tuple[str, ...], shape: tuple[int, ...]) -> Wanted:
         module, kind = path[-2:]
-        columns = {"embedding": (1,), "kernel": (0, 1) if module == "out" else (0,)}.get(kind, ())
+        columns = () if kind in ("bias", "scale") else _INPUT_AXES.get(module, (1,))
         sharding = self._placement.sharding(*self._split(module, kind))
         return Wanted(self._name(path), shape, sharding, columns, self._fusion(module))
 
@@ -42,12 +45,13 @@ class TensorFinder:
         kv_heads = config.attention.num_kv_heads
         heads = placement.cached_heads(kv_heads) and placement.features(config.attention.num_heads)
         inner, vocab = placement.features(config.mlp_features), placement.features(config.vocab_size)
-        by_input = {"embedding": vocab, "out": heads, "down": inner}
-        by_output = {"query": heads, "gate": inner, "up": inner, "head": vocab}
-        by_output |= dict.fromkeys(("key", "value"), placement.features(kv_heads))
+        keys = placement.features(kv_heads)
+        kernels = {"query": (None, heads), "key": (None, keys), "value": (None, keys), "out": (heads,)}
+        kernels |= {"gate": (inner,), "up": (inner,), "down": (None, inner)}
+        kernels |= {"embedding": (vocab,), "head": (vocab,)}
         if kind == "bias":
-            return (by_output.get(module),)
-        return (None, by_output[module]) if module in by_output else (by_input.get(module),)
+            return () if module in ("out", "down") else kernels.get(module, ())[-1:]
+        return kernels.get(module, ())
 
     def _fusion(self, module: str) -> Fusion:
         attention, names = self._config.attention, self._names

@@ -31,9 +31,8 @@ def upgraded(state: dict[str, Any]) -> tuple[Config, Modules, Placement, Generat
         if path[0] == "embedding":
             return weights.embedding
         owner = weights.blocks[int(path[1])] if path[0] == "layers" else weights
-        return getattr(getattr(owner, path[-2]), path[-1]).T.reshape(
-            like.shape
-        )  # They were `[outputs, inputs]`.
+        array = getattr(getattr(owner, path[-2]), path[-1])  # Every kernel was `[outputs, inputs]`.
+        return array.T.reshape(like.shape) if "attention" in path else array
 
     modules = jax.tree.unflatten(
         jax.tree.structure(blank), map(found, paths_of(blank), jax.tree.leaves(blank))

@@ -16,7 +16,7 @@ from tests.models.test_mesh import AUTO, EXPLICIT, make_mesh
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=64)
+    return write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=64, intermediate_size=48)
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +42,10 @@ def with_lora(model, path=".*query|.*value", alpha=4):
 def merged(model, adapted, alpha=4):
     """The plain model with the adapters added to its kernels."""
     model = nnx.clone(model)
-    for (_, ours), (_, theirs) in zip(*map(nnx.iter_modules, (model, adapted)), strict=True):
+    for (path, ours), (_, theirs) in zip(*map(nnx.iter_modules, (model, adapted)), strict=True):
         if hasattr(theirs, "kernel_lora_a"):
             change = alpha / 2 * theirs.kernel_lora_a[...] @ theirs.kernel_lora_b[...]
-            ours.kernel[...] += change.reshape(ours.kernel.shape)
+            ours.kernel[...] += change.reshape(ours.kernel.shape) if "attention" in path else change.T
     return model
 
 
@@ -57,9 +57,11 @@ def test_the_documented_paths(model):
         "attention/value/kernel": (64, 2, 16),
         "attention/out/kernel": (4, 16, 64),
         "mlp_norm/scale": (64,),
-        **{f"mlp/{part}/kernel": (64, 64) for part in ("gate", "up", "down")},
+        "mlp/gate/kernel": (48, 64),
+        "mlp/up/kernel": (48, 64),
+        "mlp/down/kernel": (64, 48),
     }
-    outer = {"embedding/embedding": (96, 64), "final_norm/scale": (64,), "head/kernel": (64, 96)}
+    outer = {"embedding/embedding": (96, 64), "final_norm/scale": (64,), "head/kernel": (96, 64)}
     assert shapes(model) == outer | {
         f"layers/{n}/{path}": shape for n in "01" for path, shape in layer.items()
     }
