@@ -9,9 +9,11 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id
 
+TEMPLATE_FOLDER = "additional_chat_templates"  # The one folder within a checkpoint that is read.
+
 
 class Source:
-    """The files at the top of a folder or of a hub repository, downloaded one by one on demand.
+    """The files of a folder or of a hub repository, downloaded one by one on demand.
 
     Where the hub cannot be reached, an earlier download stands in for it. Whatever is not to be had
     raises an `OSError`, and a damaged file a `ValueError`.
@@ -50,11 +52,11 @@ class Source:
         if self._commit is None:
             return self._folder / filename
         cached = self._cached(filename)
-        if cached is not None and cached.parent.name == self._commit:
+        if cached is not None and self._is_current(cached, filename):
             return cached
         # Asking by revision records it for later use offline. If it has moved since, keep to one commit.
         path = self._download(filename, self._revision)
-        return path if path.parent.name == self._commit else self._download(filename, self._commit)
+        return path if self._is_current(path, filename) else self._download(filename, self._commit)
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """The object in a JSON file: UTF-8, 16 or 32, with or without a byte-order mark."""
@@ -90,7 +92,12 @@ class Source:
             self._folder, self._hub_failure = cached.parent, error
             return _files_in(self._folder)
         self._commit = info.sha
-        return frozenset(file.rfilename for file in info.siblings or () if "/" not in file.rfilename)
+        names = (file.rfilename for file in info.siblings or ())
+        return frozenset(name for name in names if name.rpartition("/")[0] in ("", TEMPLATE_FOLDER))
+
+    def _is_current(self, path: Path, filename: str) -> bool:
+        """The hub's cache has a folder for each commit."""
+        return path.parents[filename.count("/")].name == self._commit
 
     def _download(self, filename: str, revision: str | None) -> Path:
         try:
@@ -134,7 +141,8 @@ class Source:
 
 
 def _files_in(folder: Path) -> frozenset[str]:
-    return frozenset(path.name for path in folder.iterdir() if path.is_file())
+    paths = *folder.iterdir(), *folder.glob(f"{TEMPLATE_FOLDER}/*")
+    return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
 def _is_hub_name(name: str) -> bool:

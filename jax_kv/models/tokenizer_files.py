@@ -1,5 +1,6 @@
 """Reading a tokenizer's files, with the precedence that transformers gives them."""
 
+import fnmatch
 import json
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,9 @@ from typing import Any
 import tokenizers
 
 from jax_kv.errors import UnsupportedError
-from jax_kv.models.hub import Source
+from jax_kv.models.hub import TEMPLATE_FOLDER, Source
 from jax_kv.models.settings import Settings
 
-_TEMPLATE_FOLDER = "additional_chat_templates"
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -49,18 +49,15 @@ def load_codec(source: Source, config: Settings) -> tuple[Any, dict[str, str]]:
 
 def read_templates(source: Source, config: Settings) -> dict[str, str]:
     """The chat templates by name, where one that stands alone is "default"."""
-    for filename in source.files:
-        if filename.startswith(f"{_TEMPLATE_FOLDER}/") and filename.endswith(".jinja"):
-            source.fetch(filename)
-    folder = source.fetch("tokenizer.json").parent / _TEMPLATE_FOLDER
-    paths = {"default": source.fetch("chat_template.jinja")} if "chat_template.jinja" in source.files else {}
-    paths |= {path.stem: path for path in folder.glob("[!.]*.jinja")}
+    files = {"default": "chat_template.jinja"} if "chat_template.jinja" in source.files else {}
+    files |= {
+        Path(name).stem: name for name in fnmatch.filter(source.files, f"{TEMPLATE_FOLDER}/[!.]*.jinja")
+    }
+    # chat_template.json is the processor's, in a multimodal checkpoint.
     return (
-        {name: _read_template(path) for name, path in paths.items()}
+        {name: _read_template(source.fetch(file)) for name, file in sorted(files.items())}
         or _templates_in(config)
-        or _templates_in(
-            read_settings(source, "chat_template.json")
-        )  # A multimodal checkpoint's processor's.
+        or _templates_in(read_settings(source, "chat_template.json"))
     )
 
 

@@ -9,9 +9,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants
 
-from jax_kv import UnsupportedError, load_model
+from jax_kv import UnsupportedError, load_model, load_tokenizer
 from jax_kv.models.hub import Source
 from tests.checkpoints import write_checkpoint
+from tests.product.tokenizer_files import byte_ids, write_tokenizer
 
 NAME = "owner/tiny"
 
@@ -35,13 +36,13 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(503)
         if NAME not in path:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        _, revision, file = [*path.partition(NAME)[2].split("/")[1:], "", "", ""][:3]
+        _, revision, file = [*path.partition(NAME)[2].split("/", 3)[1:], "", "", ""][:3]
         if (folder := hub.revisions.get(revision or "main")) is None:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         commit = sha(bytes(folder))
         hub.revisions[commit] = folder
         if not file:
-            files = [{"rfilename": entry.name} for entry in folder.iterdir()]
+            files = [{"rfilename": str(each.relative_to(folder))} for each in folder.rglob("*.*")]
             return self.reply(200, body=json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode())
         if hub.gated:
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
@@ -111,6 +112,21 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
         (folder / extra).write_text("not needed")
     assert load_model(NAME).stop_tokens == load_model(NAME).stop_tokens == (5, 6)
     assert sorted(hub.downloads) == needed
+
+
+def test_additional_chat_templates_are_downloaded(hub, cut_off):
+    folder = write_tokenizer(hub.revisions["main"]) / "additional_chat_templates"
+    folder.mkdir()
+    (folder / "tool_use.jinja").write_text("{{ tools[0].name }}")
+
+    def prompt():
+        return load_tokenizer(NAME).chat(
+            [{"role": "user", "content": ""}], variables={"tools": [{"name": "add"}]}
+        )
+
+    assert prompt() == byte_ids("add")
+    cut_off()
+    assert prompt() == byte_ids("add")
 
 
 def test_progress_goes_to_standard_error(capsys, monkeypatch):
