@@ -21,7 +21,7 @@ Tree = TypeVar("Tree")
 
 def refuse(reason: str) -> NoReturn:
     raise UnsupportedError(
-        f"This derivative through a cache is not supported: {reason}. To train, use attend with cache=None. "
+        f"This derivative through a cache is not supported: {reason}. To train, call with cache=None. "
         "If the derivative is not wanted, put the inputs through jax.lax.stop_gradient."
     )
 

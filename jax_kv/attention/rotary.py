@@ -14,4 +14,5 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> j
     else:
         a, b = leading[..., :pairs], leading[..., pairs:]
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if interleaved else -2)
-    return jnp.concatenate([turned.reshape(leading.shape).astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
+    turned = turned.reshape(leading.shape).astype(x.dtype)
+    return turned if turned.shape == x.shape else jnp.concatenate([turned, x[..., 2 * pairs :]], axis=-1)

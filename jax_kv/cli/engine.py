@@ -16,7 +16,7 @@ from jax_kv.cli import advice, terminal
 from jax_kv.cli.penalty import penalise_cached
 from jax_kv.cli.reply import Reply, Stops
 from jax_kv.generation.loop import Result, Step, Stream
-from jax_kv.generation.runner import kv_caches
+from jax_kv.generation.model import kv_caches
 from jax_kv.models.tokenizer import Tokenizer
 
 

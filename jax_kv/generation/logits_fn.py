@@ -75,6 +75,9 @@ def _is_argument(leaf: object) -> bool:
 
 
 def _identity(leaf: object) -> object:
+    """An object with no hash, such as a set, may have changed since the last call, so it matches nothing."""
+    if not isinstance(leaf, Hashable):
+        return object()
     return (type(leaf), leaf) if isinstance(leaf, int | str | bytes) else id(leaf)
 
 

@@ -19,8 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax_kv import checks
 from jax_kv.cache import spec_of
 from jax_kv.cache.addressing import tokens_assured
-from jax_kv.generation.model import Structure
-from jax_kv.generation.model import kv_caches as kv_caches
+from jax_kv.generation.model import Structure, kv_caches
 
 
 @dataclasses.dataclass(frozen=True)

@@ -113,6 +113,9 @@ def _seeds_and_streams(key: Any, batch: int) -> tuple[Any, Any]:
     if isinstance(key, list | tuple) and key and all(_key_rank(each) == 0 for each in key):
         seeds = [_seeds(each) for each in key]
         seeds = (jnp if checks.is_traced(seeds) else np).stack(seeds)
+    elif isinstance(key, list | tuple) and any(_key_rank(each) == 0 for each in key):
+        row = next(row for row, each in enumerate(key) if _key_rank(each) != 0)
+        raise TypeError(f"key[{row}] is {key[row]!r}; expected one random key, in a greedy row too.")
     elif _key_rank(key) in (0, 1):
         seeds = _seeds(key)
     else:

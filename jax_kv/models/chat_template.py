@@ -21,9 +21,6 @@ def template_values(messages: object, variables: Mapping[str, object] | None) ->
             f"variables is a {type(variables).__name__}; expected a dict such as {{'tools': tools}}."
         )
     values = _plain_data(variables or {})
-    for key in ("tools", "documents"):
-        if not isinstance(values.get(key), list | tuple | None):
-            raise TypeError(f"{key} is a {type(values[key]).__name__}; expected a list with a dict for each.")
     return values | {"messages": [_with_reasoning(message) for message in _checked_messages(messages)]}
 
 

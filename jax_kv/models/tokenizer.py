@@ -18,12 +18,18 @@ class Tokenizer:
         config = read_settings(source, "tokenizer_config.json")
         self._name = source.name
         self._codec, self._special_tokens = load_codec(source, config)
-        self._templates = read_templates(source, config)
+        self._templates: dict[str, str] = {}
+        self._template_fault: str | None = None
+        try:
+            self._templates = read_templates(source, config)
+        except ValueError as error:  # It is raised by `chat`, since plain text needs no template.
+            self._template_fault = str(error)
         self._sanitize = config.flag("sanitize_control_tokens")
 
     def __setstate__(self, state: dict[str, object]) -> None:
         if "_template_text" in state:  # Pickled by version 0.1.0.
-            state = {"_templates": {"default": state.pop("_template_text")}, "_sanitize": False, **state}
+            state["_templates"] = {"default": state.pop("_template_text")}
+            state |= {"_template_fault": None, "_sanitize": False}
         vars(self).update(state)
 
     @property
@@ -69,6 +75,8 @@ class Tokenizer:
             `tools` selects a template named "tool_use", `chat_template` selects one by name or is its text,
             and `continue_final_message` leaves the last message open.
         """
+        if self._template_fault is not None:
+            raise ValueError(self._template_fault)
         values = template_values(messages, variables)
         if values.pop("sanitize_control_tokens", self._sanitize):
             self._refuse_special_tokens(json.dumps(values, ensure_ascii=False))

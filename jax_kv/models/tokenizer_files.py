@@ -53,12 +53,11 @@ def read_templates(source: Source, config: Settings) -> dict[str, str]:
     files |= {
         Path(name).stem: name for name in fnmatch.filter(source.files, f"{TEMPLATE_FOLDER}/[!.]*.jinja")
     }
+    templates = {name: _read_template(source.fetch(file)) for name, file in sorted(files.items())}
+    if "default" in templates:
+        return templates
     # chat_template.json is the processor's, in a multimodal checkpoint.
-    return (
-        {name: _read_template(source.fetch(file)) for name, file in sorted(files.items())}
-        or _templates_in(config)
-        or _templates_in(read_settings(source, "chat_template.json"))
-    )
+    return (_templates_in(config) or _templates_in(read_settings(source, "chat_template.json"))) | templates
 
 
 def _read_template(path: Path) -> str:
@@ -92,7 +91,7 @@ def _added_tokens(source: Source, config: Settings, spec: Settings) -> tuple[lis
     """The tokens to add to tokenizer.json, in the order that gives new ones their ids, and the named ones."""
     own, named = _token_list(spec, "added_tokens"), _named_tokens(config)
     unnamed = _token_list(config, _EXTRA) or _token_list(config, _ADDITIONAL)
-    if "added_tokens_decoder" in config.values:
+    if config.get("added_tokens_decoder"):
         listed = _listed_tokens(config)
     else:  # Before that key, two more files had the last word.
         legacy = read_settings(source, "special_tokens_map.json")
@@ -128,7 +127,7 @@ def _named_tokens(file: Settings) -> dict[str, Token]:
 
 def _token_list(file: Settings, key: str) -> list[Token]:
     values = file.get(key)
-    if values is None or (key == _EXTRA and isinstance(values, dict)):
+    if values in (None, {}) or (key == _EXTRA and isinstance(values, dict)):
         return []
     if not isinstance(values, list):
         raise file.invalid(key, "a list of tokens")

@@ -172,6 +172,19 @@ def test_a_method_compiles_once_and_its_object_is_not_kept(run):
     assert bias() is None
 
 
+def test_a_set_in_a_partial_is_read_again_at_each_call():
+    def favour(ids, logits, *_):
+        return logits.at[:, np.array(sorted(ids))].add(99)
+
+    ids = {4}
+    for token in (4, 9):
+        ids.clear()
+        ids.add(token)
+        assert (
+            by_generate(RANDOM, PROMPTS, logits_fn=jax.tree_util.Partial(favour, ids))[0] == [[token] * 8] * 2
+        )
+
+
 def test_a_stream_keeps_its_closure_while_it_runs_and_no_longer():
     def start(token):
         bias = jnp.eye(VOCAB)[token : token + 1] * 99

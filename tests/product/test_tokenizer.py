@@ -179,7 +179,6 @@ def test_messages_may_be_objects(tmp_path):
         ("x", {"continue_final_message": "thinking"}, "needs text in the last message's 'thinking'"),
         ("x", {"continue_final_message": True, "add_generation_prompt": True}, "excludes it"),
         ("x", {"tools": [len]}, "by its JSON schema"),
-        ("x", {"tools": {"name": "one"}}, "tools is a dict"),
         ("x", ["tools"], "variables is a list"),
     ],
 )
@@ -246,14 +245,30 @@ def test_a_malformed_value_is_named_with_its_file(tmp_path, file, key, value):
     write_tokenizer(tmp_path, chat_template=None)
     (tmp_path / file).write_text(json.dumps({key: value}))
     with pytest.raises(ValueError, match=rf"^{file} of {re.escape(str(tmp_path))}: .*{key} is .*must be.*\Z"):
-        load_tokenizer(tmp_path)
+        load_tokenizer(tmp_path).chat(HELLO)
+    if key == "chat_template":
+        assert load_tokenizer(tmp_path).encode("a") == [BOS, *byte_ids("a")]
+
+
+@pytest.mark.parametrize("empty", [None, {}])
+def test_empty_lists_of_tokens_leave_the_older_file_in_charge(tmp_path, empty):
+    write_tokenizer(tmp_path, eos_token=None, added_tokens_decoder=empty, additional_special_tokens=empty)
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>"}))
+    assert load_tokenizer(tmp_path).stop_tokens == (EOS,)
+
+
+def test_the_configs_template_is_the_default_beside_additional_ones(tmp_path):
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+    assert render(tmp_path, "plain") == "plain"
+    assert render(tmp_path, "plain", variables={"tools": "as text"}) == "as text"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
 def test_a_template_file_in_another_encoding_is_named(tmp_path, encoding):
     (tmp_path / "chat_template.jinja").write_text("é" if encoding == "cp1252" else "x", encoding=encoding)
     with pytest.raises(ValueError, match=r"chat_template\.jinja .*Save it as UTF-8"):
-        load_tokenizer(write_tokenizer(tmp_path))
+        load_tokenizer(write_tokenizer(tmp_path)).chat(HELLO)
 
 
 def pieces(tokenizer, ids, context=()):
