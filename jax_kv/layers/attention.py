@@ -287,6 +287,8 @@ def dot_general(lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any, **option
 
     An explicit mesh has to be told so when the summed axis is split, as in tensor parallelism.
     """
+    if not isinstance(rhs, jax.Array):  # qwix's quantised kernels are not, and it intercepts this call.
+        return jax.lax.dot_general(lhs, rhs, dimension_numbers, **options)
     summed_axes, _ = dimension_numbers
     shardings = jax.typeof(lhs).sharding, jax.typeof(rhs).sharding
     for operand, axes in zip(shardings, summed_axes, strict=True):

@@ -15,13 +15,12 @@ from jax_kv.models.config import Config
 from jax_kv.models.forward import Inputs
 
 
-def checked_inputs(
-    config: Config, dtype: np.dtype, tokens: Any, cache: KVCache | None, **form: Any
-) -> Inputs:
-    """`form` holds `mask`, `chunk_mask`, `segment_ids` and `cu_seqlens`. Embeddings are cast to `dtype`."""
+def checked_inputs(table: Array, tokens: Any, cache: KVCache | None, **form: Any) -> Inputs:
+    """`table` is the embedding's. `form` holds `mask`, `chunk_mask`, `segment_ids` and `cu_seqlens`."""
+    vocab_size, width = table.shape
     if isinstance(tokens, list) and len({len(row) for row in tokens if isinstance(row, Sized)}) > 1:
         raise ValueError("tokens has rows of different lengths: pad them, and pass mask")
-    tokens = checks.array("tokens", tokens, "int float", ("B", "T"), ("B", "T", config.attention.in_features))
+    tokens = checks.array("tokens", tokens, "int float", ("B", "T"), ("B", "T", width))
     if not tokens.size:
         raise ValueError(f"tokens must hold at least one token, got shape {tokens.shape}")
     offsets = form.get("cu_seqlens")
@@ -31,16 +30,16 @@ def checked_inputs(
         offsets = checks.integers("cu_seqlens", offsets, ("B + 1",))
     if tokens.ndim == 3:
         embeddings = checks.array("tokens, given as embeddings,", tokens, "float", tokens.shape)
-        return Inputs(jnp.asarray(embeddings, dtype), chunk, offsets)
+        return Inputs(jnp.asarray(embeddings, table.dtype), chunk, offsets)
     ids = checks.concrete(checks.array("tokens", tokens, "int", tokens.shape))
     if ids is not None and not checks.is_traced(chunk):
-        _check_vocabulary(np.where(_real_on_host(chunk), ids, 0), config.vocab_size)
+        _check_vocabulary(np.where(_real_on_host(chunk), ids, 0), vocab_size)
     return Inputs(checks.integers("tokens", tokens, tokens.shape), chunk, offsets)
 
 
-def checked_states(config: Config, dtype: np.dtype, states: Any) -> Array:
-    width = config.attention.in_features
-    return jnp.asarray(checks.array("hidden", states, "float", ("B", "T", width), ("N", width)), dtype)
+def checked_states(table: Array, states: Any) -> Array:
+    _, width = table.shape
+    return jnp.asarray(checks.array("hidden", states, "float", ("B", "T", width), ("N", width)), table.dtype)
 
 
 def check_fit(config: Config, layers: int, chunk: Chunk, cache: KVCache | None, *, input_pos: bool) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast, final
 
 import jax
 import numpy as np
@@ -39,11 +39,14 @@ class CallOptions(TypedDict, total=False):
 class _Detour(NamedTuple):
     """Work to be done within `Decoder.__call__`, and passed to it in place of tokens."""
 
-    work: Callable[[], Any]
+    work: Callable[[], None]
 
 
+@final
 class Decoder(nnx.Module):
     """A causal language model, as `load_model` returns it. Pass it to `jax.jit` as an argument.
+
+    To add to it, hold it in a module of your own: it is not made to be subclassed.
 
     Attributes:
         embedding: An `nnx.Embed`.
@@ -71,7 +74,7 @@ class Decoder(nnx.Module):
 
     @property
     def vocab_size(self) -> int:
-        return self._setup.config.vocab_size
+        return self._table.shape[0]
 
     @property
     def max_length(self) -> int:
@@ -80,7 +83,7 @@ class Decoder(nnx.Module):
     @property
     def dtype(self) -> np.dtype:
         """That of the computation, and by default of the caches."""
-        return self.embedding.embedding.get_value().dtype
+        return self._table.dtype
 
     @property
     def sampling_defaults(self) -> SamplingDefaults:
@@ -133,7 +136,8 @@ class Decoder(nnx.Module):
             float32 `[B, T, vocab]`, or `[B, 1, vocab]` with `last_only`; and the cache.
         """
         if isinstance(tokens, _Detour):
-            return tokens.work()
+            tokens.work()
+            return cast(Any, (None, None))
         return self._pass(
             forward.logits,
             tokens,
@@ -150,7 +154,7 @@ class Decoder(nnx.Module):
 
     def embed(self, tokens: checks.Values) -> jax.Array:
         """What the first layer takes, `[B, T, features]`, for token ids `[B, T]`."""
-        ids = arguments.checked_inputs(self._setup.config, self.dtype, tokens, None).tokens
+        ids = arguments.checked_inputs(self._table, tokens, None).tokens
         checks.array("tokens", ids, "int", ("B", "T"))
         return self._within_call(lambda: forward.run(forward.embed, self._modules, self._setup, ids))
 
@@ -164,7 +168,7 @@ class Decoder(nnx.Module):
 
     def unembed(self, hidden: ArrayLike) -> jax.Array:
         """The second half: float32 logits, from states `[B, T, features]` or `[N, features]`."""
-        states = arguments.checked_states(self._setup.config, self.dtype, hidden)
+        states = arguments.checked_states(self._table, hidden)
         return self._within_call(lambda: forward.run(forward.unembed, self._modules, self._setup, states))
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -173,12 +177,18 @@ class Decoder(nnx.Module):
         vars(self).update(state)
 
     @property
+    def _table(self) -> jax.Array:
+        return self.embedding.embedding.get_value()
+
+    @property
     def _modules(self) -> Modules:
         return Modules(self.embedding, self.layers, self.final_norm, self.head)
 
     def _within_call(self, work: Callable[[], _Output]) -> _Output:
         """qwix applies its adapters only while `__call__` runs. Outside it they would be silently skipped."""
-        return cast(_Output, self(cast(Any, _Detour(work)), None))
+        results: list[_Output] = []
+        self(cast(Any, _Detour(lambda: results.append(work()))), None)
+        return results[0]
 
     def _pass(
         self,
@@ -196,7 +206,7 @@ class Decoder(nnx.Module):
         setup = dataclasses.replace(
             self._setup, causal=causal, batch_invariant=batch_invariant, last_only=bool(last_only)
         )
-        inputs = arguments.checked_inputs(setup.config, self.dtype, tokens, cache, **form)
+        inputs = arguments.checked_inputs(self._table, tokens, cache, **form)
         arguments.check_fit(
             setup.config, len(self.layers), inputs.chunk, cache, input_pos=input_pos is not None
         )

@@ -14,6 +14,7 @@ from jax import Array
 from jax_kv.cache import KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.stepping import next_positions, seek
+from jax_kv.checks import INT32_MAX
 from jax_kv.layers.rope import Rotation
 from jax_kv.models import products
 from jax_kv.models.config import Config
@@ -64,7 +65,7 @@ def _loaded_structure(config: Config, dtype: np.dtype) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _compiled(part: Callable[..., Output], setup: Setup, leaves: list[Array], *arguments: Any) -> Output:
     modules = _loaded_structure(setup.config, setup.loaded_dtype).unflatten(leaves)
-    # qwix knows a kernel only as a product's whole right operand, so only these copies get faster products.
+    # Only these copies get the faster products, which qwix could not intercept.
     for _, module in nnx.iter_graph(modules):
         if isinstance(module, nnx.LinearGeneral):
             vars(module)["dot_general"] = products.inputs_first
@@ -76,7 +77,7 @@ def _compiled(part: Callable[..., Output], setup: Setup, leaves: list[Array], *a
 
 def embed(modules: Modules, setup: Setup, tokens: Array) -> Array:
     placement = setup.placement
-    ids = placement.by_row(jnp.where(tokens < 0, setup.config.vocab_size, tokens))  # So that they give NaN.
+    ids = placement.by_row(jnp.where(tokens < 0, INT32_MAX, tokens))  # So that they give NaN.
     x = modules.embedding(ids, out_sharding=placement.explicit(placement.rows(len(ids))))
     return x * x.shape[-1] ** 0.5 if setup.config.family.scale_embedding else x
 
@@ -113,7 +114,7 @@ def unembed(modules: Modules, setup: Setup, states: Array) -> Array:
     else:
         logits = modules.head(states).astype(jnp.float32)
     # Or the compiler may gather the head in order to have whole logits.
-    logits = placement.by_row(logits, *[None] * (states.ndim - 2), placement.features(config.vocab_size))
+    logits = placement.by_row(logits, *[None] * (states.ndim - 2), placement.features(logits.shape[-1]))
     if config.logit_softcap is not None:
         logits = config.logit_softcap * jnp.tanh(logits / config.logit_softcap)
     return placement.by_row(logits)

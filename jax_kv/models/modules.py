@@ -44,7 +44,7 @@ class Linear(nnx.Module):
     def __init__(self, inputs: int, outputs: int, dtype: np.dtype, use_bias: bool) -> None:
         self.kernel = nnx.Param(jnp.zeros((outputs, inputs), dtype))
         self.bias = nnx.data(nnx.Param(jnp.zeros(outputs, dtype)) if use_bias else None)
-        self.product = products.plain_outputs_first
+        self.product = products.adaptable_outputs_first
 
     def __call__(self, x: Array) -> Array:
         """The result is float32."""
@@ -171,6 +171,7 @@ def _attention(config: Config, window: int | None, rope: RoPE | None, dtype: np.
         implementation=settings.implementation,
         rngs=nnx.Rngs(0),
     )
+    attention.out.dot_general = products.adaptable
     if config.qkv_bias and not config.out_bias:
         attention.out.use_bias, attention.out.bias = False, nnx.data(None)
     if config.family.names.query_norm:

@@ -17,18 +17,31 @@ _FEW_ROWS = 64  # With more, repacking pays for itself.
 _BAND = 32  # The rows of a kernel that a CPU multiplies at a time.
 
 
-def plain_outputs_first(x: Array, kernel: Array) -> Array:
-    """float32 `[..., outputs]`, from `[..., inputs]` and a kernel `[outputs, inputs]`."""
-    return _in_float32(x, kernel, x.ndim - 1, 1)
+def adaptable(x: Array, kernel: Array, dimension_numbers: Any, **options: Any) -> Array:
+    """A `dot_general` that qwix can intercept.
+
+    It knows a kernel only as the whole right operand. On an explicit mesh, its adapters need the summed axes
+    of `x` whole.
+    """
+    (summed, _), sharding = dimension_numbers[0], jax.typeof(x).sharding
+    if any(sharding.spec[axis] is not None for axis in summed):
+        whole = (None if axis in summed else split for axis, split in enumerate(sharding.spec))
+        x = jax.reshard(x, sharding.update(spec=jax.P(*whole)))
+    return dot_general(x, kernel, dimension_numbers, **options)
+
+
+def adaptable_outputs_first(x: Array, kernel: Array) -> Array:
+    """As `outputs_first`, through `adaptable`."""
+    return adaptable(x, kernel, (((x.ndim - 1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
 
 
 def outputs_first(x: Array, kernel: Array) -> Array:
-    """The same, faster."""
+    """float32 `[..., outputs]`, from `[..., inputs]` and a kernel `[outputs, inputs]`."""
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) <= _FEW_ROWS and kernel.dtype == jnp.float32:
-        y = lax.platform_dependent(rows, kernel, cpu=_kernel_on_the_left, default=plain_outputs_first)
+        y = lax.platform_dependent(rows, kernel, cpu=_kernel_on_the_left, default=_plain_outputs_first)
     else:
-        y = plain_outputs_first(rows, kernel)
+        y = _plain_outputs_first(rows, kernel)
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -40,7 +53,8 @@ def inputs_first(x: Array, kernel: Array, dimension_numbers: Any, **options: Any
     rows = x.reshape(*leading, -1).reshape(math.prod(leading), -1)
     matrix = kernel.reshape(-1, *outputs).reshape(rows.shape[1], -1)
     few = len(rows) <= (_FEW_ROWS if matrix.dtype == jnp.float32 else 1)
-    if few and len(matrix) % _BAND == 0 and jax.typeof(matrix).sharding.mesh.empty:
+    unsplit = all(jax.typeof(each).sharding.mesh.empty for each in (rows, matrix))
+    if few and unsplit and len(matrix) % _BAND == 0:
         y = lax.platform_dependent(rows, matrix, cpu=_in_bands, default=_plain_inputs_first)
     else:
         y = _plain_inputs_first(rows, matrix)
@@ -56,6 +70,10 @@ def _in_bands(rows: Array, matrix: Array) -> Array:
     """Split-K: each band of the matrix is contiguous and fits the cache, so memory is read in order."""
     operands = rows.reshape(len(rows), -1, _BAND).swapaxes(0, 1), matrix.reshape(-1, _BAND, matrix.shape[1])
     return lax.optimization_barrier(jnp.matmul(*operands, preferred_element_type=jnp.float32)).sum(0)
+
+
+def _plain_outputs_first(rows: Array, kernel: Array) -> Array:
+    return _in_float32(rows, kernel, 1, 1)
 
 
 def _plain_inputs_first(rows: Array, matrix: Array) -> Array:

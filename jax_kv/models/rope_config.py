@@ -65,6 +65,11 @@ def _rope(
         _ORIGINAL_LENGTH: settings.count(_ORIGINAL_LENGTH, settings.count("max_position_embeddings")),
     }
     rope = Settings(f"RoPE in {settings.where}", section, outer)
+    if rope.get("rope_type") in ("longrope", "su"):
+        raise rope.unsupported(
+            "rope_type",
+            "It changes the keys in a cache as a text grows: load the model's short-context version",
+        )
     kind = rope.choice("rope_type", family.rope_types)
     for key in sorted(rope.values.keys() - _ROPE_KEYS - _SCALING_KEYS[kind]):
         if (key, rope.get(key)) != ("factor", 1):

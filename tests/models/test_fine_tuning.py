@@ -28,8 +28,8 @@ def shapes(model, kind=nnx.Param):
     return {"/".join(map(str, path)): each.shape for path, each in nnx.to_flat_state(nnx.state(model, kind))}
 
 
-def with_lora(model, path=".*query|.*value", alpha=4):
-    provider = qwix.LoraProvider(module_path=path, rank=2, alpha=alpha)
+def with_lora(model, path=".*query|.*value", alpha=4, **options):
+    provider = qwix.LoraProvider(module_path=path, rank=2, alpha=alpha, **options)
     adapted = qwix.apply_lora_to_model(model, provider, TOKENS, None, rngs=nnx.Rngs(0))
     rng = np.random.default_rng(0)
     noise = jax.tree.map(
@@ -100,6 +100,12 @@ def test_adapters_count_wherever_the_model_runs(model, alpha):
     assert_close(step(adapted, TOKENS, adapted.init_cache(2, 12))[0], expected)
 
 
+def test_lora_over_quantised_kernels(model):
+    adapted = with_lora(model, ".*", weight_qtype="int8")
+    assert sum(leaf.dtype == np.int8 for leaf in jax.tree.leaves(adapted)) == 2 * 7 + 1
+    assert_close(step(adapted, TOKENS, None)[0], merged(model, with_lora(model, ".*"))(TOKENS, None)[0], 0.2)
+
+
 def test_generate_uses_the_adapters(model):
     adapted = with_lora(model)
     ours, expected, base = (
@@ -122,8 +128,9 @@ def test_lora_reaches_a_model_inside_another_module(model):
 
 @pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_lora_on_a_mesh(folder, model, types):
-    adapted = with_lora(jax_kv.load_model(folder, mesh=make_mesh(types, data=2, model=2)))
-    assert_close(step(adapted, TOKENS, None)[0], merged(model, with_lora(model))(TOKENS, None)[0])
+    path = ".*/(query|out|up|down)"  # Split by output and by input, in both layouts.
+    adapted = with_lora(jax_kv.load_model(folder, mesh=make_mesh(types, data=2, model=2)), path)
+    assert_close(step(adapted, TOKENS, None)[0], merged(model, with_lora(model, path))(TOKENS, None)[0])
 
 
 def test_a_module_that_was_put_in_keeps_its_state(model):
@@ -136,6 +143,17 @@ def test_a_layer_can_be_dropped(model):
     model = nnx.clone(model)
     model.layers = nnx.List([model.layers[1]])
     assert_close(step(model, TOKENS, model.init_cache(2, 12))[0], step(model, TOKENS, None)[0])
+
+
+def test_a_grown_vocabulary(model):
+    model = nnx.clone(model)
+    for table in (model.embedding.embedding, model.head.kernel):
+        table.set_value(jnp.vstack([table[...], table[:4]]))
+    assert model.vocab_size == 100
+    logits, _ = model([[98, 5], [2, 5]], None)
+    assert logits.shape == (2, 2, 100)
+    np.testing.assert_array_equal(logits[0], logits[1])
+    assert np.isnan(jax.jit(type(model).embed)(model, np.array([[-1, 100]]))).all()
 
 
 def test_cast_weights_set_the_dtype_of_the_computation(model):

@@ -134,6 +134,11 @@ def test_the_forms_of_a_call_on_an_explicit_mesh(folder, alone):
         np.testing.assert_allclose(found, wanted, atol=2e-5)
 
 
+def test_a_whole_model_with_a_cache_split_by_head(alone, expected):
+    split = NamedSharding(make_mesh(EXPLICIT, model=2), PartitionSpec(None, None, "model"))
+    np.testing.assert_allclose(two_calls(alone, sharding=split)[0], expected, atol=2e-5)
+
+
 def test_a_mesh_with_other_axis_names_is_warned_of(folder, caplog):
     assert share_on_one_device(load_model(folder, mesh=make_mesh(tensor=2))) == 1
     assert "no 'model' or 'data' axis" in caplog.text
