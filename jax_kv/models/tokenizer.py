@@ -84,10 +84,11 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=False)
 
     def _refuse_special_tokens(self, text: str) -> None:
-        for token in self._codec.get_added_tokens_decoder().values():
-            if token.special and token.content in text:
+        for token in dict.fromkeys(self.encode(text, add_special_tokens=False)):
+            spelling = self.decode([token], skip_special_tokens=False).strip()
+            if spelling and spelling in text and not self.decode([token]):
                 raise UnsupportedError(
-                    f"The messages hold the special token {token.content}, and sanitize_control_tokens asks "
+                    f"The messages hold the special token {spelling}, and sanitize_control_tokens asks "
                     "for it to be encoded as plain text, which jax_kv does not support. Take it out, or pass "
                     "variables={'sanitize_control_tokens': False} to have it read as that token."
                 )

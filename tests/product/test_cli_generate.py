@@ -79,7 +79,9 @@ def test_text_that_only_begins_a_stop_text_is_printed_in_the_end(generate):
 
 def test_only_the_models_end_tokens_count_unless_stop_names_another(generate, edited_checkpoint):
     spec = tokenizer_spec()
-    spec["model"]["vocab"]["<end>"] = spec["model"]["vocab"].pop("<0x5D>")  # In the place of "]".
+    vocab = spec["model"]["vocab"]
+    vocab["<end>"] = vocab.pop("<0x5D>")  # In the place of "]".
+    vocab["a"], spec["model"]["byte_fallback"] = vocab.pop("<0x61>"), False  # A fallback needs every byte.
     model = edited_checkpoint(tokenizer=spec, tokenizer_config={"eos_token": "<end>"})
     arguments = "a", "--model", model, "--json"
     assert rows(generate(*arguments), "tokens") == [[*byte_ids(SCRIPT), EOS]]
