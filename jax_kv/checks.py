@@ -21,6 +21,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def under_transformation(*trees: Any) -> bool:
+    """Under jit even a new constant is traced, so this holds for arguments that are closed over too."""
+    return is_traced(trees, jax.device_put(0))
+
+
 def concrete(value: Any) -> np.ndarray | None:
     """The value on the host, or None while it is traced."""
     if is_traced(value):

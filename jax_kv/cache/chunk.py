@@ -108,10 +108,6 @@ class Chunk:
             None if segment_ids is None else _checked_ids(segment_ids, batch, tokens),
         )
 
-    @classmethod
-    def padded(cls, mask: Array) -> "Chunk":
-        return cls(mask.shape[0], mask.shape[1], mask)
-
     def of_rows(self, rows: Array) -> "Chunk":
         """The chunk of these rows alone. A packed one keeps its shape: the others' tokens become padding."""
         return dataclasses.replace(jax.tree.map(lambda array: array[rows], self), batch=len(rows))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_kv.generation.sampling import LogitsFn
+from jax_kv.generation.sampling import LogitsFn, penalised
 
 
 def penalise_cached(
@@ -26,4 +26,4 @@ def _penalise(
 ) -> jax.Array:
     written = jnp.where(jnp.arange(tokens.shape[1]) < step, tokens[0], logits.shape[1])
     missed = only_cached.at[written].set(False, mode="drop")  # `stream` penalises the reply's own tokens.
-    return jnp.where(missed[None], jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+    return penalised(logits, missed[None], penalty)

@@ -7,10 +7,11 @@ from typing import Generic, Self
 import jax
 import numpy as np
 
+from jax_kv import checks
 from jax_kv.generation.chooser import Chooser
 from jax_kv.generation.model import Cache, Model, check_model, flatten
 from jax_kv.generation.request import Request, check_context, default_capacity, stop_table
-from jax_kv.generation.runner import CacheState, Runner, under_transformation
+from jax_kv.generation.runner import CacheState, Runner
 from jax_kv.generation.sampling import LogitsFn
 from jax_kv.generation.settings import Keys, Setting, checked_sampler
 
@@ -126,7 +127,7 @@ def _of_live_rows(values: np.ndarray, live: np.ndarray) -> list:
 
 
 def _check_not_traced(*arguments: object) -> None:
-    if under_transformation(*arguments):
+    if checks.under_transformation(*arguments):
         raise TypeError(
             "generate and stream compile their own steps and read tokens back, so they cannot run under jit, "
             "vmap or grad. Call them outside, or use jax_kv.rollout, which can."

@@ -16,7 +16,7 @@ from jax_kv.generation import device_loop
 from jax_kv.generation.logits_fn import Code, split
 from jax_kv.generation.model import Cache, Model, Structure, check_model, flatten
 from jax_kv.generation.request import check_context, check_rows, stop_table
-from jax_kv.generation.runner import Programs, Runner, under_transformation
+from jax_kv.generation.runner import Programs, Runner
 from jax_kv.generation.sampling import LogitsFn
 from jax_kv.generation.settings import Keys, Setting, checked_sampler
 
@@ -85,7 +85,7 @@ def rollout(
         check_rows(part.batch_size, batch)
 
     runner = None
-    if under_transformation(weights, buffers, tokens, mask, sampler, arrays, stop_tokens):
+    if checks.under_transformation(weights, buffers, tokens, mask, sampler, arrays, stop_tokens):
         check_context(np.zeros_like(sizes), sizes, budget, max_length)
         vocab_size = _vocab_size(structure, weights, buffers, batch)
     else:

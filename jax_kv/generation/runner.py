@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jax_kv import checks
 from jax_kv.cache import spec_of
 from jax_kv.cache.addressing import tokens_assured
 from jax_kv.generation.model import Structure, kv_caches
@@ -38,11 +37,6 @@ class CacheState:
         if self.page_size is None:
             return math.inf
         return tokens_assured(self.free_pages, len(self.lengths), self.page_size)
-
-
-def under_transformation(*arguments: object) -> bool:
-    # Under jit even a new constant is traced, so this holds for arguments that are closed over too.
-    return checks.is_traced(arguments, jax.device_put(0))
 
 
 class Runner:

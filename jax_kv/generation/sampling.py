@@ -67,8 +67,7 @@ def choose(
     """
     scores = logits
     if history.seen is not None:
-        penalty = sampler.repetition_penalty[:, None]
-        scores = jnp.where(history.seen, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
+        scores = penalised(scores, history.seen, sampler.repetition_penalty[:, None])
     if logits_fn is not None:
         assert history.tokens is not None
         scores = lax.stop_gradient(_checked(logits_fn(scores, history.tokens, step), scores.shape))
@@ -86,6 +85,11 @@ def choose(
     if history.tokens is not None:
         history = history._replace(tokens=with_column(history.tokens, step, tokens))
     return Choice(tokens, jnp.where(sound, logprobs, jnp.nan), taken, history)
+
+
+def penalised(logits: Array, seen: Array, penalty: Array) -> Array:
+    """transformers' repetition penalty, on the logits that are marked in `seen`."""
+    return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def with_column(table: Array, column: Array, values: Array) -> Array:

@@ -36,8 +36,8 @@ class Placement:
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """Traces for this mesh, whether or not the caller has set it."""
-        # Only under jit is a new constant traced. Elsewhere an abstract mesh would have no devices to run on.
-        if self.mesh is None or not checks.is_traced(jax.device_put(0)):
+        # Outside jit, an abstract mesh would have no devices to run on.
+        if self.mesh is None or not checks.under_transformation():
             return contextlib.nullcontext()
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 

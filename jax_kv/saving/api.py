@@ -67,7 +67,7 @@ def _check_savable(cache: KVCache) -> None:
             "cache for each file."
         )
     # A cache that a traced function closes over has real arrays, but reading them would be traced too.
-    if checks.is_traced(cache, jax.device_put(0)):
+    if checks.under_transformation(cache):
         raise TypeError(
             "save_cache writes a file, so it cannot run under jit, vmap or scan. Return the cache from the "
             "traced function, and save it outside."
