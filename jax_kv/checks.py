@@ -1,7 +1,7 @@
 """Checks of arguments. Each error names the argument, what came and what was expected."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import jax
@@ -117,6 +117,27 @@ def mask(value: Any, batch: int | str, tokens: int | str) -> Array:
     if known is not None and (others := known[(known != 0) & (known != 1)]).size:
         raise ValueError(f"mask must hold 1 at real tokens and 0 at padding, got {others[0]}.")
     return value
+
+
+def token_rows(value: Any, kinds: str, *shapes: Shape) -> Any:
+    """A `tokens` argument as `array` gives it, with rows of one length and at least one token."""
+    if isinstance(value, list | tuple) and len({len(row) for row in value if isinstance(row, Sized)}) > 1:
+        raise ValueError("tokens has rows of different lengths. Pad them, and pass mask.")
+    value = array("tokens", value, kinds, *shapes)
+    if not value.size:
+        raise ValueError(f"tokens must hold at least one token, got shape {list(value.shape)}.")
+    return value
+
+
+def in_vocabulary(name: str, ids: np.ndarray, vocab_size: int, real: np.ndarray | None = None) -> None:
+    """Refuses an id that the model lacks. With `real`, a bool mask, padding may hold any id."""
+    outside = (ids < 0) | (ids >= vocab_size)
+    if len(places := np.argwhere(outside if real is None else outside & real)):
+        padding = "" if real is None else ", and mark padding with mask"
+        raise ValueError(
+            f"{name}{places[0].tolist()} is {ids[tuple(places[0])]}, but this model's ids are 0 to "
+            f"{vocab_size - 1}. Use its own tokenizer{padding}."
+        )
 
 
 def heads(query: Any, key: Any, names: tuple[str, str] = ("query", "key")) -> None:

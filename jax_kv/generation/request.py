@@ -48,7 +48,7 @@ class Request:
 
     def check_vocabulary(self, vocab_size: int) -> None:
         for row, prompt in enumerate(self.prompts):
-            _check_ids(f"prompts[{row}]", prompt, vocab_size)
+            checks.in_vocabulary(f"prompts[{row}]", prompt, vocab_size)
 
     def check_room(self, state: CacheState, max_length: int | None) -> None:
         """Refuses a cache of other rows, or one from which the request cannot go on."""
@@ -126,7 +126,7 @@ def stop_table(stop_tokens: Iterable[int] | Array | None, model: Any, vocab_size
         ids = _token_ids("model.stop_tokens", () if own is None else own)
     else:
         ids = _token_ids("stop_tokens", stop_tokens)
-        _check_ids("stop_tokens", ids, vocab_size)
+        checks.in_vocabulary("stop_tokens", ids, vocab_size)
     return np.isin(np.arange(vocab_size), ids)
 
 
@@ -141,12 +141,3 @@ def _token_ids(name: str, values: Any) -> np.ndarray:
             f"{name} holds {ids.dtype}{list(ids.shape)}; expected a flat list of integer token ids."
         )
     return ids
-
-
-def _check_ids(name: str, ids: np.ndarray, vocab_size: int) -> None:
-    outside = np.flatnonzero((ids < 0) | (ids >= vocab_size))
-    if outside.size:
-        raise ValueError(
-            f"{name}[{outside[0]}] is {ids[outside[0]]}, outside the model's vocabulary of {vocab_size} "
-            f"(0 to {vocab_size - 1}). Use the tokenizer that belongs to this model."
-        )

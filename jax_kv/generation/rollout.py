@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from typing import Any, Generic
 
 import jax
@@ -93,7 +93,9 @@ def rollout(
         for state in runner.states():
             check_context(state.lengths, sizes, budget, max_length)
         vocab_size = runner.vocab_size(batch)
-    ids = _checked_ids(tokens, mask, vocab_size)
+    if not checks.is_traced(tokens, mask):
+        checks.in_vocabulary("tokens", tokens, vocab_size, real=mask)
+    ids = checks.integers("tokens", tokens, tokens.shape)
     inputs = device_loop.Inputs(ids, mask, sampler, _stops(stop_tokens, model, vocab_size))
 
     if runner is None:
@@ -110,11 +112,7 @@ def rollout(
 
 def _checked_prompts(tokens: Any, mask: Any) -> tuple[Any, Any]:
     """The tokens and a bool mask, each on the host unless it is traced."""
-    if isinstance(tokens, list | tuple) and len({len(row) for row in tokens if isinstance(row, Sized)}) > 1:
-        raise ValueError("tokens has rows of different lengths. Pad them and pass mask, or use generate.")
-    tokens = checks.array("tokens", tokens, "int", ("B", "T"))
-    if not tokens.size:
-        raise ValueError(f"tokens must hold at least one token, got shape {list(tokens.shape)}.")
+    tokens = checks.token_rows(tokens, "int", ("B", "T"))
     mask = np.ones(tokens.shape, bool) if mask is None else checks.mask(mask, *tokens.shape)
     tokens, mask = (array if checks.is_traced(array) else checks.on_host(array) for array in (tokens, mask))
     if not checks.is_traced(mask) and not (filled := mask.any(axis=1)).all():
@@ -123,17 +121,6 @@ def _checked_prompts(tokens: Any, mask: Any) -> tuple[Any, Any]:
             "new, pass cache.rewind(1) and the row's last token."
         )
     return tokens, mask.astype(bool)
-
-
-def _checked_ids(tokens: Any, mask: Any, vocab_size: int) -> Array:
-    if not checks.is_traced(tokens, mask):
-        outside = np.argwhere(mask & ((tokens < 0) | (tokens >= vocab_size)))
-        for row, column in outside[:1]:
-            raise ValueError(
-                f"tokens[{row}, {column}] is {tokens[row, column]}, outside the model's vocabulary of "
-                f"{vocab_size} (0 to {vocab_size - 1}). Use its own tokenizer, and mark padding with mask."
-            )
-    return checks.integers("tokens", tokens, tokens.shape)
 
 
 def _stops(stop_tokens: Any, model: object, vocab_size: int) -> Any:
