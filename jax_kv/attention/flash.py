@@ -159,19 +159,26 @@ def _unfused(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
             offsets = jnp.arange(tokens, dtype=jnp.int32) * int(call.queries_advance)
             q = _rotate(q, *call.rotary, lengths[:, None] + offsets, call.interleaved)
             k = _rotate(k, *call.rotary, positions, call.interleaved)
-        places = addressing.locate(
-            store.table, jnp.arange(batch, dtype=jnp.int32)[:, None], positions, store.slots
-        )
-        if call.added and store.table is not None:
-            fits &= ~addressing.collisions(places, fits)
-        keys = storage.scatter_slot_major(store.keys, places, k, fits[:, None])
-        values = storage.scatter_slot_major(store.values, places, v, fits[:, None])
-        store = Store(keys, values, table=store.table)
+        store, fits = _write(store, positions, k, v, fits)
 
     end, count = jnp.where(fits, lengths + call.added, 0), jnp.where(fits, tokens, 0).astype(jnp.int32)
     out, lse = backend.attend(q, store, call.key_range(end, count), call.scoring.normalised(batch, heads))
     out = jnp.where(fits[:, None, None, None], out, jnp.nan)
     return FlashResults(out, jnp.where(fits[:, None, None], lse.swapaxes(1, 2), jnp.nan), store, fits)
+
+
+def _write(store: Store, positions: Array, k: Array, v: Array, fits: Array) -> tuple[Store, Array]:
+    """Stores the new tokens of the rows that fit. Two rows that would write one slot no longer fit."""
+    pairs = (store.keys, k), (store.values, v)
+    if store.table is None and len(store.keys) == len(k):
+        keys, values = (storage.scatter_own_rows(old, positions, new, fits[:, None]) for old, new in pairs)
+        return Store(keys, values), fits
+    rows = jnp.arange(len(k), dtype=jnp.int32)[:, None]
+    places = addressing.locate(store.table, rows, positions, store.slots)
+    if positions.size and store.table is not None:
+        fits &= ~addressing.collisions(places, fits)
+    keys, values = (storage.scatter_slot_major(old, places, new, fits[:, None]) for old, new in pairs)
+    return Store(keys, values, table=store.table), fits
 
 
 def _fits(store: Store, call: FlashCall) -> Array:

@@ -32,9 +32,14 @@ def native_where(
     Neither may close over a traced array.
     """
     leaves, structure = jax.tree.flatten(args)
+    precision = jax.config.jax_default_matmul_precision  # The caller's setting has lapsed by lowering time.
 
     def flat(function: Callable[..., Result]) -> Flat:
-        return lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
+        def of_leaves(*leaves: Array) -> list[Array]:
+            with jax.default_matmul_precision(precision):
+                return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
+
+        return of_leaves
 
     either = jax.custom_jvp(
         functools.partial(_either.bind, runs=runs, native=flat(native), portable=flat(portable))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv import derivatives
+from jax_kv.backends import split_rows
 from jax_kv.backends.operands import FLOOR, UNBOUNDED, Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import ragged
@@ -53,10 +54,19 @@ class XlaBackend:
         return self
 
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
-        attend = _attend_rows if key_range.packed_at is None else _attend_packed
-        cpu, default = (functools.partial(attend, tiles) for tiles in (self.on_cpu, self.elsewhere))
-        attended = lax.platform_dependent(query, store, key_range, scoring, cpu=cpu, default=default)
+        attend = functools.partial(_attend_on_platform, self)
+        if store.slot_major and len(query) > 1:
+            attend = functools.partial(split_rows.splittable, jax.jit(attend))
+        attended = attend(query, store, key_range, scoring)
         return derivatives.marked(attended, "a loop over each row's length has no reverse mode", forward=True)
+
+
+def _attend_on_platform(
+    backend: XlaBackend, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+) -> Attended:
+    attend = _attend_rows if key_range.packed_at is None else _attend_packed
+    cpu, default = (functools.partial(attend, tiles) for tiles in (backend.on_cpu, backend.elsewhere))
+    return lax.platform_dependent(query, store, key_range, scoring, cpu=cpu, default=default)
 
 
 def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:

@@ -67,6 +67,12 @@ def scatter_slot_major(array: Array, places: Places, tokens: Array, where: Array
     return array.at[tuple(_only(where, places, len(array)))].set(tokens, mode="drop")
 
 
+def scatter_own_rows(array: Array, slots: Array, tokens: Array, where: Array) -> Array:
+    """Likewise, from row `b` of `tokens` to page `b`. Devices that split the rows then exchange nothing."""
+    slots = jnp.where(where, slots, array.shape[1])
+    return jax.vmap(lambda page, slots, tokens: page.at[slots].set(tokens, mode="drop"))(array, slots, tokens)
+
+
 def _only(where: Array, places: Places, num_pages: int) -> Places:
     """Sends the other tokens past the last page, where a scatter drops them. Page -1 would be the last."""
     return places._replace(pages=jnp.where(where, places.pages, num_pages))
