@@ -205,7 +205,7 @@ def _shards(source: Source) -> dict[str, set[str]]:
 
 
 def _no_weights(source: Source) -> Exception:
-    files = sorted(source.files)
+    files = sorted(file for file in source.files if "/" not in file)
     if any(file.startswith("model-") and file.endswith(".safetensors") for file in files):
         return source.missing(_INDEX)
     if pickles := [file for file in files if file.endswith(_PICKLES) and file != "training_args.bin"]:

@@ -1,5 +1,6 @@
 """A checkpoint's files, from a folder or the Hugging Face hub."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -15,30 +16,41 @@ TEMPLATE_FOLDER = "additional_chat_templates"  # The one folder within a checkpo
 class Source:
     """The files of a folder or of a hub repository, downloaded one by one on demand.
 
-    Where the hub cannot be reached, an earlier download stands in for it. Whatever is not to be had
-    raises an `OSError`, and a damaged file a `ValueError`.
+    When the hub fails, an earlier download is used if it includes `main_file`. A file that cannot be
+    obtained raises an `OSError`, and a damaged file a `ValueError`.
 
     Attributes:
         name: The folder or the repository, for messages.
         files: The names of its files.
     """
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> None:
+    def __init__(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        main_file: str = "config.json",
+    ) -> None:
         if not isinstance(name_or_folder, str | os.PathLike):
             raise TypeError(f"name_or_folder must be a hub name or a folder, got {name_or_folder!r}")
         self.name = os.fspath(name_or_folder)
         self._revision = revision
-        self._commit: str | None = None  # Set while files come from the hub.
-        self._hub_failure: Exception | None = None  # Set while they come from an earlier download.
-        self._folder = Path(os.path.expanduser(self.name))
-        if self.name and os.path.isdir(self._folder):
+        self._commit: str | None = None  # The first download's. Later downloads keep to that commit.
+        self._folder: Path | None = None  # None if the files come from the hub.
+        self._hub_failure: Exception | None = None  # Set if the folder is an earlier download.
+        path = os.path.expanduser(self.name)
+        if os.path.isdir(path):
             if revision is not None:
                 raise ValueError(f"revision={revision!r} needs a hub name, but {self.name} is a folder")
+            self._folder = Path(path)
             self.files = _files_in(self._folder)
-        elif os.path.isfile(self._folder):
+        elif os.path.isfile(path):
             raise NotADirectoryError(f"{self.name} is a file: pass the folder that holds the checkpoint")
         elif isinstance(name_or_folder, str) and _is_hub_name(self.name):
-            self.files = self._files_on_hub()
+            try:
+                self.files = self._files_on_hub(main_file)
+            except Exception as error:
+                raise self._explain(error) from error
         else:
             raise FileNotFoundError(
                 f"there is no folder {self.name!r}. Pass a checkpoint's folder, or a hub name as a string "
@@ -49,21 +61,19 @@ class Source:
         """The path of one of `files`. A download shows its progress on standard error."""
         if filename not in self.files:
             raise self.missing(filename)
-        if self._commit is None:
+        if self._folder is not None:
             return self._folder / filename
-        cached = self._cached(filename)
-        if cached is not None and self._is_current(cached, filename):
-            return cached
-        # Asking by revision records it for later use offline. If it has moved since, keep to one commit.
-        path = self._download(filename, self._revision)
-        return path if self._is_current(path, filename) else self._download(filename, self._commit)
+        try:
+            return self._download(filename)
+        except Exception as error:
+            raise self._explain(error) from error
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """The object in a JSON file: UTF-8, 16 or 32, with or without a byte-order mark."""
         path = self.fetch(filename)
         try:
             content = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON ({error}). Mend it or download it again") from None
         if not isinstance(content, dict):
             raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
@@ -80,39 +90,38 @@ class Source:
             f"the earlier download of {self.name} lacks {filename}: {self._explain(self._hub_failure)}"
         )
 
-    def _files_on_hub(self) -> frozenset[str]:
+    def _files_on_hub(self, main_file: str) -> frozenset[str]:
+        api = huggingface_hub.HfApi()
+        try:  # The client never retries this request, so with no network it fails at once.
+            info = api.model_info(self.name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            return frozenset(file.rfilename for file in info.siblings or ())
+        except Exception as error:  # The client's HTTP library, and so these types, vary with its version.
+            earlier = huggingface_hub.try_to_load_from_cache(self.name, main_file, revision=self._revision)
+            if isinstance(earlier, str):
+                self._folder, self._hub_failure = Path(earlier).parent, error
+                return _files_in(self._folder)
+            if not isinstance(error, errors.HfHubHTTPError):
+                raise
+        # The hub answered, so its fault may pass. From version 2.1 the client retries this with a backoff.
+        return frozenset(api.list_repo_files(self.name, revision=self._revision))
+
+    def _download(self, filename: str) -> Path:
+        download = functools.partial(
+            huggingface_hub.hf_hub_download, self.name, filename, revision=self._commit or self._revision
+        )
         try:
-            info = huggingface_hub.HfApi().model_info(
-                self.name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
-            )
-        except Exception as error:  # The hub changes its HTTP client, and so these types, between versions.
-            cached = self._cached("config.json") or self._cached("tokenizer.json")
-            if cached is None:
-                raise self._explain(error) from error
-            self._folder, self._hub_failure = cached.parent, error
-            return _files_in(self._folder)
-        self._commit = info.sha
-        names = (file.rfilename for file in info.siblings or ())
-        return frozenset(name for name in names if name.rpartition("/")[0] in ("", TEMPLATE_FOLDER))
-
-    def _is_current(self, path: Path, filename: str) -> bool:
-        """The hub's cache has a folder for each commit."""
-        return path.parents[filename.count("/")].name == self._commit
-
-    def _download(self, filename: str, revision: str | None) -> Path:
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=revision))
-        except errors.LocalEntryNotFoundError as error:
-            raise self._explain(error.__cause__ or error) from error
-        except Exception as error:
-            raise self._explain(error) from error
-
-    def _cached(self, filename: str) -> Path | None:
-        path = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._revision)
-        return Path(path) if isinstance(path, str) else None
+            path = Path(download())
+        except errors.HfHubHTTPError as error:
+            if not error.response.is_server_error:
+                raise
+            path = Path(download())  # The client retries a 5xx everywhere but in the transfer itself.
+        self._commit = path.parents[filename.count("/")].name  # Its cache has a folder for each commit.
+        return path
 
     def _explain(self, error: BaseException) -> OSError:
         """One sentence on why the hub gave nothing, and one on the cure."""
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            error = error.__cause__ or error
         if isinstance(error, errors.GatedRepoError):
             return PermissionError(
                 f"{self.name} is gated. Accept its terms on its hub page, then run `hf auth login` or set "
@@ -134,7 +143,12 @@ class Source:
             )
         if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
             return OSError(f"cannot store {self.name} ({error}). Set HF_HOME to a writable folder with room")
-        reason = f"HTTP {status}" if status else str(error).partition("\n")[0] or type(error).__name__
+        if status is not None:
+            return ConnectionError(
+                f"the hub answered HTTP {status} to the download of {self.name}. Try again later, or pass a "
+                "folder"
+            )
+        reason = str(error).partition("\n")[0] or type(error).__name__
         return ConnectionError(
             f"cannot reach the hub to download {self.name} ({reason}). Check the network, or pass a folder"
         )

@@ -101,4 +101,4 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], *, revision: str | No
       name_or_folder: As for `load_model`. It must have a `tokenizer.json`.
       revision: A branch, tag or commit on the hub.
     """
-    return Tokenizer(Source(name_or_folder, revision=revision))
+    return Tokenizer(Source(name_or_folder, revision=revision, main_file="tokenizer.json"))

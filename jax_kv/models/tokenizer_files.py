@@ -1,7 +1,7 @@
 """Reading a tokenizer's files, with the precedence that transformers gives them."""
 
-import fnmatch
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +50,8 @@ def load_codec(source: Source, config: Settings) -> tuple[Any, dict[str, str]]:
 def read_templates(source: Source, config: Settings) -> dict[str, str]:
     """The chat templates by name, where one that stands alone is "default"."""
     files = {"default": "chat_template.jinja"} if "chat_template.jinja" in source.files else {}
-    files |= {
-        Path(name).stem: name for name in fnmatch.filter(source.files, f"{TEMPLATE_FOLDER}/[!.]*.jinja")
-    }
+    matches = (re.fullmatch(rf"{TEMPLATE_FOLDER}/([^./][^/]*)\.jinja", name) for name in source.files)
+    files |= {match[1]: match[0] for match in matches if match}
     templates = {name: _read_template(source.fetch(file)) for name, file in sorted(files.items())}
     if "default" in templates:
         return templates

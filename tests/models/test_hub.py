@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
@@ -22,27 +24,36 @@ def sha(data):
 
 
 class Hub(HTTPServer):
-    """Serves one repository. `revisions` maps each branch to a folder."""
+    """Serves one repository. `revisions` maps each branch to a folder.
+
+    `faults` maps the number of a request, counted from 1, to the status that it gets instead of its answer.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.revisions, self.downloads, self.gated, self.down = {}, [], False, False
+        self.requests, self.faults = 0, {}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        if hub.down:
-            return self.reply(503)
+        hub.requests += 1
+        if hub.down or hub.requests in hub.faults:
+            return self.reply(hub.faults.get(hub.requests, 503))
         if NAME not in path:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        _, revision, file = [*path.partition(NAME)[2].split("/", 3)[1:], "", "", ""][:3]
+        route, revision, file = [*path.partition(NAME)[2].split("/", 3)[1:], "", "", ""][:3]
         if (folder := hub.revisions.get(revision or "main")) is None:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         commit = sha(bytes(folder))
         hub.revisions[commit] = folder
+        names = [each.relative_to(folder).as_posix() for each in folder.rglob("*.*")]
+        if route == "tree":
+            tree = [{"type": "file", "path": name, "size": 1, "oid": commit} for name in names]
+            return self.reply(200, body=json.dumps(tree).encode())
         if not file:
-            files = [{"rfilename": str(each.relative_to(folder))} for each in folder.rglob("*.*")]
+            files = [{"rfilename": name} for name in names]
             return self.reply(200, body=json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode())
         if hub.gated:
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
@@ -70,6 +81,14 @@ def point_client_at(port, monkeypatch):
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds that the client would have slept between its retries."""
+    waits = []
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=waits.append))
+    return waits
 
 
 @pytest.fixture(autouse=True)
@@ -151,23 +170,52 @@ def test_a_branch_that_has_moved_is_followed(hub, tmp_path):
 
 
 def test_files_come_from_one_commit_though_the_branch_moves_meanwhile(hub, tmp_path):
+    (hub.revisions["main"] / "generation_config.json").write_text("{}")
     source = Source(NAME)
+    source.fetch("generation_config.json")
     hub.revisions["main"] = write_checkpoint(tmp_path / "newer", vocab_size=50)
     assert source.read_json("config.json")["vocab_size"] == 96
 
 
-def test_an_earlier_download_serves_without_the_hub(hub, tmp_path, cut_off):
+def test_an_earlier_download_serves_without_the_hub(hub, tmp_path, cut_off, waits):
     hub.revisions["v2"] = write_checkpoint(tmp_path / "v2", vocab_size=50)
     for revision in (None, "v2"):
         load_model(NAME, revision=revision)
     cut_off()
     assert [load_model(NAME, revision=revision).vocab_size for revision in (None, "v2")] == [96, 50]
+    assert not waits
 
 
-def test_no_hub_and_no_earlier_download(cut_off):
-    with pytest.raises(ConnectionError, match=f"{NAME}.*{cut_off()}") as caught:
+def test_no_hub_and_no_earlier_download(hub, cut_off, waits):
+    with pytest.raises(ConnectionError, match=cut_off()) as caught:
         load_model(NAME)
+    assert NAME in str(caught.value)
     assert "\n" not in str(caught.value)
+    assert bool(waits) == hub.down  # Only a hub that answers is waited for.
+    assert not hub.down or "network" not in str(caught.value)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_one_fault_passes_at_whichever_request_of_a_first_load(hub, tmp_path, status):
+    write_tokenizer(hub.revisions["main"])
+
+    def first_load():
+        hub.requests = 0
+        loaded = load_tokenizer(NAME).chat([{"role": "user", "content": "hi"}]), load_model(NAME).vocab_size
+        shutil.rmtree(tmp_path / "cache")
+        return loaded
+
+    expected, requests = first_load(), hub.requests
+    for request in range(1, requests + 1):
+        hub.faults = {request: status}
+        assert first_load() == expected
+        assert hub.requests > requests
+
+
+def test_the_client_backs_off_while_a_fault_lasts(hub, waits):
+    hub.faults = dict.fromkeys(range(1, 5), 503)
+    assert load_model(NAME).vocab_size == 96
+    assert waits == [1, 2, 4]
 
 
 def test_no_hub_and_half_a_download(tmp_path, cut_off):
