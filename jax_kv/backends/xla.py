@@ -16,6 +16,7 @@ from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import ragged
 from jax_kv.cache.formats import Encoded, decode
 
+_ROWS = "jax_kv_rows"  # The axis of the `vmap` that takes rows side by side.
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -24,6 +25,9 @@ class _Softmax(NamedTuple):
     acc: Array  # [K, G * T, value_dim]
     row_max: Array  # [K, G * T]
     row_sum: Array  # [K, G * T]
+
+
+_Step = Callable[[_Softmax], _Softmax]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,21 +79,34 @@ def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
     return jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], xs)))
 
 
+def _while_any_row(unfinished: Callable[[_Softmax], Array], step: _Step, state: _Softmax) -> _Softmax:
+    """`lax.while_loop` under the `vmap` over rows, with one condition for all rows, as checkify needs."""
+
+    def step_if_unfinished(state: _Softmax) -> _Softmax:
+        return jax.tree.map(functools.partial(jnp.where, unfinished(state)), step(state), state)
+
+    return lax.while_loop(
+        lambda state: lax.pmax(unfinished(state).astype(jnp.int32), _ROWS) > 0, step_if_unfinished, state
+    )
+
+
 def _attend_rows(tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
     batch, tokens, heads, dim = query.shape
     blocks = -(-tokens // tiles.block_q)
     block = -(-tokens // blocks)
     query = jnp.pad(query, ((0, 0), (0, blocks * block - tokens), (0, 0), (0, 0)))
+    loop = lax.while_loop if tiles.rows_in_turn else _while_any_row
 
     def row(xs: tuple[Array, Array]) -> Attended:
         index, queries = xs
         firsts = jnp.arange(blocks, dtype=jnp.int32) * block
         return _in_turn(
-            lambda x: _attend_block(tiles, x[0], index, x[1], store, key_range, scoring), (queries, firsts)
+            lambda x: _attend_block(tiles, x[0], index, x[1], store, key_range, scoring, loop),
+            (queries, firsts),
         )
 
     rows = jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim)
-    results = _in_turn(row, rows) if tiles.rows_in_turn else jax.vmap(row)(rows)
+    results = _in_turn(row, rows) if tiles.rows_in_turn else jax.vmap(row, axis_name=_ROWS)(rows)
     return jax.tree.map(lambda array: array.reshape(batch, -1, *array.shape[3:])[:, :tokens], results)
 
 
@@ -135,7 +152,14 @@ def _attend_packed(
 
 
 def _attend_block(
-    tiles: Tiles, query: Array, row: Array, first: Array, store: Store, key_range: KeyRange, scoring: Scoring
+    tiles: Tiles,
+    query: Array,
+    row: Array,
+    first: Array,
+    store: Store,
+    key_range: KeyRange,
+    scoring: Scoring,
+    loop: Callable[..., _Softmax] = lax.while_loop,
 ) -> Attended:
     """`query` `[T, H, D]` is a row's queries from the `first` on."""
     tokens, heads, dim = query.shape
@@ -165,7 +189,8 @@ def _attend_block(
         else:
             products = _einsum("kqd,ksd->kqs", packed, keys)
         distance, seen = distances_to(key_positions)
-        logits = settle(jnp.where(live & seen, scoring.logits(products, distance, slopes), -jnp.inf))
+        logits = scoring.logits(products, distance[None], slopes)
+        logits = settle(jnp.where(live[None] & seen, logits, -jnp.inf))
         row_max = jnp.maximum(state.row_max, logits.max(-1))
         decay, weights = jnp.exp(state.row_max - row_max), jnp.exp(logits - row_max[..., None])
         added = _einsum("kqs,ksd->kqd", weights.astype(values.dtype), _zero_unless(live[:, None], values))
@@ -178,7 +203,7 @@ def _attend_block(
     zeros = jnp.zeros_like(packed, jnp.float32, (*packed.shape[:2], store.value_dim(dim)))
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
     for size, least in _block_sizes(tiles, store, query):
-        state = lax.while_loop(functools.partial(remain, least), functools.partial(step, size), state)
+        state = loop(functools.partial(remain, least), functools.partial(step, size), state)
     blind = state.row_sum == 0
     total = jnp.where(blind, 1, state.row_sum)  # The log of 0 would make every tangent NaN in a later merge.
     out, lse = state.acc / total[..., None], jnp.where(blind, -jnp.inf, state.row_max + jnp.log(total))
@@ -198,7 +223,7 @@ def _sight(
     if key_range.chunk_mask is None:
 
         def in_a_line(keys: Array) -> tuple[Array, Array]:
-            distance = (origin + nth)[:, None] - keys
+            distance = (origin + nth)[:, None] - keys[None]
             return distance, window.covers(distance)
 
         return key_range.visible(row, first, first + tokens), in_a_line
@@ -206,9 +231,9 @@ def _sight(
     depths, stops, words = (array.at[row, nth].get(mode="clip") for array in key_range.chunk_mask)
 
     def masked(keys: Array) -> tuple[Array, Array]:
-        own = keys - origin
+        own = (keys - origin)[None]
         distance = depths[:, None] - jnp.where(own < 0, own, every_depth.at[own].get(mode="clip"))
-        marked = jnp.take(words, own >> 5, axis=1, mode="clip") >> (own & 31) & 1 == 1
+        marked = jnp.take(words, own[0] >> 5, axis=1, mode="clip") >> (own & 31) & 1 == 1
         return distance, jnp.where(own < 0, distance <= window.left, marked)
 
     real = nth < key_range.queries[row]

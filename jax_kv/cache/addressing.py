@@ -38,6 +38,11 @@ def tokens_assured(free_pages: int, rows: int, page_size: int) -> int:
     return (free_pages // rows - 1) * page_size
 
 
+def counting_from(first: Array, count: int) -> Array:
+    """int32 `[..., count]`: consecutive positions that begin at each entry of `first`."""
+    return first[..., None] + lax.broadcasted_iota(jnp.int32, (*first.shape, count), first.ndim)
+
+
 def page_in_range(table: Any, row: Array, index: Array, num_pages: int) -> Array:
     """The row's `index`-th page, clamped, for readers that do not check. `table` may be a kernel's view."""
     entry = table[row, jnp.minimum(index, table.shape[-1] - 1)]
@@ -54,7 +59,7 @@ def locate(table: Array | None, rows: Array, positions: Array, page_size: int) -
 
 def pages_exist(table: Array, lengths: Array, page_size: int, num_pages: int) -> Array:
     """bool `[B]`: every page that the row needs for its length is one of the storage's."""
-    used = jnp.arange(table.shape[1], dtype=jnp.int32) < pages_for(lengths, page_size)[:, None]
+    used = jnp.arange(table.shape[1], dtype=jnp.int32)[None] < pages_for(lengths, page_size)[:, None]
     return (~used | ((table >= 0) & (table < num_pages))).all(1)
 
 

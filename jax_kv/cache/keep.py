@@ -13,7 +13,7 @@ def keep(spec: Spec, state: State, mask: Array) -> State:
     """`mask` `[B, T]` ends at each row's last token, in each layer. A row that cannot do it is flagged."""
     (stored, metadata), tokens = state, mask.shape[1]
     oldest, pool = rows.oldest_of(metadata)[..., None], metadata.pool
-    positions = metadata.lengths[..., None] - tokens + jnp.arange(tokens, dtype=jnp.int32)  # [L, B, T]
+    positions = addressing.counting_from(metadata.lengths - tokens, tokens)  # [L, B, T]
     dropped = (~mask & ~metadata.frozen[:, None])[None] & (positions >= 0)
     targets = positions - jnp.cumsum(dropped, axis=-1, dtype=jnp.int32)
     moved = mask[None] & (targets < positions) & (positions >= oldest)

@@ -43,7 +43,7 @@ def pool_of(table: Array, num_pages: int) -> Pool:
 
 def trim(pool: Pool, lengths: Array, page_size: int) -> Pool:
     """Gives back the pages past each row's length."""
-    kept = jnp.arange(pool.table.shape[1], dtype=jnp.int32) < pages_for(lengths, page_size)[:, None]
+    kept = jnp.arange(pool.table.shape[1], dtype=jnp.int32)[None] < pages_for(lengths, page_size)[:, None]
     return pool_of(jnp.where(kept, pool.table, NO_PAGE), len(pool.free))
 
 
@@ -157,7 +157,7 @@ def replace(pool: Pool, rows: Array, wanted: Array, lengths: Array, page_size: i
     served = jnp.zeros_like(wanted).at[rows].max(turns, mode="drop")
 
     pool = pool_of(jnp.where(served[:, None], NO_PAGE, pool.table), len(pool.free))
-    need, nth = jnp.where(served, need, 0), jnp.arange(pool.table.shape[1], dtype=jnp.int32)
+    need, nth = jnp.where(served, need, 0), jnp.arange(pool.table.shape[1], dtype=jnp.int32)[None]
     table = jnp.where(nth < need[:, None], _from_stack(pool, sum_before(need)[:, None] + nth), pool.table)
     return pool_of(table, len(pool.free)), served
 

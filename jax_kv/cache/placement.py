@@ -78,11 +78,23 @@ def automatically(spec: Spec, function: Callable[..., Any], out: Any) -> Callabl
 def on_each_shard(spec: Spec, function: Callable[..., Any], inputs: Any, out: Any) -> Callable[..., Any]:
     """Runs `function` on each device's part, so that no collective can arise inside it."""
     if spec.sharding is None:
-        return function
+        return lambda *args: function(*_unsplit(args))
     mapped = jax.shard_map(function, mesh=spec.sharding.mesh, in_specs=inputs, out_specs=out, check_vma=False)
     if not spec.sharding.mesh.explicit_axes:
         return mapped
     return lambda *args: mapped(*jax.reshard(args, _over(spec, inputs, explicit=True)))
+
+
+def _unsplit(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments of a cache that has no sharding, unless an explicit mesh axis splits one of them."""
+    for array in jax.tree.leaves(args):
+        if any((layout := jax.typeof(array)).sharding.spec):
+            raise ValueError(
+                f"An array of type {layout} is split over an explicit mesh axis, but the cache was created "
+                "without sharding=. Pass a NamedSharding over [B, capacity, K, D] as sharding=, or make "
+                "this call inside your own shard_map."
+            )
+    return args
 
 
 def _over(spec: Spec, partition: Any, *, explicit: bool) -> Any:

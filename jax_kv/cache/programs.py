@@ -17,19 +17,25 @@ from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
 
+_MOST_BYTES = 2**56  # More than any machine addresses. XLA aborts on a shape whose size overflows.
+
 
 def allocate(spec: Spec, batch_size: int) -> State:
-    allocator = _allocator(spec, batch_size)
+    if (size := spec.storage_bytes(batch_size)) > _MOST_BYTES:
+        raise _too_large(spec, batch_size, size)
     try:
-        return jax.block_until_ready(allocator())
+        return jax.block_until_ready(_allocator(spec, batch_size)())
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "out of memory" not in str(error).lower() and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        size = state.nbytes(jax.eval_shape(allocator))
-        raise MemoryError(
-            f"A cache of {size / 2**30:,.1f} GiB ({size:,} bytes: {batch_size} rows of {spec.capacity:,} "
-            "tokens) does not fit the device. Use fewer rows or tokens, quantize=, or fewer pages."
-        ) from error
+        raise _too_large(spec, batch_size, size) from error
+
+
+def _too_large(spec: Spec, batch_size: int, size: int) -> MemoryError:
+    return MemoryError(
+        f"A cache of {size / 2**30:,.1f} GiB ({size:,} bytes: {batch_size} rows of {spec.capacity:,} "
+        "tokens) does not fit the device. Use fewer rows or tokens, quantize=, or fewer pages."
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -35,8 +35,8 @@ def counter_of_earlier_equals(ids: Array) -> Callable[[Array], Array]:
     """A function from marks `[N]` to the number of earlier marked entries that have each entry's id."""
     entries = jnp.arange(len(ids), dtype=jnp.int32)
     if len(ids) <= _FEW_IDS:
-        pairs = (entries < entries[:, None]) & (ids == ids[:, None])
-        return lambda marks: (pairs & marks).sum(1, dtype=jnp.int32)
+        pairs = (entries[None] < entries[:, None]) & (ids[None] == ids[:, None])
+        return lambda marks: (pairs & marks[None]).sum(1, dtype=jnp.int32)
     ids, order = lax.sort((ids, entries), num_keys=1)
     first_equal = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), entries, 0))
 

@@ -13,18 +13,18 @@ from jax_kv.cache.state import CacheMetadata, State
 
 def reset(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
     metadata = shorten(spec, metadata, jnp.where(rows, 0, metadata.lengths))
-    return metadata._replace(overflowed=metadata.overflowed & ~rows)
+    return metadata._replace(overflowed=metadata.overflowed & ~rows[None])
 
 
 def resume(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
     """Layers that took the tokens of a step before a later one refused them give them back."""
-    refused_at = jnp.where(metadata.overflowed, metadata.lengths, 0).max(0)
+    refused_at = jnp.where(metadata.overflowed, metadata.lengths, 0).max(0, keepdims=True)
     lengths = jnp.where(rows & metadata.frozen, jnp.minimum(metadata.lengths, refused_at), metadata.lengths)
-    return shorten(spec, metadata, lengths)._replace(overflowed=metadata.overflowed & ~rows)
+    return shorten(spec, metadata, lengths)._replace(overflowed=metadata.overflowed & ~rows[None])
 
 
 def rewind(spec: Spec, metadata: CacheMetadata, n: Array) -> CacheMetadata:
-    lengths = jnp.maximum(metadata.lengths - jnp.where(metadata.frozen | (n < 0), 0, n), 0)
+    lengths = jnp.maximum(metadata.lengths - jnp.where(metadata.frozen | (n < 0), 0, n)[None], 0)
     return shorten(spec, metadata, lengths)._replace(overflowed=flagged(metadata, n < 0))
 
 
@@ -48,7 +48,7 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Chu
 
 def flagged(metadata: CacheMetadata, rows: Array) -> Array:
     """A row that is frozen already keeps its flags, which tell `resume` the layer that refused it."""
-    return metadata.overflowed | (rows & ~metadata.frozen)
+    return metadata.overflowed | (rows & ~metadata.frozen)[None]
 
 
 def steps_back(lengths: Array, positions: Array, chunk: Chunk) -> Array:
@@ -78,7 +78,9 @@ def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
     if pool is not None:
         # Shortening counts the references afresh.
         pool = pool._replace(table=jnp.take(pool.table, indices, axis=0, mode="clip"))
-    metadata = CacheMetadata(select(lengths), select(overflowed) | ~valid, jax.tree.map(select, oldest), pool)
+    metadata = CacheMetadata(
+        select(lengths), select(overflowed) | ~valid[None], jax.tree.map(select, oldest), pool
+    )
     return shorten(spec, metadata, jnp.where(valid, metadata.lengths, 0))
 
 
@@ -112,7 +114,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
 
     copied = in_range & served[indices]  # For each row of the other.
     layers = jnp.arange(spec.layers, dtype=jnp.int32)[:, None, None]
-    positions = first[..., None] + jnp.arange(min(spec.capacity, other_spec.capacity), dtype=jnp.int32)
+    positions = addressing.counting_from(first, min(spec.capacity, other_spec.capacity))
     tokens = _tokens(other_spec, other.storage, layers, theirs, positions)
     if (spec.dtype, spec.quantize) != (other_spec.dtype, other_spec.quantize):
         tokens = entries.pack(spec, *entries.unpack(other_spec, tokens))
@@ -120,13 +122,13 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         tokens = entries.assemble(spec, entries.parts_of(other_spec, tokens))
     tokens = jax.tree.map(lambda array: jnp.repeat(array, spec.head_copies, axis=-2), tokens)
     places = addressing.locate(metadata.table, indices[:, None], positions, spec.slots)
-    where = copied[:, None] & (positions < theirs.lengths[..., None])
+    where = copied[None, :, None] & (positions < theirs.lengths[..., None])
     return State(storage.scatter(state.storage, layers, places, tokens, where), metadata), ~copied
 
 
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
     metadata = state.metadata.of_layer(layer)
-    positions = oldest_of(metadata)[:, None] + jnp.arange(spec.capacity, dtype=jnp.int32)
+    positions = addressing.counting_from(oldest_of(metadata), spec.capacity)
     live, exists = (
         (positions < metadata.lengths[:, None])[..., None, None],
         (layer >= 0) & (layer < spec.layers),

@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.cache.addressing import pages_for
-from jax_kv.cache.formats import Joined, Quantize
+from jax_kv.cache.formats import Joined, Quantize, storage_dtype
 
 _SLOT_MULTIPLE = 64  # The kernel's tile of keys.
 _SMALLEST_PAGE = 16  # The keys of one copy in the GPU kernel, which does not cross a page's or a ring's end.
 _SPARE_SLOTS = 16
-_LARGEST_CAPACITY = 2**29  # Sums of positions and windows stay within int32.
+_LARGEST_SIZE = 2**29  # Sums of positions and windows stay within int32.
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -103,6 +103,17 @@ class Spec:
     def stored_dim(self) -> int:
         return sum(map(self.padded, self.joined_dims))
 
+    def storage_shape(self, batch_size: int) -> tuple[int, int, int, int]:
+        """`[P, planes * L, K, slots]`: the leading axes of the stored vectors, and of their scales."""
+        return self.num_pages or batch_size, self.planes * self.layers, self.stored_heads, self.slots
+
+    def storage_bytes(self, batch_size: int) -> int:
+        """Of the stored vectors, their scales and the page table."""
+        vector = self.stored_dim * storage_dtype(self.dtype, self.quantize).itemsize
+        scales = 4 * len(self.joined_dims) * bool(self.quantize)
+        table = 4 * batch_size * self.pages_a_row * bool(self.page_size)
+        return math.prod(self.storage_shape(batch_size)) * (vector + scales) + table
+
     def layer_index(self, layer: ArrayLike | None) -> Array:
         """A caller's `layer` argument, checked, as an index."""
         if self.num_layers and layer is None:
@@ -154,8 +165,11 @@ def checked(given: Spec, batch_size: int) -> Spec:
         value_dim = checks.size("value_dim", given.other_value_dim)
         sizes["other_value_dim"] = None if value_dim == sizes["head_dim"] else value_dim
     spec = dataclasses.replace(given, dtype=checks.float_dtype("dtype", given.dtype), **sizes)
-    if spec.capacity > _LARGEST_CAPACITY:
-        raise ValueError(f"capacity must be at most {_LARGEST_CAPACITY:,}, got {spec.capacity:,}.")
+    for name, size in (sizes | {"batch_size": batch_size}).items():
+        if size and size > _LARGEST_SIZE:
+            raise ValueError(
+                f"{name.removeprefix('other_')} must be at most {_LARGEST_SIZE:,}, got {size:,}."
+            )
     checks.flags(ring=spec.ring, values_in_keys=spec.values_in_keys)
     if spec.values_in_keys and spec.value_dim > spec.head_dim:
         raise ValueError(

@@ -57,7 +57,7 @@ class State(NamedTuple):
 
 
 def empty(spec: Spec, batch_size: int) -> State:
-    shape = (spec.num_pages or batch_size, spec.planes * spec.layers, spec.stored_heads, spec.slots)
+    shape = spec.storage_shape(batch_size)
     data = jnp.zeros((*shape, spec.stored_dim), storage_dtype(spec.dtype, spec.quantize))
     scales = jnp.zeros((*shape, len(spec.joined_dims)), jnp.float32) if spec.quantize else None
     rows = (spec.layers, batch_size)

@@ -14,7 +14,6 @@ from safetensors.numpy import save_file
 from jax_kv.cache import description, formats
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec, checked
-from jax_kv.checks import INT32_MAX
 from jax_kv.errors import UnsupportedError
 from jax_kv.saving.token_order import TokenOrder, pages_held
 from jax_kv.saving.transfer import part_dims
@@ -81,8 +80,6 @@ class SavedCache:
         self.batch_size = rows[0]
         with self._parsing("options"):
             self.spec = checked(description.from_json(options), self.batch_size)
-        for name, size in description.options_of(self.spec).items():
-            self._require(not isinstance(size, int) or size <= INT32_MAX, f"its {name} of {size} is absurd")
         self.overflowed = self._read("overflowed", "BOOL", self.spec.layers, self.batch_size)
         self.order = self._read_order()
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_kv import checks
-from jax_kv.cache import description, formats
+from jax_kv.cache import description
 from jax_kv.cache.addressing import pages_for
 from jax_kv.cache.description import Options
 from jax_kv.cache.spec import Spec, checked
@@ -108,10 +108,7 @@ def _pool_like(saved: Spec, spec: Spec, batch_size: int) -> int:
 
 def _check_memory(path: str, spec: Spec, batch_size: int) -> None:
     """A host may grant any allocation, and kill the process only once the memory is touched."""
-    vectors = (spec.num_pages or batch_size) * spec.planes * spec.layers * spec.stored_heads * spec.slots
-    size = vectors * spec.stored_dim * formats.storage_dtype(spec.dtype, spec.quantize).itemsize
-    size += 4 * batch_size * spec.pages_a_row  # The page table.
-    if size > (memory := _memory(spec)):
+    if (size := spec.storage_bytes(batch_size)) > (memory := _memory(spec)):
         raise ValueError(
             f"{path} would make a cache of {size // 2**30:,} GiB ({batch_size} rows of {spec.capacity:,} "
             f"tokens), too large for the {memory // 2**30:,} GiB of memory here. Name a smaller capacity or "

@@ -28,6 +28,13 @@ def call(**changes):
     [
         ({"capacity": 0}, ValueError, "capacity must be at least 1, got 0"),
         ({"capacity": 2**30}, ValueError, "capacity must be at most"),
+        ({"page_size": 2**70}, ValueError, "page_size must be at most 536,870,912"),
+        ({"batch_size": 2**70}, ValueError, "batch_size must be at most"),
+        (
+            {"batch_size": 2**29, "capacity": 2**29, "num_layers": 2**29},
+            MemoryError,
+            "does not fit the device",
+        ),
         ({"batch_size": 2.0}, TypeError, "batch_size must be a Python int"),
         ({"num_layers": True}, TypeError, "num_layers must be a Python int"),
         ({"dtype": jnp.int8}, TypeError, "dtype must be float32, bfloat16 or float16, got int8"),

@@ -1,0 +1,120 @@
+"""JAX's strict modes and debugging tools, round every operation of each kind of cache."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import jax_kv
+from tests.core.helpers import tokens
+
+KINDS = {
+    "plain": {},
+    "ring": {"ring": True, "quantize": "fp8"},
+    "paged": {"page_size": 16, "quantize": "int8"},
+}
+kinds = pytest.mark.parametrize(
+    "kind", ["paged", *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ("plain", "ring"))]
+)
+
+
+def create(kind, **options):
+    shape = {"batch_size": 2, "capacity": 32, "num_kv_heads": 1, "head_dim": 32, "num_layers": 2}
+    return jax_kv.KVCache.create(**shape | KINDS[kind] | options)
+
+
+def inputs(count, rows=2):
+    return jax.device_put(tokens(np.random.default_rng(0), rows, count, 2, 1, 32))
+
+
+def every_form(implementation, cache):
+    attend = functools.partial(jax_kv.attend, layer=1, implementation=implementation, return_lse=True)
+    heads, mask = np.ones(2, np.float32), np.arange(40) < np.array([[30], [2]])
+    scoring = {"window": 8, "softcap": 5.0, "alibi_slopes": heads, "sinks": heads}
+    return [
+        attend(*inputs(1), cache, mask=mask[:, :1], **scoring),
+        attend(*inputs(40), cache, mask=mask, **scoring),
+        attend(*inputs(3), cache, mask=mask[:, :3], chunk_mask=np.ones((2, 3, 3), bool), **scoring),
+        attend(*inputs(70, rows=1), cache, cu_seqlens=jnp.array([0, 1, 9]), **scoring),
+        attend(inputs(1)[0], None, None, cache, **scoring),
+    ]
+
+
+def every_operation(cache, other):
+    _, key, value = inputs(3)
+    marks = np.array([[True, False, True], [False, True, True]])
+    for layer in range(2):
+        cache = cache.append(key, value, mask=marks, layer=layer)
+    cache = cache.keep(marks[:, :2]).rewind([0, 1]).resume().take([0, 0]).put([1], other).reset([False, True])
+    return cache.positions(2), cache.positions(marks), cache.read(0), cache.overflowed, cache.free_pages
+
+
+@kinds
+def test_ranks_are_never_promoted(kind):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        forms = jax.eval_shape(functools.partial(every_form, "xla"), create(kind))
+        jax.eval_shape(functools.partial(every_form, None), create(kind))
+        operations = jax.eval_shape(every_operation, create(kind), create("plain", batch_size=1))
+    assert [out.shape[:2] for out, _, _ in forms] == [(2, 1), (2, 40), (2, 3), (1, 70), (2, 1)]
+    assert operations[0].shape == (2, 2)
+
+
+@pytest.mark.exhaustive
+def test_checkify_traces_packed_steps_and_row_operations():
+    def step(cache, other):
+        cache = jax_kv.attend(*inputs(3, rows=1), cache, layer=0, cu_seqlens=[0, 1, 3], implementation="xla")[
+            1
+        ]
+        return every_operation(cache, other)
+
+    _, results = jax.eval_shape(checkify.checkify(step), create("paged"), create("plain", batch_size=1))
+    assert results[0].shape == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("plain", "xla"), pytest.param("paged", None, marks=pytest.mark.exhaustive)]
+)
+def test_checkify_reports_only_the_callers_checks(kind, name):
+    mask, counts = np.arange(3) < np.array([[3], [0]]), [3, 0]
+
+    def step(cache, most):
+        out, cache = jax_kv.attend(*inputs(3), cache, mask=mask, layer=1, implementation=name)
+        checkify.check(cache.lengths.max() <= most, "too long")
+        return out, cache.lengths
+
+    checked = jax.jit(checkify.checkify(step, checkify.user_checks | checkify.float_checks))
+    error, (out, lengths) = checked(create(kind), 3)
+    assert (error.get(), lengths.tolist()) == (None, counts)
+    np.testing.assert_array_equal(
+        out[0, 0, 0], create(kind).append(*inputs(3)[1:], layer=0).read(0)[1][0, 0, 0]
+    )
+    assert "too long" in checked(create(kind), 2)[0].get()
+
+
+def test_nothing_is_transferred_implicitly():
+    def step(query, key, value, cache):
+        out, cache = jax_kv.attend(query, key, value, cache, layer=1, window=8, scale=0.5)
+        return out, cache.rewind([1, 0]).lengths
+
+    arguments = inputs(3)
+    with jax.transfer_guard("disallow"):
+        assert jax.device_get(jax.jit(step)(*arguments, create("plain"))[1]).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("axes", [jax.P("x"), jax.P(None, None, "x")], ids=["rows", "heads"])
+def test_split_inputs_need_a_cache_that_was_told_of_the_explicit_mesh(axes):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        cache, x = create("plain", num_kv_heads=2), jax.device_put(np.ones((2, 3, 2, 32), jnp.bfloat16), axes)
+        marks = jax.device_put(np.ones((2, 3), bool), jax.P("x"))
+        assert cache.positions(marks).tolist() == [[0, 1, 2]] * 2
+        for call in (
+            lambda: jax_kv.attend(x, x, x, cache, layer=0),
+            lambda: jax.jit(jax_kv.attend)(x, None, None, cache, layer=0),
+            lambda: cache.append(x, x, layer=0),
+            lambda: cache.keep(marks),
+        ):
+            with pytest.raises(ValueError, match=r"created without sharding=.*shard_map"):
+                call()
