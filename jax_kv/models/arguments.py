@@ -1,6 +1,5 @@
 """The checks of a decoder's arguments."""
 
-from collections.abc import Sized
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,11 +17,7 @@ from jax_kv.models.forward import Inputs
 def checked_inputs(table: Array, tokens: Any, cache: KVCache | None, **form: Any) -> Inputs:
     """`table` is the embedding's. `form` holds `mask`, `chunk_mask`, `segment_ids` and `cu_seqlens`."""
     vocab_size, width = table.shape
-    if isinstance(tokens, list) and len({len(row) for row in tokens if isinstance(row, Sized)}) > 1:
-        raise ValueError("tokens has rows of different lengths: pad them, and pass mask")
-    tokens = checks.array("tokens", tokens, "int float", ("B", "T"), ("B", "T", width))
-    if not tokens.size:
-        raise ValueError(f"tokens must hold at least one token, got shape {tokens.shape}")
+    tokens = checks.token_rows(tokens, "int float", ("B", "T"), ("B", "T", width))
     offsets = form.get("cu_seqlens")
     check_cache(cache, len(tokens) if offsets is None else None)
     chunk = Chunk.checked(tokens.shape, None if cache is None else cache.batch_size, **form)
@@ -33,7 +28,7 @@ def checked_inputs(table: Array, tokens: Any, cache: KVCache | None, **form: Any
         return Inputs(jnp.asarray(embeddings, table.dtype), chunk, offsets)
     ids = checks.concrete(checks.array("tokens", tokens, "int", tokens.shape))
     if ids is not None and not checks.is_traced(chunk):
-        _check_vocabulary(np.where(_real_on_host(chunk), ids, 0), vocab_size)
+        checks.in_vocabulary("tokens", ids, vocab_size, real=_real_on_host(chunk))
     return Inputs(checks.integers("tokens", tokens, tokens.shape), chunk, offsets)
 
 
@@ -77,17 +72,8 @@ def _check_context(config: Config, count: int) -> None:
         raise ValueError(f"got {count} tokens, but the model's context is {config.max_length}: pass fewer")
 
 
-def _check_vocabulary(ids: np.ndarray, vocab_size: int) -> None:
-    if len(wrong := np.argwhere((ids < 0) | (ids >= vocab_size))):
-        row, column = wrong[0]
-        raise ValueError(
-            f"tokens[{row}, {column}] is {ids[row, column]}, but this model's ids are 0 to "
-            f"{vocab_size - 1}. Use its own tokenizer, and mark padding with mask"
-        )
-
-
 def _longest_segment(chunk: Chunk) -> int:
-    """0 while that is not known. Tokens past the context then get NaN."""
+    """The most real tokens in any segment, or 0 if traced. Tokens past the context then get NaN."""
     if checks.is_traced(chunk):
         return 0
     rows = zip(checks.on_host(chunk.segment_ids), _real_on_host(chunk), strict=True)

@@ -16,7 +16,7 @@ import jinja2.runtime
 import jinja2.sandbox
 
 MAX_STEPS = 1_000_000  # Loop iterations and calls, in one rendering.
-MAX_CHARACTERS = 100_000_000
+MAX_CHARACTERS = 10_000_000  # Of the output or of a variable. Tokenising takes over 100 bytes for each.
 _MAX_INTEGER_BITS = 2**16
 
 _steps: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("steps")
@@ -27,11 +27,13 @@ def compile_template(text: str) -> jinja2.Template:
     sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationBlock]
     )
-    sandbox.filters.update(tojson=_to_json, counted=_counted)
+    sandbox.filters.update(tojson=_to_json, counted=_counted, bounded=_bounded)
     sandbox.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
     tree = sandbox.parse(text)
     for loop in list(tree.find_all(jinja2.nodes.For)):
-        loop.iter = jinja2.nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+        loop.iter = _filtered(loop.iter, "counted")
+    for assignment in list(tree.find_all(jinja2.nodes.Assign)):
+        assignment.node = _filtered(assignment.node, "bounded")
     tree.set_environment(sandbox)
     return sandbox.from_string(tree)
 
@@ -76,6 +78,16 @@ class _GenerationBlock(jinja2.ext.Extension):
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _filtered(expression: jinja2.nodes.Node, name: str) -> jinja2.nodes.Filter:
+    return jinja2.nodes.Filter(expression, name, [], [], None, None, lineno=expression.lineno)
+
+
+def _bounded(value: object) -> object:
+    if isinstance(value, str | list | tuple):
+        _check_size(len(value))
+    return value
 
 
 @jinja2.pass_context  # Keeps Jinja from running the filter while it compiles.

@@ -15,7 +15,7 @@ _END_MARK = "JAX_KV_END_OF_MESSAGE"
 
 
 def template_values(messages: object, variables: Mapping[str, object] | None) -> dict[str, Any]:
-    """The caller's part of what a template reads, as a copy that reaches no object of the caller's."""
+    """The messages and variables, copied as JSON data so that a template cannot reach a caller's objects."""
     if not isinstance(variables, Mapping | None):
         raise TypeError(
             f"variables is a {type(variables).__name__}; expected a dict such as {{'tools': tools}}."
@@ -25,7 +25,7 @@ def template_values(messages: object, variables: Mapping[str, object] | None) ->
 
 
 def render_chat(name: str, templates: Mapping[str, str], values: dict[str, Any]) -> str:
-    """The text that the checkpoint called `name` makes of `values`."""
+    """Chooses one of `templates` and renders it with `values`. `name` is the checkpoint's, for messages."""
     values = {"tools": None, "documents": None, **values}
     source = _choose_template(name, templates, values.pop("chat_template", None), values["tools"])
     try:
@@ -34,6 +34,8 @@ def render_chat(name: str, templates: Mapping[str, str], values: dict[str, Any])
         raise ValueError(
             f"The chat template of {name} is broken at line {error.lineno}: {error.message}"
         ) from None
+    except RecursionError:
+        raise ValueError(f"The chat template of {name} is nested too deeply to be compiled.") from None
     continued = values.pop("continue_final_message", False)
     values.setdefault("add_generation_prompt", not continued)
     if continued:
@@ -41,7 +43,8 @@ def render_chat(name: str, templates: Mapping[str, str], values: dict[str, Any])
     try:
         text = chat_sandbox.render(template, values)
     except Exception as error:  # A template is a program, and can fail in any way.
-        raise ValueError(f"The chat template of {name} refused these messages: {error}") from error
+        reason = str(error) or type(error).__name__
+        raise ValueError(f"The chat template of {name} refused these messages: {reason}") from error
     if not continued:
         return text
     before, mark, after = text.rpartition(_END_MARK)
@@ -49,7 +52,8 @@ def render_chat(name: str, templates: Mapping[str, str], values: dict[str, Any])
         raise ValueError(
             f"The chat template of {name} leaves out the last message, so it cannot be continued."
         )
-    return before if after.startswith(" ") else before.rstrip()  # The template trims messages.
+    trims_messages = not after.startswith(" ")
+    return before.rstrip() if trims_messages else before
 
 
 def _choose_template(name: str, templates: Mapping[str, str], chosen: object, tools: object) -> str:

@@ -25,12 +25,15 @@ _FLOATS = {"F16": jnp.float16, "BF16": jnp.bfloat16, "F32": jnp.float32, "F64": 
 _CHUNK_ELEMENTS = 1 << 20
 _ALIGNMENT = 64  # The CPU back end adopts a buffer that is aligned so, and copies any other.
 
-# Stored by some versions of transformers, and computed here.
+# Tensors that some versions of transformers store, but that are no weights. They are ignored.
 _BUFFERS = ("rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
 
 
 class Fusion(NamedTuple):
-    """A weight's place in a tensor that it shares: it has `rows` of every `period`, from `first` on."""
+    """A weight's rows in a fused tensor, such as `qkv_proj`.
+
+    Of every `period` rows, the weight has `rows`, starting at row `first`. The default is a whole tensor.
+    """
 
     first: int = 0
     rows: int = 1
@@ -38,11 +41,11 @@ class Fusion(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
-    """A weight that the decoder needs, and where it is to be found.
+class WeightSpec:
+    """A weight that the decoder needs: its shape and sharding, and the tensor `name` that stores it.
 
-    It is stored as a matrix or a vector. The columns run over its `column_axes`, and the rows over the
-    others. If the column axes lead, it is transposed on the way.
+    The tensor is a matrix or a vector. Its columns run over the weight's `column_axes`, and its rows over the
+    weight's other axes. If the column axes come first, the tensor is transposed as it is read.
     """
 
     name: str
@@ -58,7 +61,7 @@ class Wanted:
         return (rows, columns) if self.column_axes else (rows,)
 
     def stored_part(self, index: tuple[slice, ...]) -> tuple[np.ndarray, slice]:
-        """The stored rows and columns of a shard. Only the first axis of either may be cut."""
+        """The stored rows and columns of a shard. A shard may cut only the first row or column axis."""
 
         def flattened(axes: Sequence[int]) -> slice:
             if not axes:
@@ -79,9 +82,9 @@ class _Stored(NamedTuple):
 
 
 class Checkpoint:
-    """The tensors of a checkpoint. Making one downloads its files and reads their headers.
+    """The tensors of a checkpoint. The constructor downloads the files and reads their headers.
 
-    Tensors within the modules named in `unread` are passed over.
+    Tensors within the modules named in `unread` are skipped.
     """
 
     def __init__(self, source: Source, unread: Sequence[str]) -> None:
@@ -99,9 +102,9 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
-        """That of most of its numbers. Some checkpoints keep their norms wider than the rest."""
+        """The dtype of most of the stored numbers. Some checkpoints keep their norms wider than the rest."""
         counts: collections.Counter[str] = collections.Counter(F32=0)
         for name, stored in self._stored.items():
             if stored.dtype in _FLOATS and not name.endswith(_BUFFERS):
@@ -119,15 +122,15 @@ class Checkpoint:
                 return
         del self._stored[name]
 
-    def load(self, weights: Sequence[Wanted], dtype: np.dtype) -> list[jax.Array]:
-        """Those weights on their devices. They must account for every tensor that there is."""
+    def load(self, weights: Sequence[WeightSpec], dtype: np.dtype) -> list[jax.Array]:
+        """Reads `weights` onto their devices. They must account for every stored tensor."""
         self._check(weights)
-        # The largest go first: a weight may exist twice on its way, and least else is loaded then.
+        # A weight may briefly exist twice, so the largest are loaded first, while memory is emptiest.
         largest_first = sorted(weights, key=lambda weight: -math.prod(weight.shape))
         arrays = {weight: jax.block_until_ready(self._load(weight, dtype)) for weight in largest_first}
         return [arrays[weight] for weight in weights]
 
-    def _check(self, weights: Sequence[Wanted]) -> None:
+    def _check(self, weights: Sequence[WeightSpec]) -> None:
         where = self._source.name
         for name, stored in self._stored.items():
             if stored.dtype not in _FLOATS and not name.endswith(_BUFFERS):
@@ -154,13 +157,13 @@ class Checkpoint:
                 "Ignoring weights could change the results: mend config.json, or remove them"
             )
 
-    def _load(self, weight: Wanted, dtype: np.dtype) -> jax.Array:
+    def _load(self, weight: WeightSpec, dtype: np.dtype) -> jax.Array:
         if weight.sharding is None:
             return jax.device_put(self._read(weight, dtype, (slice(None),) * len(weight.shape)))
         read = functools.partial(self._read, weight, dtype)
         return jax.make_array_from_callback(weight.shape, weight.sharding, read)
 
-    def _read(self, weight: Wanted, dtype: np.dtype, index: tuple[slice, ...] | None) -> np.ndarray:
+    def _read(self, weight: WeightSpec, dtype: np.dtype, index: tuple[slice, ...] | None) -> np.ndarray:
         """One shard of a weight, converted on the way."""
         assert index is not None
         shape = tuple(len(range(size)[cut]) for cut, size in zip(index, weight.shape, strict=True))

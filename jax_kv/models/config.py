@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Transform] = {
     **dict.fromkeys(_TANH_GELUS, jax.nn.gelu),
 }
 
-# Keys for what the decoder does not do, each with the value that turns it off, as null does.
+# Keys for features that the decoder lacks, each with the value that turns the feature off. Null does too.
 _ABSENT_FEATURES: dict[str, Any] = {
     "is_causal": True,
     "use_bidirectional_attention": False,
@@ -40,12 +40,12 @@ _ABSENT_FEATURES: dict[str, Any] = {
 _QUANTISATION_KEYS = "quantization_config", "quantization", "compression_config"
 _CLASS_ENDINGS = "ForCausalLM", "Model", "TextModel", "ForConditionalGeneration"
 _LAYER_TYPES = "full_attention", "sliding_attention"
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """All that sets one decoder apart from another, but for the values of its weights."""
+    """A decoder's architecture and sizes. It is hashable, so that compiled programs can be keyed on it."""
 
     model_type: str
     vocab_size: int
@@ -69,7 +69,7 @@ class Config:
 
 
 def read_config(source: Source, implementation: str | None) -> tuple[Config, GenerationConfig]:
-    """A checkpoint's settings."""
+    """Reads `config.json` and `generation_config.json`, and refuses what the decoder does not support."""
     outer = Settings(f"config.json of {source.name}", source.read_json("config.json"))
     model_type = outer.choice("model_type", FAMILIES)
     family = FAMILIES[model_type]
@@ -80,8 +80,7 @@ def read_config(source: Source, implementation: str | None) -> tuple[Config, Gen
     def has(bias: bool | str) -> bool:
         return bias if isinstance(bias, bool) else settings.flag(bias)
 
-    if (layers := settings.count("num_hidden_layers")) > _MOST_LAYERS:
-        raise settings.invalid("num_hidden_layers", f"at most {_MOST_LAYERS:,}")
+    layers = settings.count("num_hidden_layers", most=_MAX_LAYERS)
     attention = _attention(settings, family, implementation)
     ropes = read_ropes(settings, family, attention.head_dim)
     max_length = min(context_of(settings, rope) for rope in ropes)
@@ -110,7 +109,7 @@ def read_config(source: Source, implementation: str | None) -> tuple[Config, Gen
 
 
 def _text_values(outer: Settings) -> dict[str, Any]:
-    """The settings of a multimodal checkpoint's text model. Those at the top come first."""
+    """The settings of a multimodal checkpoint's text model. Some top-level keys override its own."""
     text = Settings(f"text_config in {outer.where}", outer.section("text_config"))
     if (own := text.get("model_type")) not in (None, f"{outer.get('model_type')}_text"):
         raise text.unsupported("model_type", f"Load the text model alone, if {own} is supported")
@@ -137,7 +136,7 @@ def _attention(settings: Settings, family: Family, implementation: str | None) -
     if settings.get("head_dim") is None and width % heads:
         raise settings.invalid("hidden_size", f"a multiple of num_attention_heads ({heads})")
     head_dim = settings.count("head_dim", width // heads)
-    kv_heads = settings.count("num_key_value_heads") if settings.optional("num_key_value_heads") else heads
+    kv_heads = settings.count("num_key_value_heads") if settings.is_on("num_key_value_heads") else heads
     if heads % kv_heads:
         raise settings.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     scaled = "query_pre_attn_scalar" in family.defaults
@@ -155,11 +154,11 @@ def _attention(settings: Settings, family: Family, implementation: str | None) -
 
 
 def _softcap(settings: Settings, key: str) -> float | None:
-    return settings.positive(key) if settings.optional(key) else None
+    return settings.positive(key) if settings.is_on(key) else None
 
 
 def _rotated(settings: Settings, family: Family, layers: int) -> list[bool]:
-    """Whether each layer has RoPE. Despite its name, `no_rope_layers` has 1 for those that do."""
+    """Whether each layer has RoPE. Despite its name, `no_rope_layers` has 1 for a layer with RoPE."""
     if "no_rope_layer_interval" not in family.defaults:
         return [True] * layers
     listed = settings.get("no_rope_layers")
@@ -171,7 +170,7 @@ def _rotated(settings: Settings, family: Family, layers: int) -> list[bool]:
 
 
 def _sliding(settings: Settings, family: Family, rotated: list[bool]) -> list[bool]:
-    """Whether each layer is of the kind that has the window, if there is one."""
+    """Whether each layer is a sliding-window layer. The window itself may still be turned off."""
     layers, listed = len(rotated), settings.get("layer_types")
     if listed is not None:
         if not isinstance(listed, list) or len(listed) != layers:
@@ -200,4 +199,4 @@ def _window(settings: Settings, family: Family, context: int) -> int | None:
     if family.windowed == "none" and settings.count("sliding_window", context) < context:
         raise settings.unsupported("sliding_window", f"{family.architecture} has no window: set it to null")
     enabled = family.windowed != "upper" or settings.flag("use_sliding_window")
-    return settings.count("sliding_window") if enabled and settings.optional("sliding_window") else None
+    return settings.count("sliding_window") if enabled and settings.is_on("sliding_window") else None

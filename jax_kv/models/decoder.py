@@ -36,10 +36,10 @@ class CallOptions(TypedDict, total=False):
     batch_invariant: bool
 
 
-class _Detour(NamedTuple):
-    """Work to be done within `Decoder.__call__`, and passed to it in place of tokens."""
+class _Callback(NamedTuple):
+    """A function that `Decoder.__call__` runs when it is passed in place of tokens. See `_within_call`."""
 
-    work: Callable[[], None]
+    run: Callable[[], None]
 
 
 @final
@@ -56,6 +56,7 @@ class Decoder(nnx.Module):
         vocab_size: The number of token ids.
         max_length: The longest context.
         stop_tokens: The ids that end a text.
+        checkpoint_dtype: The dtype that the weights were stored in, which `dtype="auto"` selects.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Decoder(nnx.Module):
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the computation, and by default of the caches."""
+        """The dtype of the computation, and by default of the caches."""
         return self._table.dtype
 
     @property
@@ -127,16 +128,16 @@ class Decoder(nnx.Module):
                 the vocabulary is an error, or NaN under `jit`.
             cache: From `init_cache`, or None for a pass over `tokens` alone, which is differentiable.
             mask: `[B, T]`, true at real tokens. Padding may stand anywhere and hold any id.
-            input_pos: The real tokens' consecutive positions, `[T]` or `[B, T]`. A row that is past its
-                first one is rewound to it. Default: each row goes on from its length.
+            input_pos: The real tokens' consecutive positions, `[T]` or `[B, T]`. A row that is past the
+                first of them is rewound. Default: each row goes on from its length.
             last_only: Computes the logits after each row's last real token only.
             causal: As in `attend`, like `chunk_mask`, `segment_ids`, `cu_seqlens` and `batch_invariant`.
 
         Returns:
             float32 `[B, T, vocab]`, or `[B, 1, vocab]` with `last_only`; and the cache.
         """
-        if isinstance(tokens, _Detour):
-            tokens.work()
+        if isinstance(tokens, _Callback):
+            tokens.run()
             return cast(Any, (None, None))
         return self._pass(
             forward.logits,
@@ -172,7 +173,7 @@ class Decoder(nnx.Module):
         return self._within_call(lambda: forward.run(forward.unembed, self._modules, self._setup, states))
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        if "_weights" in state:
+        if "_weights" in state:  # Pickled by version 0.1.0.
             state = vars(Decoder(*weights.upgraded(state)))
         vars(self).update(state)
 
@@ -185,9 +186,13 @@ class Decoder(nnx.Module):
         return Modules(self.embedding, self.layers, self.final_norm, self.head)
 
     def _within_call(self, work: Callable[[], _Output]) -> _Output:
-        """qwix applies its adapters only while `__call__` runs. Outside it they would be silently skipped."""
+        """Runs `work` from inside `__call__`, so that qwix's adapters and quantisation apply to it.
+
+        qwix wraps a model's `__call__`, and intercepts matrix products only while that wrapper runs. Run
+        directly, `embed`, `hidden` and `unembed` would silently compute with the base weights alone.
+        """
         results: list[_Output] = []
-        self(cast(Any, _Detour(lambda: results.append(work()))), None)
+        self(cast(Any, _Callback(lambda: results.append(work()))), None)
         return results[0]
 
     def _pass(

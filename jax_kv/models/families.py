@@ -9,14 +9,14 @@ from typing import Any, Literal
 class Names:
     """Tensor names, less `.weight` and `.bias`. None: the family has no such part. Llama's by default."""
 
-    roots: tuple[str, ...] = ("model.",)  # Its spellings. A model saved without its head may have none.
+    roots: tuple[str, ...] = ("model.",)  # The possible prefixes. A model saved headless may have none.
     embedding: str = "embed_tokens"
     final_norm: str = "norm"
-    heads: tuple[str, ...] = ("lm_head",)  # Its spellings. It stands outside the root.
+    heads: tuple[str, ...] = ("lm_head",)  # The head's possible names, which take no root.
     not_text: tuple[str, ...] = ()  # The modules of a multimodal checkpoint that are left unread.
 
-    # Within a layer. Parts that have one name share a tensor, in the order here.
-    fused_by_head: bool = False  # Whether query, key and value take turns in theirs, head by head.
+    # Within a layer. Parts with the same name are fused in one tensor, in the order here.
+    fused_by_head: bool = False  # Whether query, key and value alternate head by head in their tensor.
     attention_norm: str = "input_layernorm"
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
@@ -40,7 +40,7 @@ class Family:
         architecture: The start of its class names in `architectures`.
         multimodal: Whether its settings stand under `text_config`.
         defaults: The keys that it reads, each with the value that transformers gives it when omitted.
-        aliases: Its own spellings of those keys, which come first.
+        aliases: Its own spellings of those keys, which win if both are present.
         activations: Activation names that mean another in this family.
         qkv_bias: Whether the projections have a bias, or the key that says so; likewise the next two.
         norm: RMS norm; RMS norm whose stored scale is 1 less than the one applied; or layer norm.

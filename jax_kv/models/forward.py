@@ -27,7 +27,7 @@ Output = TypeVar("Output")
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What decides the program, beside the modules and the shapes."""
+    """The static settings of a pass. With the modules and the shapes, they decide the compiled program."""
 
     config: Config
     placement: Placement
@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
 
 
 def run(part: Callable[..., Output], modules: Modules, setup: Setup, *arguments: Any) -> Output:
-    """Runs one of the functions below, compiled if the modules are as they were loaded.
+    """Runs `embed`, `hidden`, `unembed` or `logits`, compiled if the modules are as they were loaded.
 
     Other modules are simply called. A `jit` would hand them copies of themselves, and so silently drop what
     they change or add as they run, such as a dropout's counter, or the adapters that qwix creates.
@@ -77,8 +77,9 @@ def _compiled(part: Callable[..., Output], setup: Setup, leaves: list[Array], *a
 
 def embed(modules: Modules, setup: Setup, tokens: Array) -> Array:
     placement = setup.placement
-    ids = placement.by_row(jnp.where(tokens < 0, INT32_MAX, tokens))  # So that they give NaN.
-    x = modules.embedding(ids, out_sharding=placement.explicit(placement.rows(len(ids))))
+    ids = placement.by_row(jnp.where(tokens < 0, INT32_MAX, tokens))  # A negative id gives NaN, not a wrap.
+    sharding = jax.typeof(ids).sharding  # On an Explicit mesh, a gather must be told to keep the ids' split.
+    x = modules.embedding(ids, out_sharding=sharding if sharding.mesh.explicit_axes else None)
     return x * x.shape[-1] ** 0.5 if setup.config.family.scale_embedding else x
 
 
@@ -113,7 +114,7 @@ def unembed(modules: Modules, setup: Setup, states: Array) -> Array:
         logits = products.outputs_first(states, modules.embedding.embedding[...])
     else:
         logits = modules.head(states).astype(jnp.float32)
-    # Or the compiler may gather the head in order to have whole logits.
+    # Without this constraint, the compiler may all-gather the head's kernel rather than the logits.
     logits = placement.by_row(logits, *[None] * (states.ndim - 2), placement.features(logits.shape[-1]))
     if config.logit_softcap is not None:
         logits = config.logit_softcap * jnp.tanh(logits / config.logit_softcap)
@@ -140,7 +141,7 @@ def _through_layers(
 def _through_loaded_layers(
     layers: list[Block], setup: Setup, x: Array, cache: KVCache | None, chunk: Chunk, form: dict[str, Array]
 ) -> tuple[Array, KVCache | None]:
-    """The same, with the savings that need to know what is in a layer."""
+    """As `_through_layers`, for unmodified layers: they can share RoPE's rotations and one traced block."""
     positions = setup.placement.by_row(
         chunk.positions(None) if cache is None else next_positions(cache, chunk)
     )
@@ -182,7 +183,7 @@ def _flags(setup: Setup) -> dict[str, Any]:
 
 
 def _layer_index(layer: int, cache: KVCache | None) -> Array | None:
-    """Hidden from the CPU's compiler, which then builds each kernel once and not once for each layer."""
+    """`layer` as an array that the CPU's compiler cannot fold, so that layers share compiled kernels."""
     if cache is None:
         return None
     return jax.lax.platform_dependent(np.int32(layer), cpu=jax.lax.optimization_barrier, default=jnp.asarray)

@@ -1,22 +1,21 @@
 """How a checkpoint says that it is to be sampled and stopped."""
 
 import logging
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypedDict
 
 from jax_kv.models.hub import Source
-from jax_kv.models.settings import Settings
+from jax_kv.models.settings import MAX_FLOAT, Settings
 
 _log = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
-# What each setting may be, and the value that switches it off.
+# For each setting: its range in words, the test of that range, and the value that switches the setting off.
 _SETTINGS: dict[str, tuple[str, Callable[[float], bool], float | None]] = {
-    "temperature": ("a number from 0", lambda value: 0 <= value < math.inf, None),
+    "temperature": ("a number from 0", lambda value: 0 <= value <= MAX_FLOAT, None),
     "top_k": ("a whole number from 0", lambda value: value >= -1 and value % 1 == 0, 0),
     "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1, 1),
-    "repetition_penalty": ("a positive number", lambda value: 0 < value < math.inf, 1),
+    "repetition_penalty": ("a positive number", lambda value: 0 < value <= MAX_FLOAT, 1),
 }
 
 
@@ -35,12 +34,12 @@ class GenerationConfig(NamedTuple):
 
 
 def read_generation_config(source: Source, config: Settings) -> GenerationConfig:
-    """Older checkpoints have these settings in `config`, which is `config.json`."""
+    """Reads `generation_config.json`. Older checkpoints have these settings in `config.json`."""
     own = Settings(f"{_FILE} of {source.name}", source.read_json(_FILE)) if _FILE in source.files else config
     if own is not config and own.get("eos_token_id") is not None:
         stop_tokens = _token_ids(own)
     else:
-        stop_tokens = _token_ids(config) if config.optional("eos_token_id") else []
+        stop_tokens = _token_ids(config) if config.is_on("eos_token_id") else []
     # A family's default can lie outside a smaller vocabulary, where it can never be produced.
     reachable = tuple(
         token for token in dict.fromkeys(stop_tokens) if 0 <= token < config.count("vocab_size")

@@ -44,13 +44,13 @@ def load_model(
 
     Raises:
         UnsupportedError: The checkpoint needs something that the decoder does not do.
-        ValueError: It is damaged, or at odds with itself.
-        OSError: It, or one of its files, is not to be had.
+        ValueError: A file is damaged, or the weights do not match `config.json`.
+        OSError: The checkpoint or one of its files cannot be found or downloaded.
     """
     if not isinstance(mesh, Mesh | None):
         raise TypeError(f"mesh must be a jax.sharding.Mesh or None, got {type(mesh).__name__}")
-    own_dtype = isinstance(dtype, str) and dtype == "auto"
-    chosen = None if own_dtype else _choose_dtype(dtype, mesh)
+    is_auto = isinstance(dtype, str) and dtype == "auto"
+    chosen = None if is_auto else _choose_dtype(dtype, mesh)
     source = Source(name_or_folder, revision=revision)
     config, generation = read_config(source, implementation)
     placement = Placement(mesh)
@@ -67,7 +67,8 @@ def load_model(
 
 def _choose_dtype(dtype: DTypeLike | None, mesh: Mesh | None) -> np.dtype:
     if dtype is None:
-        device, *_ = jax.device_put(0).devices() if mesh is None else mesh.devices.flat
+        with jax.ensure_compile_time_eval():  # Under `eval_shape`, a new array would have no device.
+            device, *_ = jax.device_put(0).devices() if mesh is None else mesh.devices.flat
         return jnp.dtype(jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
     return checks.float_dtype("dtype", dtype)
 

@@ -92,7 +92,7 @@ class Block(nnx.Module):
         return self.feed_forward(x, attended), cache
 
     def attend(self, x: Array, cache: KVCache | None, **options: Any) -> tuple[Array, KVCache | None]:
-        """The first half."""
+        """The attention half of the layer, with its residual."""
         attention = self.attention
         if isinstance(attention, CachedAttention):
             settings, window = settings_of(attention), window_of(self, cache)
@@ -102,7 +102,7 @@ class Block(nnx.Module):
         return x + (y if self.attention_post_norm is None else self.attention_post_norm(y)), cache
 
     def feed_forward(self, x: Array, attended: Array) -> Array:
-        """The second half, from the input and the output of the first."""
+        """The MLP half of the layer, from the layer's input `x` and the output of `attend`."""
         y = self.mlp(self.mlp_norm(x if self.parallel_residual else attended))
         return attended + (y if self.mlp_post_norm is None else self.mlp_post_norm(y))
 

@@ -20,11 +20,11 @@ class Placement:
     mesh: Mesh | None
 
     def features(self, count: int) -> str | None:
-        """The mesh axis for that many heads, features or token ids, if there is one."""
+        """The mesh axis that splits `count` heads, features or token ids, or None if they stay whole."""
         return self._axis("model", count)
 
     def cached_heads(self, count: int) -> str | None:
-        """The mesh axis for a cache of that many heads. Several devices may each hold a copy of one."""
+        """The mesh axis that splits a cache of `count` heads. With more devices, each head is replicated."""
         devices = self._devices("model")
         return "model" if devices > 1 and (count % devices == 0 or devices % count == 0) else None
 
@@ -41,8 +41,8 @@ class Placement:
             return contextlib.nullcontext()
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
-    def explicit(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
-        """An `out_sharding`: as much of that layout as is explicit, or None if no mesh axis is."""
+    def _explicit(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
+        """The layout of the Explicit ones among `axes`, or None if the mesh has no Explicit axis."""
         if self.mesh is None or not self.mesh.explicit_axes:
             return None
         return self._layout(*(axis if axis in self.mesh.explicit_axes else None for axis in axes))
@@ -50,12 +50,12 @@ class Placement:
     def by_row(self, x: jax.Array, *later_axes: str | None) -> jax.Array:
         """`x` split by row, and in no other way unless `later_axes` say so."""
         axes = self.rows(len(x)), *later_axes
-        if (layout := self.explicit(*axes)) is not None:
+        if (layout := self._explicit(*axes)) is not None:
             return jax.sharding.reshard(x, layout)
         return x if self.mesh is None else jax.lax.with_sharding_constraint(x, self._layout(*axes))
 
     def _layout(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
-        """It names the devices only where no mesh is set."""
+        """A `PartitionSpec` where a mesh is set, and a `NamedSharding` elsewhere."""
         return self.sharding(*axes) if jax.sharding.get_abstract_mesh().empty else PartitionSpec(*axes)
 
     def _axis(self, name: str, count: int) -> str | None:

@@ -13,15 +13,15 @@ from jax import Array, lax
 
 from jax_kv.layers.attention import dot_general
 
-_FEW_ROWS = 64  # With more, repacking pays for itself.
+_FEW_ROWS = 64  # With more rows, repacking the matrix pays for itself.
 _BAND = 32  # The rows of a kernel that a CPU multiplies at a time.
 
 
 def adaptable(x: Array, kernel: Array, dimension_numbers: Any, **options: Any) -> Array:
     """A `dot_general` that qwix can intercept.
 
-    It knows a kernel only as the whole right operand. On an explicit mesh, its adapters need the summed axes
-    of `x` whole.
+    qwix recognises a kernel only as the unmodified right operand. On an explicit mesh, its adapters need the
+    contracted axes of `x` unsplit.
     """
     (summed, _), sharding = dimension_numbers[0], jax.typeof(x).sharding
     if any(sharding.spec[axis] is not None for axis in summed):

@@ -19,7 +19,7 @@ _SCALING_KEYS = {
 
 
 def read_ropes(settings: Settings, family: Family, head_dim: int) -> tuple[RoPE, RoPE]:
-    """That of the layers with full attention, and that of those with a window. Only Gemma 3's differ.
+    """The RoPE of the full-attention layers, and of the sliding-window layers. Only Gemma 3's differ.
 
     transformers 5 has everything in `rope_parameters`; 4 has `rope_scaling` and keys at the top.
     """
@@ -41,7 +41,10 @@ def read_ropes(settings: Settings, family: Family, head_dim: int) -> tuple[RoPE,
 
 
 def context_of(settings: Settings, rope: RoPE) -> int:
-    """A scaling is commonly switched on by hand, with `max_position_embeddings` left as it was."""
+    """The longest context under `rope`.
+
+    A scaling is commonly switched on by hand, with `max_position_embeddings` left as it was.
+    """
     stated = settings.count("max_position_embeddings")
     if isinstance(rope.scaling, YaRNScaling):
         return max(stated, int(rope.scaling.factor * rope.scaling.original_length))
@@ -80,9 +83,14 @@ def _rope(
         raise rope.unsupported("partial_rotary_factor", f"{family.architecture} rotates whole heads")
     rotary_dim = int(head_dim * share)
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
-        raise rope.invalid("partial_rotary_factor", f"such that an even part of head_dim ({head_dim}) turns")
+        raise rope.invalid(
+            "partial_rotary_factor", f"such that an even part of head_dim ({head_dim}) is rotated"
+        )
+    theta = rope.positive("rope_theta")
+    if kind == "yarn" and theta <= 1:
+        raise rope.invalid("rope_theta", "above 1 for YaRN")
     scaling = _scaling(rope, kind, settings.count("max_position_embeddings"))
-    return RoPE(theta=rope.positive("rope_theta"), rotary_dim=rotary_dim, scaling=scaling)
+    return RoPE(theta=theta, rotary_dim=rotary_dim, scaling=scaling)
 
 
 def _scaling(rope: Settings, kind: str, max_length: int) -> Scaling | None:
@@ -92,9 +100,10 @@ def _scaling(rope: Settings, kind: str, max_length: int) -> Scaling | None:
         return LinearScaling(rope.positive("factor"))
     original = rope.count(_ORIGINAL_LENGTH)
     if kind == "llama3":
-        return Llama3Scaling(
-            rope.positive("factor"), original, *map(rope.positive, ("low_freq_factor", "high_freq_factor"))
-        )
+        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+        if low >= high:
+            raise rope.invalid("low_freq_factor", f"less than high_freq_factor ({high})")
+        return Llama3Scaling(rope.positive("factor"), original, low, high)
     factor = rope.positive("factor", max_length / original if max_length > original else None)
     gain = yarn_gain(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):

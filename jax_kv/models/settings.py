@@ -1,17 +1,23 @@
 """Typed access to the keys of a checkpoint's JSON files."""
 
 import json
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from jax_kv.errors import UnsupportedError
+
+MAX_FLOAT = float(np.finfo(np.float32).max)
+_MIN_FLOAT = float(np.finfo(np.float32).tiny)
+_MAX_COUNT = 2**63 - 1
 
 
 class Settings:
     """A JSON object whose errors name the file, the key and the value.
 
-    A key that is omitted takes its default. So does a null, except through `optional`.
+    A key that is omitted or null takes its default; only `is_on` tells the two apart. `aliases` maps a key to
+    another spelling, which wins if both are present.
     """
 
     def __init__(
@@ -28,20 +34,22 @@ class Settings:
         value = self.values.get(self._spelling(key))
         return self._defaults.get(key) if value is None else value
 
-    def optional(self, key: str) -> bool:
-        """Whether something that null turns off is on. It is off in a family that lacks it."""
+    def is_on(self, key: str) -> bool:
+        """Whether an optional feature is on. A null turns it off, as does a key that `defaults` lacks."""
         return key in self._defaults and self.values.get(key, self._defaults[key]) is not None
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
         value = self._number(key, default)
-        if value is None or value != int(value) or value < least:
+        if value is None or value % 1 or value < least:
             raise self.invalid(key, f"a whole number of at least {least}")
+        if value > most:
+            raise self.invalid(key, f"at most {most:,}")
         return int(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self._number(key, default)
-        if value is None or value <= 0:
-            raise self.invalid(key, "a positive number")
+        if value is None or not _MIN_FLOAT <= value <= MAX_FLOAT:
+            raise self.invalid(key, "a positive number within float32's range")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -78,9 +86,11 @@ class Settings:
         value = self.get(key)
         if value is None:
             return default
-        return value if type(value) in (int, float) and math.isfinite(value) else None
+        return value if type(value) in (int, float) else None
 
     def _state(self, key: str) -> str:
         value = self.get(key)
-        text = "missing" if value is None else json.dumps(value, ensure_ascii=False)
+        text = (
+            "missing" if value is None and key not in self.values else json.dumps(value, ensure_ascii=False)
+        )
         return f"{self._spelling(key)} is {text if len(text) <= 120 else text[:120] + '...'}"

@@ -1,10 +1,10 @@
 """Which of a checkpoint's tensors each parameter is read from, and how it is split over a mesh."""
 
-from jax_kv.models.checkpoint import Checkpoint, Fusion, Wanted
+from jax_kv.models.checkpoint import Checkpoint, Fusion, WeightSpec
 from jax_kv.models.config import Config
 from jax_kv.models.placement import Placement
 
-# Of the attention's kernels. Every other matrix is `[outputs, inputs]`, as in the checkpoint.
+# The input axes of the attention's kernels. Every other matrix is `[outputs, inputs]`, as in the checkpoint.
 _INPUT_AXES = {"query": (0,), "key": (0,), "value": (0,), "out": (0, 1)}
 
 
@@ -22,11 +22,11 @@ class TensorFinder:
         embedding = f"{self._root}{self._names.embedding}.weight"
         self._embedding, self.head = _embedding_and_head(config, checkpoint, embedding)
 
-    def find(self, path: tuple[str, ...], shape: tuple[int, ...]) -> Wanted:
+    def find(self, path: tuple[str, ...], shape: tuple[int, ...]) -> WeightSpec:
         module, kind = path[-2:]
         columns = () if kind in ("bias", "scale") else _INPUT_AXES.get(module, (1,))
         sharding = self._placement.sharding(*self._split(module, kind))
-        return Wanted(self._name(path), shape, sharding, columns, self._fusion(module))
+        return WeightSpec(self._name(path), shape, sharding, columns, self._fusion(module))
 
     def _name(self, path: tuple[str, ...]) -> str:
         module, kind = path[-2:]
@@ -70,7 +70,7 @@ class TensorFinder:
 def _embedding_and_head(config: Config, checkpoint: Checkpoint, embedding: str) -> tuple[str, str | None]:
     """The names of the two tensors, with None for a head that is the embedding.
 
-    As in transformers, a tied pair may be stored under either name or both, and is not tied if they differ.
+    As in transformers, a tied pair may be stored under either name or both. Two that differ are untied.
     """
     spellings = [f"{name}.weight" for name in config.family.names.heads]
     head = next((name for name in spellings if name in checkpoint), spellings[0])

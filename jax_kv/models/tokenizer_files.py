@@ -40,15 +40,16 @@ def load_codec(source: Source, config: Settings) -> tuple[Any, dict[str, str]]:
         codec.add_tokens([tokenizers.AddedToken(**token) for token in added])
         codec = codec.compile() if hasattr(codec, "compile") else codec  # A step that tokenizers 1.0 added.
     except Exception as error:  # Before 1.0, tokenizers raises plain Exceptions.
+        reason = re.sub(r" at line \d+ column \d+", "", str(error))  # A place in our copy, not in the file.
         raise ValueError(
-            f"The tokenizer.json of {source.name} cannot be used ({error}). Download it again, or upgrade "
+            f"The tokenizer.json of {source.name} cannot be used ({reason}). Download it again, or upgrade "
             "the tokenizers package."
         ) from error
     return codec, {name: token["content"] for name, token in named.items()}
 
 
 def read_templates(source: Source, config: Settings) -> dict[str, str]:
-    """The chat templates by name, where one that stands alone is "default"."""
+    """The chat templates by name. A template that has no name is called "default"."""
     files = {"default": "chat_template.jinja"} if "chat_template.jinja" in source.files else {}
     matches = (re.fullmatch(rf"{TEMPLATE_FOLDER}/([^./][^/]*)\.jinja", name) for name in source.files)
     files |= {match[1]: match[0] for match in matches if match}
@@ -87,12 +88,16 @@ def _templates_in(file: Settings) -> dict[str, str]:
 
 
 def _added_tokens(source: Source, config: Settings, spec: Settings) -> tuple[list[Token], dict[str, Token]]:
-    """The tokens to add to tokenizer.json, in the order that gives new ones their ids, and the named ones."""
+    """The tokens to add to tokenizer.json, in the order of their new ids; and the named tokens by name.
+
+    A token is "named" under a key such as `eos_token`, "unnamed" in a list of special tokens, and "listed"
+    where a file gives its id.
+    """
     own, named = _token_list(spec, "added_tokens"), _named_tokens(config)
     unnamed = _token_list(config, _EXTRA) or _token_list(config, _ADDITIONAL)
     if config.get("added_tokens_decoder"):
         listed = _listed_tokens(config)
-    else:  # Before that key, two more files had the last word.
+    else:  # In older checkpoints, special_tokens_map.json and added_tokens.json override the config.
         legacy = read_settings(source, "special_tokens_map.json")
         named = {name: token for name, token in named.items() if legacy.values.get(name, "") is not None}
         for name, token in _named_tokens(legacy).items():
@@ -112,7 +117,7 @@ def _added_tokens(source: Source, config: Settings, spec: Settings) -> tuple[lis
 
 
 def _named_tokens(file: Settings) -> dict[str, Token]:
-    """The usual roles, and those of one model, such as `image_token`."""
+    """The tokens in the usual roles, and in roles that only some models have, such as `image_token`."""
     keys = [key for key, value in file.values.items() if key.endswith("_token") and value is not None]
     objects = [key for key in keys if isinstance(file.get(key), dict) and "content" in file.get(key)]
     texts = [key for key in keys if isinstance(file.get(key), str)]
@@ -150,7 +155,7 @@ def _legacy_listed_tokens(source: Source, special: set[str], known: set[str]) ->
 
 
 def _token(file: Settings, key: str, value: object, *, within: bool = False) -> Token:
-    """`value` is that of `key`, or one `within` it."""
+    """Parses `value`, which is the value of `key` in `file`, or with `within` one of that value's entries."""
     if isinstance(value, str):
         return {"content": value, "special": True}
     if isinstance(value, dict) and isinstance(value.get("content"), str):

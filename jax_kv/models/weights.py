@@ -1,4 +1,4 @@
-"""Opening the models that release 0.1.0 pickled. Their one parameter was a tree of the classes named here."""
+"""Unpickles the models of release 0.1.0, whose one parameter was a tree of all the weights."""
 
 import dataclasses
 import types
@@ -12,11 +12,12 @@ from jax_kv.models.generation_config import GenerationConfig
 from jax_kv.models.modules import Modules, blank_modules, paths_of
 from jax_kv.models.placement import Placement
 
+# Those pickles look for the tree's classes under these names, in a module of this name.
 Weights = Block = Linear = Norm = types.SimpleNamespace
 
 
 def upgraded(state: dict[str, Any]) -> tuple[Config, Modules, Placement, GenerationConfig, np.dtype]:
-    """The arguments of `Decoder`, from the attributes of such a model."""
+    """The arguments of `Decoder`, from the attributes of a model that release 0.1.0 pickled."""
     weights, fields = state["_weights"].get_value(), vars(state["_config"])
     attention, dtype = fields["attention"], weights.embedding.dtype
     changes = {

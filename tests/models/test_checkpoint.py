@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import save_file
 
 from jax_kv import UnsupportedError, load_model
@@ -61,6 +62,18 @@ def test_auto_is_the_dtype_of_most_stored_numbers(tmp_path, stored, loaded):
     tensors = {n: t.astype(np.float32 if t.ndim == 1 else stored) for n, t in random_tensors().items()}
     model = load_model(write_checkpoint(tmp_path, tensors=tensors, torch_dtype="float32"), dtype="auto")
     assert {leaf.dtype for leaf in jax.tree.leaves(model)} == {jnp.dtype(loaded)}
+
+
+def test_a_load_under_eval_shape_gives_the_shapes(clean, sharded):
+    abstract = nnx.eval_shape(lambda: load_model(sharded))
+    found, wanted = ([(x.shape, x.dtype) for x in jax.tree.leaves(model)] for model in (abstract, clean))
+    assert found == wanted
+
+
+@pytest.mark.parametrize("key", ["vocab_size", "hidden_size", "intermediate_size", "head_dim"])
+def test_an_absurd_size_is_refused_before_anything_is_allocated(tmp_path, key):
+    with pytest.raises(ValueError, match=r"has shape .* but config\.json implies"):
+        load_model(write_checkpoint(tmp_path, tensors=random_tensors(), **{key: 2**40}))
 
 
 def test_tensors_larger_than_a_chunk(clean, sharded, monkeypatch):

@@ -176,7 +176,10 @@ def test_sampling_defaults(tmp_path, file, stated, expected):
     assert model.sampling_defaults == expected
 
 
-@pytest.mark.parametrize(("key", "value"), [("top_p", 90), ("top_k", 2.5), ("repetition_penalty", "1.1")])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("top_p", 90), ("top_k", 2.5), ("repetition_penalty", "1.1"), ("repetition_penalty", 10**39)],
+)
 def test_a_bad_sampling_setting_is_named_and_left_out(read, caplog, key, value):
     _, generation = read(do_sample=True, **SAMPLING | {key: value})
     assert dict(generation.sampling).keys() == SAMPLING.keys() - {key}
@@ -220,12 +223,23 @@ def test_what_would_change_the_result_is_refused_by_name(read, keys, message):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": None}, "model_type is missing"),
+        ({"model_type": None}, "model_type is null"),
         ({"hidden_size": "32"}, 'hidden_size is "32", but it must be a whole number'),
         ({"hidden_size": 30}, "a multiple of num_attention_heads"),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ({"num_hidden_layers": True}, "num_hidden_layers is true"),
         ({"num_hidden_layers": 10**6}, "at most 1,024"),
+        ({"vocab_size": 10**400}, "vocab_size is 1000.*at most 9,223"),
+        ({"hidden_size": float("inf")}, "hidden_size is Infinity"),
+        ({"model_type": "mistral", "sliding_window": 1e30}, "sliding_window is 1e.30.*at most"),
+        ({"rms_norm_eps": 1e300}, "rms_norm_eps is 1e.300.*float32"),
+        ({"rope_theta": 1e-300}, "rope_theta is 1e-300.*float32"),
+        ({"model_type": "gpt_neox", "rotary_pct": 1e308}, "rotary_pct is 1e.308"),
+        ({"rope_theta": 1, "rope_scaling": {"type": "yarn", "factor": 2}}, "rope_theta is 1.*above 1"),
+        (
+            {"rope_scaling": {"type": "llama3", "factor": 2, "low_freq_factor": 4, "high_freq_factor": 4}},
+            "low_freq_factor is 4.*less than",
+        ),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "0 or 1 for each of the 2 layers"),
         ({"num_key_value_heads": 3}, "a divisor of num_attention_heads"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is NaN"),

@@ -81,6 +81,7 @@ def test_the_template_is_sandboxed(tmp_path, template):
         (None, UnsupportedError, "no chat template"),
         ("\n{% for %}", ValueError, "broken at line 2"),
         ("{{ raise_exception('Roles must alternate') }}", ValueError, "refused these messages: Roles must"),
+        pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", ValueError, "nested too deeply", id="deep"),
         ("{% include 'tokenizer.json' %}", ValueError, "no loader"),
     ],
 )
@@ -200,8 +201,12 @@ def test_special_tokens_in_a_message_are_refused_where_the_checkpoint_would_have
     ("template", "limit"),
     [
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "1,000,000 loop"),
-        ("{{ 'a' * 10**10 }}", "100,000,000 characters"),
-        ("{% set a = 'a' * 10**6 %}{% for b in range(200) %}{{ a }}{% endfor %}", "100,000,000 characters"),
+        ("{{ 'a' * 10**10 }}", "10,000,000 characters"),
+        ("{% set a = 'a' * 10**6 %}{% for b in range(200) %}{{ a }}{% endfor %}", "10,000,000 characters"),
+        (
+            "{% set n = namespace(a='a') %}{% for _ in range(60) %}{% set n.a = n.a ~ n.a %}{% endfor %}",
+            "10,000,000 characters",
+        ),
         ("{{ 9 ** (9 ** 9) }}", "65,536 bits"),
     ],
 )
