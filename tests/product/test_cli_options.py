@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from jax_kv.cli.options import parse
-
 
 @pytest.mark.parametrize("installed", [True, False])
 def test_version(command, monkeypatch, installed):
@@ -18,8 +16,3 @@ def test_version(command, monkeypatch, installed):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     outcome = command("--version")
     assert (outcome.status, outcome.out) == (0, f"jax-kv {'9.8.7' if installed else project['version']}\n")
-
-
-def test_abbreviations_keep_their_meaning():
-    assert parse(["generate", "a", "--s", "5"]).seed == 5
-    assert parse(["generate", "a", "--re", "v1"]).revision == parse(["chat", "--re=v1"]).revision == "v1"

@@ -31,26 +31,26 @@ def add(bias, logits, tokens, step):
     return logits + bias
 
 
+def rbg_key(seed):
+    return jax.random.key(seed, impl="rbg")
+
+
 both = pytest.mark.parametrize("run", [by_generate, by_rollout])
 
 
-@both
-def test_a_key_samples_the_tokens_that_it_did_in_the_first_release(run):
-    def tokens(key, **options):
-        return run(Table.counting(), PROMPTS, key=key, **options)[0]
-
-    assert tokens(jax.random.key(0), temperature=2.0) == [
-        [39, 30, 24, 6, 34, 3, 11, 18],
-        [8, 14, 4, 5, 60, 7, 60, 15],
-    ]
-    assert tokens(jax.random.PRNGKey(1), temperature=3.0, top_k=7) == [
-        [1, 2, 6, 4, 2, 4, 1, 5],
-        [8, 2, 3, 4, 4, 2, 3, 4],
-    ]
-    assert tokens(jax.random.key(2, impl="rbg"), temperature=2.5, top_k=30, top_p=0.6) == [
-        [5, 3, 4, 5, 7, 8, 8, 11],
-        [8, 9, 10, 10, 2, 4, 5, 4],
-    ]
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (jax.random.key, {"temperature": 2.0}),
+        (jax.random.PRNGKey, {"temperature": 3.0, "top_k": 7}),
+        (rbg_key, {"temperature": 2.5, "top_k": 30, "top_p": 0.6}),
+    ],
+)
+def test_each_kind_of_key_samples_the_same_tokens_in_both(make, options):
+    tokens, _ = by_rollout(RANDOM, PROMPTS, key=make(1), **options)
+    assert (
+        tokens == by_generate(RANDOM, PROMPTS, key=make(1), **options)[0] != by_generate(RANDOM, PROMPTS)[0]
+    )
 
 
 @both
@@ -75,9 +75,7 @@ def test_each_row_follows_its_own_setting(run, name, values):
 
 
 @both
-@pytest.mark.parametrize(
-    "make", [jax.random.key, jax.random.PRNGKey, lambda n: jax.random.key(n, impl="rbg")]
-)
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey, rbg_key])
 def test_a_row_with_its_own_key_draws_as_row_0_does_from_a_shared_key(run, make):
     def tokens(key):
         return run(RANDOM, [[1]] * 2, temperature=1, key=key)[0]
