@@ -22,7 +22,7 @@ def is_traced(*trees: Any) -> bool:
 
 
 def under_transformation(*trees: Any) -> bool:
-    """Under jit even a new constant is traced, so this holds for arguments that are closed over too."""
+    """Whether an argument is traced, or the caller runs under `jit`, which traces even a new constant."""
     return is_traced(trees, jax.device_put(0))
 
 
@@ -42,12 +42,14 @@ def on_host(value: Any) -> np.ndarray:
     return np.asarray(concrete(value))
 
 
-def size(name: str, value: Any, least: int = 1) -> int:
+def size(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
     """A Python integer, as shapes need."""
     if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a Python int, got {value!r}.")
     if (value := operator.index(value)) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}.")
+    if most is not None and value > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value:,}.")
     return value
 
 

@@ -2,14 +2,18 @@
 
 import os
 import signal
+import sys
+
+from jax_kv.cli.options import parse
 
 INTERRUPTED, CLOSED_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
 
 
 def main() -> None:
-    """Importing JAX takes seconds, in which Ctrl-C would print a traceback."""
+    options = parse(sys.argv[1:])  # Help and mistakes need not wait for JAX.
+    # Importing JAX takes seconds, in which Ctrl-C would print a traceback.
     handler = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
     from jax_kv.cli import app
 
     signal.signal(signal.SIGINT, handler)
-    app.main()
+    app.main(options)

@@ -1,4 +1,4 @@
-"""Where a run differs from what the checkpoint's authors meant, and the flags that would close the gap."""
+"""Where a run differs from what the checkpoint's authors meant, and the flags that would make them agree."""
 
 import argparse
 from collections.abc import Mapping

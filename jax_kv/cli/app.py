@@ -1,5 +1,6 @@
 """Running a command line: the process's settings, the subcommand, and its exit status."""
 
+import argparse
 import logging
 import os
 import sys
@@ -14,11 +15,11 @@ from jax_kv.cli.options import parse
 _COMMANDS = {"generate": generate.run, "chat": chat.run, "doctor": doctor.run}
 
 
-def main() -> None:
+def main(options: argparse.Namespace) -> None:
     """Sets up the process, which the library never does, and runs the command in it."""
     terminal.set_up_streams()
     _keep_compiled_programs()
-    status = run(sys.argv[1:])
+    status = _run(options)
     if status in (INTERRUPTED, CLOSED_PIPE):
         os._exit(status)  # A normal exit would wait for the compiler, and flush into the closed pipe.
     sys.exit(status)
@@ -26,7 +27,10 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line, and gives its exit status."""
-    options = parse(arguments)
+    return _run(parse(arguments))
+
+
+def _run(options: argparse.Namespace) -> int:
     if options.debug:
         logging.basicConfig()
         logging.getLogger("jax_kv").setLevel(logging.DEBUG)

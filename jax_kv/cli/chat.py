@@ -64,32 +64,42 @@ class _Conversation:
         terminal.note("Starting over.")
 
     def answer(self, text: str) -> int:
-        """Prints the reply, and gives an exit status. A refused message leaves the conversation as it was."""
-        messages = [*self._messages, {"role": "user", "content": text}]
-        with _catch_interrupt() as interrupted:
-            try:
-                ids = self._tokenizer.chat(messages)
-                budget = self._budget(len(ids))
-                kept = self._rewind_to(ids)
-                steps = self._engine.start([ids[kept:]], self._cache, budget, self._turn, ids[:kept])
-            except ValueError as error:
-                terminal.error(str(error))
-                return 1
-            reply, printed = steps.replies[0], 0
-            for _ in steps:
-                terminal.write(reply.text[printed:])
-                printed = len(reply.text)
-                if interrupted.is_set():
-                    break
+        """Prints the reply, and gives an exit status. A turn that fails leaves the messages as they were."""
+        try:
+            with _catch_interrupt() as interrupted:
+                return self._take_turn([*self._messages, {"role": "user", "content": text}], interrupted)
+        except KeyboardInterrupt:
+            if self._options.message is not None:
+                raise
+            # The cache may have been consumed, so the next turn reads the whole conversation again.
+            self._cached, self._cache = [], self._engine.new_cache(1, self._cache.capacity)
+            terminal.note("\nThat turn is abandoned, and the earlier ones are kept. Ctrl-C again leaves.")
+            return INTERRUPTED
+
+    def _take_turn(self, messages: list[dict], interrupted: threading.Event) -> int:
+        try:
+            ids = self._tokenizer.chat(messages)
+            budget = self._budget(len(ids))
+            kept = self._rewind_to(ids)
+            steps = self._engine.start([ids[kept:]], self._cache, budget, self._turn, ids[:kept])
+        except ValueError as error:
+            terminal.error(str(error))
+            return 1
+        reply, printed = steps.replies[0], 0
+        for _ in steps:
+            terminal.write(reply.text[printed:])
+            printed = len(reply.text)
+            if interrupted.is_set():
+                break
         result = steps.finish()
         terminal.write(reply.text[printed:] + "\n")
-        self._messages = [*messages, {"role": "assistant", "content": reply.text}]
         self._cache, self._turn = result.cache, self._turn + 1
         self._cached = (ids + result.tokens[0])[: int(result.cache.lengths[0])]
         capacity = self._cache.capacity
         fill = min(len(self._cached), capacity)
         parts = [steps.summary(), f"cache {fill}/{capacity} ({fill / capacity:.0%}), {kept} reused"]
         terminal.note("; ".join(filter(None, [*parts, _CUT_SHORT.get(result.finish_reasons[0])])))
+        self._messages = [*messages, {"role": "assistant", "content": reply.text}]
         return INTERRUPTED if result.finish_reasons[0] == "interrupted" else 0
 
     def _budget(self, prompt_size: int) -> int:
@@ -105,7 +115,7 @@ class _Conversation:
         return min(self._options.max_new_tokens, self._limit - prompt_size)
 
     def _rewind_to(self, ids: list[int]) -> int:
-        """Keeps what `ids` begin with, short of their last token, and says how many that is.
+        """Rewinds the cache to the prefix that it shares with `ids[:-1]`, and gives that prefix's length.
 
         A template may rewrite earlier turns, a reply's text need not encode to the ids that made it, and a
         stop text is in the cache but not in the reply.
@@ -148,7 +158,7 @@ def _messages() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _catch_interrupt() -> Iterator[threading.Event]:
-    """Turns a first Ctrl-C into a flag, since an exception in the middle of a step could lose the cache."""
+    """Turns a first Ctrl-C into a flag, so that the reply ends between two steps. A second Ctrl-C raises."""
     interrupted = threading.Event()
 
     def handle(*_: object) -> None:

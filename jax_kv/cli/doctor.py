@@ -1,6 +1,7 @@
 """`jax-kv doctor`: what is installed, what will run, and whether the kernel works here."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
@@ -25,7 +26,7 @@ from jax_kv.cli import terminal
 
 _PACKAGES = "jax-kv", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "tokenizers"
 _HEAD_DIM, _GROUP = 128, 4
-# Each back end rounds its weights and its output to bfloat16. Measured against a row's largest output.
+# Each back end rounds its softmax weights and its output to bfloat16. A share of a head's largest output.
 _TOLERANCE = 3 * 2.0**-7
 
 
@@ -60,9 +61,8 @@ def _findings(implementation: Implementation | None) -> Iterator[tuple[str, str]
     """One line at a time, so that whatever fails or hangs leaves the lines before it."""
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     for package in _PACKAGES:
-        for found in importlib.metadata.distributions(name=package):
-            yield package, found.version
-            break
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            yield package, importlib.metadata.version(package)
     for device in jax.devices():
         yield f"Device {device.id}", _describe(device)
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):

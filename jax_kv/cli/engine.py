@@ -1,27 +1,25 @@
 """What `generate` and `chat` share: the model that the options name, run as they say."""
 
 import argparse
-import dataclasses
 import itertools
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 
 import jax_kv
 from jax_kv.attention.api import backend_for
+from jax_kv.cache import KVCache
 from jax_kv.cli import advice, terminal
 from jax_kv.cli.penalty import penalise_cached
 from jax_kv.cli.reply import Reply, Stops
-from jax_kv.generation.loop import Result, Step, Stream
-from jax_kv.generation.model import kv_caches
+from jax_kv.generation.loop import Result, Step, Stream, stop_rows
 from jax_kv.models.tokenizer import Tokenizer
 
 
 def load_tokenizer(options: argparse.Namespace) -> Tokenizer:
-    """Comes before the weights, so that a mistake in the text costs no long download."""
+    """Call this before loading the weights, so that a mistake in the text costs no long download."""
     terminal.note(f"Loading {options.model}")  # No spinner: a download draws its own bar.
     return jax_kv.load_tokenizer(options.model, revision=options.revision)
 
@@ -52,7 +50,7 @@ class Engine:
         if options.temperature:
             self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed
 
-    def new_cache(self, batch_size: int, default_capacity: int) -> Any:
+    def new_cache(self, batch_size: int, default_capacity: int) -> KVCache:
         options = self._options
         return self.model.init_cache(
             batch_size,
@@ -63,13 +61,13 @@ class Engine:
             num_pages=options.num_pages,
         )
 
-    def backend(self, cache: Any) -> str:
-        return backend_for(kv_caches(cache)[0], self._options.implementation).backend.name
+    def backend(self, cache: KVCache) -> str:
+        return backend_for(cache, self._options.implementation).backend.name
 
     def start(
         self,
         prompts: list[list[int]],
-        cache: Any,
+        cache: KVCache,
         max_new_tokens: int,
         turn: int = 0,
         cached: Sequence[int] = (),
@@ -103,7 +101,7 @@ class Engine:
 
 
 class Run:
-    """One generation, with a reply for each row. It is timed from the first step, by when all is compiled."""
+    """One generation, with a reply for each row. Timing starts after the first step has compiled."""
 
     def __init__(self, steps: Stream, first: list[Step], replies: list[Reply]) -> None:
         self.replies = replies
@@ -115,41 +113,31 @@ class Run:
         """Adds one step to the replies in each iteration, until all have finished."""
         start, tokens = time.perf_counter(), 0
         for index, step in enumerate(itertools.chain(self._first, self._steps)):
-            added = self._add(step)
+            self._add(step)
             if index:
-                tokens += added
+                tokens += sum(token is not None for token in step.tokens)
                 self.tokens_per_second = tokens / (time.perf_counter() - start)
             yield
-            if all(reply.finished for reply in self.replies):
-                return
 
     def finish(self) -> Result:
-        """Ends the replies. In a batch, the cache of a row that met a stop text may hold later tokens too."""
-        result = self._steps.result()
+        """Ends the replies, and gives the stream's result."""
         for reply in self.replies:
             reply.finish()
-        return dataclasses.replace(
-            result,
-            tokens=[reply.tokens for reply in self.replies],
-            logprobs=[reply.logprobs for reply in self.replies],
-            finish_reasons=[
-                "stop" if reply.stop_text else reason
-                for reply, reason in zip(self.replies, result.finish_reasons, strict=True)
-            ],
-        )
+        self._stop_at_texts()
+        return self._steps.result()
 
     def summary(self) -> str:
         tokens = sum(len(reply.tokens) for reply in self.replies)
         rate = "" if self.tokens_per_second is None else f" at {self.tokens_per_second:.1f} tokens/s"
         return f"{tokens} new token{'s' * (tokens != 1)}{rate}"
 
-    def _add(self, step: Step) -> int:
-        """Gives how many replies grew."""
-        added = 0
-        for reply, token, logprob in zip(self.replies, step.tokens, step.logprobs, strict=True):
-            if token is None or logprob is None:
+    def _add(self, step: Step) -> None:
+        for reply, token in zip(self.replies, step.tokens, strict=True):
+            if token is None:
                 reply.finish()
-            elif not reply.finished:
-                reply.add(token, logprob)
-                added += 1
-        return added
+            else:
+                reply.add(token)
+        self._stop_at_texts()
+
+    def _stop_at_texts(self) -> None:
+        stop_rows(self._steps, [reply.stop_text is not None for reply in self.replies])

@@ -8,7 +8,7 @@ from jax_kv.cli.engine import Engine, Run, load_tokenizer
 from jax_kv.cli.prompts import read_prompts
 from jax_kv.cli.reply import Reply
 from jax_kv.generation.loop import Result
-from jax_kv.generation.request import default_capacity
+from jax_kv.generation.request import Request
 
 
 def run(options: argparse.Namespace) -> int:
@@ -16,8 +16,7 @@ def run(options: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(options)
     ids = [tokenizer.encode(prompt) for prompt in prompts]
     engine = Engine(options, tokenizer)
-    needed = max(map(len, ids)) + options.max_new_tokens
-    cache = engine.new_cache(len(ids), default_capacity(needed, engine.model.max_length))
+    cache = engine.new_cache(len(ids), Request(ids, options.max_new_tokens).capacity(engine.model.max_length))
     backend = engine.backend(cache)
     steps = engine.start(ids, cache, options.max_new_tokens)
     result = _follow(steps, None if options.json else _Page(prompts))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_CAPACITY = 4096
+_LARGEST_SIZE = 2**29  # `KVCache.create`'s limit, which is not imported because that would start JAX.
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -55,7 +56,7 @@ def _add_generate(commands: argparse._SubParsersAction) -> argparse.ArgumentPars
         "--json", action="store_true", help="print one JSON object at the end instead of text"
     )
     _add_model_options(parser, max_new_tokens=128, capacity="enough for this run")
-    # An abbreviation of --seed, which --stop would make ambiguous.
+    # Release 0.1.0 took --s for --seed, and --stop would make that abbreviation ambiguous.
     parser.add_argument("--s", dest="seed", type=_seed, help=argparse.SUPPRESS)
     return parser
 
@@ -88,7 +89,8 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", default=DEFAULT_MODEL, help="a hub name or a folder; default: %(default)s")
     add("--revision", help="a branch, tag or commit on the hub")
-    add("--re", dest="revision", help=argparse.SUPPRESS)  # Short for --revision, not --repetition-penalty.
+    # Release 0.1.0 took --re for --revision, and --repetition-penalty would make that ambiguous.
+    add("--re", dest="revision", help=argparse.SUPPRESS)
     add(
         "--dtype",
         choices=["auto", "float32", "bfloat16", "float16"],
@@ -129,16 +131,20 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     )
 
     add = parser.add_argument_group("cache").add_argument
-    add("--capacity", type=_count, metavar="N", help=f"tokens a row holds; default: {capacity}")
+    add("--capacity", type=_size, metavar="N", help=f"tokens a row holds; default: {capacity}")
     add("--ring", action="store_true", help="keep only the last --capacity tokens")
     add("--quantize", choices=["int8", "fp8"], help="store keys and values in 8 bits")
-    add("--page-size", type=_count, metavar="N", help="draw pages of N tokens from one pool")
-    add("--num-pages", type=_count, metavar="N", help="the pool's size; default: enough for every row")
+    add("--page-size", type=_size, metavar="N", help="draw pages of N tokens from one pool")
+    add("--num-pages", type=_size, metavar="N", help="the pool's size; default: enough for every row")
 
 
 def _conflict(options: argparse.Namespace) -> str | None:
     if options.temperature is None and (options.top_k, options.top_p) != (None, None):
         return "--top-k and --top-p change nothing in greedy decoding: add --temperature, such as 0.8"
+    if (
+        options.command == "generate" and options.max_new_tokens > _LARGEST_SIZE
+    ):  # A chat ends with its cache.
+        return f"--max-new-tokens may be at most {_LARGEST_SIZE:,}"
     if options.ring and options.capacity is None:
         return "--ring needs --capacity, the number of tokens to keep"
     if options.num_pages is not None and options.page_size is None:
@@ -155,7 +161,7 @@ def _message(text: str) -> str:
 def _stop_text(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError(
-            "expected some text, since an empty one would end every reply at once"
+            "expected some text, since an empty text would end every reply at once"
         )
     return text
 
@@ -173,6 +179,7 @@ def _number(kind: type, allowed: Callable[[float], bool], expected: str) -> Call
 
 
 _count = _number(int, lambda value: value >= 1, "a whole number from 1")
+_size = _number(int, lambda value: 1 <= value <= _LARGEST_SIZE, f"a whole number from 1 to {_LARGEST_SIZE:,}")
 _seed = _number(int, lambda value: 0 <= value < 2**32, f"a whole number from 0 to {2**32 - 1}")
 _temperature = _number(float, lambda value: 0 <= value < math.inf, "a number from 0")
 _share = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")

@@ -1,7 +1,7 @@
 """Extends the repetition penalty to the earlier turns of a chat.
 
-`stream` penalises the tokens of its own call, and a chat passes it only those that are not cached. Left at
-that, a reply would depend on how much of the cache happened to be reused.
+`stream` penalises the tokens of its own call, and a chat passes `stream` only the tokens that are not cached.
+Without this module a reply would depend on how much of the cache happened to be reused.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from jax_kv.generation.sampling import LogitsFn, penalised
 def penalise_cached(
     cached: Sequence[int], prompt: Sequence[int], penalty: float, vocab_size: int
 ) -> LogitsFn:
-    """A `logits_fn` for one row. Its values are arguments, so a new turn compiles nothing."""
+    """A `logits_fn` for one row. Its arrays are traced, so a new turn compiles nothing."""
     only_cached = np.isin(np.arange(vocab_size), list({*cached} - {*prompt}))
     return jax.tree_util.Partial(_penalise, only_cached, np.asarray(penalty, np.float32))
 

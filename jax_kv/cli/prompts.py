@@ -5,6 +5,7 @@ import codecs
 import sys
 from pathlib import Path
 
+_LARGEST_FILE = 16 * 2**20  # Bytes: about four million tokens.
 _BYTE_ORDER_MARKS = {  # The mark of UTF-32 begins with that of UTF-16, so it comes first.
     codecs.BOM_UTF32_LE: "UTF-32",
     codecs.BOM_UTF32_BE: "UTF-32",
@@ -26,7 +27,7 @@ def read_prompts(options: argparse.Namespace) -> list[str]:
         files = ["-"]
     for file in files:
         name = "Standard input" if file == "-" else file
-        lines = _decode(_read(file), name).split("\n")
+        lines = _decode(_read(file, name), name).split("\n")
         written = [index for index, line in enumerate(lines) if line.strip()]
         if not written:
             raise ValueError(f"{name} is empty; expected some text to continue.")
@@ -37,11 +38,20 @@ def read_prompts(options: argparse.Namespace) -> list[str]:
     return prompts
 
 
-def _read(file: str) -> bytes:
+def _read(file: str, name: str) -> bytes:
     try:
-        return sys.stdin.buffer.read() if file == "-" else Path(file).expanduser().read_bytes()
+        if file == "-":
+            data = sys.stdin.buffer.read(_LARGEST_FILE + 1)
+        else:
+            with Path(file).expanduser().open("rb") as opened:
+                data = opened.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise OSError(f"Cannot read the prompt file {file}: {error.strerror}.") from None
+    if len(data) > _LARGEST_FILE:
+        raise ValueError(
+            f"{name} has more than {_LARGEST_FILE // 2**20} MiB, the limit for prompts. Split it."
+        )
+    return data
 
 
 def _decode(data: bytes, name: str) -> str:

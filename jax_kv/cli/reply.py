@@ -13,8 +13,8 @@ class Stops:
     """What ends a reply.
 
     Attributes:
-        texts: Those of `--stop`.
-        tokens: The stop tokens, each with the `--stop` text that names it, if one does.
+        texts: The arguments of `--stop`.
+        tokens: The stop tokens, each with the `--stop` text that spells it, or None.
     """
 
     texts: Sequence[str]
@@ -22,7 +22,7 @@ class Stops:
 
     @classmethod
     def from_texts(cls, texts: Sequence[str], tokenizer: Tokenizer) -> "Stops":
-        """A special token has no text in a reply, so a text that spells one stands for its id."""
+        """A reply's text leaves special tokens out, so a stop text that spells one is matched by its id."""
         tokens: dict[int, str | None] = {}
         for text in texts:
             for token in tokenizer.encode(text, add_special_tokens=False):
@@ -49,8 +49,7 @@ class Reply:
     Attributes:
         text: What is sure to be part of the reply, so it only grows. An ending that may turn out to begin a
             stop text is held back. A stop token adds nothing, even if it is not marked special.
-        tokens: With the stop token, or the token that completed the stop text.
-        logprobs: Of each token.
+        tokens: All that were added, including a stop token or the token that completed a stop text.
         stop_text: The stop text that ended the reply, if one did.
         finished: Whether nothing more will be added.
     """
@@ -58,16 +57,14 @@ class Reply:
     def __init__(self, tokenizer: Tokenizer, stops: Stops, context: Sequence[int] = ()) -> None:
         self.text = ""
         self.tokens: list[int] = []
-        self.logprobs: list[float] = []
         self.stop_text: str | None = None
         self.finished = False
         self._stream = TextStream(tokenizer, context)
         self._stops = stops
         self._held = ""
 
-    def add(self, token: int, logprob: float) -> None:
+    def add(self, token: int) -> None:
         self.tokens.append(token)
-        self.logprobs.append(logprob)
         if token in self._stops.tokens:
             self.finish()
             self.stop_text = self.stop_text or self._stops.tokens[token]

@@ -11,12 +11,11 @@ class TextStream:
     """One row's text, in whole characters.
 
     A token's text depends on the tokens before it (a leading space, the rest of a character), so new tokens
-    are decoded behind the last ones that gave text. tokenizers' own `DecodeStream` does that too, but it
+    are decoded behind the last tokens that gave text. tokenizers' own `DecodeStream` does that too, but it
     cannot be flushed, and it raises where a model writes invalid bytes.
     """
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        self.text = ""
         self._decode = tokenizer.decode
         self._context = list(context)
         self._pending: list[int] = []
@@ -28,14 +27,12 @@ class TextStream:
         if not piece or piece.endswith(_INCOMPLETE):
             return ""
         self._context, self._pending = self._pending, []
-        self.text += piece
         return piece
 
     def finish(self) -> str:
         """Gives what was held back, less a last character that was cut short."""
         piece = self._pending_text().rstrip(_INCOMPLETE)
         self._pending = []
-        self.text += piece
         return piece
 
     def _pending_text(self) -> str:

@@ -9,13 +9,13 @@ from jax.sharding import Sharding
 
 from jax_kv.generation import meshes, sampling
 from jax_kv.generation.logits_fn import Code, split
-from jax_kv.generation.request import Request
+from jax_kv.generation.request import Request, check_budget
 from jax_kv.generation.runner import Runner
 from jax_kv.generation.sampling import History, LogitsFn, Sampler
 
 
 class Chooser:
-    """Keeps one call's settings, history and step on the device. Making one checks `logits_fn`."""
+    """Keeps one call's settings, history and step on the device. The constructor checks `logits_fn`."""
 
     def __init__(
         self, runner: Runner, request: Request, sampler: Sampler, logits_fn: LogitsFn | None
@@ -23,10 +23,12 @@ class Chooser:
         batch, home = len(request.prompts), runner.programs.home
         vocab_size = runner.vocab_size(batch)
         code, arrays = split(logits_fn)
-        # Only `logits_fn` reads the tokens, whose shape would make each budget compile anew.
         seen: Any = request.seen(vocab_size) if (sampler.repetition_penalty != 1).any() else None
-        tokens: Any = None if logits_fn is None else np.zeros((batch, request.budget), np.int32)
-        self._logits_fn = logits_fn  # `code` does not keep it alive.
+        tokens: Any = None
+        if logits_fn is not None:  # Nothing else reads the tokens, whose shape compiles anew for each budget.
+            check_budget(request.budget)
+            tokens = np.zeros((batch, request.budget), np.int32)
+        self._logits_fn = logits_fn  # `code` refers to the function only weakly.
         self._place, self._program = runner.place, code.program(_compile, home)
         self._settings = runner.place(sampler), runner.gather(arrays)
         self._state = runner.place((History(seen, tokens), np.int32(0)))
@@ -37,7 +39,10 @@ class Chooser:
             self._program.eval_shape(self._state, *self._settings, logits, self._placed_live)
 
     def choose(self, logits: Array, live: np.ndarray) -> tuple[Any, Array, Any]:
-        """Gives the model's next tokens and mask, each `[B, 1]`, and the logprobs, without waiting."""
+        """Gives the next tokens and their mask, each `[B, 1]`, and the logprobs, without waiting.
+
+        `live` marks the rows that have not finished.
+        """
         if (live != self._live).any():
             self._live, self._placed_live = live, self._place(live)
         outcome, self._state = self._program(self._state, *self._settings, logits, self._placed_live)

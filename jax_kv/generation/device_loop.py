@@ -68,7 +68,8 @@ def run(
     tokens = jnp.where(mask, tokens, 0)
     logits, buffers = _prefill(forward, buffers, tokens, mask, vocab_size, weights)
     for part, before in zip(structure.parts(buffers), held, strict=True):
-        refused |= part.overflowed | (part.lengths > before + sizes)  # Or the model stored the padding.
+        stored_padding = part.lengths > before + sizes
+        refused |= part.overflowed | stored_padding
 
     def remember(tokens: Array, mask: Array) -> History:
         empty = History(jnp.zeros((batch, vocab_size), bool), jnp.zeros((batch, budget), jnp.int32))
@@ -114,14 +115,14 @@ def run(
         carry = meshes.typed_for_loop(decode, carry, (weights, inputs, arrays))
         carry = lax.while_loop(lambda carry: (carry.step < budget) & carry.live.any(), decode, carry)
     assert carry.history.tokens is not None
-    # Layers that took a token which another layer refused give it back.
+    # If one layer refused a token, the layers that stored it are rewound to match.
     buffers = structure.restore(carry.buffers, [before + carry.stored for before in held], carry.refused)
     return (carry.history.tokens, carry.logprobs, carry.lengths), buffers
 
 
 @functools.lru_cache(maxsize=256)
 def jitted_forward(structure: Structure) -> Any:
-    """So that the model is traced once for each shape."""
+    """One jitted function for each structure, so that the model is traced once for each shape."""
     return jax.jit(structure.forward)
 
 

@@ -15,8 +15,8 @@ from jax_kv.generation.sampling import LogitsFn
 class Code:
     """All of a `logits_fn` but its arrays, and the programs compiled with it.
 
-    It refers to the caller's functions and objects weakly, and its programs go when one of those does. So a
-    new closure for each call leaves nothing behind.
+    A `Code` refers to the caller's functions and objects weakly, and drops its programs when any of them is
+    freed. So a caller that makes a new closure for each call leaks nothing.
     """
 
     def __init__(self, structure: Any, leaves: list[Callable[[], object] | None]) -> None:
@@ -38,11 +38,11 @@ class Code:
 
 _NO_CODE = Code(None, [])
 _codes: dict[Hashable, Code] = {}
-_MOST_CODES = 64  # A function that lives on may come with ever new constants.
+_MOST_CODES = 64  # Bounds `_codes` where a long-lived function gets new constants at each call.
 
 
 def split(logits_fn: LogitsFn | None) -> tuple[Code, list[Any]]:
-    """Functions that differ only in their arrays get the same `Code`, which works while one is alive."""
+    """Functions that differ only in their arrays get the same `Code`. Keep `logits_fn` alive to use it."""
     if logits_fn is None:
         return _NO_CODE, []
     if not callable(logits_fn):
@@ -60,7 +60,10 @@ def split(logits_fn: LogitsFn | None) -> tuple[Code, list[Any]]:
 
 
 def _as_call(function: Any) -> tuple[Any, tuple, dict]:
-    """Opens a `Partial`, which hides its function from `flatten`, and a method, which is new at each use."""
+    """The function, and the arguments that are bound to it.
+
+    A `Partial` hides its function from `flatten`, and each access to a method makes a new bound object.
+    """
     args, keywords = (), {}
     if isinstance(function, jax.tree_util.Partial):
         function, args, keywords = function.func, function.args, function.keywords
@@ -70,7 +73,7 @@ def _as_call(function: Any) -> tuple[Any, tuple, dict]:
 
 
 def _is_argument(leaf: object) -> bool:
-    """A Python int stays with the code, which may use it as a shape."""
+    """Arrays and floats are traced. A Python int is compiled in, since the code may use it as a shape."""
     return is_array(leaf) or isinstance(leaf, float)
 
 

@@ -1,6 +1,7 @@
 """`generate` and `stream`: one loop on the host that serves both."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Generic, Self
 
@@ -10,12 +11,12 @@ import numpy as np
 from jax_kv import checks
 from jax_kv.generation.chooser import Chooser
 from jax_kv.generation.model import Cache, Model, check_model, flatten
-from jax_kv.generation.request import Request, check_context, default_capacity, stop_table
+from jax_kv.generation.request import Request, stop_table
 from jax_kv.generation.runner import CacheState, Runner
 from jax_kv.generation.sampling import LogitsFn
 from jax_kv.generation.settings import Keys, Setting, checked_sampler
 
-_RUNNING = "interrupted"  # A running row's reason: what it will be if the stream is left now.
+_RUNNING = "interrupted"  # The finish reason of a running row, which stands if the stream is left.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Result(Generic[Cache]):
 
 @dataclasses.dataclass(frozen=True)
 class _Progress:
-    """How far a stream has come. It is replaced in one assignment, so an interrupt finds it consistent."""
+    """How far a stream has come. One assignment replaces the record, so no interrupt leaves half of it."""
 
     steps: int
     counts: np.ndarray  # Each row's new tokens.
@@ -58,9 +59,26 @@ class Stream(Generic[Cache]):
 
     def __init__(self, runner: Runner, request: Request, chooser: Chooser, stops: np.ndarray) -> None:
         self._runner, self._chooser, self._stops, self._budget = runner, chooser, stops, request.budget
-        before = runner.states()
-        for chunk in request.chunks():
-            logits, overflowed = runner.forward(*runner.place(chunk))
+        self._drawn: list[tuple[np.ndarray, np.ndarray]] = []  # Each step's tokens and logprobs.
+        self._before = runner.states()
+        self._unread: Request | None = request
+        self._owes_interrupt = False
+        try:
+            self._read_prompts()
+        except KeyboardInterrupt:
+            if not runner.launches:
+                raise
+            # The cache has been consumed, and the caller can get its successor only from this object.
+            self._owes_interrupt = True
+
+    def _read_prompts(self) -> None:
+        """Reads what is left of the prompts into the cache. After an interrupt it can be called again."""
+        if (request := self._unread) is None:
+            return
+        runner, before = self._runner, self._before
+        for chunk in itertools.islice(request.chunks(), runner.launches, None):
+            runner.forward(*runner.place(chunk))
+        logits, overflowed = runner.outputs
         refused, after = jax.device_get(overflowed), runner.states()
         _check_no_padding_stored(after, [state.lengths + request.sizes for state in before])
         reasons = np.full(len(refused), _RUNNING if request.budget else "length", object)
@@ -68,21 +86,25 @@ class Stream(Generic[Cache]):
         self._held = [state.lengths + np.where(refused, 0, request.sizes) for state in before]
         self._sure_steps = min(state.sure_steps for state in after)
         self._progress = _Progress(0, np.zeros_like(request.sizes), reasons)
-        self._drawn: list[tuple[np.ndarray, np.ndarray]] = []  # Each step's tokens and logprobs.
-        self._logits: jax.Array | None = logits  # None in the middle of a step, and after one that raised.
+        self._logits: jax.Array | None = logits  # None in the middle of a step, and after a step that raised.
         # Whether the cache may have a frozen row, or a token that was not handed out.
-        self._astray = bool(refused.any())
+        self._needs_restore = bool(refused.any())
+        self._unread = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Step:
+        if self._owes_interrupt:
+            self._owes_interrupt = False
+            raise KeyboardInterrupt
+        self._read_prompts()
         index, reasons = self._progress.steps, self._progress.reasons.copy()
         live = reasons == _RUNNING
         if self._logits is None or not live.any():
             raise StopIteration
         logits, self._logits = self._logits, None
-        astray, self._astray = self._astray, True  # It stays so if this step raises.
+        needs_restore, self._needs_restore = self._needs_restore, True  # It stays so if this step raises.
         tokens, mask, logprobs = self._chooser.choose(logits, live)
         # The model starts on the tokens before the host reads them, so the device works while the caller
         # handles this step and the next one is queued. Only a pool that is running low can refuse a token
@@ -92,23 +114,24 @@ class Stream(Generic[Cache]):
         if (broken := np.flatnonzero(live & np.isnan(logprobs))).size:
             raise _no_distribution(jax.device_get(logits), broken, index)
         if index >= self._sure_steps and (refused := live & jax.device_get(overflowed)).any():
-            reasons[refused], live, astray = "cache_full", live & ~refused, True
+            reasons[refused], live, needs_restore = "cache_full", live & ~refused, True
         if index == self._budget - 1:
             reasons[live] = "length"
         reasons[live & self._stops[tokens[:, 0]]] = "stop"
         self._drawn.append((np.array(tokens[:, 0]), np.array(logprobs)))
         self._progress = _Progress(index + 1, self._progress.counts + live, reasons)
-        self._astray, self._logits = astray, following
+        self._needs_restore, self._logits = needs_restore, following
         if not live.any():
             raise StopIteration
         return Step(_of_live_rows(tokens[:, 0], live), _of_live_rows(logprobs, live))
 
     def result(self) -> Result[Cache]:
         """The result so far. Taking another step afterwards consumes its cache."""
+        self._read_prompts()
         counts = self._progress.counts
-        if self._astray:
+        if self._needs_restore:
             self._runner.restore([held + counts for held in self._held])
-            self._astray = False
+            self._needs_restore = False
 
         def rows(steps: list[np.ndarray]) -> list[list]:
             table = np.reshape(steps, (len(steps), len(counts))).T
@@ -120,6 +143,16 @@ class Stream(Generic[Cache]):
             finish_reasons=self._progress.reasons.tolist(),
             cache=self._runner.cache,
         )
+
+    def _stop_rows(self, rows: Sequence[bool]) -> None:
+        """Ends the marked rows between two steps, as if they had written a stop token."""
+        reasons = self._progress.reasons.copy()
+        reasons[np.array(rows, bool)] = "stop"
+        self._progress = dataclasses.replace(self._progress, reasons=reasons)
+
+
+# For the command's --stop. `Stream` is exported, so a method without an underscore would become public.
+stop_rows = Stream._stop_rows  # noqa: SLF001
 
 
 def _of_live_rows(values: np.ndarray, live: np.ndarray) -> list:
@@ -173,7 +206,8 @@ def stream(
     """Like `generate`, with the same arguments and tokens, but gives each step as it is made.
 
     The call itself checks the request and reads the prompts. Iterate over what it returns for steps with
-    `tokens` and `logprobs`; its `result()` gives the result so far, after a `break` too.
+    `tokens` and `logprobs`; its `result()` gives the result so far, after a `break` or Ctrl-C too. A
+    Ctrl-C that comes once the call has consumed the cache is raised by the first step.
     """
     check_model(model)
     _check_not_traced(cache, key, temperature, top_k, top_p, repetition_penalty, logits_fn)
@@ -182,9 +216,7 @@ def stream(
     sampler = checked_sampler(batch, temperature, top_k, top_p, repetition_penalty, key)
     max_length = getattr(model, "max_length", None)
     if cache is None:
-        check_context(np.zeros_like(request.sizes), request.sizes, request.budget, max_length)
-        capacity = default_capacity(int(request.sizes.max()) + request.budget, max_length)
-        cache = model.init_cache(batch, capacity)
+        cache = model.init_cache(batch, request.capacity(max_length))
     structure, weights, buffers = flatten(model, cache)
     _check_not_traced(weights)
     runner = Runner(structure, weights, buffers)
@@ -230,7 +262,7 @@ def generate(
         and runs after the penalty and before the temperature.
       stop_tokens: Ids that end a row. Default: the model's. `()` never stops early.
       cache: A cache to go on from, with a row for each prompt. It is consumed, unless the call is refused.
-        The default one is sized for this call alone.
+        The default cache is sized for this call alone. To keep a cache through Ctrl-C, use `stream`.
 
     Raises:
       CacheOverflowError: The request does not fit the cache.

@@ -11,7 +11,7 @@ Tree = TypeVar("Tree")
 
 
 def with_rows(array: Array, rows: P) -> Array:
-    """The array, with nothing but its rows split over explicit axes, and those as `rows` says."""
+    """Reshards the array so that explicit axes split only its first axis, as `rows` says."""
     mesh = jax.typeof(array).sharding.mesh
     return jax.reshard(array, NamedSharding(mesh, rows)) if mesh.explicit_axes else array
 
@@ -38,14 +38,17 @@ def by_row(function: Callable[..., Tree], rows: Array) -> Callable[..., Tree]:
 
 
 def typed_for_loop(body: Callable[[Tree], Tree], carry: Tree, inputs: object) -> Tree:
-    """A loop's first carry, split and varying as `body` leaves it. `inputs` are what else the body reads."""
+    """Casts a loop's first carry to the shardings and varying axes that `body` returns, as JAX requires.
+
+    `inputs` are the other arrays that the body reads.
+    """
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((carry, inputs))]
     if not any(
         mesh.explicit_axes or mesh.manual_axes for mesh in (*meshes, jax.sharding.get_abstract_mesh())
     ):
         return carry
     leaves, structure = jax.tree.flatten(carry)
-    for _ in leaves:  # A type can spread from leaf to leaf, by one in each pass.
+    for _ in leaves:  # Casting one leaf may change another leaf's type in the next pass.
         wanted = jax.make_jaxpr(body)(jax.tree.unflatten(structure, leaves)).out_avals
         before, leaves = leaves, [_cast(*pair) for pair in zip(leaves, wanted, strict=True)]
         if all(old is new for old, new in zip(before, leaves, strict=True)):

@@ -20,9 +20,10 @@ class Model(Protocol[Cache]):
 
     def init_cache(self, batch_size: int, capacity: int, /) -> Cache: ...
 
+    # The second result is the new cache. Typed as `Cache`, it makes mypy refuse a `Decoder` with its cache.
     def __call__(
         self, tokens: Array, cache: Cache, /, *, mask: Array, last_only: bool
-    ) -> tuple[Array, Cache | None]: ...
+    ) -> tuple[Array, object]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,11 +65,10 @@ class Structure:
             if not _is_kv_cache(node):
                 return node
             node = node.resume().rewind(jnp.maximum(node.lengths - next(targets), 0))
-            # A traced count that is negative flags its row.
+            # Rewinding by a negative traced count sets the row's `overflowed`, and changes nothing else.
             return node if frozen is None else node.rewind(-frozen.astype(jnp.int32))
 
-        with jax.numpy_rank_promotion("allow"):  # The cache broadcasts a row's count over its layers.
-            cache = jax.tree.map(back, self.cache_tree.unflatten(buffers), is_leaf=_is_kv_cache)
+        cache = jax.tree.map(back, self.cache_tree.unflatten(buffers), is_leaf=_is_kv_cache)
         return jax.tree.leaves(cache)
 
 
@@ -117,5 +117,6 @@ def _check_cache(cache: object, buffers: list) -> None:
     if any(buffer.is_deleted() for buffer in concrete):
         raise ValueError(
             "This cache was consumed by an earlier call. Pass that call's result.cache, or keep a branch "
-            "beforehand with jax.tree.map(jnp.copy, cache)."
+            "beforehand with jax.tree.map(jnp.copy, cache). If that call was interrupted, pass the whole "
+            "text and a new cache; stream's result() keeps a cache through an interrupt."
         )

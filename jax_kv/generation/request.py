@@ -12,6 +12,7 @@ from jax_kv.errors import CacheOverflowError
 from jax_kv.generation.runner import CacheState
 
 PREFILL_CHUNK = 512
+MOST_NEW_TOKENS = 2**29  # Where `max_new_tokens` sizes an array. It is also a cache's largest capacity.
 
 
 def _bucket(size: int, smallest: int, largest: int) -> int:
@@ -20,14 +21,8 @@ def _bucket(size: int, smallest: int, largest: int) -> int:
     return -(-size // step) * step
 
 
-def default_capacity(tokens: int, max_length: int | None) -> int:
-    """A capacity for `tokens` that similar requests share, since each capacity compiles anew."""
-    capacity = _bucket(tokens, 64, 4096)
-    return capacity if max_length is None else min(capacity, max_length)
-
-
 class Request:
-    """Prompts and a budget. Every method that refuses does so before a cache is touched."""
+    """Prompts and a *budget*, the most new tokens of a row. Every refusal comes before a cache is touched."""
 
     def __init__(self, prompts: Iterable[Sequence[int]], max_new_tokens: int) -> None:
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
@@ -50,8 +45,15 @@ class Request:
         for row, prompt in enumerate(self.prompts):
             checks.in_vocabulary(f"prompts[{row}]", prompt, vocab_size)
 
+    def capacity(self, max_length: int | None) -> int:
+        """The default cache's capacity. Similar requests share it, since each capacity compiles anew."""
+        check_context(np.zeros_like(self.sizes), self.sizes, self.budget, max_length)
+        check_budget(self.budget)
+        capacity = _bucket(int(self.sizes.max()) + self.budget, 64, 4096)
+        return capacity if max_length is None else min(capacity, max_length)
+
     def check_room(self, state: CacheState, max_length: int | None) -> None:
-        """Refuses a cache of other rows, or one from which the request cannot go on."""
+        """Refuses a cache with another number of rows, a frozen row, or too little room."""
         check_rows(len(state.lengths), len(self.prompts))
         if state.overflowed.any():
             raise CacheOverflowError(
@@ -101,6 +103,11 @@ def check_context(held: np.ndarray, sizes: np.ndarray, budget: int, max_length: 
         )
 
 
+def check_budget(budget: int) -> None:
+    """For a budget that is to size an array: the default cache, or the table of new tokens."""
+    checks.size("max_new_tokens", budget, least=0, most=MOST_NEW_TOKENS)
+
+
 def check_rows(rows: int, prompts: int) -> None:
     if rows != prompts:
         raise ValueError(
@@ -119,7 +126,7 @@ def _excess(held: np.ndarray, sizes: np.ndarray, budget: int, limit: int) -> str
     return f"Row {row} needs {total} tokens ({cached}{sizes[row]} in the prompt + {budget} new)"
 
 
-def stop_table(stop_tokens: Iterable[int] | Array | None, model: Any, vocab_size: int) -> np.ndarray:
+def stop_table(stop_tokens: Iterable[int] | Array | None, model: object, vocab_size: int) -> np.ndarray:
     """Marks the stop tokens in bool `[vocab]`, whose shape is the same for any number of them."""
     if stop_tokens is None:
         own = getattr(model, "stop_tokens", None)

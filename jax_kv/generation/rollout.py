@@ -15,7 +15,7 @@ from jax_kv import checks, derivatives
 from jax_kv.generation import device_loop
 from jax_kv.generation.logits_fn import Code, split
 from jax_kv.generation.model import Cache, Model, Structure, check_model, flatten
-from jax_kv.generation.request import check_context, check_rows, stop_table
+from jax_kv.generation.request import check_budget, check_context, check_rows, stop_table
 from jax_kv.generation.runner import Programs, Runner
 from jax_kv.generation.sampling import LogitsFn
 from jax_kv.generation.settings import Keys, Setting, checked_sampler
@@ -77,6 +77,7 @@ def rollout(
     max_length = getattr(model, "max_length", None)
     # Every row has a token at least, which is all that is known of a traced mask.
     sizes = np.ones(batch, int) if checks.is_traced(mask) else mask.sum(axis=1)
+    check_budget(budget)
     if cache is None:
         check_context(np.zeros_like(sizes), sizes, budget, max_length)
         cache = model.init_cache(batch, min(count + budget, max_length or count + budget))
@@ -149,7 +150,7 @@ def _compile(code: Code, programs: Programs, budget: int, max_length: int | None
 
 
 def _without_derivative(program: Any, weights: list, buffers: list, *others: Any) -> Any:
-    """Runs the program. A derivative of its floats by the weights or the cache is an error, if it is used."""
+    """Runs the program. Using a derivative of its float results by the weights or the cache is an error."""
 
     def is_float(array: Any) -> bool:
         return jnp.issubdtype(jax.typeof(array).dtype, jnp.floating)
@@ -170,7 +171,7 @@ def _without_derivative(program: Any, weights: list, buffers: list, *others: Any
 
 @jax.custom_jvp
 def _depending_on(sources: list[Array]) -> Array:
-    """A zero that has a tangent whenever one of the sources has. It stands for hundreds of weights."""
+    """A zero that has a tangent if any source has, so that one scalar can stand for hundreds of weights."""
     return jnp.zeros((), jnp.float32)
 
 

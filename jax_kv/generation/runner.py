@@ -45,8 +45,9 @@ class Runner:
     def __init__(self, structure: Structure, weights: list, buffers: list) -> None:
         self._home = _replicated([*weights, *buffers])
         self.weights = self.gather(weights)
-        # The last program's results, which end with the cache's buffers.
-        self._latest = collections.deque([(self.gather(_distinct(buffers)),)], maxlen=1)
+        # The last program's results, which end with the cache's buffers, and how many programs have run.
+        self._latest: collections.deque[tuple[Any, int]] = collections.deque(maxlen=1)
+        self._latest.append(((self.gather(_distinct(buffers)),), 0))
         self.programs = _programs(
             structure,
             tuple((weight.shape, weight.sharding) for weight in self.weights),
@@ -56,7 +57,20 @@ class Runner:
 
     @property
     def buffers(self) -> list[jax.Array]:
-        return self._latest[0][-1]
+        results, _ = self._latest[0]
+        return results[-1]
+
+    @property
+    def outputs(self) -> Any:
+        """What the last program gave besides the buffers."""
+        results, _ = self._latest[0]
+        return results[:-1]
+
+    @property
+    def launches(self) -> int:
+        """How many programs have advanced the cache. It is exact after an interrupt too."""
+        _, count = self._latest[0]
+        return count
 
     @property
     def cache(self) -> Any:
@@ -67,7 +81,7 @@ class Runner:
         return jax.device_put(tree, self._home)
 
     def gather(self, arrays: list[Any]) -> list[jax.Array]:
-        """Moves arrays that have no place of their own now, rather than at every step."""
+        """Places the arrays that are committed to no device, which JAX would move again at every step."""
         return [
             array
             if isinstance(array, jax.Array) and (array.committed or array.sharding == self._home)
@@ -102,17 +116,18 @@ class Runner:
         return self._advance(self.programs.forward, tokens.shape, self.weights, self.buffers, tokens, mask)
 
     def restore(self, lengths: Sequence[np.ndarray]) -> None:
-        """Thaws refused rows, and takes each `KVCache` back to its `lengths`."""
+        """Clears `overflowed`, and takes each `KVCache` back to its `lengths`."""
         targets = self.place([rows.astype(np.int32) for rows in lengths])
         self._advance(self.programs.restore, (), self.buffers, targets)
 
     def _advance(self, program: Any, shape: tuple[int, ...], *args: Any) -> Any:
-        """Runs a program that consumes the buffers, so that no interrupt can lose the new ones.
+        """Runs a program that consumes the buffers, in such a way that no interrupt can lose the new buffers.
 
-        Python raises an interrupt only between bytecodes. Here C code both calls the program and stores its
-        results, and JAX runs Python after a launch only the first time, when Ctrl-C is made to wait.
+        Python raises an interrupt only between bytecodes, so `deque.extend`, which is C code, both calls the
+        program and stores its results. A program's first launch does return through JAX's Python code, so
+        Ctrl-C is deferred during that launch.
         """
-        call = itertools.starmap(program, [args])
+        call = zip(itertools.starmap(program, [args]), [self.launches + 1], strict=True)
         if (program, shape) in self.programs.launched:
             self._latest.extend(call)
         else:
@@ -120,11 +135,11 @@ class Runner:
             with _deferring_ctrl_c():
                 self._latest.extend(call)
             self.programs.launched.add((program, shape))
-        return self._latest[0][:-1]
+        return self.outputs
 
 
 class Programs:
-    """The programs for one structure, with arrays of the same shapes in the same places."""
+    """The programs for one structure and one layout of its arrays. `home` replicates over their devices."""
 
     def __init__(
         self,
@@ -135,9 +150,9 @@ class Programs:
     ) -> None:
         self.structure, self.home = structure, home
         self.vocab_size: int | None = None
-        self.launched: set[tuple[object, tuple[int, ...]]] = set()
-        # With every sharding named, a step's outputs are fit inputs for the same program, and it does not
-        # matter whether an array is committed to its device.
+        self.launched: set[tuple[object, tuple[int, ...]]] = set()  # Programs, with their tokens' shapes.
+        # With every sharding named, a step's outputs can be its next inputs without a new compilation,
+        # whether or not the first inputs were committed to their devices.
         self.weight_shardings = [sharding for _, sharding in weight_layouts]
         self.buffer_shardings = buffers = [sharding for _, sharding in buffer_layouts]
         self.forward: Any = jax.jit(

@@ -19,8 +19,8 @@ class Sampler(NamedTuple):
     top_k: Array
     top_p: Array
     repetition_penalty: Array
-    seeds: Array  # uint32 [B, 2], drawn from the keys: unlike a key, they can be put on other hosts' devices.
-    streams: Array  # int32 [B]: tells apart the rows that share a key, and is 0 in a row with its own.
+    seeds: Array  # uint32 [B, 2], drawn from the keys. Unlike a key, a seed can go to other hosts' devices.
+    streams: Array  # int32 [B]: the row's index if the rows share a key, and 0 if each has its own key.
 
     @property
     def valid(self) -> Array:
@@ -41,7 +41,7 @@ class History(NamedTuple):
     tokens: Array | None  # int32 [B, max_new_tokens]: the new tokens, then zeros
 
     def having_seen(self, tokens: Array, mask: Array) -> Self:
-        """Adds the real ones of `[B, T]` tokens to `seen`."""
+        """Adds to `seen` the `[B, T]` tokens that `mask` marks as real."""
         if self.seen is None:
             return self
         ids = jnp.where(mask, tokens, self.seen.shape[1])

@@ -29,7 +29,7 @@ def checked_sampler(
     repetition_penalty: Setting | None,
     key: Keys | None,
 ) -> Sampler:
-    """Refuses what is known to be wrong. A traced setting that is out of range fails `Sampler.valid`."""
+    """Refuses a setting that is out of range. A traced setting fails `Sampler.valid` instead."""
 
     def checked_temperature(name: str, value: object) -> float:
         if not 0 <= (number := _real(name, value)) < math.inf:
@@ -86,7 +86,10 @@ def _check_count(name: str, count: int, batch: int) -> None:
 def _real(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; expected one number for the whole batch, or one for each row.")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:  # An integer of more than 308 digits.
+        return math.inf
 
 
 def _top_k(name: str, value: object) -> int:

@@ -1,3 +1,4 @@
+import itertools
 import re
 import signal
 
@@ -108,6 +109,22 @@ def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(chat, ctrl_c_after_b):
     assert (outcome.status, outcome.out) == (0, "[b\n" + REPLY)
     assert fills(outcome) == [(10, 0), (29, 10)]
     assert "interrupted" in outcome.err
+
+
+def test_a_second_ctrl_c_abandons_the_turn_but_not_the_conversation(chat, monkeypatch):
+    turns, stream = itertools.count(), jax_kv.stream
+
+    def pressed_twice_in_the_second_turn(*arguments, **options):
+        steps = stream(*arguments, **options)  # It has consumed the cache.
+        if next(turns) == 1:
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+        return steps
+
+    monkeypatch.setattr(jax_kv, "stream", pressed_twice_in_the_second_turn)
+    outcome = chat("hi\nabandoned\nyo\n")
+    assert (outcome.status, outcome.out, fills(outcome)) == (0, REPLY * 2, [(19, 0), (37, 0)])
+    assert "That turn is abandoned" in outcome.err
 
 
 def test_a_model_with_no_template_is_refused_before_its_weights_load(chat, tmp_path):

@@ -21,6 +21,12 @@ def generate(command, scripted_checkpoint):
     return run
 
 
+def load(folder, *arguments):
+    """What the command does before it compiles anything."""
+    options = parse(["generate", "--model", *map(str, (folder, *arguments))])
+    return Engine(options, jax_kv.load_tokenizer(folder))
+
+
 def rows(outcome, field):
     assert outcome.status == 0, outcome.err
     return [row[field] for row in json.loads(outcome.out)["results"]]
@@ -63,11 +69,11 @@ def test_each_row_ends_at_its_own_stop_text(generate):
     assert "7 new tokens" in outcome.err
 
 
-def test_the_run_ends_when_every_row_has_stopped(generate, monkeypatch):
+def test_a_row_that_met_a_stop_text_takes_no_more_room(generate, monkeypatch):
     streams, stream = [], jax_kv.stream
     monkeypatch.setattr(jax_kv, "stream", lambda *a, **k: streams.append(stream(*a, **k)) or streams[-1])
     generate("q", "a", "--stop", "b]", "--stop", "z")
-    assert list(map(len, streams[0].result().tokens)) == [3, 3]
+    assert streams[0].result().cache.lengths.tolist() == [2 + 1, 2 + 3]
 
 
 def test_text_that_only_begins_a_stop_text_is_printed_in_the_end(generate):
@@ -99,23 +105,8 @@ def test_a_stop_token_that_is_not_special_has_no_text(generate, edited_checkpoin
 
 
 def test_sampling_is_the_librarys_and_the_seed_shown_repeats_it(command, random_checkpoint):
-    arguments = (
-        "generate",
-        "hi",
-        "-m",
-        random_checkpoint,
-        "-n",
-        9,
-        "-t",
-        0.9,
-        "--top-k",
-        50,
-        "--top-p",
-        0.8,
-        "--repetition-penalty",
-        3,
-        "--json",
-    )
+    flags = "-n 9 -t 0.9 --top-k 50 --top-p 0.8 --repetition-penalty 3 --json"
+    arguments = "generate", "hi", "-m", random_checkpoint, *flags.split()
     first = command(*arguments)
     seed = int(re.search(r"seed (\d+)", first.err)[1])
     options = {
@@ -145,12 +136,10 @@ SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 1.0, "r
         ({}, [], None),
     ],
 )
-def test_the_checkpoints_unused_settings_are_named(generate, edited_checkpoint, settings, arguments, flags):
-    outcome = generate("a", "--model", edited_checkpoint(generation_config=settings), *arguments)
-    assert outcome.status == 0
-    assert re.findall(r"^Not using the checkpoint's .* add: (.*)$", outcome.err, re.M) == [flags] * bool(
-        flags
-    )
+def test_the_checkpoints_unused_settings_are_named(edited_checkpoint, capsys, settings, arguments, flags):
+    load(edited_checkpoint(generation_config=settings), *arguments)
+    named = re.findall(r"^Not using the checkpoint's .* add: (.*)$", capsys.readouterr().err, re.MULTILINE)
+    assert named == ([flags] if flags else [])
 
 
 @pytest.mark.parametrize(
@@ -163,8 +152,7 @@ def test_the_checkpoints_unused_settings_are_named(generate, edited_checkpoint, 
     ],
 )
 def test_dtype_auto_is_advised_where_it_keeps_precision(tmp_path, capsys, saved, flag, running, advised):
-    folder = str(write_tokenizer(write_checkpoint(tmp_path, dtype=saved)))
-    engine = Engine(parse(["generate", "-m", folder, "--dtype", flag]), jax_kv.load_tokenizer(folder))
+    engine = load(write_tokenizer(write_checkpoint(tmp_path, dtype=saved)), "--dtype", flag)
     assert (engine.model.dtype.name, "--dtype auto" in capsys.readouterr().err) == (running, advised)
 
 
@@ -192,6 +180,7 @@ def test_a_pool_that_runs_out_is_reported(generate):
     assert "raise --num-pages" in outcome.err
 
 
+@pytest.mark.exhaustive
 @pytest.mark.kernel
 def test_the_kernel_by_name(generate):
     outcome = generate("a", "-n", 3, "--dtype", "bfloat16", "--implementation", "pallas_interpret")
@@ -205,12 +194,14 @@ def test_the_kernel_by_name(generate):
         ([], b" \n", "Standard input is empty"),
         ([], "a\ncafé!".encode("cp1252"), "not UTF-8 text: line 2 has the byte 0xe9"),
         ([], "ab".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        pytest.param([], b"a" * (2**24 + 1), "more than 16 MiB", id="a large input"),
+        (["--file", "/dev/zero"], b"", "more than 16 MiB"),
         (["a", ""], b"", "Prompt 2 is empty"),
         (["a\udcff"], b"", "not valid Unicode"),
         (["--file", "/no/such/file"], b"", "Cannot read the prompt file /no/such/file"),
         (["a", "--model", "/no/[such]/model"], b"", "no folder '/no/[such]/model'"),
         (["a", "--stop", "x</s>"], b"", "Give it alone: --stop '</s>'"),
-        (["a", "--capacity", 8], b"", "needs 14 tokens"),
+        (["a", "--capacity", 64, "-n", 63], b"", "needs 65 tokens"),
         (["a", "-n", 5000], b"", "context is 4096"),
         (["a", "--capacity", 5000], b"", "context is 4096"),
         (["a", "--page-size", 10], b"", "page_size"),
@@ -230,6 +221,10 @@ def test_a_failure_is_one_line(generate, arguments, stdin, message):
         (["-t", "nan"], "a number from 0"),
         (["-t", 1, "--top-p", 90], "at most 1"),
         (["--seed", 2**32], "from 0 to"),
+        *(([flag, 2**70], "from 1 to 536,870,912") for flag in ("--capacity", "--page-size", "--num-pages")),
+        (["-n", 2**70], "at most 536,870,912"),
+        (["-n", "9" * 5000], "a whole number from 1"),
+        (["-t", "1e999"], "a number from 0"),
         (["--top-k", 5], "add --temperature"),
         (["--repetition-penalty", 0], "a number above 0"),
         (["--stop", ""], "expected some text"),

@@ -23,7 +23,7 @@ def follow(tokenizer, tokens, *stops):
     reply, shown = Reply(tokenizer, Stops.from_texts(stops, tokenizer)), []
     for token in tokens:
         if not reply.finished:
-            reply.add(token, 0.0)
+            reply.add(token)
             shown.append(reply.text)
     reply.finish()
     return reply, shown

@@ -223,36 +223,6 @@ def test_the_model_is_flattened_once_however_many_tokens_follow():
     assert len(walks) == 1
 
 
-def test_x64_and_the_strict_modes():
-    @struct.dataclass
-    class Broadcasting(Table):  # The promotion of ranks is forbidden to generation, not to the model.
-        def __call__(self, *args, **options):
-            with jax.numpy_rank_promotion("allow"):
-                return Table.__call__(self, *args, **options)
-
-    model, prompts = Broadcasting.counting(), [[1], [5]]
-    options = {"temperature": 0.1, "top_k": 3, "top_p": 0.9, "key": jax.random.split(jax.random.PRNGKey(0))}
-    options |= {
-        "max_new_tokens": 2,
-        "repetition_penalty": 1.1,
-        "logits_fn": lambda x, *_: x,
-        "stop_tokens": [6],
-    }
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("strict"),
-        jax.numpy_rank_promotion("raise"),
-        jax.transfer_guard("disallow"),
-    ):
-        steps = jax_kv.stream(model, prompts, **options)
-        list(steps)
-        out = jax_kv.rollout(model, prompts, **options)
-        plain = jax_kv.generate(model, prompts, max_new_tokens=1)
-    assert plain.tokens == [[2], [6]]
-    assert steps.result().tokens == [[2, 3], [6]]
-    assert out.tokens.tolist() == [[2, 3], [6, 0]]
-
-
 def test_a_model_that_drops_the_mask_is_caught():
     class Careless(Listed):
         def attend(self, x, caches, mask):

@@ -20,6 +20,7 @@ SETTINGS = [
     ({"temperature": 1.0}, ValueError, "needs a key"),
     ({"temperature": -1}, ValueError, "temperature is -1"),
     ({"temperature": float("nan")}, ValueError, "temperature is nan"),
+    ({"temperature": 10**400}, ValueError, "expected 0 .greedy. or a finite positive number"),
     ({"temperature": None}, TypeError, "temperature is None"),
     ({"top_k": 0}, ValueError, "top_k must be at least 1, got 0"),
     ({"top_k": 0.9}, TypeError, "top_k must be .* int, got 0.9"),
@@ -95,6 +96,7 @@ ROLLOUT_REFUSALS = [
     ({"mask": [[1], [0]]}, ValueError, "Row 1 of mask marks no token"),
     ({"max_new_tokens": -1}, ValueError, "max_new_tokens must be at least 0"),
     ({"max_new_tokens": 97}, ValueError, r"Row 1 needs 101 tokens \(3 cached .*context is 100"),
+    ({"max_new_tokens": 2**70}, ValueError, "max_new_tokens must be at most 536,870,912"),
     *SETTINGS,
 ]
 
@@ -132,6 +134,14 @@ def test_the_default_cache_stays_within_the_context():
     assert jax_kv.generate(Short.counting(), [[1], [1]], max_new_tokens=99).cache["kv"].capacity == 100
     with pytest.raises(ValueError, match=r"needs 1000000000001 tokens.*context is 100"):
         jax_kv.generate(Short.counting(), [[1], [1]], max_new_tokens=10**12)
+
+
+def test_an_absurd_budget_is_refused_wherever_it_would_size_an_array():
+    model, options = Table.counting(), {"max_new_tokens": 2**70}
+    ring = {"cache": model.init_cache(2, 8, ring=True), "logits_fn": lambda logits, *_: logits}
+    for more in ({}, ring):
+        with pytest.raises(ValueError, match="max_new_tokens must be at most 536,870,912"):
+            jax_kv.generate(model, [[1], [2]], **options, **more)
 
 
 def test_prompts_that_a_pool_cannot_hold():

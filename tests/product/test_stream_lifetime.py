@@ -12,6 +12,8 @@ import pytest
 
 import jax_kv
 from jax_kv import generation
+from jax_kv.generation import request
+from jax_kv.generation.runner import Runner
 from tests.product.models import Table, stored_tokens
 
 
@@ -74,6 +76,47 @@ def test_ctrl_c_waits_while_a_programs_first_launch_returns_through_python():
         sys.setprofile(None)
         assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     assert stored_tokens(steps.result().cache) == [[0, 1], [0, 20]]
+
+
+@pytest.mark.parametrize("chunks_read", [0, 1, 2, 3])
+def test_an_interrupt_while_the_prompts_are_read_loses_no_cache(monkeypatch, chunks_read):
+    def forward(runner, *chunk):
+        if runner.launches < chunks_read:
+            undisturbed(runner, *chunk)
+        if runner.launches == chunks_read:
+            monkeypatch.setattr(Runner, "forward", undisturbed)
+            raise KeyboardInterrupt
+
+    model, undisturbed, prompts = Table.counting(), Runner.forward, [list(range(40)), [20]]
+    cache = jax_kv.generate(model, [[7], [8]], max_new_tokens=0).cache
+    monkeypatch.setattr(request, "PREFILL_CHUNK", 16)
+    monkeypatch.setattr(Runner, "forward", forward)
+    if not chunks_read:
+        with pytest.raises(KeyboardInterrupt):
+            jax_kv.stream(model, prompts, max_new_tokens=2, cache=cache)
+        assert stored_tokens(cache) == [[7], [8]]
+        return
+    steps = jax_kv.stream(model, prompts, max_new_tokens=2, cache=cache)
+    with pytest.raises(KeyboardInterrupt):
+        next(steps)
+    result = steps.result()
+    assert (result.tokens, result.finish_reasons) == ([[], []], ["interrupted"] * 2)
+    assert stored_tokens(result.cache) == [[7, *range(40)], [8, 20]]
+    assert [step.tokens for step in steps] == [[40, 21], [41, 22]]
+
+
+def test_an_interrupted_generate_raises_and_its_cache_then_names_the_cure(monkeypatch):
+    def forward(runner, *chunk):
+        undisturbed(runner, *chunk)
+        raise KeyboardInterrupt
+
+    model, undisturbed = Table.counting(), Runner.forward
+    cache = model.init_cache(2, 64)
+    monkeypatch.setattr(Runner, "forward", forward)
+    with pytest.raises(KeyboardInterrupt):
+        jax_kv.generate(model, [[1], [2]], max_new_tokens=0, cache=cache)
+    with pytest.raises(ValueError, match="interrupted, pass the whole text and a new cache"):
+        jax_kv.generate(model, [[1], [2]], max_new_tokens=0, cache=cache)
 
 
 @pytest.mark.parametrize("taken", [0, 1, 3])
