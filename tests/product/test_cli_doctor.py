@@ -7,7 +7,8 @@ import pytest
 from jax_kv.cli import doctor
 
 
-def test_versions_devices_and_the_back_end_with_its_reason(command):
+def test_versions_devices_and_the_back_end_with_its_reason(command, monkeypatch):
+    monkeypatch.setitem(doctor._WORKLOADS, "cpu", doctor._WORKLOADS["pallas_interpret"])  # A small case.
     outcome = command("doctor")
     assert outcome.status == 0
     assert re.search(rf"^jax +{re.escape(jax.__version__)}$", outcome.out, re.MULTILINE)
@@ -18,12 +19,20 @@ def test_versions_devices_and_the_back_end_with_its_reason(command):
     assert re.search(r"^Bandwidth +[\d.]+ GB/s", outcome.out, re.MULTILINE)
 
 
+@pytest.mark.exhaustive
+def test_the_cpu_kernel_agrees_with_xla_at_full_size(command):
+    outcome = command("doctor", "--implementation", "cpu")
+    assert outcome.status == 0, outcome.err
+    assert re.search(r"^Bandwidth +[\d.]+ GB/s decoding 4 rows of 4096 tokens", outcome.out, re.MULTILINE)
+
+
 def test_a_named_back_end_that_cannot_run_fails(command):
     outcome = command("doctor", "--implementation", "pallas")
     assert outcome.status == 1
     assert re.fullmatch(r"jax-kv: .*pallas.*\n", outcome.err)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.kernel
 def test_the_gpu_branch_through_the_interpreter(command):
     outcome = command("doctor", "--implementation", "pallas_interpret")

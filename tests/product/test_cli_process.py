@@ -1,6 +1,7 @@
 """What only a real process shows: signals, pipes, encodings and the compilation cache."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ def cache_home(tmp_path_factory):
 @pytest.fixture
 def start(scripted_checkpoint, cache_home):
     def run(*arguments, **variables):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+        inherited = {name: value for name, value in os.environ.items() if not re.match("JAX_.*CACHE", name)}
         return subprocess.Popen(
             [sys.executable, "-m", "jax_kv.cli", "generate", "--model", scripted_checkpoint, *arguments],
             cwd=Path(__file__).parents[2],
@@ -35,19 +36,17 @@ def start(scripted_checkpoint, cache_home):
 LONG = "--capacity", "4096", "-n", "4000"
 
 
-def test_a_second_run_compiles_nothing_and_an_ascii_terminal_is_no_error(start):
-    start("a", *LONG).communicate()
-    out, err = start("a", *LONG, PYTHONIOENCODING="ascii", JAX_LOG_COMPILES="1").communicate()
-    assert out == b"a[b]\\xe9\\x1b\\U0001f600\n"
-    assert err.count(b"Persistent compilation cache hit") == err.count(b"Finished XLA compilation") > 0
-
-
-def test_a_closed_pipe_ends_quietly(start):
-    with start("q", *LONG) as process:
+def test_a_closed_pipe_ends_quietly_and_a_second_run_compiles_nothing(start):
+    with start("a", *LONG) as process:
         process.stdout.close()
         lines = process.stderr.read().decode().splitlines()
     assert process.returncode == 141
     assert [line.split()[0] for line in lines] == ["Loading", "Compiling,"]
+
+    process = start("a", *LONG, PYTHONIOENCODING="ascii", JAX_LOG_COMPILES="1")
+    out, err = process.communicate()
+    assert (process.returncode, out) == (0, b"a[b]\\xe9\\x1b\\U0001f600\n")  # An ASCII terminal is no error.
+    assert err.count(b"Persistent compilation cache hit") == err.count(b"Finished XLA compilation") > 0
 
 
 def test_ctrl_c_ends_cleanly(start):
@@ -60,6 +59,7 @@ def test_ctrl_c_ends_cleanly(start):
     assert err.endswith(b"prompt tokens\nInterrupted.\n")
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_is_not_downloaded_with_no_network(start, tmp_path):
     process = start("a", "--model", "owner/model", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     out, err = process.communicate()

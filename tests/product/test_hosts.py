@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jax_kv
@@ -26,6 +27,7 @@ def sample(**cache_options):
     ]
 
 
+@pytest.mark.exhaustive
 def test_each_host_gets_every_rows_tokens():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
