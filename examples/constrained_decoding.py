@@ -22,7 +22,7 @@ EVENTS = ["The Berlin Wall fell.", "Tokyo first held the Olympic Games."]
 
 
 def character_automaton(pieces):
-    """For each state, a dict from each character that may follow to the next state. The last accepts."""
+    """For each state, a dict from each character that may follow to the next state. The last is final."""
     states = [{}]
     for choices in pieces:
         start, endings = len(states) - 1, []

@@ -1,8 +1,8 @@
 """Continuous batching with chunked prefill, as in vLLM, around one compiled step.
 
 Requests wait in a queue for a row of a paged cache. Each step has a budget of tokens: one for every row that
-is decoding, and the rest for pieces of prompts. They are packed end to end, and `cu_seqlens` says whose they
-are. Its values change from step to step but no shape does, so the step is compiled once.
+is decoding, and the rest for pieces of prompts. They are packed end to end, and `cu_seqlens` gives each row's
+share. The offsets change from step to step but no shape does, so the step is compiled once.
 """
 
 import collections
@@ -11,51 +11,18 @@ import dataclasses
 import jax
 import numpy as np
 from flax import nnx
+from small_model import VOCAB, Model
 
-import jax_kv
-from jax_kv.nnx import CachedAttention
-
-VOCAB, WIDTH, LAYERS = 64, 32, 2
 ROWS, TOKEN_BUDGET = 3, 16
 CAPACITY, PAGE_SIZE, NUM_PAGES = 64, 16, 6  # Half of what three full rows would take.
-
-
-class Block(nnx.Module):
-    def __init__(self, rngs):
-        self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
-        self.attention = CachedAttention(WIDTH, 4, num_kv_heads=2, rope=jax_kv.RoPE(), rngs=rngs)
-        self.mlp = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
-
-    def __call__(self, x, cache, **options):
-        normed = self.norm(x)
-        attended, cache = self.attention(normed, cache, **options)
-        return x + attended + nnx.relu(self.mlp(normed)), cache
-
-
-class Model(nnx.Module):
-    """A small transformer with random weights."""
-
-    def __init__(self, rngs):
-        self.embed = nnx.Embed(VOCAB, WIDTH, embedding_init=nnx.initializers.normal(1), rngs=rngs)
-        self.blocks = nnx.List(Block(rngs) for _ in range(LAYERS))
-        self.head = nnx.Linear(WIDTH, VOCAB, rngs=rngs)
-
-    def init_cache(self, rows, capacity, **options):
-        return self.blocks[0].attention.init_cache(rows, capacity, num_layers=LAYERS, **options)
-
-    def __call__(self, tokens, cache, cu_seqlens):
-        """From packed tokens `[N]` to the logits after each row's last, `[ROWS, VOCAB]`."""
-        x = self.embed(tokens[None])
-        for layer, block in enumerate(self.blocks):
-            x, cache = block(x, cache, layer=layer, cu_seqlens=cu_seqlens)
-        return self.head(x[0, cu_seqlens[1:] - 1]), cache
 
 
 @jax.jit(donate_argnames="cache")
 def step(model, cache, retired, tokens, cu_seqlens):
     """Returns the retired rows' pages to the pool, reads the tokens, and picks each row's next one."""
-    logits, cache = model(tokens, cache.reset(retired), cu_seqlens)
-    return logits.argmax(-1), cache
+    x, cache = model.hidden(model.embed(tokens[None]), cache.reset(retired), cu_seqlens=cu_seqlens)
+    last_of_each_row = x[0, cu_seqlens[1:] - 1]
+    return model.head(last_of_each_row).argmax(-1), cache
 
 
 @dataclasses.dataclass
@@ -72,12 +39,12 @@ class Request:
 
     @property
     def pages(self):
-        """The most that it will need."""
+        """The most pages that the request will need."""
         return -(-(len(self.prompt) + self.max_new_tokens) // PAGE_SIZE)
 
 
 def admit(queue, running):
-    """First come, first served, while there is a free row and the pool can see everyone through."""
+    """First come, first served, while there is a free row and every request could have all its pages."""
     for row in range(ROWS):
         promised = sum(request.pages for request in running.values())
         if queue and row not in running and promised + queue[0].pages <= NUM_PAGES:

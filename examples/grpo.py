@@ -19,13 +19,13 @@ from flax import nnx
 
 import jax_kv
 
-QUESTIONS, GROUP, REPLY = 2, 8, 12  # A step's questions, the replies to each, and a reply's most tokens.
+QUESTIONS, GROUP, REPLY = 2, 8, 12  # Questions in a step, replies to each, and most tokens in a reply.
 KL_WEIGHT = 0.02
 
 
 def with_lora(model):
     provider = qwix.LoraProvider(module_path=".*/(query|value|up|down)", rank=8, alpha=16)
-    # qwix calls the model once, to find its products. The model that was passed is left as it is.
+    # qwix calls the model once, to find its matmuls. The model that was passed is left as it is.
     return qwix.apply_lora_to_model(model, provider, np.zeros((1, 1), np.int32), None, rngs=nnx.Rngs(0))
 
 
@@ -48,7 +48,7 @@ def rewards(replies, written, answers):
 
 
 def logprobs(model, prompts, mask, replies):
-    """Of each token of the replies. Only their states are unembedded, as logits are the largest array."""
+    """The logprob of each token of the replies. The prompts are not unembedded, since logits are large."""
     tokens = jnp.hstack([prompts, replies[:, :-1]])
     states, _ = model.hidden(tokens, None, mask=jnp.pad(mask, [(0, 0), (0, REPLY - 1)], constant_values=True))
     return -optax.softmax_cross_entropy_with_integer_labels(model.unembed(states[:, -REPLY:]), replies)

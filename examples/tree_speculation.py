@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from small_model import Model
 
 import jax_kv
-from jax_kv.nnx import CachedAttention
 
-VOCAB, WIDTH, LAYERS, CAPACITY = 64, 32, 2, 128
+CAPACITY = 128
 
 # A node is named by the draft's choices on the way to it: (1, 0) is its second choice, and then its first.
 # The root, (), is the last token of the text so far. Parents come before their children.
@@ -22,36 +22,6 @@ PARENT = np.array([NODES.index(node[:-1]) for node in NODES[1:]])
 CHOICE = np.array([node[-1] for node in NODES[1:]])
 SEES = np.array([[node[: len(other)] == other for other in NODES] for node in NODES])  # Itself and ancestors.
 DEPTH = max(map(len, NODES))
-
-
-class Block(nnx.Module):
-    def __init__(self, rngs):
-        self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
-        self.attention = CachedAttention(WIDTH, 4, num_kv_heads=2, rope=jax_kv.RoPE(), rngs=rngs)
-        self.mlp = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
-
-    def __call__(self, x, cache, **options):
-        normed = self.norm(x)
-        attended, cache = self.attention(normed, cache, **options)
-        return x + attended + nnx.relu(self.mlp(normed)), cache
-
-
-class Model(nnx.Module):
-    """A small transformer with random weights."""
-
-    def __init__(self, rngs):
-        self.embed = nnx.Embed(VOCAB, WIDTH, embedding_init=nnx.initializers.normal(1), rngs=rngs)
-        self.blocks = nnx.List(Block(rngs) for _ in range(LAYERS))
-        self.head = nnx.Linear(WIDTH, VOCAB, rngs=rngs)
-
-    def init_cache(self, rows, capacity, **options):
-        return self.blocks[0].attention.init_cache(rows, capacity, num_layers=LAYERS, **options)
-
-    def __call__(self, tokens, cache, **options):
-        x = self.embed(tokens)
-        for layer, block in enumerate(self.blocks):
-            x, cache = block(x, cache, layer=layer, **options)
-        return self.head(x), cache
 
 
 @jax.jit(donate_argnames="cache")

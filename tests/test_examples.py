@@ -20,12 +20,18 @@ from tests.checkpoints import write_checkpoint
 from tests.product.tokenizer_files import VOCAB, tokenizer_spec, write_tokenizer
 
 ROOT = pathlib.Path(__file__).parent.parent
-SCRIPTS = sorted(ROOT.glob("examples/*.py"))
+FILES = sorted(ROOT.glob("examples/*.py"))
 PROMPTS = [[5, 60, 2, 33, 7, 7, 41, 12], [9, 20, 51]]
 PADDED = np.array([PROMPTS[0], [0] * 5 + PROMPTS[1]])
 MASK = PADDED > 0
 
 assert_close = functools.partial(np.testing.assert_allclose, atol=2e-5)
+
+
+@pytest.fixture(autouse=True)
+def _scripts_find_their_model(monkeypatch):
+    """Python puts a script's own folder on the path."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
 
 
 def run(name):
@@ -128,7 +134,7 @@ def test_cross_attention(capsys):
 def test_image_prefix(capsys):
     script = run("image_prefix")
     assert capsys.readouterr().out.count("# # # # # # . . . . . . .") == 4
-    model = with_other_weights(script.Model(nnx.Rngs(0)))
+    model = with_other_weights(script.ImageModel(nnx.Rngs(0)))
     p, images = dense.parameters(model), np.random.default_rng(1).normal(size=(2, 8, 8, 3)).astype(np.float32)
 
     def states(answer):
@@ -159,7 +165,7 @@ def test_image_prefix(capsys):
 def test_shared_cache(capsys):
     script = run("shared_cache")
     assert "The cache takes" in capsys.readouterr().out
-    model = with_other_weights(script.Model(nnx.Rngs(0)))
+    model = with_other_weights(script.SharingModel(nnx.Rngs(0)))
     p = dense.parameters(model)
 
     def logits(tokens):
@@ -173,9 +179,10 @@ def test_shared_cache(capsys):
             x = block(each, x, masks[layer % 2], positions, stored[layer % 2])
         return dense.linear(p["head"], x[-1])
 
-    assert script.generate(model, PROMPTS, 20) == [greedy(logits, prompt, 20) for prompt in PROMPTS]
+    answers, _ = script.greedy_answers(model, model.init_cache(2, script.CAPACITY), PROMPTS, 20)
+    assert answers == [greedy(logits, prompt, 20) for prompt in PROMPTS]
 
-    got, _ = jax.jit(script.Model.__call__)(model, PADDED, model.init_cache(2, script.CAPACITY), MASK)
+    got, _ = jax.jit(script.Model.__call__)(model, PADDED, model.init_cache(2, script.CAPACITY), mask=MASK)
     assert_close(got[:, -1], [logits(prompt) for prompt in PROMPTS])
 
 
@@ -217,15 +224,18 @@ def test_prompt_on_disk(capsys, tmp_path):
     assert_close(cache.read(1)[0][1, : len(text)], keys)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.download
 def test_constrained_decoding(capsys):
-    script = run("constrained_decoding")
+    run("constrained_decoding")
     assert capsys.readouterr().out.splitlines() == [
         "The Berlin Wall fell. {'continent': 'Europe', 'year': 1989}",
         "Tokyo first held the Olympic Games. {'continent': 'Asia', 'year': 1964}",
     ]
 
-    # The table allows every way to spell an answer, and no other.
+
+def test_the_token_table_allows_every_way_to_spell_an_answer_and_no_other():
+    script = importlib.import_module("constrained_decoding")
     texts, answers = (
         ["", "a", "b", "c", "ab", "bc", "ca", "abc", "cc"],
         {"aba", "abc", "aca", "acc", "ca", "cc"},
@@ -237,6 +247,7 @@ def test_constrained_decoding(capsys):
             assert (state >= 0) == ("".join(texts[token] for token in tokens) in answers)
 
 
+@pytest.mark.exhaustive
 def test_grpo(tmp_path, monkeypatch):
     """A tiny model cannot learn to add, so to its tokenizer every digit is a 7."""
     sevens = {"normalizer": {"type": "Replace", "pattern": {"Regex": "[0-9]"}, "content": "7"}}
@@ -257,12 +268,13 @@ def test_grpo(tmp_path, monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, saved, adapters)
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
-def test_a_script_is_tested_and_listed_and_stands_alone(script):
-    assert f"test_{script.stem}" in globals()
+@pytest.mark.parametrize("script", FILES, ids=lambda script: script.name)
+def test_a_script_is_tested_and_listed_and_uses_only_the_public_interface(script):
+    assert f"test_{script.stem}" in globals() or script.stem == "small_model"
     assert f"(../examples/{script.name})" in (ROOT / "docs" / "examples.md").read_text()
     nodes = list(ast.walk(ast.parse(script.read_text())))
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    ours = {module for module in modules if module.startswith(("jax_kv", "examples", "tests"))}
-    assert ours <= {"jax_kv", "jax_kv.nnx", "jax_kv.linen"}
+    local = ("jax_kv", "examples", "tests", *(file.stem for file in FILES))
+    ours = {module for module in modules if module.startswith(local)}
+    assert ours <= {"jax_kv", "jax_kv.nnx", "jax_kv.linen", "small_model"}
