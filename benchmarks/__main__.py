@@ -35,11 +35,13 @@ def _gpu_races(options: argparse.Namespace, wanted: Wanted) -> Iterator[Race]:
 
     plans = []
     if "attention" in options.only:
-        plans += attention.headline() * (not options.skip_short) + attention.others() * (not options.short)
+        plans += [] if options.skip_short else attention.headline()
+        plans += [] if options.short else attention.others()
     if "decoder" in options.only:
         plans += decoder.plans()
     for plan in sweep.plans() if "sweep" in options.only else ():
-        yield from runner.run([plan] * wanted(plan.title), profile=False)
+        if wanted(plan.title):
+            yield from runner.run([plan], profile=False)
     yield from runner.run([plan for plan in plans if wanted(plan.title)], profile=not options.no_profile)
 
 
@@ -54,7 +56,7 @@ def _cpu_races(options: argparse.Namespace, wanted: Wanted) -> Iterator[Race]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Fails if jax_kv could not run a race or answered wrongly, but not for a missed target or a peer."""
+    """The exit status is 1 if jax_kv could not run a race or answered wrongly. Times do not affect it."""
     options = _parse(argv)
 
     import jax
@@ -74,7 +76,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     record((_gpu_races if for_gpu else _cpu_races)(options, wanted))
     whole_plot = not for_gpu or not (options.short or options.skip_short)
     if whole_plot and importlib.util.find_spec("matplotlib"):
-        report.plot(options.out, list(results.races.values()))
+        from benchmarks import plots
+
+        plots.write(options.out, results.races.values())
     if "paging" in options.only:
         record(paging.scaling(7, wanted=wanted))
     if "packed" in options.only:
@@ -87,10 +91,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             if "generation" in options.only:
                 record(models.generation(5, wanted))
-            if "perplexity" in options.only and wanted(report.PERPLEXITY):
-                results.perplexities = models.perplexities()
+            if "perplexity" in options.only:
+                results.perplexities.update(models.perplexity_tables(wanted))
     except (OSError, ImportError) as error:
-        results.notes.append(f"The pretrained model's benchmarks did not run: {reason(error)}")
+        results.notes.append(f"The pretrained models' benchmarks did not run: {reason(error)}")
         print(results.notes[-1])
 
     if results == Results():

@@ -13,7 +13,7 @@ from jax_kv import UnsupportedError
 from jax_kv.backends.cpu.backend import CpuBackend, Tiles
 from jax_kv.backends.cpu.library import LIBRARY
 
-SDPA, JAX_NN, FLAX = "torch SDPA, sliced and packed", "jax.nn with lengths", "Flax decode=True"
+SDPA, JAX_NN, FLAX = "torch SDPA, sliced and packed", "jax.nn.dot_product_attention", "Flax decode=True"
 Entry = tuple[Workload, Callable[[Workload], Measure]]
 Planned = functools.partial[Race]  # A call of `race` that has not been made yet.
 
@@ -76,6 +76,7 @@ def _decode(repeats: int, short: bool) -> Iterator[Planned]:
             targets.get(live, []),
             repeats,
             live_tokens=live if dtype == "float32" else None,
+            highlighted={256: (JAX_NN, FLAX), 4096: (SDPA,)}.get(live, ()),
         )
 
 
@@ -95,7 +96,7 @@ def _prefill(repeats: int) -> Iterator[Planned]:
 
 
 def _costs(repeats: int) -> Iterator[Planned]:
-    """What the cost of a step follows, and what it does not."""
+    """How a step's time depends on capacity, ragged rows, cores and the kind of cache."""
     entries = {f"capacity {size:,}": (Workload((256,) * 4, size, "float32"), ours) for size in (512, 65_536)}
     targets = [Target("capacity 65,536", "capacity 512", most=1.2)]
     yield _plan("Decode, float32, 256 live", entries, targets, 2 * repeats)

@@ -1,4 +1,4 @@
-"""A real model: generation beside transformers, and what a quantised cache does to its perplexity."""
+"""Pretrained models: generation beside transformers, and what a quantised cache does to perplexity."""
 
 import functools
 import pydoc_data.topics
@@ -13,18 +13,18 @@ import transformers
 
 import jax_kv
 from benchmarks.timing import Race, Target, Wanted, interleave
+from benchmarks.workload import PYTHIA, SMOLLM2
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NEW_TOKENS = 33
+_NEW_TOKENS = 33  # The first comes from the prefill.
 
 
 @functools.cache
-def prose() -> list[int]:
+def prose(checkpoint: str = SMOLLM2) -> list[int]:
     """Chapters of the Python language reference, which come with every Python."""
     text = " ".join(
         " ".join(pydoc_data.topics.topics[name].split()) for name in ("objects", "execmodel", "types")
     )
-    return jax_kv.load_tokenizer(MODEL).encode(text)
+    return jax_kv.load_tokenizer(checkpoint).encode(text)
 
 
 class _Clock:
@@ -41,14 +41,14 @@ class _Clock:
 
 
 def generation(repeats: int, wanted: Wanted) -> Iterator[Race]:
-    """The three races share their set-up, so all run if any is wanted."""
+    """The three races share their set-up, so all three run if any is wanted."""
     races = "a decode step of batch 1", "prefill of 2,048 tokens", "a decode step of batch 8"
     one, prefill, eight = titles = [f"SmolLM2-135M, float32, {race}" for race in races]
     if not any(map(wanted, titles)):
         return
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    model = jax_kv.load_model(MODEL, dtype="float32")
-    peer = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
+    model = jax_kv.load_model(SMOLLM2, dtype="float32")
+    peer = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).to(device)
 
     def ours(prompts: list[list[int]]) -> tuple[list, np.ndarray]:
         start = time.perf_counter()
@@ -69,7 +69,7 @@ def generation(repeats: int, wanted: Wanted) -> Iterator[Race]:
         return Race(title, seconds, targets, failed=bool(disputes), notes=list(disputes))
 
     def timings(batch: int, lengths: tuple[int, ...]) -> dict[str, list[np.ndarray]]:
-        """When each token came, for prompts of each length. All take turns, so any two can be compared."""
+        """When each token came, for prompts of each length. All contestants take turns in one race."""
         contestants = {}
         for length in lengths:
             prompts = [prose()[row * length : (row + 1) * length] for row in range(batch)]
@@ -101,12 +101,21 @@ def generation(repeats: int, wanted: Wanted) -> Iterator[Race]:
     yield judged(eight, a_step(timings(8, (16,))), [ahead("16", 1.5)])
 
 
-def perplexities(tokens: int = 2048, formats: tuple = (None, "int8", "fp8")) -> dict[str, float]:
-    """Of a float32 model over one pass, in which every token attends to keys and values as stored."""
-    model, ids = jax_kv.load_model(MODEL, dtype="float32"), np.array(prose()[: tokens + 1])
+def perplexities(
+    tokens: int, formats: tuple[str | None, ...] = (None, "int8", "fp8"), checkpoint: str = SMOLLM2
+) -> dict[str, float]:
+    """The float32 model's perplexity with each format of cache, in one prefill that reads keys as stored."""
+    model, ids = jax_kv.load_model(checkpoint, dtype="float32"), np.array(prose(checkpoint)[: tokens + 1])
 
     def perplexity(quantize: str | None) -> float:
         logits, _ = model(ids[None, :-1], model.init_cache(1, tokens, quantize=quantize))
         return float(np.exp(-jax.nn.log_softmax(logits[0])[np.arange(tokens), ids[1:]].mean()))
 
     return {quantize or "unquantised": perplexity(quantize) for quantize in formats}
+
+
+def perplexity_tables(wanted: Wanted) -> Iterator[tuple[str, dict[str, float]]]:
+    """Each table's title and figures. Pythia is the hard case: its keys share a large offset."""
+    for name, checkpoint, tokens in (("SmolLM2-135M", SMOLLM2, 2048), ("pythia-70m", PYTHIA, 512)):
+        if wanted(title := f"Perplexity of {name} over {tokens:,} tokens"):
+            yield title, perplexities(tokens, checkpoint=checkpoint)

@@ -1,7 +1,7 @@
 """One packed step of continuous batching, against its prefill chunk and its decoding rows run apart."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_kv
-from benchmarks.timing import Measure, Race, Target, Wanted, medians, seconds_of
+from benchmarks.jax_side import donated_step
+from benchmarks.timing import Race, Target, Wanted, medians
 from jax_kv import KVCache
 
 PACKED, APART = "one packed step", "the two apart"
-Step = Callable[[list[KVCache], list[jax.Array]], tuple[jax.Array, list[KVCache]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,55 +25,38 @@ class Batch:
     kv_heads: int = 8
     dim: int = 128
 
-    def random(self, seed: int, rows: int, tokens: int, heads: int) -> jax.Array:
-        return jax.random.normal(jax.random.key(seed), (rows, tokens, heads, self.dim), jnp.bfloat16)
+    def random(self, seed: int, tokens: int, heads: int) -> np.ndarray:
+        return np.random.default_rng(seed).standard_normal((1, tokens, heads, self.dim)).astype(jnp.bfloat16)
 
     def cache(self, rows: int, **kind: Any) -> KVCache:
         shape = {"capacity": self.live + self.chunk, "num_kv_heads": self.kv_heads, "head_dim": self.dim}
-        past = (self.random(seed, 1, self.live, self.kv_heads).repeat(rows, 0) for seed in (0, 1))
+        past = (self.random(seed, self.live, self.kv_heads).repeat(rows, 0) for seed in (0, 1))
         return KVCache.create(batch_size=rows, **shape, **kind).append(*past)
-
-
-def _contestant(step: Step, caches: list[KVCache], inputs: list[jax.Array], live: int) -> tuple[Measure, Any]:
-    """How to time the step, and its output."""
-    program = jax.jit(step, donate_argnums=0)
-    rewind = jax.jit(lambda caches: [each.rewind(each.lengths - live) for each in caches], donate_argnums=0)
-    outputs = {}
-
-    def run() -> None:
-        outputs["last"], caches[:] = jax.block_until_ready(program(caches, inputs))
-
-    def measure() -> float:
-        seconds = seconds_of(run)
-        caches[:] = jax.block_until_ready(rewind(caches))
-        return seconds
-
-    measure()
-    return measure, np.asarray(outputs["last"], np.float32)
 
 
 def _race(title: str, batch: Batch, repeats: int, implementation: Any, **kind: Any) -> Race:
     total, heads = batch.chunk + batch.decoding, (batch.heads, batch.kv_heads, batch.kv_heads)
-    tokens = [batch.random(seed, 1, total, count) for seed, count in enumerate(heads, 2)]
-    offsets = jnp.array([0, *range(batch.chunk, total + 1)], jnp.int32)
+    tokens = [batch.random(seed, total, count) for seed, count in enumerate(heads, 2)]
+    offsets = np.array([0, *range(batch.chunk, total + 1)], np.int32)
 
-    def packed(caches: list[KVCache], inputs: list[jax.Array]) -> tuple[jax.Array, list[KVCache]]:
+    def packed(inputs: list[jax.Array], caches: list[KVCache]) -> tuple[jax.Array, list[KVCache]]:
         out, cache = jax_kv.attend(*inputs[:3], *caches, cu_seqlens=inputs[3], implementation=implementation)
         return out, [cache]
 
-    def apart(caches: list[KVCache], inputs: list[jax.Array]) -> tuple[jax.Array, list[KVCache]]:
+    def apart(inputs: list[jax.Array], caches: list[KVCache]) -> tuple[jax.Array, list[KVCache]]:
         chunk, first = jax_kv.attend(*inputs[:3], caches[0], implementation=implementation)
         decoded, others = jax_kv.attend(*inputs[3:], caches[1], implementation=implementation)
         return jnp.concatenate([chunk, decoded.swapaxes(0, 1)], axis=1), [first, others]
 
+    @jax.jit(donate_argnums=0)
+    def undo(caches: list[KVCache]) -> list[KVCache]:
+        return [cache.rewind(cache.lengths - batch.live) for cache in caches]
+
     parts = [x[:, : batch.chunk] for x in tokens] + [x[:, batch.chunk :].swapaxes(0, 1) for x in tokens]
-    whole, split = (
-        [batch.cache(1 + batch.decoding, **kind)],
-        [batch.cache(n, **kind) for n in (1, batch.decoding)],
-    )
-    together, got = _contestant(packed, whole, [*tokens, offsets], batch.live)
-    separately, expected = _contestant(apart, split, parts, batch.live)
-    if not np.allclose(got, expected, rtol=0.02, atol=0.01):
+    whole, *split = (batch.cache(rows, **kind) for rows in (1 + batch.decoding, 1, batch.decoding))
+    together, got = donated_step(packed, jax.device_put([*tokens, offsets]), [whole], undo)
+    separately, expected = donated_step(apart, jax.device_put(parts), split, undo)
+    if not np.allclose(np.float32(got), np.float32(expected), rtol=0.02, atol=0.01):
         return Race(title, {}, absent={PACKED: "its answer differs from that of the two apart"}, failed=True)
     return Race(
         title, medians({PACKED: together, APART: separately}, repeats), [Target(PACKED, APART, most=1.25)]

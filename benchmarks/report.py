@@ -1,9 +1,8 @@
-"""Races as Markdown, JSON and plots."""
+"""Races as Markdown and JSON."""
 
 import dataclasses
 import functools
 import importlib.metadata
-import itertools
 import json
 import os
 import pathlib
@@ -12,9 +11,7 @@ import re
 
 import jax
 
-from benchmarks.timing import MEMORY, Race, Results
-
-PERPLEXITY = "Perplexity of SmolLM2-135M"
+from benchmarks.timing import Race, Results
 
 
 @functools.cache
@@ -86,38 +83,6 @@ def write(folder: pathlib.Path, results: Results) -> None:
         *(f"{note}\n" for note in results.notes),
         *map(markdown, races),
     ]
-    if results.perplexities:
-        parts += [
-            f"### {PERPLEXITY}\n",
-            *(f"- {name}: {value:.4f}" for name, value in results.perplexities.items()),
-        ]
+    for title, values in results.perplexities.items():
+        parts += [f"### {title}\n", *(f"- {name}: {value:.4f}" for name, value in values.items()), ""]
     _replace(folder / "benchmarks.md", "\n".join(parts) + "\n")
-
-
-def plot(folder: pathlib.Path, races: list[Race]) -> None:
-    races = [race for race in races if race.live_tokens and race.live_bytes]
-    races.sort(key=lambda race: race.live_tokens)
-    if not races:
-        return
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
-    times, shares = figure.subplots(1, 2)
-    for name, marker in zip(races[0].seconds, itertools.cycle("osDx^v<>")):  # Some lines coincide.
-        present = [race for race in races if name in race.seconds]
-        style = (
-            {"color": "grey", "linestyle": ":"} if name == MEMORY else {"marker": marker, "fillstyle": "none"}
-        )
-        lengths = [race.live_tokens for race in present]
-        times.loglog(lengths, [1e3 * race.seconds[name] for race in present], label=name, **style)
-        shares.semilogx(lengths, [100 * race.share(name) for race in present], **style)
-    times.set(ylabel="Milliseconds a decode step")
-    shares.set(ylabel="Share of the memory's bandwidth (%)")
-    for axes in (times, shares):
-        axes.set(xlabel="Live tokens a row")
-        axes.set_xticks(ticks := [race.live_tokens for race in races], [f"{tick:,}" for tick in ticks])
-        axes.minorticks_off()
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"Decode attention on {machine()['device']}")
-    figure.savefig(folder / "decode.png", dpi=100)

@@ -1,8 +1,7 @@
 """`rollout` against `generate` on a real model, and against itself when every row stops early."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,8 @@ import numpy as np
 
 import jax_kv
 from benchmarks.timing import Race, Target, Wanted, medians, seconds_of
+from benchmarks.workload import SMOLLM2
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLOUT, GENERATE, EARLY = "rollout", "generate", "rollout, every row stops after an eighth"
 _PROMPT = 16
 
@@ -21,7 +20,7 @@ def _stop_at(last: jax.Array, logits: jax.Array, _: jax.Array, step: jax.Array) 
     return jnp.where((jnp.arange(logits.shape[1]) == 0)[None] == (step == last), logits, -jnp.inf)
 
 
-def race(title: str, model: Any, batch: int, new_tokens: int, repeats: int) -> Race:
+def race(title: str, model: jax_kv.Decoder, batch: int, new_tokens: int, repeats: int) -> Race:
     """Whole calls, prefill included, that sample and end with their tokens on the host."""
     prompts = np.random.default_rng(0).integers(1, model.vocab_size, (batch, _PROMPT))
     settings = {
@@ -31,11 +30,10 @@ def race(title: str, model: Any, batch: int, new_tokens: int, repeats: int) -> R
         "stop_tokens": [0],
     }
 
-    def tokens(function: Any, count: int) -> list[list[int]]:
+    def tokens(function: Callable, count: int) -> list[list[int]]:
         logits_fn = jax.tree_util.Partial(_stop_at, np.int32(count - 1))
-        return np.asarray(function(model, prompts, logits_fn=logits_fn, **settings).tokens)[
-            :, :count
-        ].tolist()
+        result = function(model, prompts, logits_fn=logits_fn, **settings)
+        return np.asarray(result.tokens)[:, :count].tolist()
 
     calls = {
         ROLLOUT: functools.partial(tokens, jax_kv.rollout, new_tokens),
@@ -49,7 +47,7 @@ def race(title: str, model: Any, batch: int, new_tokens: int, repeats: int) -> R
 
 
 def races(repeats: int, wanted: Wanted = bool) -> Iterator[Race]:
-    load = functools.cache(lambda: jax_kv.load_model(MODEL, dtype="float32"))
+    load = functools.cache(lambda: jax_kv.load_model(SMOLLM2, dtype="float32"))
     for batch in (1, 8):
         if wanted(title := f"SmolLM2-135M, float32, a rollout of 64 tokens in batch {batch}"):
             yield race(title, load(), batch, 64, repeats)

@@ -1,4 +1,8 @@
-"""Timing contestants against each other, and the ratios that are claimed of them."""
+"""Timing contestants against each other.
+
+A *race* is one workload, done by several *contestants*: jax_kv in some setting, or a *peer*, which is another
+library.
+"""
 
 import dataclasses
 import statistics
@@ -8,7 +12,7 @@ from collections.abc import Callable
 Measure = Callable[[], float]  # Does the work once, and returns the seconds that it took.
 Wanted = Callable[[str], bool]  # Whether to run the race of that title.
 OURS, XLA = "jax_kv", 'jax_kv, implementation="xla"'
-MEMORY = "a plain pass over as many bytes"  # The contestant that stands for the memory's bandwidth.
+MEMORY = "reading the live bytes once"  # The contestant that stands for the memory's bandwidth.
 _ENOUGH = 0.85  # This share of the bandwidth meets a target that asks for more than all of it.
 _PAUSE, _LONGEST_RUN = 0.05, 0.3  # Seconds.
 
@@ -27,7 +31,7 @@ class Target:
 class DeviceTime:
     """What the profiler saw of one step on a GPU."""
 
-    seconds: float  # For which some kernel or copy was running.
+    seconds: float  # The time for which some kernel or copy was running.
     launches: float
     cuda_graph: str  # "yes", "no" or "in part".
     kernels: dict[str, dict[str, float]]  # By name: launches in a step, and the mean seconds of one.
@@ -43,6 +47,7 @@ class Race:
     absent: dict[str, str] = dataclasses.field(default_factory=dict)  # Who did not take part, and why.
     live_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     live_tokens: int | None = None  # Set for the races that make up the plots.
+    highlighted: tuple[str, ...] = ()  # The plot marks jax_kv's speed-up over the fastest of these.
     failed: bool = False  # jax_kv is among the absent, through an error or a wrong answer.
     notes: list[str] = dataclasses.field(default_factory=list)
     # The rest is for a GPU.
@@ -74,7 +79,7 @@ class Race:
 @dataclasses.dataclass
 class Results:
     races: dict[str, Race] = dataclasses.field(default_factory=dict)  # By title.
-    perplexities: dict[str, float] = dataclasses.field(default_factory=dict)
+    perplexities: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)  # By title.
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -90,7 +95,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def interleave(contestants: dict[str, Callable], turns: int, *, in_a_row: int = 1) -> dict[str, list]:
-    """Everyone's measurements, taken in turns so that drift hits all alike.
+    """Each contestant's measurements, taken in turns so that the machine's drift affects all alike.
 
     A turn is a pause and then a run of calls. Without the pause, the threads of the framework that ran before
     would still be spinning, and take the cores from the next.

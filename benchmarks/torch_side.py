@@ -10,6 +10,7 @@ from benchmarks.timing import Measure, seconds_of
 from benchmarks.workload import Workload
 
 Step = Callable[[], Tensor]
+LARGE_ARRAY_SIZE = 2**27
 
 
 def _tensor(array: np.ndarray) -> Tensor:
@@ -55,6 +56,6 @@ def causal_sdpa(work: Workload, repeated: bool) -> Measure:
 
 
 def read_bandwidth() -> tuple[int, Measure]:
-    """The bytes of a sum over an array far larger than any cache, and its timing. JAX's sum is slower."""
-    array = torch.ones(2**27)
+    """The bytes and the timing of a sum over an array that no CPU cache can hold. JAX's sum is slower."""
+    array = torch.ones(LARGE_ARRAY_SIZE)
     return array.nbytes, lambda: seconds_of(array.sum)

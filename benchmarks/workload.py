@@ -6,6 +6,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
+SMOLLM2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
 KINDS = {
     "pages of 64": {"page_size": 64},
     "pages of 16": {"page_size": 16},
@@ -14,7 +15,7 @@ KINDS = {
     "fp8": {"quantize": "fp8"},
 }
 TOLERANCES = {None: 0.03, "int8": 0.06, "fp8": 0.2}  # For each value of `quantize`.
-_DECODE_TOKENS = 16  # With more, the arithmetic is the limit and not the memory.
+_DECODE_TOKENS = 16  # With more new tokens, the arithmetic is the limit and not the memory.
 
 
 def check_close(name: str, got: np.ndarray, expected: np.ndarray, tolerance: float, work: object) -> None:
@@ -48,7 +49,7 @@ class Workload:
 
     @property
     def flops(self) -> int:
-        """Of the two products, over the pairs that the causal mask leaves."""
+        """The operations of attention's two matmuls, over the query-key pairs that the causal mask leaves."""
         pairs = self.tokens * sum(self.lengths) - self.batch * self.tokens * (self.tokens - 1) // 2
         return 4 * pairs * self.heads * self.dim
 

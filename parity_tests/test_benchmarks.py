@@ -7,13 +7,19 @@ import types
 import pytest
 from flax import struct
 
-from benchmarks import attention, jax_side, models, packed, paging, report, rollout, torch_side
+from benchmarks import attention, jax_side, models, packed, paging, plots, report, rollout, timing, torch_side
 from benchmarks.__main__ import main
 from benchmarks.timing import MEMORY, Race, Results, Target
 from benchmarks.workload import Workload
 from tests.product.models import VOCAB, Table
 
 WORK = Workload((70, 70), 128, "float32", heads=4, kv_heads=2, dim=32)
+
+
+@pytest.fixture(autouse=True)
+def _quick_timing(monkeypatch):
+    monkeypatch.setattr(torch_side, "LARGE_ARRAY_SIZE", 2**10)
+    monkeypatch.setattr(timing, "_PAUSE", 0)
 
 
 def test_contestants_agree_and_are_reported(tmp_path):
@@ -24,12 +30,13 @@ def test_contestants_agree_and_are_reported(tmp_path):
         attention.FLAX: jax_side.flax_decode,
     }
     entries = {name: (WORK, enter) for name, enter in contestants.items()}
-    races = [attention.race("Tiny", entries, [], 1, live_tokens=70)]
+    races = [attention.race("Tiny", entries, [], 1, live_tokens=70, highlighted=(attention.FLAX,))]
     report.write(tmp_path, Results({"Tiny": races[0]}))
-    report.plot(tmp_path, races)
+    plots.write(tmp_path, races)
     [written] = json.loads((tmp_path / "benchmarks.json").read_text())["races"]
     assert list(written["seconds"]) == [*contestants, MEMORY]
-    assert (tmp_path / "decode.png").read_bytes().startswith(b"\x89PNG")
+    for name in ("decode.png", "bandwidth.png"):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_wrong_answer_is_reported_and_fails_the_race_only_if_it_is_ours(monkeypatch):
@@ -53,6 +60,7 @@ def test_offline_the_selected_races_are_written_before_the_download_fails(tmp_pa
     assert main(["--match", "paged put", "SmolLM2", "--out", str(tmp_path)]) == 0
     written = json.loads((tmp_path / "benchmarks.json").read_text())
     assert [race["title"] for race in written["races"]] == ["Paged put of one row of 16 tokens"]
+    assert len(written["races"][0]["targets"]) == 1
     assert "the hub cannot be reached" in written["notes"][0]
     assert main(["--short", "--match", "no such race", "--out", str(tmp_path)]) == 2
 
@@ -90,10 +98,20 @@ def test_prefill_contestants_agree(repeated):
     assert list(attention.race("Tiny", entries, [], 1).seconds) == ["ours", "torch"]
 
 
-def test_paging_races_have_verdicts():
-    assert [len(race.verdicts()) for race in paging.scaling(1, rows=(2, 4))] == [1, 1]
+def test_the_paged_decode_race_has_a_verdict():
+    [race] = paging.scaling(1, rows=(2, 4), wanted=lambda title: "decode" in title)
+    assert len(race.verdicts()) == 1
 
 
+def test_each_models_perplexities_are_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "perplexities", lambda tokens, checkpoint: {checkpoint: tokens})
+    assert main(["--only", "perplexity", "--out", str(tmp_path)]) == 0
+    text = (tmp_path / "benchmarks.md").read_text()
+    assert "SmolLM2-135M over 2,048 tokens\n\n- HuggingFaceTB/SmolLM2-135M-Instruct: 2048.0" in text
+    assert "pythia-70m over 512 tokens\n\n- EleutherAI/pythia-70m: 512.0" in text
+
+
+@pytest.mark.exhaustive
 def test_the_packed_race_has_a_verdict_unless_the_answers_differ(monkeypatch):
     batch = packed.Batch(chunk=20, decoding=3, live=16, heads=2, kv_heads=1, dim=32)
     [race] = packed.races(1, lambda title: "pages" in title, batch)
@@ -103,9 +121,10 @@ def test_the_packed_race_has_a_verdict_unless_the_answers_differ(monkeypatch):
         return query + (cu_seqlens is None), cache
 
     monkeypatch.setattr(packed.jax_kv, "attend", wrong)
-    assert next(packed.races(1, batch=batch)).failed
+    assert next(packed.races(1, lambda title: "pages" in title, batch)).failed
 
 
+@pytest.mark.exhaustive
 def test_the_rollout_race_has_two_verdicts_unless_the_tokens_differ(monkeypatch):
     class Sized(Table):
         vocab_size = VOCAB

@@ -12,7 +12,9 @@ from parity_tests.harness.devices import full_precision
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-@pytest.mark.parametrize("page", ["parity.md", pytest.param("migrating.md", marks=pytest.mark.download)])
+@pytest.mark.parametrize(
+    "page", ["parity.md", pytest.param("migrating.md", marks=[pytest.mark.download, pytest.mark.exhaustive])]
+)
 def test_samples_run(page):
     samples = re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.S | re.M)
     assert any("assert" in sample for sample in samples)

@@ -1,5 +1,6 @@
 """The GPU races' machinery on a CPU, with XLA standing in for our kernel and SDPA for PyTorch's."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -14,9 +15,21 @@ from parity_tests.harness.devices import device
 from torch_ref.providers import aten
 
 pytestmark = pytest.mark.skipif(device() != "cpu", reason="on a GPU, the benchmarks themselves run")
-on_xla = functools.partial(jax_side.ours, implementation="xla")
 real_flash_forward = aten.flash_forward
 WORK = runner.sized(attention.RAGGED)
+
+
+@functools.cache  # A contestant can start any number of times, so tests share its compiled programs.
+def on_xla(work):
+    return jax_side.ours(work, implementation="xla")
+
+
+class WrongAnswer(Workload):
+    expected = -WORK.expected
+
+
+def wrong(work):
+    return on_xla(WrongAnswer(*dataclasses.astuple(work)))
 
 
 def flash_by_sdpa(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, debug, seqused_k=None):
@@ -59,12 +72,6 @@ def test_every_kind_of_cache_gives_the_answer(monkeypatch, plan):
 
 @pytest.mark.parametrize("side", ["ours", "peers"])
 def test_a_wrong_answer_is_reported_and_fails_the_race_only_if_it_is_ours(side):
-    def wrong(work):
-        return on_xla(WrongAnswer(**{name: getattr(work, name) for name in work.__dataclass_fields__}))
-
-    class WrongAnswer(Workload):
-        expected = -WORK.expected
-
     sides = {"ours": {OURS: on_xla}, "peers": {}}
     sides[side]["wrong"] = wrong
     [race] = runner.run([runner.Plan("Tiny", WORK, **sides)], profile=False)

@@ -1,4 +1,4 @@
-"""What the three systems share: everything in a decoder except how attention meets its cache."""
+"""What the three designs share: everything in a decoder except how attention meets its cache."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from torch_ref.rotary import at_least_float32, rotate
 
 
 class RMSNorm(nn.Module):
-    """Gemma stores its scale less one."""
+    """Gemma's checkpoints store the scale minus 1."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class MLP(nn.Module):
 
 
 class Attention(nn.Module):
-    """The four projections. Each system adds its own `forward`."""
+    """The four projections. Each design adds its own `forward`."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """The weights of a language model. Each system names its families and adds its own `forward`."""
+    """The weights of a language model. Each design names its families and adds its own `forward`."""
 
     families: tuple[str, ...]
 

@@ -1,4 +1,4 @@
-"""A static cache, read whole or sliced to its live length: a change to transformers' Gemma."""
+"""A static cache, read whole or sliced to its live length: the design of transformers' `StaticCache`."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from torch_ref.rotary import rotary_tables
 
 @dataclass
 class StaticCache:
-    """Keys and values `[layers, B, S, K, D]`. Padding takes slots too; `real [B, S]` marks the others."""
+    """Keys and values `[layers, B, S, K, D]`. Padding takes slots too; `real [B, S]` marks real tokens."""
 
     keys: Tensor
     values: Tensor
@@ -28,11 +28,11 @@ class StaticAttention(Attention):
         cache_position: Tensor,
         keys: Tensor,
         values: Tensor,
-        _length: int | None,
+        length: int | None,
     ) -> Tensor:
         q, k, v = self.project(x, *rope)
         keys[:, cache_position], values[:, cache_position] = k, v
-        return self.attend_masked(q, keys[:, :_length], values[:, :_length], visible[..., :_length])
+        return self.attend_masked(q, keys[:, :length], values[:, :length], visible[..., :length])
 
 
 class Gemma(Decoder):

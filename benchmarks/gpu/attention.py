@@ -8,7 +8,7 @@ from benchmarks.gpu.runner import Enter, Plan, sized
 from benchmarks.timing import MEMORY, OURS, Race, Target
 from benchmarks.workload import KINDS, Workload
 
-_FLASH = "flash-attn"  # The contestants whose names hold this are flash-attn 2, which the goals are about.
+_FLASH = "flash-attn"  # The contestants whose names hold this are flash-attn 2, the baseline of each race.
 
 
 def full(rows: int, length: int, **options: int) -> Workload:
@@ -63,7 +63,7 @@ def _eight_rows(live: int, share: float | None = None) -> Plan:
 
 
 def headline() -> list[Plan]:
-    """One race for each goal."""
+    """The races of `--short`: long rows, short rows, ragged rows, several new tokens, and prefill."""
     return [
         _eight_rows(16_384, share=0.9),
         _eight_rows(1024),

@@ -18,7 +18,7 @@ def on_card() -> bool:
 
 
 def large_array_size() -> int:
-    """The float32 numbers of an array far larger than the L2."""
+    """How many float32 numbers make an array far larger than the L2."""
     return 2**29 if on_card() else 2**10
 
 
@@ -34,7 +34,7 @@ def steps_for(work: Workload) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """It holds its device memory for as long as it lives."""
+    """Steps that each take the output of the one before. A chain holds its caches on the device."""
 
     steps: int
     run: Callable[[], object]  # Queues the steps, and waits for them.
@@ -59,7 +59,7 @@ class Chain:
 
 @dataclasses.dataclass(frozen=True)
 class Contestant:
-    """Compiled or compiling, with no caches yet. `start` makes them, and checks the first step's answer."""
+    """A program with no caches. `start` makes the caches, and checks the first step's answer."""
 
     start: Callable[[], Chain]
     appends: bool = False

@@ -21,7 +21,7 @@ _sum = jax.jit(jnp.sum)
 
 
 def kernel() -> str:
-    """Named, so that a fallback to XLA is never timed as the kernel."""
+    """The back end is asked for by name, so that a fallback to XLA is never timed as the kernel."""
     return "pallas" if on_card() else "pallas_interpret"
 
 
@@ -69,12 +69,13 @@ def contestant(
     def steps(last: Array, shared: Any, before: list) -> tuple[list, list]:
         outputs, after = [], []
         for state in before:
-            # Or XLA could merge the appends of several steps, which need no query.
+            # Without the barrier XLA could merge the appends of several steps, which need no query.
             last, shared, state = lax.optimization_barrier((last, shared, state))
             last, state = step(last, shared, state)
             outputs.append(last)
             after.append(state)
-        return outputs[:1] + outputs[1:][-1:], after  # The first is checked, and the last keeps all alive.
+        # The first output is checked. Returning the last keeps XLA from dropping any step.
+        return outputs[:1] + outputs[1:][-1:], after
 
     program = _compiled(steps, first, shared, [states.shape] * count, donate=(2,))
 
@@ -101,7 +102,7 @@ def contestant(
 
 
 def filled(cache: KVCache, work: Workload, sequence: Array, layer: Array | None = None) -> KVCache:
-    """The cache with all but the new tokens. Under `jit` only the append runs, since no output is used."""
+    """The cache with all of the workload's tokens but the new ones."""
     before = np.array(work.lengths) - work.tokens
     if not (longest := int(before.max())):
         return cache
@@ -109,7 +110,7 @@ def filled(cache: KVCache, work: Workload, sequence: Array, layer: Array | None 
         sequence[:, None, :longest], (2, work.batch, longest, *sequence.shape[2:])
     )
     mask = jnp.arange(longest) < before[:, None]
-    return jax_kv.attend(keys, keys, values, cache, mask=mask, layer=layer, window=1, implementation="xla")[1]
+    return cache.append(keys, values, mask=mask, layer=layer)
 
 
 @functools.lru_cache(maxsize=1)  # A sweep's contestants share these programs.

@@ -62,7 +62,7 @@ class Llama:
     def decode_step(self, batch: int, sequence: Tensor) -> Callable[[Tensor], Tensor]:
         """From tokens `[B]` to logits, in the dtype of `sequence`: keys and values `[2, length, K, D]`.
 
-        Every row and layer starts with those, and the step writes its own token over the last.
+        Every row and layer starts with that sequence, and the step writes its own token over the last.
         """
         dtype, position = sequence.dtype, sequence.shape[1] - 1
         caches = sequence.transpose(1, 2)[None, :, None].repeat(self.layers, 1, batch, 1, 1, 1)

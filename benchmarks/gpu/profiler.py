@@ -15,7 +15,7 @@ from benchmarks.gpu.chain import Chain, on_card
 from benchmarks.timing import DeviceTime
 
 _ON_THE_DEVICE = "kernel", "gpu_memcpy", "gpu_memset"
-_MARGIN = 0.005  # Seconds. Events that the two clocks' drift puts outside the session are dropped.
+_MARGIN = 0.005  # Seconds. The profiler drops events that the GPU clock's drift puts outside its window.
 
 
 def device_time(chain: Chain) -> DeviceTime:

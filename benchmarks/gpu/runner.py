@@ -11,7 +11,7 @@ from benchmarks.gpu.chain import Chain, Contestant, large_array_size, on_card
 from benchmarks.timing import MEMORY, Race, reason
 from benchmarks.workload import Workload
 
-_PROGRAMS_AT_ONCE = 5  # Races are gathered until they have this many of ours to compile side by side.
+_PROGRAMS_AT_ONCE = 5  # Races are gathered until they have this many programs to compile at once.
 Enter = Callable[[Workload], Contestant]
 
 

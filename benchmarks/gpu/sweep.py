@@ -14,7 +14,7 @@ AS_CHOSEN = "as chosen"
 _WORKLOADS = {
     "decode, 8 rows of 8,192": full(8, 8192),
     "decode, 8 rows of 1,024": full(8, 1024),
-    "decode, 8 rows of 8,192, D = 64": full(8, 8192, dim=64),  # It has the tiles of 8 bits at D = 128.
+    "decode, 8 rows of 8,192, D = 64": full(8, 8192, dim=64),  # The same tiles as int8 at D = 128.
     "decode, ragged": RAGGED,
     "prefill of 2,048 tokens": prefill(2048),
 }

@@ -20,7 +20,7 @@ def device() -> str:
 
 
 def tensor(array: np.ndarray) -> Tensor:
-    """Through bytes, since torch does not take NumPy's bfloat16."""
+    """The array goes through bytes, since torch does not take NumPy's bfloat16."""
     raw = torch.from_numpy(np.ascontiguousarray(array).view(np.uint8))
     return raw.to(device(), copy=True).view(getattr(torch, array.dtype.name))
 
@@ -128,7 +128,7 @@ def flash_dense(work: Workload) -> Contestant:
 
 
 def flash_varlen(work: Workload, as_rows: bool = False) -> Contestant:
-    """Its `mha_varlen_fwd`. For one token it packs the group itself, with copies, and only then splits KV."""
+    """flash-attn 2's `mha_varlen_fwd`. It splits KV only if it packs one token's query group itself."""
     query, unpack = _flash_query(work, as_rows)
     queries, lengths = query.shape[1], _integers(work.lengths)
     offsets = _integers(np.arange(work.batch + 1) * queries), _integers(np.cumsum([0, *work.lengths]))
@@ -164,7 +164,7 @@ def cudnn(work: Workload, as_rows: bool = False) -> Contestant:
 
 
 def flash_attn(work: Workload) -> Contestant:
-    """The package's `flash_attn_with_kvcache`, which appends in its kernel."""
+    """The flash-attn package's `flash_attn_with_kvcache`, which appends in its kernel."""
     function = get_provider("flash-attn", device()).flash_attn_with_kvcache
     new = tuple(tensor(work.new))
     # One token needs no mask, and takes a faster path without one.
@@ -178,7 +178,7 @@ def flash_attn(work: Workload) -> Contestant:
 
 
 def flashinfer(work: Workload, page_size: int = 64) -> Contestant:
-    """Its tensor-core kernel over pages, planned beforehand on the host."""
+    """FlashInfer's tensor-core kernel over pages, planned beforehand on the host."""
     import flashinfer
 
     lengths, query = np.array(work.lengths), _operands(work)[0].flatten(0, 1)

@@ -1,4 +1,4 @@
-"""flash-attn's two functions, from one of three sources."""
+"""Providers: three implementations of flash-attn's two functions."""
 
 from importlib.util import find_spec
 
@@ -30,7 +30,7 @@ def get_provider(name: str, device: torch.device | str) -> Provider:
 
 
 def best_provider(device: torch.device | str) -> Provider:
-    """The nearest thing to flash-attn on `device`. A broken installation of it is an error."""
+    """The nearest thing to flash-attn on `device`. A broken installation of flash-attn is an error."""
     if not _has_flash_hardware(device):
         return Maths()
     # Version 4 installs a package of the same name, without version 2's extension or functions.

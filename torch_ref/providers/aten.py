@@ -43,7 +43,7 @@ class TorchKernels(PackedProvider):
             return_debug_mask=False,
             scale=scoring.scale(head_dim),
             window_size_left=left,
-            # Causality already bounds this side. Left open, it lets one query take the fast decode path.
+            # Causality already bounds this side. With no bound given, one query takes the decode path.
             window_size_right=None if scoring.causal else right,
             seqused_k=None if rows.k_counts is None else rows.k_counts.contiguous(),
         )

@@ -23,7 +23,7 @@ class FlashAttn:
         self.version: str = package.__version__
 
     def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, with what it cannot do told apart from what goes wrong in it."""
+        """`function`, but a call beyond its limits raises `ProviderLacksError`, unlike a real failure."""
         names = list(inspect.signature(function).parameters)
 
         @functools.wraps(function)

@@ -124,10 +124,10 @@ class PackedProvider(ABC):
         batch, queries = q.shape[:2]
         page = k_cache.shape[1]
         slots = page if block_table is None else page * block_table.shape[1]
-        homes = counting(batch) if cache_batch_idx is None else cache_batch_idx
+        cache_rows = counting(batch) if cache_batch_idx is None else cache_batch_idx
         ends = cache_seqlens
         if not isinstance(ends, Tensor):
-            ends = torch.full_like(homes, slots if ends is None else ends)
+            ends = torch.full_like(cache_rows, slots if ends is None else ends)
 
         if k is not None and v is not None:
             targets = ends[:, None] + counting(k.shape[1])
@@ -137,7 +137,8 @@ class PackedProvider(ABC):
                 q = rotate(q, rotary_cos[at], rotary_sin[at], interleaved=rotary_interleaved)
                 k = rotate(k, rotary_cos[targets], rotary_sin[targets], interleaved=rotary_interleaved)
             # A cache that is not paged has one page for each row.
-            pages = (homes[:, None] if block_table is None else block_table).gather(1, targets.long() // page)
+            table = cache_rows[:, None] if block_table is None else block_table
+            pages = table.gather(1, targets.long() // page)
             k_cache[pages, targets % page], v_cache[pages, targets % page] = k, v
             ends = ends + k.shape[1]
 
@@ -146,7 +147,7 @@ class PackedProvider(ABC):
         offsets = counting(batch + 1) * slots
         if cache_batch_idx is not None or cache_leftpad is not None:
             first = 0 if cache_leftpad is None else cache_leftpad
-            offsets[:-1], ends = homes * slots + first, ends - first
+            offsets[:-1], ends = cache_rows * slots + first, ends - first
         rows = Rows(counting(batch + 1) * queries, offsets, queries, slots, ends)
         out, lse = self.attend(q.flatten(0, 1), k_cache.flatten(0, -3), v_cache.flatten(0, -3), rows, scoring)
         out = out.unflatten(0, (batch, queries))
