@@ -1,4 +1,4 @@
-"""Runs every Python sample of the manual, in order, with one namespace for each page."""
+"""Checks the manual's links and names, and runs its Python samples in order, with one namespace a page."""
 
 import pathlib
 import re
@@ -14,7 +14,8 @@ def samples(page):
 
 
 def case(page):
-    marks = [pytest.mark.download] * ("load_model(" in "".join(samples(page)))
+    pretrained = "load_model(" in "".join(samples(page))
+    marks = [pytest.mark.download, pytest.mark.exhaustive] if pretrained else []
     return pytest.param(page, id=page.name, marks=marks)
 
 
@@ -39,3 +40,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_architecture_page_names_real_code():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    for path in re.findall(r"`([\w/]+(?:\.py|\.cc|/))`", text):
+        assert (ROOT / "jax_kv" / path).exists() or (ROOT / path).exists(), path
+    places = re.findall(r"((?:`\w+`, )*`\w+`)\sin\s`([\w/]+\.py)`", text)
+    assert places
+    for names, path in places:
+        defined = re.findall(r"^(?: *def |class |)(\w+)", (ROOT / "jax_kv" / path).read_text(), re.M)
+        assert set(re.findall(r"\w+", names)) <= set(defined), path
