@@ -218,9 +218,10 @@ print((peak() - before) / sum(leaf.nbytes for leaf in jax.tree.leaves(model)))
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "sizes",
-    [{"vocab_size": 1 << 20, "tie_word_embeddings": True}, {"intermediate_size": 1 << 17, "hidden_size": 64}],
+    [{"vocab_size": 1 << 20, "tie_word_embeddings": True}, {"head_dim": 1 << 15, "hidden_size": 64}],
     ids=["one tensor", "transposed"],
 )
 def test_peak_memory_at_its_worst(sharded, tmp_path, monkeypatch, sizes):

@@ -195,7 +195,7 @@ def test_no_hub_and_no_earlier_download(hub, cut_off, waits):
     assert not hub.down or "network" not in str(caught.value)
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [pytest.param(429, marks=pytest.mark.exhaustive), 503])
 def test_one_fault_passes_at_whichever_request_of_a_first_load(hub, tmp_path, status):
     write_tokenizer(hub.revisions["main"])
 

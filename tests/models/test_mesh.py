@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import re
 
 import jax
@@ -14,6 +15,9 @@ from tests.checkpoints import write_checkpoint
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 8), dtype=np.int32)
 MASK = np.array([[1, 1, 1, 1], [0, 1, 1, 0]], bool)
+
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
+gradient = jax.jit(jax.grad(lambda model: model(TOKENS, None)[0].var()))
 
 
 def make_mesh(types=AUTO, **sizes):
@@ -51,8 +55,10 @@ def expected(alone):
     return two_calls(alone)[0]
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
-@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("types", "inside"),
+    [(AUTO, True), (EXPLICIT, False), exhaustive(AUTO, False), exhaustive(EXPLICIT, True)],
+)
 def test_sharded_equals_one_device(folder, expected, types, inside):
     mesh = make_mesh(types, data=2, model=2)
     with jax.set_mesh(mesh) if inside else contextlib.nullcontext():
@@ -63,6 +69,7 @@ def test_sharded_equals_one_device(folder, expected, types, inside):
     assert share_on_one_device(cache) == pytest.approx(1 / 4, abs=0.01)
 
 
+@pytest.mark.exhaustive
 def test_the_uncached_pass_on_a_mixed_mesh(folder, alone):
     model = load_model(folder, mesh=make_mesh((EXPLICIT, AUTO), data=2, model=2))
     np.testing.assert_allclose(model(TOKENS, None)[0], alone(TOKENS, None)[0], atol=2e-5)
@@ -75,7 +82,7 @@ def test_input_pos_on_an_explicit_mesh(folder, expected):
     np.testing.assert_allclose(logits, expected[:, :1], atol=2e-5)
 
 
-@pytest.mark.parametrize(("data", "model"), [(1, 1), (1, 2), (2, 1), (2, 2)])
+@pytest.mark.parametrize(("data", "model"), [exhaustive(1, 1), (1, 2), exhaustive(2, 1), exhaustive(2, 2)])
 @pytest.mark.parametrize("shape", [(1, 1), (2, 1), (1, 2)])
 def test_axes_of_size_one_on_an_explicit_mesh(folder, data, model, shape):
     """An explicit mesh refuses, while tracing, any reshape whose sharding it cannot work out."""
@@ -84,11 +91,13 @@ def test_axes_of_size_one_on_an_explicit_mesh(folder, data, model, shape):
     assert logits.shape == (*shape, 96)
 
 
+@pytest.mark.exhaustive
 def test_rows_that_the_data_axis_does_not_divide_stay_whole(folder, expected):
     logits, _ = two_calls(load_model(folder, mesh=make_mesh(EXPLICIT, data=2)), rows=1)
     np.testing.assert_allclose(logits, expected[:1], atol=2e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_pool_is_split_by_head_only(folder, expected):
     logits, cache = two_calls(load_model(folder, mesh=make_mesh(EXPLICIT, data=2, model=2)), page_size=16)
     np.testing.assert_allclose(logits, expected, atol=2e-5)
@@ -102,23 +111,56 @@ def test_heads_that_the_model_axis_does_not_divide_stay_whole_with_a_warning(fol
     assert share_on_one_device(model) < 1
 
 
-@pytest.mark.parametrize(("types", "heads"), [(AUTO, 4), (EXPLICIT, 4), (EXPLICIT, 6)])
-def test_with_more_devices_than_heads_each_holds_one(tmp_path, caplog, types, heads):
-    folder = write_checkpoint(tmp_path, num_attention_heads=heads, head_dim=8)
-    model, alone = load_model(folder, mesh=make_mesh(types, model=4)), load_model(folder)
+@pytest.mark.parametrize("types", [exhaustive(AUTO, id="auto"), pytest.param(EXPLICIT, id="explicit")])
+def test_with_more_devices_than_heads_each_holds_one(folder, alone, caplog, types):
+    assert_each_device_holds_one_head(load_model(folder, mesh=make_mesh(types, model=4)), alone)
+    assert not caplog.text
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_gradients_with_more_devices_than_heads(folder, alone, types):
+    assert_same_gradients(load_model(folder, mesh=(mesh := make_mesh(types, model=4))), alone, mesh)
+
+
+@pytest.mark.exhaustive
+def test_more_devices_than_heads_with_query_heads_that_they_do_not_divide(tmp_path, caplog):
+    folder, mesh = write_checkpoint(tmp_path, num_attention_heads=6, head_dim=8), make_mesh(EXPLICIT, model=4)
+    model, alone = load_model(folder, mesh=mesh), load_model(folder)
+    assert_each_device_holds_one_head(model, alone)
+    assert_same_gradients(model, alone, mesh)
+    assert not caplog.text
+
+
+def assert_each_device_holds_one_head(model, alone):
     (logits, cache), (expected, whole) = two_calls(model), two_calls(alone)
     np.testing.assert_allclose(logits, expected, atol=2e-5)
     np.testing.assert_allclose(cache.read(1), whole.read(1), atol=2e-5)
     assert share_on_one_device(cache) * cache.nbytes == pytest.approx(whole.nbytes / 2, rel=0.01)
-    assert not caplog.text
 
-    gradient = jax.jit(jax.grad(lambda model: model(TOKENS, None)[0].var()))
-    with jax.set_mesh(make_mesh(types, model=4)):
+
+def assert_same_gradients(model, alone, mesh):
+    with jax.set_mesh(mesh):
         ours = gradient(model)
     for found, wanted in zip(*map(jax.tree.leaves, (ours, gradient(alone))), strict=True):
         np.testing.assert_allclose(found, wanted, atol=2e-5)
 
 
+def test_a_whole_model_with_tokens_split_by_row(alone, expected):
+    by_row = NamedSharding(make_mesh(EXPLICIT, data=2), PartitionSpec("data"))
+    tokens, options = jax.device_put(TOKENS[:, :4], by_row), {"mask": MASK, "last_only": True}
+    np.testing.assert_allclose(alone(tokens, None, **options)[0], expected[:, :1], atol=2e-5)
+    with pytest.raises(ValueError, match=r"sharding=.*shard_map"):
+        alone(tokens, alone.init_cache(2, 16), **options)
+
+
+def test_a_sharded_model_refuses_a_cache_without_sharding(folder):
+    model = load_model(folder, mesh=make_mesh(EXPLICIT, data=2, model=2))
+    with pytest.raises(ValueError, match=r"sharding=.*shard_map"):
+        two_calls(model, sharding=None)
+
+
+@pytest.mark.exhaustive
 def test_the_forms_of_a_call_on_an_explicit_mesh(folder, alone):
     def forms(model):
         cache, tree = model.init_cache(2, 16), np.tril(np.ones((2, 8, 8), bool))
@@ -134,6 +176,7 @@ def test_the_forms_of_a_call_on_an_explicit_mesh(folder, alone):
         np.testing.assert_allclose(found, wanted, atol=2e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_whole_model_with_a_cache_split_by_head(alone, expected):
     split = NamedSharding(make_mesh(EXPLICIT, model=2), PartitionSpec(None, None, "model"))
     np.testing.assert_allclose(two_calls(alone, sharding=split)[0], expected, atol=2e-5)
@@ -144,8 +187,9 @@ def test_a_mesh_with_other_axis_names_is_warned_of(folder, caplog):
     assert "no 'model' or 'data' axis" in caplog.text
 
 
-@pytest.mark.parametrize("devices", [2, 4])
-@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("types", "devices"), [(AUTO, 4), exhaustive(AUTO, 2), exhaustive(EXPLICIT, 2), exhaustive(EXPLICIT, 4)]
+)
 def test_a_step_gathers_nothing_but_the_logits(folder, types, devices):
     model = load_model(folder, mesh=make_mesh(types, model=devices))
     step = jax.jit(lambda model, cache, tokens: model(tokens, cache), donate_argnums=1)
@@ -154,6 +198,7 @@ def test_a_step_gathers_nothing_but_the_logits(folder, types, devices):
     assert [np.prod([int(size) for size in shape.split(",")]) for shape in gathered] == [2 * 96]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_a_flax_layer_with_its_heads_split(types):
     layer = jax_kv.nnx.CachedAttention(16, 4, rope=jax_kv.RoPE(), use_bias=False, rngs=nnx.Rngs(0))
