@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from jax_kv.attention.rotary import rotate
 
 Rotation = tuple[jax.Array, jax.Array]
 """Cosines and sines, each float32 `[B, T, rotary_dim / 2]`."""
+
+_TICK = 2 * math.pi / 2**32  # In radians. Angles are fixed-point numbers of this unit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +99,7 @@ def yarn_gain(factor: float, strength: float = 1.0) -> float:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RoPE:
-    """Rotary position embedding. It holds no table: angles are computed in float32 from the positions.
+    """Rotary position embedding. It holds no table, and its angles are as exact at position 2^30 as at 1.
 
     Attributes:
         theta: The base. Pair `i` turns by `theta ** (-2 * i / rotary_dim)` radians a token.
@@ -146,7 +147,7 @@ def rotation_at(rope: RoPE, positions: jax.Array, head_dim: int) -> Rotation:
     if rope.scaling is not None:
         share = rope.scaling._share(frequencies, rope.theta)
         frequencies *= 1 - share + share / rope.scaling.factor
-    angles = positions.astype(jnp.float32)[..., None] * frequencies.astype(np.float32)[None, None]
+    angles = _angles(positions, frequencies)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if isinstance(rope.scaling, YaRNScaling):
         gain = float(rope.scaling.attention_factor or yarn_gain(rope.scaling.factor))
@@ -154,7 +155,22 @@ def rotation_at(rope: RoPE, positions: jax.Array, head_dim: int) -> Rotation:
     return cos, sin
 
 
-def _check_rising(**bounds: Any) -> None:
+def _angles(positions: jax.Array, frequencies: np.ndarray) -> jax.Array:
+    """float32 `[B, T, pairs]`: each position times each frequency, less whole turns.
+
+    A float32 product is off by a radian at position 2^24. So a frequency is split into a whole number of
+    ticks, 2^32 to a turn, and a remainder of at most half a tick. The int32 product of the ticks overflows by
+    exactly the whole turns. The remainder's product is at most a quarter turn, which float32 holds well.
+    """
+    ticks = np.round(frequencies / _TICK)
+    remainder = (frequencies - ticks * _TICK).astype(np.float32)
+    ticks = (ticks % 2**32).astype(np.uint32).view(np.int32)
+    positions = positions.astype(jnp.int32)[..., None]
+    coarse = (positions * ticks[None, None]).astype(jnp.float32) * _TICK
+    return coarse + positions.astype(jnp.float32) * remainder[None, None]
+
+
+def _check_rising(**bounds: float) -> None:
     for name, value in bounds.items():
         checks.number(name, value, positive=True)
     (low_name, low), (high_name, high) = bounds.items()

@@ -7,8 +7,8 @@ from jax_kv import LinearScaling, Llama3Scaling, RoPE, YaRNScaling
 
 
 def turned(rope, vector, position=1, dtype=jnp.float32):
-    x = jnp.asarray(vector, dtype).reshape(1, 1, 1, -1)
-    return np.asarray(rope(x, [position]).astype(jnp.float32)).ravel()
+    x = np.asarray(vector, dtype).reshape(1, 1, 1, -1)
+    return np.asarray(rope(x, [position]), np.float32).ravel()
 
 
 def frequencies_and_gain(scaling):
@@ -47,6 +47,33 @@ def test_pairs_turn_as_complex_numbers(interleaved, rotary_dim):
     np.testing.assert_allclose(jax.jit(rope)(x, positions), expected, atol=1e-5)
 
 
+FAR = np.array([2**22, 2**24, 2**24 + 1, 123_456_789, 2**30 - 3, 2**30, 2**31 - 4, -(2**24), -(2**30), 0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"theta": 5e5, "interleaved": True, "scaling": Llama3Scaling(8, 8192)},
+        {"rotary_dim": 32, "scaling": YaRNScaling(4, 4096)},
+        {"scaling": LinearScaling(0.1)},  # The fastest pairs make more than a turn a token.
+    ],
+)
+def test_a_product_depends_only_on_the_distance_however_far_out(options):
+    x = np.random.default_rng(0).standard_normal((1, 2, 1, 128), np.float32).repeat(len(FAR), 0)
+    rotated = np.asarray(jax.jit(RoPE(**options))(x, FAR[:, None] + [0, 3]), np.float64)
+    products = rotated.prod(1).sum(-1)
+    np.testing.assert_allclose(products, products[-1, 0], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_far_angles_are_those_of_float64(fast_math):
+    x = np.float32([1] * 16 + [0] * 16).reshape(1, 1, 1, 32).repeat(len(FAR), 1)
+    options = {"xla_cpu_enable_fast_math": fast_math, "xla_backend_optimization_level": 3}
+    cos, sin = np.split(np.asarray(jax.jit(RoPE(), compiler_options=options)(x, FAR))[0, :, 0], 2, axis=-1)
+    np.testing.assert_allclose(cos + 1j * sin, np.exp(1j * FAR[:, None] * PLAIN), rtol=0, atol=2e-6)
+
+
 def test_linear_scaling_slows_every_pair():
     np.testing.assert_allclose(frequencies_and_gain(LinearScaling(4))[0], PLAIN / 4, rtol=1e-5)
 
@@ -71,7 +98,7 @@ def test_banded_scalings_keep_fast_pairs_and_slow_the_rest(scaling, gain):
 def test_dtype_is_kept_in_strict_and_x64_modes():
     rope = RoPE(rotary_dim=2, scaling=YaRNScaling(np.float64(2), 16))
     with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert rope(jnp.ones((1, 2, 1, 4), jnp.bfloat16), jnp.arange(2)).dtype == jnp.bfloat16
+        assert jax.eval_shape(rope, np.ones((1, 2, 1, 4), jnp.bfloat16), np.arange(2)).dtype == jnp.bfloat16
 
 
 X = np.ones((2, 3, 1, 4), np.float32)
