@@ -1,10 +1,15 @@
 """flash-attn's `bert_padding`, with static shapes: from a padded batch to packed tokens, and back."""
 
+import functools
+import math
+
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, P
 from jax.typing import ArrayLike
 
 from jax_kv import checks
+from jax_kv.attention.explicit_axes import as_automatic, split_of
 
 __all__ = ["pad_input", "unpad_input"]
 
@@ -23,11 +28,7 @@ def unpad_input(x: ArrayLike, mask: ArrayLike) -> tuple[Array, Array, Array, int
     if x.ndim < 2:
         raise ValueError(f"x must be of shape [B, T, ...], got {list(x.shape)}.")
     batch, tokens = x.shape[:2]
-    real, places = jnp.asarray(checks.mask(mask, batch, tokens), bool), batch * tokens
-    indices = jnp.flatnonzero(real, size=places, fill_value=places).astype(jnp.int32)
-    packed = x.reshape(places, *x.shape[2:]).at[indices].get(mode="fill", fill_value=0)
-    seqlens = real.sum(1, dtype=jnp.int32)
-    cu_seqlens = jnp.cumulative_sum(seqlens, dtype=jnp.int32, include_initial=True)
+    packed, indices, cu_seqlens, seqlens = _unpad(x, checks.mask(mask, batch, tokens))
     return packed, indices, cu_seqlens, tokens, seqlens
 
 
@@ -44,6 +45,30 @@ def pad_input(packed: ArrayLike, indices: ArrayLike, batch: int, seqlen: int) ->
             f"got {list(packed.shape)}."
         )
     indices = checks.integers("indices", indices, (len(packed),), least=0, below=places + 1)
-    padded = jnp.zeros_like(packed, shape=(places, *packed.shape[1:]))
-    padded = padded.at[indices].set(packed, mode="drop", wrap_negative_indices=False)
-    return padded.reshape(batch, seqlen, *packed.shape[1:])
+    return _pad(packed, indices, int(batch), int(seqlen))
+
+
+@jax.jit
+def _unpad(x: Array, mask: Array) -> tuple[Array, Array, Array, Array]:
+    def pack(x: Array, real: Array) -> tuple[Array, Array, Array, Array]:
+        indices = jnp.flatnonzero(real, size=real.size, fill_value=real.size).astype(jnp.int32)
+        packed = x.reshape(real.size, *x.shape[2:]).at[indices].get(mode="fill", fill_value=0)
+        seqlens = real.sum(1, dtype=jnp.int32)
+        return packed, indices, jnp.cumulative_sum(seqlens, dtype=jnp.int32, include_initial=True), seqlens
+
+    rows, _, *features = split_of(x)
+    return as_automatic(pack, (P(rows, *features), P(rows), P(), P(rows)), x, mask.astype(bool))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _pad(packed: Array, indices: Array, batch: int, seqlen: int) -> Array:
+    def spread(packed: Array, indices: Array) -> Array:
+        padded = jnp.zeros_like(packed, shape=(batch * seqlen, *packed.shape[1:]))
+        padded = padded.at[indices].set(packed, mode="drop", wrap_negative_indices=False)
+        return padded.reshape(batch, seqlen, *packed.shape[1:])
+
+    # The rows are split over the devices that split the tokens, if each device gets as many.
+    tokens, *features = split_of(packed)
+    mesh = jax.typeof(packed).sharding.mesh
+    devices = math.prod(mesh.shape[name] for name in jax.tree.leaves(tokens))
+    return as_automatic(spread, P(None if batch % devices else tokens, None, *features), packed, indices)

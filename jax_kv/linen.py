@@ -13,7 +13,7 @@ from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.checks import Values
 from jax_kv.layers import attention as _layer
-from jax_kv.layers.flax_options import Initializer, Precision, lecun_normal
+from jax_kv.layers.flax_options import Initializer, Precision, check_parameter_options, lecun_normal
 from jax_kv.layers.rope import RoPE
 
 __all__ = ["CachedAttention"]
@@ -49,11 +49,19 @@ class CachedAttention(nn.Module):
 
     def __post_init__(self) -> None:
         self._attention()  # Wrong options are refused here, not at the first call.
+        check_parameter_options(
+            use_bias=self.use_bias,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            kernel_init=self.kernel_init,
+            out_kernel_init=self.out_kernel_init,
+            bias_init=self.bias_init,
+        )
         super().__post_init__()
 
     @nn.nowrap
     def __setstate__(self, fields: dict[str, object]) -> None:
-        # Pickles of release 0.1.0 lack these. Found on the class instead, they would be bound as methods.
+        # Pickles of release 0.1.0 lack the initialisers, and the class's defaults would be bound as methods.
         vars(self).update({"kernel_init": lecun_normal, "bias_init": jax.nn.initializers.zeros, **fields})
 
     def setup(self) -> None:
@@ -160,5 +168,8 @@ class CachedAttention(nn.Module):
 
 
 def _reshaped(init: Initializer, shape: tuple[int, ...]) -> Initializer:
-    """`DenseGeneral` initialises a flat array, and under a mesh would apply an annotation's axes to that."""
+    """`init`, with its result in the parameter's own shape.
+
+    `DenseGeneral` asks for a flattened array, to which it would apply a partitioning annotation's axes.
+    """
     return lambda *arguments: jax.tree.map(lambda array: jnp.reshape(array, shape), init(*arguments))

@@ -14,7 +14,7 @@ from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.checks import Values
 from jax_kv.layers import attention as _layer
-from jax_kv.layers.flax_options import Initializer, Precision, lecun_normal
+from jax_kv.layers.flax_options import Initializer, Precision, check_parameter_options, lecun_normal
 from jax_kv.layers.rope import RoPE
 
 __all__ = ["CachedAttention"]
@@ -84,6 +84,18 @@ class CachedAttention(nnx.Module):
             out_features=out_features,
             precision=precision,
         )
+        check_parameter_options(
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            out_kernel_init=out_kernel_init,
+            bias_init=bias_init,
+        )
+        if not hasattr(rngs, "params"):
+            raise TypeError(
+                f"rngs must be an nnx.Rngs that serves parameters, such as nnx.Rngs(0), got {rngs!r}."
+            )
         self._cache_dtype = param_dtype if dtype is None else dtype
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         options: dict[str, Any] = {
@@ -157,7 +169,7 @@ class CachedAttention(nnx.Module):
         return self._attention.append(self, x, cache, mask, layer)
 
 
-# The package's own way in. These are functions so that the class shows users only what is theirs.
+# The decoder's access to a layer's settings. As methods, these would be part of the public class.
 
 
 def settings_of(layer: CachedAttention) -> _layer.Attention:
@@ -165,7 +177,7 @@ def settings_of(layer: CachedAttention) -> _layer.Attention:
 
 
 def with_settings(layer: CachedAttention, settings: _layer.Attention) -> CachedAttention:
-    """A layer for one call, which shares the parameters of this one."""
+    """A copy of `layer` for one call, with other settings and the same parameters."""
     twin = copy.copy(layer)
     vars(twin)["_attention"] = settings
     return twin

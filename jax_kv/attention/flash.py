@@ -1,15 +1,20 @@
 """flash-attn's `flash_attn_with_kvcache` on JAX arrays, over the same back ends as `attend`."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, P
 
 from jax_kv import checks
-from jax_kv.attention.flash_options import checked_block_table, checked_flash_scoring, checked_reach
+from jax_kv.attention.explicit_axes import as_automatic, split_of
+from jax_kv.attention.flash_options import (
+    checked_block_table,
+    checked_flash_scoring,
+    checked_reach,
+    refuse_traced,
+)
 from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
 from jax_kv.backends.calls import FlashCall, FlashResults
@@ -17,6 +22,8 @@ from jax_kv.backends.operands import Store
 from jax_kv.backends.protocol import Backend, Implementation, Request, WholeSteps
 from jax_kv.cache import addressing, storage
 from jax_kv.errors import CacheOverflowError
+
+_Pair = tuple[Array, Array]  # Keys and values, or cosines and sines.
 
 
 def flash_attn_with_kvcache(
@@ -77,14 +84,17 @@ def flash_attn_with_kvcache(
     )
     if cache_leftpad is not None:
         cache_leftpad = checks.integers("cache_leftpad", cache_leftpad, (batch,), least=0)
+    refuse_traced(rotary_interleaved=rotary_interleaved, return_softmax_lse=return_softmax_lse)
     reach = checked_reach(causal, window_size)
     scoring = checked_flash_scoring(q.shape, softmax_scale, softcap, alibi_slopes)
 
     backend = dispatch.choose(implementation, Request(q, store, batch_invariant=batch_invariant)).backend
-    options = reach, bool(causal or max(window_size) >= 0), bool(rotary_interleaved)
-    out, lse, store, fits = _step(
-        backend, store, FlashCall(q, new, lengths, cache_leftpad, rotary, scoring, *options)
+    # As in flash-attn, queries with neither a causal mask nor a window are all rotated to one position.
+    queries_advance = bool(causal or max(window_size) >= 0)
+    call = FlashCall(
+        q, new, lengths, cache_leftpad, rotary, scoring, reach, queries_advance, bool(rotary_interleaved)
     )
+    out, lse, store, fits = _step(backend, store, call)
     if (fits := checks.concrete(fits)) is not None and not fits.all():
         row = int(fits.argmin())
         raise CacheOverflowError(
@@ -95,11 +105,13 @@ def flash_attn_with_kvcache(
     return (out, store.keys, store.values, lse) if return_softmax_lse else (out, store.keys, store.values)
 
 
-def _checked_new(q: Array, k_cache: Array, k: Any, v: Any, cache_seqlens: Any) -> tuple[Array, Array] | None:
-    if (k is None) != (v is None):
-        raise ValueError("k and v must be given together.")
-    if k is None:
+def _checked_new(
+    q: Array, k_cache: Array, k: Array | None, v: Array | None, cache_seqlens: int | Array | None
+) -> _Pair | None:
+    if k is None and v is None:
         return None
+    if k is None or v is None:
+        raise ValueError("k and v must be given together.")
     if cache_seqlens is None:
         raise ValueError("k and v are written at cache_seqlens: pass it too.")
     k = checks.array("k", k, "float", (len(q), "new", *k_cache.shape[2:]))
@@ -108,11 +120,11 @@ def _checked_new(q: Array, k_cache: Array, k: Any, v: Any, cache_seqlens: Any) -
     return k, v
 
 
-def _checked_rotary(dim: int, cos: Any, sin: Any, new: Any) -> tuple[Array, Array] | None:
-    if (cos is None) != (sin is None):
-        raise ValueError("rotary_cos and rotary_sin must be given together.")
-    if cos is None:
+def _checked_rotary(dim: int, cos: Array | None, sin: Array | None, new: _Pair | None) -> _Pair | None:
+    if cos is None and sin is None:
         return None
+    if cos is None or sin is None:
+        raise ValueError("rotary_cos and rotary_sin must be given together.")
     if new is None:
         raise ValueError("rotary_cos and rotary_sin rotate the new keys: pass k and v too.")
     cos = checks.array("rotary_cos", cos, "float", ("positions", "rotary_dim / 2"))
@@ -126,7 +138,7 @@ def _checked_rotary(dim: int, cos: Any, sin: Any, new: Any) -> tuple[Array, Arra
 
 
 def _checked_table(
-    batch: int, k_cache: Array, batch_idx: Any, block_table: Any, leftpad: Any
+    batch: int, k_cache: Array, batch_idx: Array | None, block_table: Array | None, leftpad: Array | None
 ) -> Array | None:
     """Each row's pages. `cache_batch_idx` is a table with one page a row."""
     if block_table is not None:
@@ -144,19 +156,25 @@ def _checked_table(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
-    if isinstance(backend, WholeSteps):
-        return backend.flash_step(store, call, _unfused)
-    return _unfused(backend, store, call)
+    def step(store: Store, call: FlashCall) -> FlashResults:
+        if isinstance(backend, WholeSteps):
+            return backend.flash_step(store, call, _unfused)
+        return _unfused(backend, store, call)
+
+    rows, tokens, heads, _ = out_split = split_of(call.query)
+    splits = FlashResults._make((out_split, P(rows, heads, tokens), jax.tree.map(split_of, store), P(rows)))
+    return as_automatic(step, splits, store, call)
 
 
 def _unfused(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
+    """The step around a back end's `attend`: rotate, write the new tokens, then attend."""
     q, lengths, fits = call.query, call.lengths, _fits(store, call)
     batch, tokens, heads, _ = q.shape
     if call.new is not None:
         k, v = call.new
-        positions = lengths[:, None] + jnp.arange(call.added, dtype=jnp.int32)
+        positions = lengths[:, None] + jnp.arange(call.added, dtype=jnp.int32)[None]
         if call.rotary is not None:
-            offsets = jnp.arange(tokens, dtype=jnp.int32) * int(call.queries_advance)
+            offsets = jnp.arange(tokens, dtype=jnp.int32)[None] * int(call.queries_advance)
             q = _rotate(q, *call.rotary, lengths[:, None] + offsets, call.interleaved)
             k = _rotate(k, *call.rotary, positions, call.interleaved)
         store, fits = _write(store, positions, k, v, fits)

@@ -1,13 +1,14 @@
 """flash-attn's `flash_attn_varlen_func` on JAX arrays: its signature and its checks."""
 
-from typing import Any
+import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, P
 from jax.typing import ArrayLike
 
 from jax_kv import checks
+from jax_kv.attention.explicit_axes import as_automatic
 from jax_kv.attention.flash_options import checked_block_table, checked_flash_scoring, checked_reach
 from jax_kv.attention.varlen_forward import Sequences, packed_attention, paged_attention
 from jax_kv.backends import dispatch
@@ -75,11 +76,9 @@ def flash_attn_varlen_func(
     offsets = checks.array("cu_seqlens_q", cu_seqlens_q, "int", ("B + 1",))
     if (batch := len(offsets) - 1) < 1:
         raise ValueError(f"cu_seqlens_q must have at least 2 entries, got {len(offsets)}.")
-    queries = Packing.checked("cu_seqlens_q", offsets, batch, len(q))
+    queries = _packing("cu_seqlens_q", offsets, batch, len(q))
     keys = (
-        _paged_keys(cu_seqlens_k, batch)
-        if paged
-        else Packing.checked("cu_seqlens_k", cu_seqlens_k, batch, len(k))
+        _paged_keys(cu_seqlens_k, batch) if paged else _packing("cu_seqlens_k", cu_seqlens_k, batch, len(k))
     )
     _check_longest("max_seqlen_q", max_seqlen_q, queries)
     _check_longest("max_seqlen_k", max_seqlen_k, keys)
@@ -87,7 +86,7 @@ def flash_attn_varlen_func(
     scoring = checked_flash_scoring((batch, *q.shape), softmax_scale, softcap, alibi_slopes)
 
     query = _as_one_row(q)
-    if paged:
+    if block_table is not None:
         store = Store(k, v, table=checked_block_table(block_table, batch))
     else:  # The sequences share one page.
         store = Store(_as_one_row(k), _as_one_row(v), table=jnp.zeros((batch, 1), jnp.int32))
@@ -104,7 +103,7 @@ def flash_attn_varlen_func(
     return out[: len(q)]
 
 
-def _refuse_unsupported(dropout_p: Any, return_attn_probs: Any) -> None:
+def _refuse_unsupported(dropout_p: float, return_attn_probs: bool) -> None:
     if checks.is_traced(dropout_p, return_attn_probs):
         raise TypeError("dropout_p and return_attn_probs must be Python values. Under jit, make them static.")
     if dropout_p:
@@ -113,26 +112,34 @@ def _refuse_unsupported(dropout_p: Any, return_attn_probs: Any) -> None:
         raise UnsupportedError("return_attn_probs must be False: the probabilities are never stored.")
 
 
-def _checked_tokens(q: Any, k: Any, v: Any, paged: bool) -> tuple[Array, Array, Array]:
-    q = checks.array("q", q, "float", ("total_q", "H", "D"))
-    _, heads, dim = q.shape
+def _checked_tokens(q: ArrayLike, k: ArrayLike, v: ArrayLike, paged: bool) -> tuple[Array, Array, Array]:
+    query = checks.array("q", q, "float", ("total_q", "H", "D"))
+    _, heads, dim = query.shape
     if paged:
-        k = checks.array("k, with block_table,", k, "float", ("pages", "page_size", "K", dim))
+        key = checks.array("k, with block_table,", k, "float", ("pages", "page_size", "K", dim))
     else:
-        k = checks.array("k", k, "float", ("total_k", "K", dim))
-    v = checks.array("v", v, "float", k.shape)
-    checks.same_dtype(checks.float_dtype("q", q.dtype), "q", k=k, v=v)
-    if 0 in (heads, *k.shape[0 if paged else 1 :]):
-        raise ValueError(f"Only the tokens of q and k may be empty, got shapes {q.shape} and {k.shape}.")
-    if heads % k.shape[-2]:
+        key = checks.array("k", k, "float", ("total_k", "K", dim))
+    value = checks.array("v", v, "float", key.shape)
+    checks.same_dtype(checks.float_dtype("q", query.dtype), "q", k=key, v=value)
+    if 0 in (heads, *key.shape[0 if paged else 1 :]):
         raise ValueError(
-            f"q has {heads} heads and k has {k.shape[-2]}: the first must be a multiple of the second. "
+            f"Only the tokens of q and k may be empty, got shapes {query.shape} and {key.shape}."
+        )
+    if heads % key.shape[-2]:
+        raise ValueError(
+            f"q has {heads} heads and k has {key.shape[-2]}: the first must be a multiple of the second. "
             "The axes are [tokens, heads, head_dim]."
         )
-    return q, k, v
+    return query, key, value
 
 
-def _paged_keys(cu_seqlens_k: Any, batch: int) -> Packing:
+def _packing(name: str, offsets: checks.Values, batch: int, total: int) -> Packing:
+    """Traced offsets may be split over devices, but every device needs all of them."""
+    checked = functools.partial(Packing.checked, name, batch=batch, total=total)
+    return as_automatic(checked, P(), offsets) if checks.is_traced(offsets) else checked(offsets)
+
+
+def _paged_keys(cu_seqlens_k: checks.Values, batch: int) -> Packing:
     """These offsets index no array, so their total has no limit."""
     offsets = checks.integers("cu_seqlens_k", cu_seqlens_k, (batch + 1,))
     if (known := checks.concrete(offsets)) is not None and (known[0] or (known[1:] < known[:-1]).any()):
@@ -140,16 +147,16 @@ def _paged_keys(cu_seqlens_k: Any, batch: int) -> Packing:
             f"cu_seqlens_k must start at 0 and never fall: it is the running total of the sequences' keys. "
             f"Got {np.array2string(known, threshold=12)}."
         )
-    return Packing.checked("cu_seqlens_k", offsets, batch, checks.INT32_MAX)
+    return _packing("cu_seqlens_k", offsets, batch, checks.INT32_MAX)
 
 
-def _check_longest(name: str, bound: Any, packing: Packing) -> None:
-    bound = checks.concrete(checks.integers(name, bound, (), least=0))
+def _check_longest(name: str, max_seqlen: int | Array, packing: Packing) -> None:
+    bound = checks.concrete(checks.integers(name, max_seqlen, (), least=0))
     counts = checks.concrete(packing.counts)
     if bound is not None and counts is not None and counts.max() > bound:
         raise ValueError(f"{name} is {bound}, but sequence {counts.argmax()} has {counts.max()} tokens.")
 
 
 def _as_one_row(tokens: Array) -> Array:
-    """`[1, N, ...]`. Back ends take no empty array, so one gets a token of padding."""
+    """`[1, N, ...]`. Back ends take no empty array, so an array with no tokens gets one of padding."""
     return (tokens if len(tokens) else jnp.pad(tokens, ((0, 1), (0, 0), (0, 0))))[None]

@@ -17,7 +17,7 @@ from jax_kv.cache import ragged
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 # Pairs (length, tile size): a sequence takes the first pair whose length its queries or keys exceed. Large
-# tiles spread the cost of an iteration. Small ones waste little at a sequence's end and on its diagonal.
+# tiles spread the cost of an iteration. Small tiles waste little at a sequence's end and on its diagonal.
 _TILES = ((2048, 256), (96, 128), (0, 32))
 
 
@@ -38,7 +38,7 @@ class _Queries(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """A slice of packed tokens. It is moved back to stay within the array, so only some of it is `live`."""
+    """A slice of packed tokens, shifted back to stay within the array. The tokens asked for are `live`."""
 
     begin: Array
     live: Array  # bool [size]
@@ -54,7 +54,7 @@ class _Block(NamedTuple):
         return self.begin + jnp.arange(len(self.live), dtype=jnp.int32)
 
     def read(self, array: Array) -> Array:
-        """Heads first, and 0 at the other tokens, whose NaN a zero weight would not cancel."""
+        """The slice, heads first. Tokens that are not live are 0, as a zero weight would not cancel NaN."""
         return self._only_live(self._slice(array)).swapaxes(0, 1)
 
     def add(self, array: Array, heads_first: Array) -> Array:
@@ -119,8 +119,8 @@ def _add_sequences(
 
         def add_tile(nth: Array, sums: Gradients) -> Gradients:
             key_block = _Block.of(low + nth * block_k, high, block_k, total_keys)
-            distance = positions[:, None] - key_block.tokens
-            seen = block.live[:, None] & key_block.live & key_range.window().covers(distance)
+            distance = positions[:, None] - key_block.tokens[None]
+            seen = block.live[:, None] & key_block.live[None] & key_range.window().covers(distance)
             new = _tile(grouped, key_block.read(keys), key_block.read(values), scoring, row, distance, seen)
             return Gradients(
                 sums.query + new.query,
@@ -144,10 +144,10 @@ def _tile(
 
     def to_logits(products: Array, scoring: Scoring) -> Array:
         slopes = None if scoring.slopes is None else scoring.slopes[row].reshape(len(keys), -1, 1, 1)
-        return scoring.logits(products, distance, slopes)
+        return scoring.logits(products, distance[None, None], slopes)
 
     logits, from_logits = jax.vjp(to_logits, _einsum("kgtd,ksd->kgts", query, keys), scoring)
-    probabilities = jnp.exp(jnp.where(seen, logits - lse[..., None], -jnp.inf))
+    probabilities = jnp.exp(jnp.where(seen[None, None], logits - lse[..., None], -jnp.inf))
     d_logits = probabilities * (_einsum("kgtd,ksd->kgts", d_out, values) - delta[..., None])
     d_products, d_scoring = from_logits(d_logits)
     d_products = d_products.astype(query.dtype)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, P
 
 from jax_kv import derivatives
+from jax_kv.attention.explicit_axes import as_automatic, split_of
 from jax_kv.attention.varlen_backward import backward
 from jax_kv.backends import varying
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
@@ -49,6 +50,15 @@ def paged_attention(
     backend: Backend, query: Array, store: Store, sequences: Sequences, scoring: Scoring
 ) -> tuple[Array, Array]:
     """The output `[N, H, D]`, and bool `[B]`: the sequences whose keys all lie on pages that exist."""
+    out_split = P(*split_of(query)[1:]), P()
+    return as_automatic(
+        functools.partial(_attend_pages, backend), out_split, query, store, sequences, scoring
+    )
+
+
+def _attend_pages(
+    backend: Backend, query: Array, store: Store, sequences: Sequences, scoring: Scoring
+) -> tuple[Array, Array]:
     assert store.table is not None
     lengths = sequences.keys.counts
     fits = sequences.valid & (lengths <= store.slots_a_row)
@@ -65,10 +75,14 @@ def packed_attention(
     backend: Backend, query: Array, store: Store, sequences: Sequences, scoring: Scoring
 ) -> Array:
     """The output `[N, H, D]`, for a `store` whose one page holds all the keys."""
-    operands = _Operands(query, store, sequences, scoring.normalised(len(sequences.valid), query.shape[2]))
-    # Under `shard_map` a shared operand's gradient is a sum over devices, whose loops differ in length.
-    # Marking it as varying here keeps that sum outside the loops.
-    return _attend(backend, varying.alike(operands)).out[0]
+
+    def attend(query: Array, store: Store, sequences: Sequences, scoring: Scoring) -> Array:
+        scoring = scoring.normalised(len(sequences.valid), query.shape[2])
+        # Under `shard_map` a shared operand's gradient is a sum over devices, whose loops differ in length.
+        # Marking the operand as varying here keeps that sum outside the loops.
+        return _attend(backend, varying.alike(_Operands(query, store, sequences, scoring))).out[0]
+
+    return as_automatic(attend, P(*split_of(query)[1:]), query, store, sequences, scoring)
 
 
 class _Operands(NamedTuple):

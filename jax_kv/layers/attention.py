@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
 from jax_kv.attention.api import CacheOrNone, attend
+from jax_kv.attention.explicit_axes import as_automatic, split_of
 from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
 from jax_kv.backends.protocol import Implementation
@@ -43,7 +45,7 @@ class Projections(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention:
-    """A layer's settings, and the way from its input to its output."""
+    """A layer's settings and its forward pass. The parameters are passed to each call as `Projections`."""
 
     in_features: int
     num_heads: int
@@ -54,7 +56,8 @@ class Attention:
     window: int | None
     softcap: float | None
     implementation: Implementation | None
-    # Pickles of release 0.1.0 lack these, and find the defaults on the class.
+    # Pickles of release 0.1.0 lack the next three fields, and find their defaults on the class. A size of
+    # None means `head_dim` or `in_features`.
     other_value_dim: int | None = None
     other_out_features: int | None = None
     precision: str | None = None
@@ -169,7 +172,7 @@ class Attention:
             "cu_seqlens": cu_seqlens,
         }
         x, chunk = self._checked_input(x, cache, append, **form)
-        rotation = self.rotation_ahead or self._rotation_of(x, chunk, cache, layer, append)
+        rotation = self.rotation_ahead or self._rotation_of(chunk, cache, layer, append)
 
         query = _as_heads(projections.query(x), self.num_heads, self.head_dim)
         own_dtype = query.dtype
@@ -204,11 +207,11 @@ class Attention:
         mask: ArrayLike | None,
         layer: ArrayLike | None,
     ) -> KVCache:
-        """The cache that a call would return."""
+        """Stores the keys and values of `x` as a call would, and attends to nothing."""
         if cache is None:
             raise ValueError("append stores keys and values in a cache, but cache is None: use init_cache")
         x, chunk = self._checked_input(x, cache, stores=True, mask=mask)
-        rotation = self._rotation_of(x, chunk, cache, layer, stores=True)
+        rotation = self._rotation_of(chunk, cache, layer, stores=True)
         key, value = self._key_and_value(projections, x, rotation, cache.dtype)
         return cache.append(key, value, mask=mask, layer=layer)
 
@@ -239,18 +242,13 @@ class Attention:
             )
 
     def _rotation_of(
-        self, x: jax.Array, chunk: Chunk, cache: KVCache | None, layer: ArrayLike | None, stores: bool
+        self, chunk: Chunk, cache: KVCache | None, layer: ArrayLike | None, stores: bool
     ) -> Rotation | None:
         if self.rope is None:
             return None
         if cache is None:
-            return self.rotation(chunk.positions(None))
-        positions, split = positions_in_layer(cache, layer, chunk, stores), spec_of(cache).sharding
-        # On an explicit mesh, positions that are split like the cache cannot rotate rows that are not.
-        rows = jax.typeof(x).sharding.spec[0]
-        if split is not None and jax.typeof(positions).sharding.spec[0] not in (None, rows):
-            positions = jax.reshard(positions, NamedSharding(split.mesh, PartitionSpec(rows)))
-        return self.rotation(positions)
+            return self.rotation(_positions_without_cache(chunk))
+        return self.rotation(positions_in_layer(cache, layer, chunk, stores))
 
     def _key_and_value(
         self, projections: Projections, x: jax.Array, rotation: Rotation | None, dtype: DTypeLike
@@ -266,6 +264,12 @@ class Attention:
         if self.rope is not None and rotation is not None:
             heads = rotate(heads, *rotation, self.rope.interleaved)
         return heads
+
+
+@functools.partial(jax.jit, inline=True)
+def _positions_without_cache(chunk: Chunk) -> jax.Array:
+    rows = next((split_of(array)[0] for array in jax.tree.leaves(chunk)), None)
+    return as_automatic(lambda chunk: chunk.positions(None), PartitionSpec(rows), chunk)
 
 
 def _as_heads(projected: jax.Array, heads: int, dim: int) -> jax.Array:
@@ -285,7 +289,8 @@ def check_cache(cache: object, batch: int | None) -> None:
 def dot_general(lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
     """`lax.dot_general` with no batch axes, whose free axes keep their sharding.
 
-    An explicit mesh has to be told so when the summed axis is split, as in tensor parallelism.
+    When a summed axis is split over an explicit mesh axis, as in tensor parallelism, JAX requires the
+    result's sharding to be given.
     """
     if not isinstance(rhs, jax.Array):  # qwix's quantised kernels are not, and it intercepts this call.
         return jax.lax.dot_general(lhs, rhs, dimension_numbers, **options)

@@ -16,12 +16,42 @@ Precision = (
 
 
 def lecun_normal(key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Flax's default for kernels. Flax's own is a closure, so a module that held it could not be pickled."""
+    """Flax's default for kernels. Flax's function is a closure, which would make a layer unpicklable."""
     return jax.nn.initializers.lecun_normal()(key, tuple(shape), dtype)
 
 
+def check_parameter_options(
+    *,
+    use_bias: bool,
+    dtype: DTypeLike | None,
+    param_dtype: DTypeLike,
+    kernel_init: Initializer,
+    out_kernel_init: Initializer | None,
+    bias_init: Initializer,
+) -> None:
+    """Refuses by name what Flax would only trip over when it creates or uses a parameter."""
+    used = {"kernel_init": kernel_init, "out_kernel_init": out_kernel_init or kernel_init}
+    for name, init in (used | {"bias_init": bias_init} if use_bias else used).items():
+        if not callable(init):
+            raise TypeError(
+                f"{name} must be a function of (key, shape, dtype), such as jax.nn.initializers.normal(), "
+                f"got {init!r}. Leave it out for the default."
+            )
+    for name, given in {"dtype": dtype, "param_dtype": param_dtype}.items():
+        if not _is_floating(given):
+            raise TypeError(f"{name} must be a floating-point dtype, such as jnp.float32, got {given!r}.")
+
+
+def _is_floating(dtype: DTypeLike | None) -> bool:
+    """None counts, as JAX reads it as its default float."""
+    try:
+        return jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+    except TypeError:
+        return False
+
+
 def precision_name(precision: Precision | None) -> str | None:
-    """As `jax.default_matmul_precision` takes it. That has one for both operands: the higher of a pair."""
+    """The name that `jax.default_matmul_precision` takes. Of a precision for each operand, the higher."""
     if precision is None:
         return None
     if isinstance(precision, lax.DotAlgorithmPreset):

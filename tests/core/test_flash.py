@@ -116,6 +116,12 @@ def test_bad_arguments(options, error, message):
         flash_attn_with_kvcache(QUERY, ramps(2, 8), ramps(2, 8), **options)
 
 
+@pytest.mark.parametrize("flag", ["causal", "rotary_interleaved", "return_softmax_lse"])
+def test_flags_cannot_be_traced(flag):
+    with pytest.raises(TypeError, match=f"{flag}.*static"):
+        jax.jit(flash_attn_with_kvcache)(QUERY, ramps(2, 8), ramps(2, 8), **{flag: True})
+
+
 def test_traced_softcap_of_zero_is_no_cap():
     q, keys, values = tokens(np.random.default_rng(0), 2, 8, 1, 1, 32, jnp.float32)
     out = jax.jit(flash_attn_with_kvcache)(q, keys, values, softcap=0.0)[0]

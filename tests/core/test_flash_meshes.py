@@ -1,4 +1,4 @@
-"""flash-attn's functions on arrays that are split over devices."""
+"""`flash_attn_with_kvcache` on caches that are split over devices."""
 
 import functools
 
@@ -18,10 +18,6 @@ LAYOUTS = {
     "cache_batch_idx": {"cache_batch_idx": np.array([2, 0, 3, 1])},
     "block_table": {"block_table": np.array([[3], [2], [0], [1]])},
 }
-
-
-def split(spec, kind):
-    return NamedSharding(jax.make_mesh((2,), ("x",), (kind,)), spec)
 
 
 def step(q, k_cache, v_cache, k, v, layout, implementation=None):
@@ -55,8 +51,10 @@ def wide(*values):
     ("layout", "spec", "told_by", "name"),
     [
         ("own rows", ROWS, "in_shardings", None),
-        ("cache_batch_idx", ROWS, "automatic arrays", None),
+        wide("cache_batch_idx", ROWS, "automatic arrays", None),
         wide("own rows", ROWS, "automatic arrays", None),
+        wide("own rows", ROWS, "explicit arrays", None),
+        wide("block_table", HEADS, "explicit arrays", None),
         wide("own rows", ROWS, "in_shardings", "xla"),
         wide("own rows", HEADS, "in_shardings", None),
         wide("block_table", ROWS, "in_shardings", None),
@@ -64,7 +62,8 @@ def wide(*values):
 )
 def test_split_caches_stay_where_they_are(layout, spec, told_by, name):
     arrays, expected = arrays_and_results(layout)
-    sharding = split(spec, AxisType.Explicit if told_by == "explicit arrays" else AxisType.Auto)
+    kind = AxisType.Explicit if told_by == "explicit arrays" else AxisType.Auto
+    sharding = NamedSharding(jax.make_mesh((2,), ("x",), (kind,)), spec)
     options = {"in_shardings": sharding} if told_by == "in_shardings" else {}
     jitted = jax.jit(
         functools.partial(step, layout=layout, implementation=name), donate_argnums=(1, 2), **options

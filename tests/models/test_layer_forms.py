@@ -10,7 +10,7 @@ from flax import nnx
 
 import jax_kv
 from tests import dense
-from tests.models.test_layers import assert_close, make, shaken
+from tests.models.test_layers import assert_close, make_shaken
 
 OPTIONS = {
     "num_kv_heads": 2,
@@ -34,7 +34,7 @@ def poisoned(x, mask):
 
 @functools.cache
 def nnx_layer():
-    return shaken(make(**OPTIONS))
+    return make_shaken(**OPTIONS)
 
 
 class Twin:
@@ -47,11 +47,20 @@ class Twin:
             call = functools.partial(module.apply, {"params": nnx.to_pure_dict(nnx.state(layer))})
             append, layer = functools.partial(call, method="append"), module
         self.init_cache, self.append = layer.init_cache, jax.jit(append)
-        self.call = jax.jit(call, static_argnames=("causal", "append", "batch_invariant"))
-        self.begun = self.append(poisoned(PAST, PAST_MASK), layer.init_cache(3, 16), mask=PAST_MASK)
+        self.eager_call = call
+        self._call = jax.jit(call, static_argnames=("causal", "append", "batch_invariant"))
+
+    def call(self, *arguments, **options):
+        """The output is on the host, where indexing it compiles nothing."""
+        y, cache = self._call(*arguments, **options)
+        return np.asarray(y), cache
+
+    @functools.cached_property
+    def begun(self):
+        return self.append(poisoned(PAST, PAST_MASK), self.init_cache(3, 16), mask=PAST_MASK)
 
 
-@pytest.fixture(scope="module", params=["nnx", "linen"])
+@pytest.fixture(scope="module", params=["nnx", pytest.param("linen", marks=pytest.mark.exhaustive)])
 def twin(request):
     return Twin(request.param)
 
@@ -167,7 +176,7 @@ def test_the_packed_tail_is_zeroed_before_the_projections():
     layer.query = query
     with pytest.raises(StopIteration):
         layer(np.full((1, 4, 16), np.nan, np.float32), layer.init_cache(3, 16), cu_seqlens=[0, 1, 1, 2])
-    assert np.isnan(seen[0][0]).any(1).tolist() == [True, True, False, False]
+    assert np.isnan(np.asarray(seen[0])[0]).any(1).tolist() == [True, True, False, False]
 
 
 def test_nan_padding_changes_no_gradient():
@@ -177,9 +186,9 @@ def test_nan_padding_changes_no_gradient():
         y, _ = layer(x, None, mask=MASK, segment_ids=SEGMENTS, causal=False, sinks=sinks)
         return jnp.square(y).sum()
 
-    got, expected = (gradients(nnx_layer(), x, jnp.zeros(4)) for x in (poisoned(X, MASK), X))
+    got, expected = (gradients(nnx_layer(), x, np.zeros(4, np.float32)) for x in (poisoned(X, MASK), X))
     jax.tree.map(assert_close, got, expected)
-    assert all(leaf.any() for leaf in jax.tree.leaves(got))
+    assert all(np.asarray(leaf).any() for leaf in jax.tree.leaves(got))
 
 
 @pytest.mark.parametrize(
@@ -199,7 +208,7 @@ def test_what_cannot_combine_is_refused_by_name(twin, cache_options, options, er
     def call():
         shape = {"batch_size": 3, "capacity": 16, "num_kv_heads": 2, "head_dim": 8, "value_dim": 6}
         cache = None if cache_options is None else jax_kv.KVCache.create(**shape | cache_options)
-        return twin.call.__wrapped__(X, cache, **options)
+        return twin.eager_call(X, cache, **options)
 
     with pytest.raises(error, match=message):
         jax.eval_shape(call)
@@ -207,7 +216,7 @@ def test_what_cannot_combine_is_refused_by_name(twin, cache_options, options, er
 
 def test_a_layer_with_a_window_is_always_causal():
     with pytest.raises(ValueError, match=r"causal=False .* window"):
-        jax.eval_shape(lambda: make(window=2)(X, None, causal=False))
+        jax.eval_shape(lambda: make_shaken(window=2)(X, None, causal=False))
 
 
 def test_append_needs_a_cache(twin):

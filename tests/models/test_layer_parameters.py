@@ -4,6 +4,7 @@ import functools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -30,16 +31,17 @@ def assert_same(actual, expected):
 def test_nnx_options_mean_what_they_do_in_flax(options):
     theirs, ours = nnx.MultiHeadAttention(4, 16, decode=False, rngs=nnx.Rngs(0), **options), make(**options)
     assert_same(nnx.state(ours), nnx.state(theirs))
-    assert_close(call(ours, X, None)[0], theirs(X, mask=CAUSAL))
+    assert_close(call(ours, X, None)[0], jax.jit(theirs.__call__)(X, mask=CAUSAL))
 
 
 @pytest.mark.parametrize("options", FLAX_OPTIONS, ids=" ".join)
 def test_linen_options_mean_what_they_do_in_flax(options):
     theirs = nn.MultiHeadDotProductAttention(4, **options)
     ours = jax_kv.linen.CachedAttention(16, 4, **options)
-    expected, variables = theirs.init_with_output(KEY, X, mask=CAUSAL)
+    variables = theirs.init(KEY, X)
+    expected = jax.jit(theirs.apply)(variables, X, mask=CAUSAL)
     assert_same(ours.init(KEY, X, None), variables)
-    assert_close(ours.apply(variables, X, None)[0], expected)
+    assert_close(jax.jit(ours.apply)(variables, X, None)[0], expected)
 
 
 @pytest.mark.parametrize("how", [{"method": "append"}, {"append": False}], ids=str)
@@ -48,15 +50,22 @@ def test_linen_creates_every_parameter_however_it_is_initialised(how):
     assert_same(layer.init(KEY, X, layer.init_cache(2, 8), **how), layer.init(KEY, X, None))
 
 
+def fixed(key, shape, dtype):
+    """The same numbers for any key, with no generator to compile."""
+    return jnp.asarray(np.random.default_rng(shape).normal(0, 0.2, shape).astype(dtype))
+
+
 def annotated(wrap, axis):
     return {
-        "kernel_init": wrap(normal, (None, axis, None)),
-        "out_kernel_init": wrap(normal, (axis, None, None)),
-        "bias_init": wrap(uniform, (axis,)),
+        "kernel_init": wrap(fixed, (None, axis, None)),
+        "out_kernel_init": wrap(fixed, (axis, None, None)),
+        "bias_init": wrap(fixed, (axis,)),
     }
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(AxisType.Auto, marks=pytest.mark.exhaustive), AxisType.Explicit]
+)
 def test_nnx_annotations_split_the_layer_over_a_mesh(kind):
     def run(layer, cache):
         y, cache = layer(X[:, :3], layer.append(X[:, 3:], cache))
@@ -76,11 +85,15 @@ def test_nnx_annotations_split_the_layer_over_a_mesh(kind):
 
 
 @pytest.mark.parametrize(
-    ("wrap", "axis"), [(nn.with_partitioning, "model"), (nn.with_logical_partitioning, "heads")]
+    ("wrap", "axis"),
+    [
+        (nn.with_partitioning, "model"),
+        pytest.param(nn.with_logical_partitioning, "heads", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_linen_annotations_split_the_layer_over_a_mesh(wrap, axis):
     plain = jax_kv.linen.CachedAttention(16, 4, **annotated(lambda init, _: init, None))
-    (expected, _), _ = plain.init_with_output(KEY, X, None)
+    (expected, _), _ = jax.jit(plain.init_with_output)(KEY, X, None)
     layer = jax_kv.linen.CachedAttention(16, 4, **annotated(wrap, axis))
     mesh = jax.make_mesh((2,), ("model",), axis_types=(AxisType.Auto,))
     with jax.set_mesh(mesh), nn.logical_axis_rules([("heads", "model")]):

@@ -1,3 +1,5 @@
+import dataclasses
+
 import flax.linen
 import jax
 import jax.numpy as jnp
@@ -20,17 +22,35 @@ OPTIONS = {
     "qk_norm": True,
 }
 
-call = jax.jit(lambda layer, x, cache, mask=None: layer(x, cache, mask=mask))
+
+@jax.jit
+def _call(layer, x, cache, mask):
+    return layer(x, cache, mask=mask)
+
+
+def call(layer, x, cache, mask=None):
+    """The output on the host, where slicing it compiles nothing."""
+    y, cache = _call(layer, x, cache, mask)
+    return np.asarray(y), cache
 
 
 def shaken(params):
     """Biases start at 0 and scales at 1, which would hide a mistake in either."""
     rng = np.random.default_rng(1)
-    return jax.tree.map(lambda x: x + rng.normal(0, 0.2, x.shape).astype(x.dtype), params)
+    return jax.tree.map(lambda x: np.asarray(x) + rng.normal(0, 0.2, x.shape).astype(x.dtype), params)
 
 
-def make(seed=0, **options):
-    return jax_kv.nnx.CachedAttention(16, 4, rngs=nnx.Rngs(seed), **options)
+def make(**options):
+    return jax_kv.nnx.CachedAttention(16, 4, rngs=nnx.Rngs(0), **options)
+
+
+def zeros(key, shape, dtype):
+    return np.zeros(shape, dtype)
+
+
+def make_shaken(**options):
+    """With parameters from NumPy, which spares compiling JAX's generator for each shape."""
+    return shaken(make(kernel_init=zeros, bias_init=zeros, **options))
 
 
 def assert_close(actual, expected):
@@ -39,7 +59,7 @@ def assert_close(actual, expected):
 
 @pytest.fixture(scope="module")
 def layer():
-    return shaken(make(**OPTIONS))
+    return make_shaken(**OPTIONS)
 
 
 def test_nnx_multi_head_attention_weights_load_unchanged():
@@ -47,7 +67,7 @@ def test_nnx_multi_head_attention_weights_load_unchanged():
     assert jax.tree.all(jax.tree.map(np.array_equal, nnx.state(theirs), nnx.state(ours)))
     theirs = shaken(theirs)
     nnx.update(ours, nnx.state(theirs))
-    assert_close(call(ours, X, ours.init_cache(2, 8))[0], theirs(X, mask=CAUSAL))
+    assert_close(call(ours, X, ours.init_cache(2, 8))[0], jax.jit(theirs.__call__)(X, mask=CAUSAL))
 
 
 def test_linen_multi_head_attention_weights_load_unchanged():
@@ -56,7 +76,7 @@ def test_linen_multi_head_attention_weights_load_unchanged():
     assert jax.tree.all(jax.tree.map(np.array_equal, variables, ours.init(key, X, None)))
     variables = shaken(variables)
     y, _ = jax.jit(ours.apply)(variables, X, ours.init_cache(2, 8))
-    assert_close(y, theirs.apply(variables, X, mask=CAUSAL))
+    assert_close(y, jax.jit(theirs.apply)(variables, X, mask=CAUSAL))
 
 
 def test_the_twins_agree_on_every_option(layer):
@@ -91,13 +111,27 @@ def test_decoding_equals_the_training_pass(layer, capacity, ring):
     assert_close(np.concatenate(outputs, 1), call(layer, X, None)[0])
 
 
+def test_a_windowed_layer_on_a_ring_is_the_same_far_out(layer):
+    """The lengths are set as if the rows had been decoding that long."""
+    cache = layer.init_cache(2, 3, ring=True)
+    metadata = cache._state.metadata
+    lengths = np.array([[2**24, 2**30 - 2**10]], np.int32)
+    metadata = metadata._replace(lengths=lengths, oldest=lengths - 3)
+    cache, outputs = dataclasses.replace(cache, _state=cache._state._replace(metadata=metadata)), []
+    for token in range(6):
+        y, cache = call(layer, X[:, token : token + 1], cache)
+        outputs.append(y)
+    # From the third token on, the window of 3 holds only these tokens.
+    assert_close(np.concatenate(outputs, 1)[:, 2:], call(layer, X, None)[0][:, 2:])
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_padding_takes_no_position(layer, cached):
     mask = np.array([[0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 1, 1]], bool)
     padded = np.full_like(X, np.nan)
     padded[mask] = X[:, :4].reshape(8, 16)
     y, _ = call(layer, padded, layer.init_cache(2, 8) if cached else None, mask)
-    assert_close(np.asarray(y)[mask].reshape(2, 4, 16), call(layer, X, None)[0][:, :4])
+    assert_close(y[mask].reshape(2, 4, 16), call(layer, X, None)[0][:, :4])
     assert np.isfinite(y).all()
 
 
@@ -105,12 +139,12 @@ def test_every_parameter_gets_a_finite_gradient_despite_nan_padding(layer):
     mask = np.broadcast_to(np.arange(6) > 0, (2, 6))
     x = np.where(mask[..., None], X, np.nan)
     gradients = jax.jit(jax.grad(lambda layer: jnp.square(layer(x, None, mask=mask)[0]).sum()))(layer)
-    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradients))
+    assert all(np.isfinite(leaf).all() and np.asarray(leaf).any() for leaf in jax.tree.leaves(gradients))
 
 
 def test_layers_scan_over_one_stacked_cache(layer):
     layers = [layer, shaken(layer)]
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
 
     @jax.jit
     def model(x, cache):
@@ -134,15 +168,15 @@ def test_layers_scan_over_one_stacked_cache(layer):
     ],
 )
 def test_dtypes(options, cache_options, stored, output):
-    layer, twin = make(**options), jax_kv.linen.CachedAttention(16, 4, **options)
-    y, cache = jax.eval_shape(call, layer, X, layer.init_cache(2, 8, **cache_options))
+    layer, twin = make_shaken(**options), jax_kv.linen.CachedAttention(16, 4, **options)
+    y, cache = jax.eval_shape(lambda: layer(X, layer.init_cache(2, 8, **cache_options)))
     assert y.dtype == output
-    for each in (cache, twin.init_cache(2, 8, **cache_options)):
+    for each in (cache, jax.eval_shape(lambda: twin.init_cache(2, 8, **cache_options))):
         assert jax.eval_shape(lambda cache: cache.read()[0], each).dtype == stored
 
 
 def test_a_layer_that_names_the_kernel_still_trains():
-    assert_close(call(make(implementation="pallas"), X, None)[0], call(make(), X, None)[0])
+    assert_close(call(make_shaken(implementation="pallas"), X, None)[0], call(make_shaken(), X, None)[0])
 
 
 def test_an_eager_overflow_raises(layer):
@@ -164,6 +198,11 @@ def test_an_eager_overflow_raises(layer):
         ((16, 4), {"window": 0}, ValueError, "window must be at least 1"),
         ((16, 4), {"softcap": 0.0}, ValueError, "softcap must be a finite positive"),
         ((16, 4), {"implementation": "triton"}, ValueError, "implementation"),
+        ((16, 4), {"kernel_init": None}, TypeError, "^kernel_init must be a function"),
+        ((16, 4), {"out_kernel_init": "zeros"}, TypeError, "out_kernel_init must be a function"),
+        ((16, 4), {"bias_init": 0.0}, TypeError, "bias_init must be a function"),
+        ((16, 4), {"dtype": "bf16"}, TypeError, "^dtype must be a floating-point dtype"),
+        ((16, 4), {"param_dtype": jnp.int8}, TypeError, "param_dtype must be a floating-point dtype"),
     ],
 )
 def test_wrong_options_are_refused_at_once(arguments, options, error, message):
@@ -171,6 +210,16 @@ def test_wrong_options_are_refused_at_once(arguments, options, error, message):
         jax_kv.nnx.CachedAttention(*arguments, **options, rngs=nnx.Rngs(0))
     with pytest.raises(error, match=message):
         jax_kv.linen.CachedAttention(*arguments, **options)
+
+
+@pytest.mark.parametrize("rngs", [None, 0])
+def test_rngs_that_cannot_make_parameters_are_refused(rngs):
+    with pytest.raises(TypeError, match=r"rngs must be an nnx\.Rngs"):
+        jax_kv.nnx.CachedAttention(16, 4, rngs=rngs)
+
+
+def test_a_layer_without_biases_needs_no_initialiser_for_them():
+    assert make(use_bias=False, kernel_init=zeros, bias_init=None).query.bias is None
 
 
 def test_wrong_arguments_are_refused(layer):
