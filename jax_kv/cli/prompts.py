@@ -5,7 +5,7 @@ import codecs
 import sys
 from pathlib import Path
 
-_LARGEST_FILE = 16 * 2**20  # Bytes: about four million tokens.
+_LARGEST_FILE = 4 * 2**20  # Bytes: about a million tokens, which take seconds to encode.
 _BYTE_ORDER_MARKS = {  # The mark of UTF-32 begins with that of UTF-16, so it comes first.
     codecs.BOM_UTF32_LE: "UTF-32",
     codecs.BOM_UTF32_BE: "UTF-32",

@@ -89,6 +89,14 @@ class Table:
         return last_real(logits, mask) if last_only else logits, {"kv": kv}
 
 
+@struct.dataclass
+class Careless(Table):
+    """Stores its padding."""
+
+    def __call__(self, tokens, cache, *, mask, last_only):
+        return Table.__call__(self, tokens, cache, mask=jnp.ones_like(mask), last_only=last_only)
+
+
 def stored_tokens(cache):
     """What each row of a `Table`'s cache holds."""
     values = np.asarray(cache["kv"].read()[1])[:, :, 0, 0].astype(int)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 
 import jax_kv
 from tests.checkpoints import write_checkpoint
@@ -36,10 +36,12 @@ def test_a_ring_that_was_rewound_too_far_takes_nothing_in_that_row():
     assert result.cache.lengths.tolist() == [19, 34]
 
 
+@pytest.mark.exhaustive
 def test_paged():
     assert_follows_model(scanned(), PROMPTS, generate(scanned(), 64, page_size=16))
 
 
+@pytest.mark.exhaustive
 def test_quantised():
     assert_follows_model(
         scanned(), PROMPTS, generate(scanned(), 64, quantize="int8"), greedy=False, atol=0.05
@@ -63,7 +65,7 @@ def test_a_pool_that_runs_out_ends_only_the_rows_that_need_a_page():
     assert stored_tokens(result.cache) == [list(range(1, 20)), [1, 2, 3]]
 
 
-@pytest.mark.parametrize("size", [1, 15, 16, 17])
+@pytest.mark.parametrize("size", [1, 15, 16, pytest.param(17, marks=pytest.mark.exhaustive)])
 def test_a_pool_runs_out_at_the_right_token(size):
     model = Table.counting()
     cache = model.init_cache(2, 64, page_size=16, num_pages=6)
@@ -82,6 +84,7 @@ def test_a_fork_that_finds_no_page_to_copy_to_takes_nothing():
     assert stored_tokens(result.cache) == [[1] * 16 + [2, 3], [1] * 15]
 
 
+@pytest.mark.exhaustive
 def test_layers_of_different_kinds_stay_level_when_one_runs_out():
     model = listed()
     cache = [model.init_cache(2, 64)[0], model.init_cache(2, 64, page_size=16, num_pages=2)[1]]
@@ -91,6 +94,16 @@ def test_layers_of_different_kinds_stay_level_when_one_runs_out():
     assert_follows_model(model, PROMPTS, result)
 
 
+def test_a_cache_split_by_row_stays_so():
+    model, mesh = Table.counting(), jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
+    cache = model.init_cache(2, 64, sharding=NamedSharding(mesh, jax.P("data")))
+    result = jax_kv.generate(model, [[1], [7]], max_new_tokens=2, cache=cache)
+    assert result.tokens == [[2, 3], [8, 9]]
+    keys = max(jax.tree.leaves(result.cache), key=lambda leaf: leaf.size)
+    assert keys.addressable_shards[0].data.size == keys.size // 2
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_sharded(tmp_path, axis_type):
     folder = write_checkpoint(tmp_path)

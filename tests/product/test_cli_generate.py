@@ -5,6 +5,7 @@ import jax
 import pytest
 
 import jax_kv
+from jax_kv.cli import terminal
 from jax_kv.cli.engine import Engine
 from jax_kv.cli.options import parse
 from tests.checkpoints import write_checkpoint
@@ -156,6 +157,14 @@ def test_dtype_auto_is_advised_where_it_keeps_precision(tmp_path, capsys, saved,
     assert (engine.model.dtype.name, "--dtype auto" in capsys.readouterr().err) == (running, advised)
 
 
+def test_a_closed_pipe_has_its_own_status(generate, monkeypatch):
+    def write(text):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(terminal, "write", write)
+    assert generate("a").status == 141
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_prompt_file_however_it_was_saved(generate, tmp_path, encoding, newline):
@@ -194,8 +203,8 @@ def test_the_kernel_by_name(generate):
         ([], b" \n", "Standard input is empty"),
         ([], "a\ncafé!".encode("cp1252"), "not UTF-8 text: line 2 has the byte 0xe9"),
         ([], "ab".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
-        pytest.param([], b"a" * (2**24 + 1), "more than 16 MiB", id="a large input"),
-        (["--file", "/dev/zero"], b"", "more than 16 MiB"),
+        pytest.param([], b"a" * (2**22 + 1), "more than 4 MiB", id="a large input"),
+        (["--file", "/dev/zero"], b"", "more than 4 MiB"),
         (["a", ""], b"", "Prompt 2 is empty"),
         (["a\udcff"], b"", "not valid Unicode"),
         (["--file", "/no/such/file"], b"", "Cannot read the prompt file /no/such/file"),

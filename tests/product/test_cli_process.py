@@ -36,20 +36,7 @@ def start(scripted_checkpoint, cache_home):
 LONG = "--capacity", "4096", "-n", "4000"
 
 
-def test_a_closed_pipe_ends_quietly_and_a_second_run_compiles_nothing(start):
-    with start("a", *LONG) as process:
-        process.stdout.close()
-        lines = process.stderr.read().decode().splitlines()
-    assert process.returncode == 141
-    assert [line.split()[0] for line in lines] == ["Loading", "Compiling,"]
-
-    process = start("a", *LONG, PYTHONIOENCODING="ascii", JAX_LOG_COMPILES="1")
-    out, err = process.communicate()
-    assert (process.returncode, out) == (0, b"a[b]\\xe9\\x1b\\U0001f600\n")  # An ASCII terminal is no error.
-    assert err.count(b"Persistent compilation cache hit") == err.count(b"Finished XLA compilation") > 0
-
-
-def test_ctrl_c_ends_cleanly(start):
+def test_ctrl_c_ends_cleanly_and_a_second_run_compiles_nothing(start):
     with start("q", *LONG) as process:
         assert process.stdout.read(2) == b"qz"
         process.send_signal(signal.SIGINT)
@@ -57,6 +44,20 @@ def test_ctrl_c_ends_cleanly(start):
     assert process.returncode == 130
     assert out.lstrip(b"z") == b"\n"
     assert err.endswith(b"prompt tokens\nInterrupted.\n")
+
+    process = start("a", *LONG, PYTHONIOENCODING="ascii", JAX_LOG_COMPILES="1")
+    out, err = process.communicate()
+    assert (process.returncode, out) == (0, b"a[b]\\xe9\\x1b\\U0001f600\n")  # An ASCII terminal is no error.
+    assert err.count(b"Persistent compilation cache hit") == err.count(b"Finished XLA compilation") > 0
+
+
+@pytest.mark.exhaustive
+def test_a_closed_pipe_ends_quietly(start):
+    with start("q", *LONG) as process:
+        process.stdout.close()
+        lines = process.stderr.read().decode().splitlines()
+    assert process.returncode == 141
+    assert [line.split()[0] for line in lines] == ["Loading", "Compiling,"]
 
 
 @pytest.mark.exhaustive

@@ -9,7 +9,7 @@ from flax import struct
 import jax_kv
 from tests.product.models import (
     VOCAB,
-    Listed,
+    Careless,
     Table,
     assert_follows_model,
     compilations,
@@ -219,14 +219,10 @@ def test_the_model_is_flattened_once_however_many_tokens_follow():
         def tree_unflatten(cls, _, leaves):
             return cls(*leaves)
 
-    jax_kv.generate(Counted.counting(), [[1]], max_new_tokens=9)
+    jax_kv.generate(Counted.counting(), [[1], [2]], max_new_tokens=9)
     assert len(walks) == 1
 
 
 def test_a_model_that_drops_the_mask_is_caught():
-    class Careless(Listed):
-        def attend(self, x, caches, mask):
-            return super().attend(x, caches, None)
-
-    with pytest.raises(ValueError, match=r"holds \[16\] tokens; expected \[3\].*must pass mask"):
-        jax_kv.generate(Careless(), [[3, 4, 5]], max_new_tokens=4)
+    with pytest.raises(ValueError, match=r"holds \[16, 16\] tokens; expected \[3, 1\].*must pass mask"):
+        jax_kv.generate(Careless.counting(), [[3, 4, 5], [6]], max_new_tokens=4)

@@ -13,6 +13,7 @@ from jax_kv.generation.model import kv_caches
 from tests import hlo
 from tests.product.models import (
     VOCAB,
+    Careless,
     Table,
     assert_same,
     compilations,
@@ -39,6 +40,19 @@ def traced(model, tokens, max_new_tokens=4, **options):
     return jax_kv.rollout(model, tokens, max_new_tokens=max_new_tokens, **options)
 
 
+def three_rows(model, prompts=([1], [1], [1]), **changes):
+    """Arguments for `traced`, of one set of shapes so that tests share a program. A row holds 5 tokens."""
+    tokens, mask = padded(prompts, 9)
+    arguments = {
+        "tokens": tokens,
+        "mask": mask,
+        "cache": model.init_cache(3, 5),
+        "stop_tokens": np.array([-1, -1]),
+    }
+    arguments |= {"temperature": np.zeros(3), "top_k": np.ones(3, int), "top_p": np.ones(3)}
+    return arguments | {"model": model, "repetition_penalty": np.ones(3)} | changes
+
+
 def failed(out):
     """Which rows end in NaN. No other logprob may be NaN."""
     logprobs = rows(out.logprobs, out.lengths)
@@ -55,7 +69,9 @@ def ring_and_quantised_pages():
     return listed(), lambda: [listed().layers[0].init_cache(2, **kind) for kind in (ring, pages)]
 
 
-@pytest.mark.parametrize("make", [stacked, ring_and_quantised_pages])
+@pytest.mark.parametrize(
+    "make", [stacked, pytest.param(ring_and_quantised_pages, marks=pytest.mark.exhaustive)]
+)
 def test_it_gives_what_generate_gives(make):
     (model, new_cache), options = make(), {"max_new_tokens": 12, **SAMPLING}
     options["stop_tokens"] = jax_kv.generate(model, PROMPTS, cache=new_cache(), **options).tokens[0][4:5]
@@ -99,6 +115,13 @@ def test_it_ends_when_every_row_has():
     assert len(steps) == 4
 
 
+def long_prompts():
+    """Tokens, a mask, and the real tokens of each row."""
+    tokens = np.array(random_prompts(1100, 1100, 1100))
+    mask = np.stack([np.arange(1100) < 3, np.arange(1100) % 7 == 0, np.ones(1100, bool)])
+    return tokens, mask, [row[real].tolist() for row, real in zip(tokens, mask, strict=True)]
+
+
 def test_a_long_prompt_is_read_in_chunks_wherever_its_padding_is():
     widths = set()
 
@@ -108,36 +131,38 @@ def test_a_long_prompt_is_read_in_chunks_wherever_its_padding_is():
             widths.add(tokens.shape[1])
             return Table.__call__(self, tokens, cache, **options)
 
-    tokens = np.array(random_prompts(1100, 1100, 1100))
-    mask = np.stack([np.arange(1100) < 3, np.arange(1100) % 7 == 0, np.ones(1100, bool)])
+    tokens, mask, prompts = long_prompts()
     out = jax_kv.rollout(Watched.counting(), tokens, mask=mask, max_new_tokens=2)
     assert widths == {1, 367}
-    prompts = [row[real].tolist() for row, real in zip(tokens, mask, strict=True)]
     assert stored_tokens(out.cache) == [
         [*row, (row[-1] + 1) % VOCAB, (row[-1] + 2) % VOCAB] for row in prompts
     ]
 
+
+@pytest.mark.exhaustive
+def test_a_long_prompt_that_does_not_fit_leaves_none_of_its_chunks():
+    tokens, mask, prompts = long_prompts()
     out = jax_kv.rollout(
         Table.counting(), tokens, mask=mask, max_new_tokens=0, cache=Table.counting().init_cache(3, 600)
     )
     assert (out.tokens.shape, out.logprobs.shape, out.lengths.tolist()) == ((3, 0), (3, 0), [0, 0, 0])
-    assert stored_tokens(out.cache) == [*prompts[:2], []]  # Not the chunk that fitted.
+    assert stored_tokens(out.cache) == [*prompts[:2], []]
     assert out.cache["kv"].overflowed.tolist() == [False, False, True]
 
 
 def test_a_row_that_overflows_ends_with_nan_and_the_others_go_on():
-    model = Table.counting()
-    tokens, mask = padded([[1], [5, 6, 7], [9] * 6])
-    out = traced(model, tokens, mask=mask, cache=model.init_cache(3, 5))
+    arguments = three_rows(Table.counting(), [[1], [5, 6, 7], [9] * 6])
+    out = traced(**arguments)
     assert rows(out.tokens, out.lengths) == [[2, 3, 4, 5], [8, 9, 10], [0]]
     assert failed(out) == out.cache["kv"].overflowed.tolist() == [False, True, True]
     assert stored_tokens(out.cache) == [[1, 2, 3, 4, 5], [5, 6, 7, 8, 9], []]
 
-    again = traced(model, tokens, mask=mask, cache=out.cache)
+    again = traced(**arguments | {"cache": out.cache})
     assert again.lengths.tolist() == [1, 1, 1]
     assert stored_tokens(again.cache) == stored_tokens(out.cache)
 
 
+@pytest.mark.exhaustive
 def test_layers_of_different_kinds_stay_level_when_a_pool_runs_out():
     cache = [listed().init_cache(2, 64)[0], listed().init_cache(2, 64, page_size=16, num_pages=2)[1]]
     out = traced(listed(), TOKENS, mask=MASK, max_new_tokens=9, cache=cache)
@@ -148,7 +173,7 @@ def test_layers_of_different_kinds_stay_level_when_a_pool_runs_out():
 
 def test_nan_logits_end_only_a_running_row():
     model = Table(Table.counting().logits.at[4, VOCAB - 1].set(jnp.nan).at[12].set(jnp.nan))
-    out = traced(model, np.array([[20], [2], [10]]), stop_tokens=np.array([12, -1]))
+    out = traced(**three_rows(model, [[20], [2], [10]], stop_tokens=np.array([12, -1])))
     assert rows(out.tokens, out.lengths) == [[21, 22, 23, 24], [3, 4, 0], [11, 12]]
     assert failed(out) == [False, True, False]
     assert stored_tokens(out.cache) == [[20, 21, 22, 23, 24], [2, 3, 4], [10, 11, 12]]
@@ -168,12 +193,11 @@ def test_nan_logits_end_only_a_running_row():
     ],
 )
 def test_a_traced_argument_that_is_wrong_fails_its_row(name, value):
-    arguments = {"temperature": np.zeros(2), "top_k": np.ones(2, int), "tokens": np.array([[1], [1]])}
-    arguments |= {"top_p": np.ones(2), "repetition_penalty": np.ones(2), "mask": np.ones((2, 1), bool)}
+    arguments = three_rows(Table.counting())
     arguments[name][1] = value
-    out = traced(Table.counting(), **arguments)
-    assert rows(out.tokens, out.lengths) == [[2, 3, 4, 5], [0]]
-    assert failed(out) == [False, True]
+    out = traced(**arguments)
+    assert rows(out.tokens, out.lengths) == [[2, 3, 4, 5], [0], [2, 3, 4, 5]]
+    assert failed(out) == [False, True, False]
 
 
 def test_a_traced_row_ends_at_the_models_context_in_a_ring_too():
@@ -186,12 +210,8 @@ def test_a_traced_row_ends_at_the_models_context_in_a_ring_too():
     assert jax.eval_shape(traced, model, tokens, mask=mask).cache["kv"].capacity == 8
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_drops_the_mask_fails_its_padded_rows():
-    @struct.dataclass
-    class Careless(Table):
-        def __call__(self, tokens, cache, *, mask, last_only):
-            return Table.__call__(self, tokens, cache, mask=jnp.ones_like(mask), last_only=last_only)
-
     out = jax_kv.rollout(Careless.counting(), [[1, 2], [0, 3]], mask=[[1, 1], [0, 1]], max_new_tokens=2)
     assert failed(out) == [False, True]
 

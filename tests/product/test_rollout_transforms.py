@@ -43,6 +43,7 @@ def test_a_scan_carries_the_cache_from_turn_to_turn():
     assert stored_tokens(cache) == stored_tokens(second.cache)
 
 
+@pytest.mark.exhaustive
 def test_vmap_over_keys_with_rows_that_stop_at_different_steps():
     model = Table.counting()
     stops = [row[1] for row in expected(model, KEYS[0]).tokens]
@@ -90,6 +91,7 @@ def test_a_derivative_is_an_error_and_never_zero(part, forward):
         jax.jit(derive).lower(Table.counting())
 
 
+@pytest.mark.exhaustive
 def test_a_logits_fn_may_close_over_what_is_differentiated():
     def loss(bias):
         out = sample(Table.counting(), KEYS, logits_fn=lambda logits, *_: logits + bias[None])
@@ -98,6 +100,7 @@ def test_a_logits_fn_may_close_over_what_is_differentiated():
     assert jax.grad(loss)(100 * jnp.eye(61)[7]).tolist() == (8 * np.eye(61)[7]).tolist()
 
 
+@pytest.mark.exhaustive
 def test_each_device_may_roll_out_its_own_rows():
     mesh, rows = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,)), jax.P("data")
 
@@ -112,6 +115,7 @@ def test_each_device_may_roll_out_its_own_rows():
     assert_same(out, expected(Table.counting(), KEYS, stop_tokens=stops))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_sharded(tmp_path, axis_type):
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)

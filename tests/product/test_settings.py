@@ -36,6 +36,10 @@ def rbg_key(seed):
 
 
 both = pytest.mark.parametrize("run", [by_generate, by_rollout])
+# For a test with a `logits_fn` of its own, which compiles all of `rollout` again.
+both_in_ci = pytest.mark.parametrize(
+    "run", [by_generate, pytest.param(by_rollout, marks=pytest.mark.exhaustive)]
+)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +113,7 @@ def test_the_penalty_comes_before_logits_fn_and_spares_id_0(run, shift):
     assert tokens == [text[-8:] for text in texts]
 
 
-@both
+@both_in_ci
 def test_logits_fn_sees_the_tokens_so_far_and_the_step(run):
     def force_sum(logits, tokens, step):
         assert (tokens.shape, tokens.dtype, step.shape) == ((2, 8), jnp.int32, ())
@@ -135,7 +139,7 @@ def test_a_logits_fn_that_leaves_no_distribution_is_not_silent(columns, value, t
     assert [np.isnan(row).tolist() for row in logprobs] == [[False] * 8, [True]]
 
 
-@both
+@both_in_ci
 def test_new_arrays_and_floats_in_a_partial_compile_nothing(run):
     def lift(ids, logits, tokens, step, *, by):
         return logits.at[:, ids].add(by)
@@ -150,7 +154,7 @@ def test_new_arrays_and_floats_in_a_partial_compile_nothing(run):
     assert compiled == []
 
 
-@both
+@both_in_ci
 def test_a_method_compiles_once_and_its_object_is_not_kept(run):
     class Favour:
         def __init__(self):
