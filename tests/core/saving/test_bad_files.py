@@ -1,7 +1,8 @@
 """Damaged, inconsistent and foreign files are refused, with the cause and the path."""
 
-import time
+import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -11,10 +12,17 @@ from tests.core.saving.helpers import released, rewrite
 
 
 def assert_refused(path, message, error=ValueError):
-    start = time.process_time()
-    with pytest.raises(error, match=message) as caught:
-        load_cache(path)
-    assert time.process_time() - start < 0.5
+    """Whatever sizes the file claims, the refusal takes under a megabyte and makes no JAX array."""
+    arrays_before = len(jax.live_arrays())
+    tracemalloc.start()
+    try:
+        with pytest.raises(error, match=message) as caught:
+            load_cache(path)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 2**20
+    assert len(jax.live_arrays()) <= arrays_before  # The traceback keeps the loader's arrays alive.
     assert str(path) in str(caught.value)
 
 
