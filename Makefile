@@ -1,4 +1,4 @@
-# `make run` needs only a Python, and `make test` a C++ compiler too: they build their own virtual environments.
+# `make run` needs only a Python, and the tests a C++ compiler too: they build their own virtual environments.
 
 PROMPT ?= Once upon a time, in a village by the sea,
 ARGS ?=
@@ -15,22 +15,21 @@ NATIVE := jax_kv/backends/cpu/native
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard $(NATIVE)/*)
 export PROMPT
 
-.PHONY: run test lint bench gpu-check
+.PHONY: run quick test lint bench gpu-check
 
 run: $(RUN)/installed$(EXTRA)
 	@$(RUN)/bin/jax-kv generate "$$PROMPT" $(ARGS)
 
-# The development environment has the CUDA plugin, to compile the GPU kernel. It is noisy without a driver.
-# Tests spend their time compiling, so LLVM's optimiser is off; XLA's passes, which they inspect, still run.
-test: $(DEV)/installed
-	@export JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 OMP_NUM_THREADS=1; \
-	if $(DEV)/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
-		$(DEV)/bin/python -m pytest -n 2 --dist worksteal --max-worker-restart=0 -m "$(MARKS)" $(ARGS); \
+quick test: $(DEV)/installed
+	@if $(DEV)/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then \
+		scripts/run-tests $(DEV) -m "$(MARKS)" $(TESTS) $(ARGS); \
 	else \
-		$(DEV)/bin/python -m pytest -n 2 --dist worksteal -m "($(MARKS)) and not kernel" $(ARGS); status=$$?; \
+		scripts/run-tests $(DEV) -m "($(MARKS)) and not kernel" $(TESTS) $(ARGS); status=$$?; \
 		echo "The GPU kernel's tests were LEFT OUT: they need Python 3.12 or newer. Install one and remove $(DEV)."; \
 		[ -z "$(REQUIRE_KERNEL)" ] && exit $$status; \
 	fi
+
+quick: TESTS := @tests/quick.txt
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .

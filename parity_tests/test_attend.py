@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parity_tests.harness.attend import AttendCase, check_attend
-from parity_tests.harness.grid import brief, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
+from parity_tests.harness.grid import brief, first, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
 
 AXES = {
     "kind": [
@@ -37,7 +37,11 @@ FULL = grid(AXES | {"kind": EVERY_KIND}, crossed=("kind", "head_dim"), seed=2)
 
 
 @pytest.mark.parametrize(
-    ("case", "implementation"), on_xla(XLA) + on_cpu_kernel(XLA) + on_kernel(KERNEL) + in_full_grid(FULL)
+    ("case", "implementation"),
+    first(1, on_xla(XLA))
+    + first(2, on_cpu_kernel(XLA))
+    + on_kernel(KERNEL, pytest.mark.exhaustive)
+    + in_full_grid(FULL),
 )
 def test_attend(judge, case, implementation):
     check_attend(judge, case, implementation)

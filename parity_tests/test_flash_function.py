@@ -7,7 +7,7 @@ import torch
 
 from parity_tests.harness.devices import device
 from parity_tests.harness.flash import FlashCase, check_flash
-from parity_tests.harness.grid import in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
+from parity_tests.harness.grid import first, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
 
 SIZES = [(1, 128), (1, 339), (3, 1024), (64, 800), (64, 256), (3, 799), (64, 2048), (128, 128)]
 LONG_SIZES = [(16, 20_000), (1, 131_072), (16, 131_072)]
@@ -71,7 +71,10 @@ FULL = [affordable(case, interpreted=True) for case in grid(AXES, crossed=("size
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
-    on_xla(XLA) + on_cpu_kernel(XLA) + on_kernel(KERNEL_COVER + CORNERS) + in_full_grid(FULL),
+    first(2, on_xla(XLA))
+    + first(3, on_cpu_kernel(XLA))
+    + first(1, on_kernel(KERNEL_COVER + CORNERS))
+    + in_full_grid(FULL),
 )
 def test_flash_function(judge, case, implementation):
     check_flash(judge, case, implementation)

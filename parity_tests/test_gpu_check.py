@@ -16,6 +16,7 @@ import pytest
 from parity_tests import gpu_check, smoke, stages
 from parity_tests.report import Case, Report
 from parity_tests.stages import Stage
+from tests.marks import exhaustive
 
 
 def python(code):
@@ -188,7 +189,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
-@pytest.mark.parametrize("name", ["parity", "kernel"])
+@pytest.mark.parametrize("name", [exhaustive("parity"), "kernel"])
 def test_the_test_stages_collect_with_no_development_packages(tmp_path, name):
     (stage,) = (stage for stage in gpu_check.plan(tmp_path, workers=1)[2] if stage.name == name)
     arguments = [argument for argument in stage.commands[0][3:] if argument != "--require-gpu"]

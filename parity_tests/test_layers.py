@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from parity_tests.harness.grid import brief, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
+from parity_tests.harness.grid import brief, first, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
 from parity_tests.harness.layers import LayerCase, check_layer
 
 WINDOWED = LayerCase("nnx", window=24, short_chunk=False)
@@ -26,7 +26,11 @@ FULL = [LayerCase(**values) for values in spread(AXES, crossed=("flavour", "kv_h
 
 
 @pytest.mark.parametrize(
-    ("case", "implementation"), on_xla(XLA) + on_cpu_kernel(XLA) + on_kernel(KERNEL) + in_full_grid(FULL)
+    ("case", "implementation"),
+    first(1, on_xla(XLA))
+    + first(1, on_cpu_kernel(XLA))
+    + on_kernel(KERNEL, pytest.mark.exhaustive)
+    + in_full_grid(FULL),
 )
 def test_layer(judge, case, implementation):
     check_layer(judge, case, implementation)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from parity_tests.harness.grid import in_full_grid, on_cpu_kernel, on_kernel, on_xla
+from parity_tests.harness.grid import first, in_full_grid, on_cpu_kernel, on_kernel, on_xla
 from parity_tests.harness.models import ModelCase, check_model
 
 WINDOWED = ModelCase("starcoder2", window=24)
@@ -22,7 +22,11 @@ FULL = [
 
 
 @pytest.mark.parametrize(
-    ("case", "implementation"), on_xla(XLA) + on_cpu_kernel(XLA) + on_kernel(KERNEL) + in_full_grid(FULL)
+    ("case", "implementation"),
+    first(1, on_xla(XLA))
+    + first(1, on_cpu_kernel(XLA))
+    + on_kernel(KERNEL, pytest.mark.exhaustive)
+    + in_full_grid(FULL),
 )
 def test_model(judge, case, implementation):
     check_model(judge, case, implementation)

@@ -14,6 +14,7 @@ from jax_kv.models.config import read_config
 from jax_kv.models.families import FAMILIES
 from jax_kv.models.hub import Source
 from tests.checkpoints import as_stored, write_checkpoint
+from tests.marks import exhaustive, only
 
 SIZES = {
     "vocab_size": 80,
@@ -78,6 +79,7 @@ CASES = {
     ),
 }
 
+ONE_OF_EACH_FAMILY = list({family: case for case, (family, _) in CASES.items()}.values())
 TOKENS = np.random.default_rng(0).integers(0, 80, (2, 24))
 # Each call's real tokens in each row: prompts shorter and longer than the window, decoding, and more chunks.
 # All are padded to 8, so that one program serves them.
@@ -117,7 +119,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0, equal_nan=False)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", only(ONE_OF_EACH_FAMILY, CASES))
 def test_logits_cached_and_uncached(tmp_path, case):
     expected = save_reference(tmp_path, case)
     model = jax_kv.load_model(tmp_path, dtype="float32")
@@ -187,7 +189,7 @@ def test_gradients_of_a_packed_pass(tmp_path):
         np.testing.assert_allclose(gradients[name], weight.grad.numpy(), atol=1e-5, rtol=0, err_msg=name)
 
 
-@pytest.mark.parametrize("case", ["gpt_neox", "phi3"])
+@pytest.mark.parametrize("case", ["gpt_neox", exhaustive("phi3")])
 def test_fused_tensors_read_in_pieces_onto_a_mesh(tmp_path, monkeypatch, case):
     expected = save_reference(tmp_path, case)
     monkeypatch.setattr(checkpoint, "_CHUNK_ELEMENTS", 1000)

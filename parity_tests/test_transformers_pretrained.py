@@ -54,12 +54,14 @@ def test_smollm2_tokens_and_logprobs_in_a_ragged_batch_and_alone():
             np.testing.assert_allclose(logprobs, expected_logprobs, atol=1e-3, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_pythia_tokens():
     model, prompts = jax_kv.load_model(PYTHIA, dtype="float32"), prompts_for(PYTHIA)
     expected = [tokens for tokens, _ in greedy_references(PYTHIA, prompts)]
     assert [tokens for tokens, _ in generate(model, prompts)] == expected
 
 
+@pytest.mark.exhaustive
 @pytest.mark.kernel
 def test_smollm2_in_bfloat16_through_the_interpreted_kernel():
     """The kernel may stray from XLA no further than rounding to bfloat16 takes XLA from float32."""
@@ -85,6 +87,7 @@ def test_smollm2_in_bfloat16_through_the_interpreted_kernel():
     np.testing.assert_array_equal(kernel.argmax(-1), plain.argmax(-1))
 
 
+@pytest.mark.exhaustive
 def test_an_int8_cache_raises_perplexity_by_under_one_percent():
     plain, int8 = perplexities(2048, formats=(None, "int8")).values()
     assert plain != int8

@@ -9,7 +9,7 @@ import torch
 
 import jax_kv
 from parity_tests.harness.devices import Random, device, to_jax, to_torch
-from parity_tests.harness.grid import on_cpu_kernel, on_kernel, on_xla, spread
+from parity_tests.harness.grid import first, on_cpu_kernel, on_kernel, on_xla, spread
 from parity_tests.harness.varlen import VarlenCase, check_varlen
 
 SIZES = [(1, 147), (113, 203), (128, 217), (113, 211), (108, 256), (256, 512), (512, 256)]
@@ -74,10 +74,9 @@ exhaustive, full_grid = pytest.mark.exhaustive, pytest.mark.full_grid
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
-    on_xla(COVER[:3] + CORNERS + BEYOND)
-    + on_xla(COVER[3:], exhaustive)
-    + on_cpu_kernel([COVER[4], *CORNERS])
-    + on_kernel(KERNEL if device() == "cuda" else KERNEL[:1])
+    first(2, on_xla(CORNERS + BEYOND + COVER))
+    + first(1, on_cpu_kernel([COVER[4], *CORNERS]))
+    + on_kernel(KERNEL if device() == "cuda" else KERNEL[:1], exhaustive)
     + on_xla([affordable(case) for case in FULL], full_grid)
     + on_cpu_kernel([affordable(case) for case in FULL], full_grid)
     + on_kernel([affordable(case, interpreted=True) for case in FULL], full_grid),

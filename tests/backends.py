@@ -10,11 +10,12 @@ from jax_kv.backends.cpu.library import LIBRARY
 
 # If the kernel was not built, its tests fail with the reason. `make test` runs the fastest instruction set.
 NATIVE = [
-    pytest.param(name, marks=[pytest.mark.native, *[pytest.mark.exhaustive] * (nth > 0)])
+    pytest.param(name, marks=[pytest.mark.native, *[pytest.mark.extra] * (nth > 0)])
     for nth, name in enumerate(LIBRARY.instruction_sets or ["baseline"])
 ]
 WITHOUT_GPU_KERNEL = ["xla", *NATIVE]
-EVERY = [*WITHOUT_GPU_KERNEL, pytest.param("kernel", marks=pytest.mark.kernel)]
+# The interpreter takes seconds to compile each shape, so `make test` runs it only where a test names it.
+EVERY = [*WITHOUT_GPU_KERNEL, pytest.param("kernel", marks=[pytest.mark.kernel, pytest.mark.exhaustive])]
 
 
 def resolve(name):

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,23 +13,42 @@ if "JAX_KV_EMULATED_CARD" in os.environ:
     os.environ["PJRT_NPROC"] = "16"
 
 
+def _is_repeated(item):
+    """Whether this is an `extra` case in `tests/core`, on a slower instruction set or in the interpreter."""
+    marks = [mark.name for mark in item.iter_markers()]
+    interpreted = "kernel" in marks and "implementation" in item.fixturenames
+    # A slower instruction set brings a mark `extra` of its own.
+    return item.path.parent.name == "core" and marks.count("extra") + interpreted > 1
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Finds the oracle's exhaustive cases that run on a slower instruction set, or in the interpreter."""
-    for item in (item for item in items if item.path.parent.name == "core"):
-        marks = [mark.name for mark in item.iter_markers()]
-        if marks.count("exhaustive") + ("kernel" in marks and "implementation" in item.fixturenames) > 1:
+    for item in items:
+        if item.get_closest_marker("extra"):
+            item.add_marker("exhaustive")
+        if _is_repeated(item):
             item.add_marker("repeated")
     # The longest tests start first, or one worker would end with them while the other stood idle.
     items.sort(key=lambda item: item.path.name != "test_emulated.py")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _room_for_more_programs():
+class RoomForMorePrograms:
     """Every compiled program takes memory mappings, and XLA aborts at Linux's limit of 65,530."""
+
     mappings = Path("/proc/self/maps")
-    if mappings.exists() and len(mappings.read_bytes().splitlines()) > 25_000:
-        jax.clear_caches()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call):
+        # Counting takes milliseconds, so it is left out after the many tests that compile next to nothing.
+        slow = call.when == "call" and call.duration > 0.2
+        if slow and self.mappings.exists() and self.mappings.read_bytes().count(b"\n") > 40_000:
+            jax.clear_caches()
+            gc.collect()
+
+
+def pytest_configure(config):
+    # Unlike a hook in this file, a plugin sees the tests in `parity_tests` too.
+    config.pluginmanager.register(RoomForMorePrograms())
 
 
 @pytest.fixture(params=EVERY)

@@ -59,5 +59,11 @@ def on_kernel(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:
     return [pytest.param(case, kernel(), id=f"{kernel()}-{label(case)}", marks=marks) for case in cases]
 
 
+def first(count: int, params: Sequence[Any]) -> list:
+    """The same parameters, of which `make test` runs the first `count`. The others become exhaustive."""
+    rest = [param._replace(marks=[*param.marks, pytest.mark.exhaustive]) for param in params[count:]]
+    return [*params[:count], *rest]
+
+
 def in_full_grid(cases: Sequence[Any]) -> list:
     return [each for on in (on_xla, on_cpu_kernel, on_kernel) for each in on(cases, pytest.mark.full_grid)]

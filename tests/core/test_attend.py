@@ -8,6 +8,7 @@ import pytest
 import jax_kv
 from tests.core.helpers import BF16, assert_close, poisoned, ramp, spoil_padding, tokens
 from tests.core.oracle import ListCache
+from tests.marks import exhaustive, only
 
 ALL_OPTIONS = {
     "scale": 0.3,
@@ -37,7 +38,7 @@ def test_prefill_then_a_chunk_then_decode(implementation, options):
     check([(count, implementation) for count in (70, 70, 1, 1)], **options)
 
 
-@pytest.mark.parametrize("name", ALL_OPTIONS)
+@pytest.mark.parametrize("name", only(["softcap"], ALL_OPTIONS))
 def test_each_option_alone_in_float32(quick_implementation, name):
     check(
         [(70, quick_implementation), (1, quick_implementation)],
@@ -53,11 +54,11 @@ def test_the_highest_soft_cap_changes_nothing(implementation):
 @pytest.mark.parametrize(
     ("heads", "dim", "dtype"),
     [
-        ((14, 2), 64, jnp.float16),
+        exhaustive((14, 2), 64, jnp.float16),
         ((9, 3), 80, BF16),
-        ((40, 8), 96, BF16),
-        ((32, 1), 256, BF16),
-        ((2, 2), 59, BF16),
+        exhaustive((40, 8), 96, BF16),
+        exhaustive((32, 1), 256, BF16),
+        exhaustive((2, 2), 59, BF16),
     ],
 )
 def test_head_counts_and_widths(implementation, heads, dim, dtype):
@@ -66,7 +67,7 @@ def test_head_counts_and_widths(implementation, heads, dim, dtype):
 
 @pytest.mark.parametrize(
     "kind",
-    [{}, {"page_size": 16}, {"page_size": 2048}, {"ring": True}, {"quantize": "int8"}],
+    [{}, *map(exhaustive, [{"page_size": 16}, {"page_size": 2048}, {"ring": True}, {"quantize": "int8"}])],
     ids=str,
 )
 def test_long_rows_take_several_blocks_of_queries_and_keys(quick_implementation, kind):

@@ -13,6 +13,7 @@ from tests import hlo
 from tests.core.forms import KINDS, ROWS, SCORING, Forms, assert_results, inputs_for, random_chunk
 from tests.core.helpers import BF16
 from tests.core.test_programs import LARGE, WITH_AND_WITHOUT_THE_KERNEL, assert_in_place
+from tests.marks import exhaustive, extra
 
 MLA = {"num_kv_heads": 1, "head_dim": 576, "value_dim": 512, "values_in_keys": True}
 PAGED, RING = {"page_size": 64}, {"ring": True}
@@ -54,26 +55,22 @@ def compiled(form, count, implementation=None, **kind):
     return jax.jit(call, donate_argnums=0).lower(cache, query, key, value, options).compile(), cache
 
 
-def more(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
 @pytest.mark.parametrize(
     ("form", "count", "kind"),
     [
-        ("reads non-causal", 9, {}),
+        exhaustive("reads non-causal", 9, {}),
         ("chunk_mask keep", 9, {**PAGED, "num_layers": 2}),
         ("packed invariant", 70, RING),
-        ("packed", 70, PAGED),
-        ("causal", 1, MLA),
-        more("reads", 1, {**RING, "quantize": "int8", "capacity": 2**20}),
-        more("reads packed", 70, PAGED),
-        more("non-causal", 70, {"value_dim": 128}),
-        more("chunk_mask keep", 9, {}),
-        more("chunk_mask keep", 70, RING),
-        more("packed", 70, {}),
-        more("packed", 9, {**MLA, **PAGED, "quantize": "fp8"}),
-        more("causal", 70, {**MLA, **RING}),
+        exhaustive("packed", 70, PAGED),
+        exhaustive("causal", 1, MLA),
+        extra("reads", 1, {**RING, "quantize": "int8", "capacity": 2**20}),
+        extra("reads packed", 70, PAGED),
+        extra("non-causal", 70, {"value_dim": 128}),
+        extra("chunk_mask keep", 9, {}),
+        extra("chunk_mask keep", 70, RING),
+        extra("packed", 70, {}),
+        extra("packed", 9, {**MLA, **PAGED, "quantize": "fp8"}),
+        extra("causal", 70, {**MLA, **RING}),
     ],
     ids=str,
 )
@@ -85,14 +82,14 @@ def test_no_form_copies_the_cache(name, form, count, kind):
 @pytest.mark.parametrize(
     ("form", "count", "kind"),
     [
-        ("append", 70, {}),
+        exhaustive("append", 70, {}),
         ("packed append", 70, {**PAGED, **MLA}),
-        ("keep", 9, {"num_layers": 2}),
+        exhaustive("keep", 9, {"num_layers": 2}),
         ("keep", 9, {**RING, "quantize": "int8"}),
-        more("append", 70, RING),
-        more("append", 1, {"value_dim": 32, "quantize": "fp8"}),
-        more("keep", 1, {"batch_size": 1}),
-        more("keep", 70, {**PAGED, **MLA}),
+        extra("append", 70, RING),
+        extra("append", 1, {"value_dim": 32, "quantize": "fp8"}),
+        extra("keep", 1, {"batch_size": 1}),
+        extra("keep", 70, {**PAGED, **MLA}),
     ],
     ids=str,
 )
@@ -104,7 +101,7 @@ def temporaries(program):
     return program.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("kind", [{"page_size": 16, "num_pages": 2048}, more(RING)], ids=str)
+@pytest.mark.parametrize("kind", [{"page_size": 16, "num_pages": 2048}, extra(RING)], ids=str)
 @WITH_AND_WITHOUT_THE_KERNEL
 def test_packed_memory_follows_the_tokens_and_not_the_rows(name, kind):
     short, long = (
@@ -116,7 +113,7 @@ def test_packed_memory_follows_the_tokens_and_not_the_rows(name, kind):
     assert not [size for _, size in hlo.operations(long.as_text()) if size in (500 * 16_384, 499 * 16_384)]
 
 
-@pytest.mark.parametrize("differentiated", [False, more(True)])
+@pytest.mark.parametrize("differentiated", [False, extra(True)])
 def test_segments_take_memory_linear_in_the_tokens(differentiated):
     def loss(token, ids):
         return jax_kv.attend(token, token, token, None, segment_ids=ids)[0].sum()
@@ -130,7 +127,9 @@ def test_segments_take_memory_linear_in_the_tokens(differentiated):
     assert max(size for _, size in hlo.operations(long.as_text())) < 16_384**2 / 8
 
 
-@pytest.mark.parametrize(("form", "kind"), [("chunk_mask", "plain mla"), more("packed", "ring narrow fp8")])
+@pytest.mark.parametrize(
+    ("form", "kind"), [exhaustive("chunk_mask", "plain mla"), extra("packed", "ring narrow fp8")]
+)
 def test_x64_with_strict_promotion(implementation, form, kind):
     rng = np.random.default_rng(0)
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
@@ -145,7 +144,7 @@ def test_x64_with_strict_promotion(implementation, form, kind):
 
 
 @pytest.mark.parametrize("form", ["chunk_mask", "packed"])
-@pytest.mark.parametrize("kind", ["ring", "paged wide int8 stacked"])
+@pytest.mark.parametrize("kind", [exhaustive("ring"), "paged wide int8 stacked"])
 def test_every_form_traces_in_the_strictest_modes(form, kind):
     rng = np.random.default_rng(0)
     chunk, layer = random_chunk(rng, form, 70), {"layer": 1} if "stacked" in kind else {}
@@ -169,7 +168,7 @@ def test_every_form_traces_in_the_strictest_modes(form, kind):
     assert all(leaf.dtype.itemsize <= 4 for leaf in jax.tree.leaves(types))
 
 
-@pytest.mark.parametrize(("form", "kind"), [("packed", "plain mla"), more("chunk_mask", "paged")])
+@pytest.mark.parametrize(("form", "kind"), [("packed", "plain mla"), extra("chunk_mask", "paged")])
 @WITH_AND_WITHOUT_THE_KERNEL
 def test_vmap_over_caches_and_their_options(name, form, kind):
     rng = np.random.default_rng(0)

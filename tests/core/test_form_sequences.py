@@ -7,6 +7,7 @@ import pytest
 
 from tests.core.forms import ROWS, Forms, random_chunk
 from tests.core.test_sequences import OUT_OF_STEP, in_step
+from tests.marks import exhaustive, extra
 
 # How often each comes in a round, which also has eight calls.
 ROW_OPERATIONS = {"keep": 3, "rewind": 1, "take": 2, "put": 1, "reset": 1, "resume": 3}
@@ -64,11 +65,11 @@ def run(kind, forms, rounds, implementation):
 @pytest.mark.parametrize(
     ("kind", "forms"),
     [
-        ("plain mla", {"chunk_mask": 37, "packed": 101, "reads": 9, "non-causal": 9}),
-        ("ring narrow fp8", {"chunk_mask": 70, "packed": 101, "reads": 9, "packed append": 101}),
+        exhaustive("plain mla", {"chunk_mask": 37, "packed": 101, "reads": 9, "non-causal": 9}),
+        exhaustive("ring narrow fp8", {"chunk_mask": 70, "packed": 101, "reads": 9, "packed append": 101}),
         ("paged wide int8 stacked", {"chunk_mask": 9, "packed": 24, "packed append": 101}),
-        pytest.param("paged", {"packed": 101, "reads non-causal": 9}, marks=pytest.mark.exhaustive),
-        pytest.param("ring mla int8 stacked", {"packed": 24, "reads": 9}, marks=pytest.mark.exhaustive),
+        extra("paged", {"packed": 101, "reads non-causal": 9}),
+        extra("ring mla int8 stacked", {"packed": 24, "reads": 9}),
     ],
     ids=str,
 )
@@ -81,8 +82,8 @@ def test_every_form_on_every_kind(name, kind, forms):
     ("kind", "form", "width"),
     [
         ("paged wide int8 stacked", "packed", 24),
-        pytest.param("ring narrow fp8", "chunk_mask", 37, marks=pytest.mark.exhaustive),
-        pytest.param("ring mla int8 stacked", "packed", 101, marks=pytest.mark.exhaustive),
+        extra("ring narrow fp8", "chunk_mask", 37),
+        extra("ring mla int8 stacked", "packed", 101),
     ],
 )
 @pytest.mark.parametrize("implementation", [pytest.param("kernel", marks=pytest.mark.kernel)], indirect=True)

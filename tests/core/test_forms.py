@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.core.forms import ROWS, SCORING, Forms, offsets, random_chunk
+from tests.marks import exhaustive, extra
 
 # The kernels change at 16 and at 64 tokens, and a chunk mask takes a word for each 32.
 PACKED_COUNTS = {
@@ -14,9 +15,9 @@ PACKED_COUNTS = {
 }
 
 
-def case(form, kind, width, scored=False, more=False):
+def case(form, kind, width, scored=False, param=pytest.param):
     name = f"{form}, {kind}, {width}{', scored' * scored}"
-    return pytest.param(form, kind, width, scored, id=name, marks=[pytest.mark.exhaustive] * more)
+    return param(form, kind, width, scored, id=name)
 
 
 def play(pair, form, width, implementation, **options):
@@ -44,27 +45,27 @@ def play(pair, form, width, implementation, **options):
     ("form", "kind", "width", "scored"),
     [
         case("reads", "ring", 1, scored=True),
-        case("reads non-causal", "paged", 70),
+        case("reads non-causal", "paged", 70, param=exhaustive),
         case("non-causal", "plain mla", 9),
         case("chunk_mask", "paged wide int8 stacked", 9, scored=True),
-        case("chunk_mask", "ring", 70, scored=True),
+        case("chunk_mask", "ring", 70, scored=True, param=exhaustive),
         case("packed", "paged", 101, scored=True),
         case("packed", "ring narrow fp8", 101),
-        case("causal", "plain mla", 70),
-        case("causal", "ring narrow fp8", 1),
-        case("reads", "plain", 70, scored=True, more=True),
-        case("reads", "paged mla fp8", 9, more=True),
-        case("reads non-causal", "plain wide stacked", 1, scored=True, more=True),
-        case("reads chunk_mask", "plain", 45, scored=True, more=True),
-        case("reads packed", "ring", 13, scored=True, more=True),
-        case("reads packed non-causal", "plain", 101, more=True),
-        case("non-causal", "paged wide int8 stacked", 70, scored=True, more=True),
-        case("chunk_mask", "plain", 1, more=True),
-        case("chunk_mask", "ring mla int8 stacked", 16, more=True),
-        case("chunk_mask", "paged", 131, more=True),
-        case("packed", "plain mla", 3, more=True),
-        case("reads packed", "plain wide stacked", 101, scored=True, more=True),
-        case("packed non-causal", "paged mla fp8", 13, scored=True, more=True),
+        case("causal", "plain mla", 70, param=exhaustive),
+        case("causal", "ring narrow fp8", 1, param=exhaustive),
+        case("reads", "plain", 70, scored=True, param=extra),
+        case("reads", "paged mla fp8", 9, param=extra),
+        case("reads non-causal", "plain wide stacked", 1, scored=True, param=extra),
+        case("reads chunk_mask", "plain", 45, scored=True, param=extra),
+        case("reads packed", "ring", 13, scored=True, param=extra),
+        case("reads packed non-causal", "plain", 101, param=extra),
+        case("non-causal", "paged wide int8 stacked", 70, scored=True, param=extra),
+        case("chunk_mask", "plain", 1, param=extra),
+        case("chunk_mask", "ring mla int8 stacked", 16, param=extra),
+        case("chunk_mask", "paged", 131, param=extra),
+        case("packed", "plain mla", 3, param=extra),
+        case("reads packed", "plain wide stacked", 101, scored=True, param=extra),
+        case("packed non-causal", "paged mla fp8", 13, scored=True, param=extra),
     ],
 )
 def test_form(implementation, form, kind, width, scored):
@@ -74,13 +75,13 @@ def test_form(implementation, form, kind, width, scored):
     play(Forms(kind), form, width, implementation, **options)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.extra
 @pytest.mark.parametrize(("form", "width"), [("chunk_mask", 45), ("packed", 101)])
 def test_form_in_float32(quick_implementation, form, width):
     play(Forms("plain", dtype=jnp.float32, value_dim=7), form, width, quick_implementation, window=None)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.extra
 @pytest.mark.parametrize(("form", "kind"), [("chunk_mask", "paged"), ("packed", "ring")])
 def test_long_chunks_take_several_blocks_of_queries_and_keys(quick_implementation, form, kind):
     rng = np.random.default_rng(0)

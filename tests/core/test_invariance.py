@@ -16,24 +16,21 @@ from tests.core.forms import (
 )
 from tests.core.helpers import jitted
 from tests.core.oracle import ListCache
+from tests.marks import exhaustive, extra
 
 ROW, PAST = 2, 700  # Long enough that the kernels split a row, if they are free to.
 # What the other rows hold before the call. Only with the second do they hold NaN.
 OTHERS = [(0, 0, 0), (700, 650, 700), (1, 333, 17)]
 
 
-def case(form, kind, width, more=False):
-    return pytest.param(form, kind, width, marks=[pytest.mark.exhaustive] * more)
-
-
 @pytest.mark.parametrize(
     ("form", "kind", "width"),
     [
-        case("causal", "paged", 1),
-        case("packed", "ring", 101, more=True),
-        case("causal", "plain mla", 9, more=True),
-        case("chunk_mask", "ring", 70, more=True),
-        case("packed", "paged", 101),
+        ("causal", "paged", 1),
+        extra("packed", "ring", 101),
+        extra("causal", "plain mla", 9),
+        extra("chunk_mask", "ring", 70),
+        exhaustive("packed", "paged", 101),
     ],
 )
 def test_a_rows_bits_do_not_depend_on_the_others(implementation, form, kind, width):

@@ -7,6 +7,7 @@ import pytest
 import jax_kv
 from jax_kv import CacheOverflowError
 from tests.core.helpers import BF16, jitted, poisoned, ramp, stored
+from tests.marks import only
 
 
 def refused(outputs):
@@ -105,7 +106,7 @@ def test_ring_equals_a_windowed_cache(implementation):
     assert stored(cache) == [[5, 6, 7, 8], [0]]
 
 
-@pytest.mark.parametrize("count", [40, 61, 62, 120])
+@pytest.mark.parametrize("count", only([62], [40, 61, 62, 120]))
 def test_ring_takes_chunks_longer_than_itself(count):
     _, cache = ramp(poisoned(capacity=4, ring=True), [6, 0], 6)
     outs, cache = ramp(cache, [count, count], count)

@@ -8,6 +8,7 @@ import jax_kv
 from jax_kv.cache import pages
 from tests import hlo
 from tests.core.helpers import BF16, jitted, poisoned, ramp, stored
+from tests.marks import exhaustive, only
 
 
 def test_forks_share_their_prompt():
@@ -95,7 +96,7 @@ def in_turn(pool, lengths, counts):
 
 
 @pytest.mark.parametrize("rows", [8, 50], ids=["compared in pairs", "sorted"])
-@pytest.mark.parametrize("width", [1, 17, 40])
+@pytest.mark.parametrize("width", only([17], [1, 17, 40]))
 def test_pages_go_out_as_if_the_rows_took_turns(width, rows):
     """Many rows that share pages, a layer that may lag, and a pool that is nearly empty."""
     rng = np.random.default_rng(width)
@@ -126,7 +127,7 @@ def test_a_step_moves_nothing_as_large_as_the_pool():
     assert not hlo.moves(program.as_text(), cache._spec.num_pages)
 
 
-@pytest.mark.parametrize("operation", ["decode", "put one row", "put every row"])
+@pytest.mark.parametrize("operation", ["decode", exhaustive("put one row"), "put every row"])
 def test_no_array_grows_faster_than_the_rows(operation):
     def largest(rows):
         def shaped(rows):
@@ -151,7 +152,7 @@ def test_a_traced_put_passes_over_rows_that_do_not_exist():
     assert not cache.overflowed.any()
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [exhaustive(None), "int8"])
 def test_put_between_caches_that_pad_heads_differently(quantize):
     plain, paged = (poisoned(head_dim=80, quantize=quantize, page_size=size) for size in (None, 16))
     _, plain = ramp(plain, [3, 2], 6)

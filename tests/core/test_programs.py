@@ -14,6 +14,7 @@ from jax_kv import KVCache
 from tests import hlo
 from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
 from tests.core.oracle import ListCache
+from tests.marks import exhaustive
 
 LARGE = {"batch_size": 4, "capacity": 65_536, "num_kv_heads": 4, "head_dim": 64}
 
@@ -46,15 +47,15 @@ WITH_AND_WITHOUT_THE_KERNEL = pytest.mark.parametrize(
     ("count", "options"),
     [
         (1, {}),
-        (1, {"dtype": jnp.float32}),
-        (1, {"dtype": jnp.float16, "capacity": 1024}),
-        (1, {"quantize": "fp8"}),
+        exhaustive(1, {"dtype": jnp.float32}),
+        exhaustive(1, {"dtype": jnp.float16, "capacity": 1024}),
+        exhaustive(1, {"quantize": "fp8"}),
         (1, {"page_size": 64, "quantize": "int8"}),
-        (1, {"ring": True}),
-        (70, {"capacity": 2**18}),
-        (70, {"capacity": 2**18, "page_size": 16}),
+        exhaustive(1, {"ring": True}),
+        exhaustive(70, {"capacity": 2**18}),
+        exhaustive(70, {"capacity": 2**18, "page_size": 16}),
         (70, {"capacity": 2**18, "ring": True}),
-        (70, {"capacity": 2**20, "ring": True, "quantize": "int8"}),
+        exhaustive(70, {"capacity": 2**20, "ring": True, "quantize": "int8"}),
     ],
     ids=str,
 )
@@ -63,7 +64,7 @@ def test_donated_step_works_in_place(name, count, options):
     assert_in_place(*compiled(functools.partial(step, implementation=name), count, **options))
 
 
-@pytest.mark.parametrize("options", [{}, {"page_size": 64}], ids=str)
+@pytest.mark.parametrize("options", [{}, exhaustive({"page_size": 64})], ids=str)
 @WITH_AND_WITHOUT_THE_KERNEL
 def test_scanned_steps_over_scanned_layers_work_in_place(name, options):
     def model(carry, _):
@@ -76,7 +77,7 @@ def test_scanned_steps_over_scanned_layers_work_in_place(name, options):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"page_size": 64}], ids=str)
+@pytest.mark.parametrize("options", [exhaustive({}), {"page_size": 64}], ids=str)
 def test_swapping_a_row_works_in_place(options):
     def swap(token, cache):
         fresh = step(token[:1], KVCache.create(**{**LARGE, "batch_size": 1, "capacity": 16}))[1]
@@ -108,7 +109,9 @@ def test_cache_of_more_than_two_to_the_31_elements():
     assert ramp(cache, [1, 3], 6, attend=donating, layer=39)[0] == [[0], [0, 0.5, 1]]
 
 
-@pytest.mark.parametrize("options", [{}, {"ring": True, "quantize": "int8"}, {"page_size": 16}], ids=str)
+@pytest.mark.parametrize(
+    "options", [exhaustive({}), exhaustive({"ring": True, "quantize": "int8"}), {"page_size": 16}], ids=str
+)
 def test_fresh_cache_and_its_fork_can_both_be_donated(options):
     donating = jax.jit(jax_kv.attend, donate_argnums=3)
     fresh = KVCache.create(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32, **options)
@@ -118,7 +121,9 @@ def test_fresh_cache_and_its_fork_can_both_be_donated(options):
     assert stored(ramp(branch, [0, 1], 6, attend=donating)[1]) == [[0, 1], [0, 1]]
 
 
-@pytest.mark.parametrize("options", [{"ring": True}, {"page_size": 16, "quantize": "int8"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [exhaustive({"ring": True}), {"page_size": 16, "quantize": "int8"}], ids=str
+)
 def test_x64_with_strict_promotion(implementation, options):
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
         extras = {"window": 3, "softcap": 9.0, "alibi_slopes": np.zeros(1), "sinks": np.full(1, -99.0)}

@@ -9,6 +9,7 @@ import pytest
 from jax_kv import KVCache
 from tests.core.helpers import assert_close, jitted, poisoned, spoil_padding, tokens
 from tests.core.oracle import ListStack
+from tests.marks import exhaustive, only
 
 BATCH, HEADS, KV_HEADS, DIM = 4, 2, 1, 32
 LAYOUTS = {
@@ -107,14 +108,20 @@ def run(layout, quantize, num_layers, appends, implementation, widths, order=in_
     return seen
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("quantize", "num_layers"), [(None, None), ("int8", 2), ("fp8", None)])
+@pytest.mark.parametrize(
+    ("quantize", "num_layers", "layout"),
+    [
+        *[(None, None, "plain"), exhaustive(None, None, "ring"), exhaustive(None, None, "paged")],
+        *[exhaustive("int8", 2, "plain"), exhaustive("int8", 2, "ring"), ("int8", 2, "paged")],
+        *[exhaustive("fp8", None, "plain"), ("fp8", None, "ring"), exhaustive("fp8", None, "paged")],
+    ],
+)
 def test_every_kind(quick_implementation, layout, quantize, num_layers):
     seen = run(layout, quantize, num_layers, 90, quick_implementation, widths=[1, 70])
     assert set(seen) == {"append", "overflow", *OPERATIONS}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", only(["paged"], LAYOUTS))
 @pytest.mark.parametrize("order", OUT_OF_STEP)
 def test_layers_out_of_step(layout, order):
     seen = run(layout, "int8", 2, 90, "xla", widths=[1, 70], order=OUT_OF_STEP[order])
@@ -124,8 +131,13 @@ def test_layers_out_of_step(layout, order):
 @pytest.mark.parametrize(
     ("layout", "quantize", "num_layers", "width"),
     [
-        *[("plain", "fp8", None, 70), ("ring", "int8", 2, 70), ("paged", None, None, 70)],
-        *[("plain", None, 2, 16), ("ring", "fp8", None, 9), ("paged", "int8", 2, 1), ("paged", None, 2, 16)],
+        ("paged", "int8", 2, 1),
+        exhaustive("plain", "fp8", None, 70),
+        exhaustive("ring", "int8", 2, 70),
+        exhaustive("paged", None, None, 70),
+        exhaustive("plain", None, 2, 16),
+        exhaustive("ring", "fp8", None, 9),
+        exhaustive("paged", None, 2, 16),
     ],
 )
 @pytest.mark.parametrize("implementation", [pytest.param("kernel", marks=pytest.mark.kernel)], indirect=True)

@@ -17,11 +17,12 @@ import jax_kv
 from jax_kv.checks import concrete
 from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
 from tests.core.oracle import ListCache
+from tests.marks import exhaustive
 
 BOTH = P("data", None, "model")
 KERNELS = [
     pytest.param("cpu", marks=pytest.mark.native),
-    pytest.param("pallas_interpret", marks=pytest.mark.kernel),
+    pytest.param("pallas_interpret", marks=[pytest.mark.kernel, pytest.mark.exhaustive]),
 ]
 
 
@@ -63,13 +64,13 @@ def assert_same(got, expected):
     ("types", "axes", "context", "kind"),
     [
         ((AxisType.Auto,) * 2, BOTH, False, {}),
-        ((AxisType.Auto,) * 2, P(None, None, "model"), True, {"page_size": 16}),
+        exhaustive((AxisType.Auto,) * 2, P(None, None, "model"), True, {"page_size": 16}),
         ((AxisType.Explicit,) * 2, BOTH, False, {"page_size": 16, "quantize": "int8"}),
-        ((AxisType.Explicit,) * 2, P("data"), True, {"ring": True}),
-        ((AxisType.Explicit, AxisType.Auto), BOTH, True, {}),
+        exhaustive((AxisType.Explicit,) * 2, P("data"), True, {"ring": True}),
+        exhaustive((AxisType.Explicit, AxisType.Auto), BOTH, True, {}),
     ],
 )
-@pytest.mark.parametrize("name", [None, "xla"])
+@pytest.mark.parametrize("name", [None, exhaustive("xla")])
 def test_sharded_equals_one_device(name, types, axes, context, kind):
     mesh = mesh_of(*types)
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
@@ -82,7 +83,7 @@ def test_sharded_equals_one_device(name, types, axes, context, kind):
 
 @pytest.mark.parametrize(
     ("axis_type", "heads", "kind"),
-    [(AxisType.Auto, 6, {}), (AxisType.Explicit, 4, {"page_size": 16, "quantize": "int8"})],
+    [(AxisType.Auto, 6, {}), exhaustive(AxisType.Explicit, 4, {"page_size": 16, "quantize": "int8"})],
 )
 def test_with_more_devices_than_heads_each_holds_one(tmp_path, axis_type, heads, kind):
     sharding = NamedSharding(mesh_of(axis_type, axis_type), P(None, None, ("data", "model")))
@@ -113,7 +114,7 @@ def test_put_between_one_device_and_a_mesh():
 
 
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("kind", [{}, {"page_size": 16}], ids=["plain", "paged"])
+@pytest.mark.parametrize("kind", [{}, exhaustive({"page_size": 16})], ids=["plain", "paged"])
 def test_kernel_runs_on_each_shard(name, kind):
     sharding = NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH)
     assert_same(story(sharding, name, **kind)[0], story(None, "xla", **kind)[0])
@@ -150,6 +151,7 @@ def test_impossible_shardings_are_refused(axes, options, message):
         poisoned(sharding=NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), axes), **options)
 
 
+@pytest.mark.exhaustive
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -14,9 +14,9 @@ from tests.core.forms import KINDS, ROWS, SCORING, Forms, inputs_for, offsets, r
 from tests.core.helpers import assert_close, jitted, tokens
 from tests.core.oracle import ListCache
 from tests.core.test_sharded import BOTH, KERNELS, mesh_of
+from tests.marks import exhaustive, extra
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
-MORE = pytest.mark.exhaustive
 
 
 def story(pair, implementation, forms):
@@ -51,13 +51,11 @@ def story(pair, implementation, forms):
     ("types", "axes", "context", "kind", "forms"),
     [
         (AUTO, BOTH, False, "ring narrow fp8", ["packed", "packed append"]),
-        (EXPLICIT, BOTH, True, "paged", ["packed", "chunk_mask"]),
-        pytest.param(EXPLICIT, P("data"), False, "plain mla", ["packed", "reads non-causal"], marks=MORE),
-        pytest.param(
-            AUTO, BOTH, True, "paged wide int8 stacked", ["reads packed", "packed append"], marks=MORE
-        ),
-        pytest.param((AxisType.Explicit, AxisType.Auto), BOTH, True, "plain", ["chunk_mask"], marks=MORE),
-        pytest.param(EXPLICIT, P(None, None, "model"), False, "ring", ["packed"], marks=MORE),
+        exhaustive(EXPLICIT, BOTH, True, "paged", ["packed", "chunk_mask"]),
+        extra(EXPLICIT, P("data"), False, "plain mla", ["packed", "reads non-causal"]),
+        extra(AUTO, BOTH, True, "paged wide int8 stacked", ["reads packed", "packed append"]),
+        extra((AxisType.Explicit, AxisType.Auto), BOTH, True, "plain", ["chunk_mask"]),
+        extra(EXPLICIT, P(None, None, "model"), False, "ring", ["packed"]),
     ],
 )
 def test_forms_on_a_mesh(types, axes, context, kind, forms):
@@ -67,7 +65,7 @@ def test_forms_on_a_mesh(types, axes, context, kind, forms):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("kind", ["ring narrow fp8", pytest.param("paged", marks=MORE)])
+@pytest.mark.parametrize("kind", ["ring narrow fp8", extra("paged")])
 def test_kernel_takes_packed_rows_on_each_shard(name, kind):
     story(Forms(kind, sharding=NamedSharding(mesh_of(*AUTO), BOTH)), name, ["packed"])
 
@@ -75,10 +73,10 @@ def test_kernel_takes_packed_rows_on_each_shard(name, kind):
 @pytest.mark.parametrize(
     ("types", "kind", "form"),
     [
-        (AUTO, "paged", "packed"),
+        exhaustive(AUTO, "paged", "packed"),
         (EXPLICIT, "plain", "chunk_mask"),
-        pytest.param(EXPLICIT, "ring", "packed", marks=MORE),
-        pytest.param(AUTO, "paged", "chunk_mask", marks=MORE),
+        extra(EXPLICIT, "ring", "packed"),
+        extra(AUTO, "paged", "chunk_mask"),
     ],
 )
 def test_no_collective_is_larger_than_the_new_tokens(types, kind, form):
@@ -98,7 +96,7 @@ def test_no_collective_is_larger_than_the_new_tokens(types, kind, form):
     assert not hlo.moves(program.as_text(), cache._state.storage.data.size // 8)
 
 
-@pytest.mark.parametrize("context", [False, True])
+@pytest.mark.parametrize("context", [False, exhaustive(True)])
 @pytest.mark.parametrize("split", ["segment_ids", "mask"])
 def test_segments_on_explicit_axes(context, split):
     rng, mesh = np.random.default_rng(0), mesh_of(*EXPLICIT)
@@ -110,10 +108,8 @@ def test_segments_on_explicit_axes(context, split):
     assert_close(out, ListCache(ROWS, 40).attend(*inputs, **options))
 
 
-@pytest.mark.parametrize(
-    ("kind", "form"), [("paged", "chunk_mask"), pytest.param("ring", "packed", marks=MORE)]
-)
-@pytest.mark.parametrize("name", [None, "xla"])
+@pytest.mark.parametrize(("kind", "form"), [("paged", "chunk_mask"), extra("ring", "packed")])
+@pytest.mark.parametrize("name", [None, exhaustive("xla")])
 def test_inside_a_shard_map_of_the_user(name, kind, form):
     """Each half of the data axis has a cache of its own. Its lengths must not come to vary over the heads."""
     rng, rows = np.random.default_rng(0), NamedSharding(mesh_of(*AUTO), P("data"))

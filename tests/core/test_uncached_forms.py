@@ -9,6 +9,7 @@ import jax_kv
 from tests.core.forms import random_chunk_mask
 from tests.core.helpers import assert_close, jitted, spoil_padding, tokens
 from tests.core.oracle import ListCache, sight
+from tests.marks import exhaustive, extra
 
 SCORING = {
     "scale": np.float32(0.3),
@@ -38,11 +39,11 @@ def problem(form, count):
     ("form", "count"),
     [
         ("non-causal", 9),
-        ("segment_ids", 1),
+        exhaustive("segment_ids", 1),
         ("segment_ids scored window", 300),
         ("chunk_mask scored", 300),
-        ("segment_ids non-causal scored", 300),
-        pytest.param("segment_ids", 1100, marks=pytest.mark.exhaustive),
+        exhaustive("segment_ids non-causal scored", 300),
+        extra("segment_ids", 1100),
     ],
 )
 def test_matches_the_oracle(form, count):
@@ -68,7 +69,10 @@ def dense(query, key, value, seen, distance, scale=8**-0.5, softcap=None, alibi_
     return jnp.einsum("bihj,bjhd->bihd", weights, value), lse
 
 
-@pytest.mark.parametrize("form", ["segment_ids", "segment_ids chunk_mask scored window", "non-causal scored"])
+@pytest.mark.parametrize(
+    "form",
+    [exhaustive("segment_ids"), "segment_ids chunk_mask scored window", exhaustive("non-causal scored")],
+)
 def test_gradients_match_a_dense_formula(form):
     inputs, mask, rule, scoring, window = problem(form, 21)
     seen, distance = np.tile(np.eye(21, dtype=bool), (3, 1, 1)), np.zeros((3, 21, 21), np.float32)

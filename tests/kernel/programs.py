@@ -274,6 +274,7 @@ PROGRAMS = {
 
 def main(gpu, *names):
     jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_enable_compilation_cache", False)  # A cached program would dump nothing.
     reports = {}
     for name in names or PROGRAMS:
         devices = cards.devices(cards.CARDS[gpu], 4 if "sharded" in name else 1)

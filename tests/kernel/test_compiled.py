@@ -35,11 +35,7 @@ WITHOUT_KERNELS = {
 }
 
 # A process takes a batch of programs, to spread the cost of starting it.
-MAIN = [
-    ("h100", ["decode", "paged int8", "prefill"]),
-    ("h100", ["model", "rollout", "sharded", "sharded model"]),
-    *((card, ["decode"]) for card in CARDS if card != "h100"),
-]
+MAIN = [("h100", ["decode", "paged int8", "prefill"]), ("a100", ["decode"])]
 DECODES = [
     "one row",
     "256 rows",
@@ -101,6 +97,8 @@ ELSEWHERE = [
     "prefill wide fp8",
 ]
 EXHAUSTIVE = [
+    ("h100", ["model", "rollout", "sharded", "sharded model"]),
+    *((card, ["decode"]) for card in CARDS if card not in ("h100", "a100")),
     *(
         (card, names)
         for card in ("h100", "a100")

@@ -12,7 +12,7 @@ exhaustive = pytest.mark.exhaustive
 CARDS = ["a100", "l4", "h100", "b200", "rtx6000"]  # sm_80, 89, 90, 100 and 120.
 
 
-@pytest.mark.parametrize("card", ["a100", "h100"])
+@pytest.mark.parametrize("card", [pytest.param("a100", marks=exhaustive), "h100"])
 def test_each_kernel_matches_the_oracle(card):
     assert f"{card}: 3 ok" in run("tests.ptxsim.cases", card, "every option", "empty rows")
 
@@ -73,5 +73,6 @@ def test_decode_reads_what_it_must_once_and_repeats_exactly():
     run("tests.kernel.traffic", "h100")
 
 
+@exhaustive
 def test_vmap_works_through_the_grid():
     run("tests.kernel.mapped", "h100")

@@ -10,6 +10,7 @@ from flax import nnx
 
 import jax_kv
 from tests.checkpoints import write_checkpoint
+from tests.marks import exhaustive
 from tests.models.test_decoder import TOKENS, assert_close, step
 from tests.models.test_mesh import AUTO, EXPLICIT, make_mesh
 
@@ -126,7 +127,7 @@ def test_lora_reaches_a_model_inside_another_module(model):
     assert len(shapes(with_lora(Critic()), nnx.LoRAParam)) == 8
 
 
-@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+@pytest.mark.parametrize("types", [exhaustive(AUTO), EXPLICIT], ids=["auto", "explicit"])
 def test_lora_on_a_mesh(folder, model, types):
     path = ".*/(query|out|up|down)"  # Split by output and by input, in both layouts.
     adapted = with_lora(jax_kv.load_model(folder, mesh=make_mesh(types, data=2, model=2)), path)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import math
 import os
 import pathlib
 import re
@@ -13,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+from jax._src import config
 from jax.experimental.mosaic.gpu import core as mosaic
 from jaxlib.mlir import ir
 
@@ -56,7 +58,11 @@ def _compile(module: ir.Module, inputs: Sequence[Any], outputs: Sequence[Any], d
     results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=name), _stderr_to(folder / "stderr"):
+        with (
+            mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=name),
+            _stderr_to(folder / "stderr"),
+            config.persistent_cache_min_compile_time_secs(math.inf),  # A cached program would dump nothing.
+        ):
             jax.jit(call, out_shardings=there).lower(*shapes).compile()
         ptx, report, passes = (_only(folder, suffix) for suffix in ("ptx", "ptxas", "mlir-passes.log"))
     launch = passes.rindex("gpu.launch_func")
