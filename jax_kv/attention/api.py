@@ -206,7 +206,7 @@ def backend_for(
     batch_invariant: bool = False,
 ) -> dispatch.Choice:
     """The back end that `attend` uses for this cache, and why. The default query is one token a row."""
-    spec, (stored, metadata) = spec_of(cache), state_of(cache)
+    spec, (stored, metadata, _) = spec_of(cache), state_of(cache)
     if query is None:
         query = jax.ShapeDtypeStruct((cache.batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
     if query.shape[2] % spec.stored_heads:  # The step repeats query heads to fill the devices.

@@ -90,26 +90,33 @@ def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Cal
     if call.key is None:
         state, counts = call.admitted_queries(spec, state, layer)
         layer = layer.clip(0, spec.layers - 1)
-        plan, new = append.Plan(state.metadata.of_layer(layer), counts, None), None
+        plan, new, offsets = (
+            append.Plan(state.metadata.of_layer(layer), counts, None),
+            None,
+            state.key_offsets,
+        )
     else:
         layer, plan = append.admit(spec, state.metadata, layer, call.chunk, call.window, call.valid)
-        new = append.encoded(spec, call.chunk, call.key, call.value)
-    chunk, stored = call.chunk, state.storage
+        new, offsets = append.encoded(
+            spec, state.key_offsets, layer, plan.lengths_before, call.chunk, call.key, call.value
+        )
+    chunk, stored, own_offsets = call.chunk, state.storage, call.own_offsets(offsets, layer)
     key_range = call.key_range(call.own(plan.after.lengths), call.own(plan.counts))
     query = call.own_chunk.real_first(call.query)
     scoring = call.scoring.normalised(len(key_range.end), query.shape[2])
 
     if new is not None and append.evicts_own_window(spec, chunk.tokens):
-        ring, fresh = Store.of(spec, stored, layer), Store.of(spec, new, jnp.int32(0))
+        ring = Store.of(spec, stored, layer, None, own_offsets)
+        fresh = Store.of(spec, new, jnp.int32(0), None, own_offsets)
         attended = _attend_before_writing(backend, query, ring, fresh, key_range, scoring)
         stored = _write_after(attended, spec, stored, layer, plan, chunk, new)
     else:
         stored = stored if new is None else append.write(spec, stored, layer, plan, chunk, new)
-        store = Store.of(spec, stored, layer, call.own(plan.after.table))
+        store = Store.of(spec, stored, layer, call.own(plan.after.table), own_offsets)
         attended = backend.attend(query, store, key_range, scoring)
         if chunk.chunk_mask is not None:
             plan = _ready_for_keep(attended, plan)
-    after = State(stored, state.metadata.with_layer(layer, plan.after))
+    after = State(stored, state.metadata.with_layer(layer, plan.after), offsets)
     return call.finished(attended, key_range.queries > 0), after
 
 

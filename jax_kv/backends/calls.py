@@ -33,6 +33,10 @@ class Call(NamedTuple):
             return array
         return lax.dynamic_slice_in_dim(array, self.rows[0], len(self.rows))
 
+    def own_offsets(self, offsets: Array | None, layer: Array) -> Array | None:
+        """A `Store`'s key offsets, from those of all layers and rows."""
+        return None if offsets is None else self.own(lax.dynamic_index_in_dim(offsets, layer, keepdims=False))
+
     @property
     def own_chunk(self) -> Chunk:
         return self.chunk if self.rows is None else self.chunk.of_rows(self.rows)

@@ -34,10 +34,23 @@ class Store:
     layer: Array | None = None  # int32 []
     table: Array | None = None  # int32 [B, pages a row]; entries past a row's end may hold anything
     joined: Joined | None = dataclasses.field(default=None, metadata={"static": True})
+    key_offsets: Array | None = None  # float32 [B, K, D], padded: added to each key whose scale is negative
 
     @classmethod
-    def of(cls, spec: Spec, encoded: Encoded, layer: Any, table: Array | None = None) -> "Store":
-        return cls(encoded.data, encoded.data, encoded.scales, layer, table, spec.joined)
+    def of(
+        cls,
+        spec: Spec,
+        encoded: Encoded,
+        layer: Any,
+        table: Array | None = None,
+        key_offsets: Array | None = None,
+    ) -> "Store":
+        return cls(encoded.data, encoded.data, encoded.scales, layer, table, spec.joined, key_offsets)
+
+    @property
+    def values_have_offsets(self) -> bool:
+        """MLA's values are the start of its keys, so they share the keys' scales and offsets."""
+        return self.key_offsets is not None and self.joined is not None and self.joined.value_start == 0
 
     def value_dim(self, head_dim: int) -> int:
         return head_dim if self.joined is None else self.joined.value_dim

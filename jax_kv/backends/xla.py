@@ -292,7 +292,10 @@ def _load(store: Store, row: Array, position: Array, size: int, query: Array) ->
 
     def read(array: Array, plane: int, first: int, dim: int) -> Array:
         scales = None if store.scales is None else gather(store.scales, plane)[..., int(first > 0), None]
-        return decode(Encoded(gather(array, plane)[..., first : first + dim], scales), query.dtype)
+        offsets = None
+        if store.key_offsets is not None and plane == first == 0:  # The keys, or MLA's values.
+            offsets = lax.dynamic_index_in_dim(store.key_offsets, row, keepdims=False)[:, None, :dim]
+        return decode(Encoded(gather(array, plane)[..., first : first + dim], scales), query.dtype, offsets)
 
     dim = query.shape[-1]
     value_place = (

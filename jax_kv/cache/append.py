@@ -22,13 +22,18 @@ class Plan(NamedTuple):
     counts: Array  # int32 [B]: the tokens taken, 0 for a row that was refused
     copies: pages.PageCopies | None
 
+    @property
+    def lengths_before(self) -> Array:
+        return self.after.lengths - self.counts
+
 
 def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
     """Stores the chunk's real tokens in the rows that have room, and flags the others."""
     # No query looks back, so it does not matter what a ring has evicted.
     layer, planned = admit(spec, state.metadata, layer, chunk, jnp.int32(1), chunk.valid)
-    stored = write(spec, state.storage, layer, planned, chunk, encoded(spec, chunk, key, value))
-    return State(stored, state.metadata.with_layer(layer, planned.after))
+    new, offsets = encoded(spec, state.key_offsets, layer, planned.lengths_before, chunk, key, value)
+    stored = write(spec, state.storage, layer, planned, chunk, new)
+    return State(stored, state.metadata.with_layer(layer, planned.after), offsets)
 
 
 def admit(
@@ -106,18 +111,39 @@ def evicts_own_window(spec: Spec, tokens: int) -> bool:
     return spec.ring and spec.capacity + tokens - 1 > spec.slots
 
 
-def encoded(spec: Spec, chunk: Chunk, key: Array, value: Array | None) -> Encoded:
-    """Keys and values `[B, T, K, D]` as the cache holds them, `[B, planes, K, T, D]`, real tokens first."""
-    new = entries.pack(spec, *jax.tree.map(chunk.real_first, (key, value)))
-    return jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new)
+def encoded(
+    spec: Spec,
+    offsets: Array | None,
+    layer: Array,
+    lengths: Array,
+    chunk: Chunk,
+    key: Array,
+    value: Array | None,
+) -> tuple[Encoded, Array | None]:
+    """Keys and values `[B, T, K, D]` as the cache holds them, `[B, planes, K, T, D]`, real tokens first.
+
+    Also returns the cache's `offsets`, with new ones for the rows whose `lengths` in this layer are 0.
+    """
+    key, value = jax.tree.map(chunk.real_first, (key, value))
+    own = None
+    if offsets is not None:
+        first_keys = key[:, 0] if chunk.packing is None else key[0].at[chunk.packing.starts].get(mode="clip")
+        old = lax.dynamic_index_in_dim(offsets, layer, keepdims=False)
+        own = jnp.where((lengths == 0)[:, None, None], entries.as_offsets(spec, first_keys), old)
+        offsets = lax.dynamic_update_index_in_dim(offsets, own, layer, 0)
+        # Read back, so that nothing needs the old offsets, and XLA updates them without a copy.
+        own = chunk.for_tokens(
+            lax.dynamic_index_in_dim(lax.optimization_barrier(offsets), layer, keepdims=False)
+        )
+    new = entries.pack(spec, key, value, own)
+    return jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), offsets
 
 
 def write(spec: Spec, stored: Encoded, layer: Array, plan: Plan, chunk: Chunk, new: Encoded) -> Encoded:
     """Carries out a plan: its page copies, then its tokens."""
     if plan.copies is not None:
         stored = storage.copy_pages(stored, plan.copies)
-    before = plan.after.lengths - plan.counts
-    return write_tokens(spec, stored, layer, plan.after.table, before, plan.counts, chunk, new)
+    return write_tokens(spec, stored, layer, plan.after.table, plan.lengths_before, plan.counts, chunk, new)
 
 
 def write_tokens(

@@ -150,7 +150,7 @@ class Chunk:
         return self.mask is not None and self.tokens > 1
 
     def for_tokens(self, per_row: Array) -> Array:
-        """An array `[B]`, as one that broadcasts to the tokens."""
+        """An array `[B, ...]`, as one that broadcasts to the tokens."""
         return (
             per_row[:, None] if self.packing is None else per_row[self.packing.owners(self.tokens).rows][None]
         )

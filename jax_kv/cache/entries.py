@@ -7,26 +7,36 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_kv.cache.formats import Encoded, decode, encode
 from jax_kv.cache.spec import Spec
 
 
-def pack(spec: Spec, key: Array, value: Array | None) -> Encoded:
-    """Keys and values `[..., K, dim]`, as entries in the cache's format."""
-    parts = [
-        part.astype(spec.dtype) for part in ((key,) if value is None or spec.values_in_keys else (key, value))
-    ]
+def as_offsets(spec: Spec, first_keys: Array) -> Array:
+    """The offsets of rows that begin with these keys `[..., K, D]`: float32, finite and padded."""
+    keys = lax.stop_gradient(first_keys).astype(jnp.float32)
+    return _padded(spec, jnp.where(jnp.isfinite(keys), keys, 0))
+
+
+def pack(spec: Spec, key: Array, value: Array | None, offsets: Array | None = None) -> Encoded:
+    """Keys and values `[..., K, dim]` as entries in the cache's format. `offsets` broadcast to the keys."""
+    key = _padded(spec, key.astype(spec.dtype))
+    if value is None or spec.values_in_keys:
+        return assemble(spec, [encode(key, spec.quantize, offsets)])
+    value = _padded(spec, value.astype(spec.dtype))
     if spec.joined:
-        return assemble(spec, [encode(part, spec.quantize) for part in parts])
-    return encode(_padded(spec, jnp.stack(parts, axis=-3)), spec.quantize)  # Both in one GPU launch.
+        return assemble(spec, [encode(key, spec.quantize, offsets), encode(value, spec.quantize)])
+    if offsets is not None:  # No value is near an offset of 0.
+        offsets = jnp.stack([offsets, jnp.zeros_like(offsets)], axis=-3)
+    return encode(jnp.stack([key, value], axis=-3), spec.quantize, offsets)  # Both in one GPU launch.
 
 
-def unpack(spec: Spec, entries: Encoded) -> tuple[Array, Array]:
+def unpack(spec: Spec, entries: Encoded, offsets: Array | None) -> tuple[Array, Array]:
     """The reverse of `pack`."""
-    parts = [decode(part, spec.dtype) for part in parts_of(spec, entries)]
-    return parts[0], parts[-1][..., : spec.value_dim]
+    key_part, *value_part = parts_of(spec, entries)
+    key = decode(key_part, spec.dtype, None if offsets is None else offsets[..., : spec.head_dim])
+    return key, decode(value_part[0], spec.dtype) if value_part else key[..., : spec.value_dim]
 
 
 def assemble(spec: Spec, parts: Sequence[Encoded]) -> Encoded:

@@ -1,4 +1,11 @@
-"""How keys and values are encoded in storage: as they are, or in 8 bits with one scale a token and head."""
+"""How keys and values are encoded in storage: as they are, or in 8 bits with one scale a token and head.
+
+In some models all of a head's keys lie close to one large vector, and 8 bits would lose what tells them
+apart. So each row has an *offset* for each head, which is its first key. A key near the offset is stored as
+its difference from the offset, and a negative scale marks it:
+
+    number = code * scale + (offset if scale < 0 else 0)
+"""
 
 from typing import Literal, NamedTuple
 
@@ -11,6 +18,8 @@ from jax_kv import compat, derivatives
 Quantize = Literal["int8", "fp8"]
 
 LARGEST = {"int8": 127.0, "fp8": 448.0}
+LEAST_GAIN = 2.0  # The offset is subtracted from a key only if that makes the key this many times smaller.
+SMALLEST_SCALE = 1e-30  # The first key is its own offset, and a scale of 0 could not mark that.
 BF16_AS_INTEGERS = "before JAX 0.11, a bfloat16 cache holds its bits as integers"
 
 
@@ -43,18 +52,36 @@ def storage_dtype(dtype: np.dtype, quantize: Quantize | None) -> np.dtype:
     return np.dtype(np.uint16) if dtype == jnp.bfloat16 and compat.WIDENS_BF16_TO_UPDATE else dtype
 
 
-def encode(vectors: Array, quantize: Quantize | None) -> Encoded:
+def encode(vectors: Array, quantize: Quantize | None, offsets: Array | None = None) -> Encoded:
+    """`offsets` broadcast to the vectors."""
     stored = storage_dtype(vectors.dtype, quantize)
     if not quantize:
         return Encoded(_as(vectors, stored))
     vectors = derivatives.marked(vectors.astype(jnp.float32), "quantised keys and values are rounded")
-    scales = jnp.abs(vectors).max(-1, keepdims=True) / LARGEST[quantize]
     # Eight bits hold no NaN or infinity. A scale of NaN shows wherever a back end applies it.
-    scales = jnp.where(jnp.isfinite(vectors).all(-1, keepdims=True), scales, jnp.nan)
-    scaled = vectors / jnp.where(scales > 0, scales, 1)
+    largest = _largest(vectors)
+    scales = jnp.where(jnp.isfinite(vectors).all(-1, keepdims=True), largest / LARGEST[quantize], jnp.nan)
+    if offsets is not None:
+        differences = vectors - offsets
+        near, marked_scales = offset_scales(scales, _largest(differences), quantize)
+        vectors, scales = jnp.where(near, differences, vectors), jnp.where(near, marked_scales, scales)
+    scaled = vectors / jnp.where(jnp.abs(scales) > 0, scales, 1)
     if quantize == "int8":
         return Encoded(jnp.round(scaled).astype(stored), scales)
     return Encoded(lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), stored), scales)
+
+
+def offset_scales(scales: Array, distances: Array, quantize: Quantize) -> tuple[Array, Array]:
+    """Which keys are stored less their offset, and their scales if so. A GPU kernel calls this too.
+
+    `scales` are those of the keys as they are, and `distances` their largest differences from the offset.
+    """
+    smaller = distances * (1 / LARGEST[quantize])
+    return smaller * LEAST_GAIN < scales, -jnp.maximum(smaller, SMALLEST_SCALE)
+
+
+def _largest(vectors: Array) -> Array:
+    return jnp.abs(vectors).max(-1, keepdims=True)
 
 
 def _as(array: Array, dtype: np.dtype) -> Array:
@@ -72,7 +99,10 @@ def widen(data: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
 
 
-def decode(encoded: Encoded, dtype: np.dtype) -> Array:
+def decode(encoded: Encoded, dtype: np.dtype, offsets: Array | None = None) -> Array:
     if encoded.scales is None:
         return _as(encoded.data, dtype)
-    return (widen(encoded.data) * encoded.scales).astype(dtype)
+    vectors = widen(encoded.data) * encoded.scales
+    if offsets is not None:
+        vectors += jnp.where(encoded.scales < 0, offsets, 0)
+    return vectors.astype(dtype)

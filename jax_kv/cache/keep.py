@@ -11,7 +11,7 @@ from jax_kv.cache.state import State
 
 def keep(spec: Spec, state: State, mask: Array) -> State:
     """`mask` `[B, T]` ends at each row's last token, in each layer. A row that cannot do it is flagged."""
-    (stored, metadata), tokens = state, mask.shape[1]
+    stored, metadata, tokens = state.storage, state.metadata, mask.shape[1]
     oldest, pool = rows.oldest_of(metadata)[..., None], metadata.pool
     positions = addressing.counting_from(metadata.lengths - tokens, tokens)  # [L, B, T]
     dropped = (~mask & ~metadata.frozen[:, None])[None] & (positions >= 0)
@@ -32,7 +32,8 @@ def keep(spec: Spec, state: State, mask: Array) -> State:
     if metadata.oldest is not None:  # Dropping a token that a ring has evicted moves all the live ones down.
         evicted = (dropped & (positions < oldest)).sum(-1, dtype=jnp.int32)
         metadata = metadata._replace(oldest=metadata.oldest - evicted)
-    return State(stored, rows.shorten(spec, metadata, metadata.lengths - dropped.sum(-1, dtype=jnp.int32)))
+    metadata = rows.shorten(spec, metadata, metadata.lengths - dropped.sum(-1, dtype=jnp.int32))
+    return state._replace(storage=stored, metadata=metadata)
 
 
 def _unshared(

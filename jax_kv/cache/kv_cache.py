@@ -211,10 +211,12 @@ class KVCache:
         """A cache whose row `i` is row `indices[i]`: reorder, drop or fork. Forks share pages."""
         indices = self._indices(indices, "rows")
         self._spec.check_rows(len(indices))
-        stored, metadata = with_metadata(self, row_ops.take, indices)._state
+        stored, metadata, offsets = with_metadata(self, row_ops.take, indices)._state
         if not self._spec.page_size:
             stored = programs.take_storage(self._spec, stored, indices)
-        return KVCache(State(stored, metadata), self._spec)
+        if offsets is not None:
+            offsets = programs.take_offsets(self._spec, offsets, indices)
+        return KVCache(State(stored, metadata, offsets), self._spec)
 
     def put(self, indices: Values, other: "KVCache") -> "KVCache":
         """Copies row `i` of `other` over row `indices[i]`. Heads must match; kind and capacity may differ."""
@@ -278,7 +280,7 @@ def spec_of(cache: KVCache) -> Spec:
 
 def state_of(cache: KVCache) -> State:
     """The arrays, once it is known that they still belong together."""
-    spec, (stored, metadata) = cache._spec, cache._state
+    spec, (stored, metadata, _) = cache._spec, cache._state
     expected = (spec.layers, cache.batch_size), spec.num_pages or cache.batch_size
     if (metadata.lengths.shape, len(stored.data)) != expected:
         raise ValueError(
@@ -290,9 +292,9 @@ def state_of(cache: KVCache) -> State:
 
 def with_metadata(cache: KVCache, operation: Callable[..., CacheMetadata], argument: object) -> KVCache:
     """Applies one of `rows`' operations. Storage stays out of the compiled call, which would copy it."""
-    stored, metadata = state_of(cache)
-    metadata = programs.update_metadata(cache._spec, operation, metadata, argument)
-    return KVCache(State(stored, metadata), cache._spec)
+    before = state_of(cache)
+    metadata = programs.update_metadata(cache._spec, operation, before.metadata, argument)
+    return KVCache(before._replace(metadata=metadata), cache._spec)
 
 
 def raise_if_refused(before: KVCache, after: KVCache, chunk: Chunk, stores: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""Opening the paged caches that release 0.1.0 pickled, in which each layer had a pool of its own.
+"""Opening the caches that release 0.1.0 pickled, whose layers had a pool each and whose keys had no offsets.
 
 Every array of such a pool has an axis `L`. In a stack of caches, further axes come before it.
 """
@@ -7,17 +7,34 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import NO_PAGE, Pool, pool_of
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import State
+from jax_kv.cache.state import State, offsets_shape
 
 
 def upgraded(state: State, spec: Spec) -> tuple[State, Spec]:
-    """An unpickled cache with one pool for all layers. Any other cache is returned as it is."""
-    stored, metadata = state
+    """An unpickled cache in today's layout. One that has that layout already is returned as it is."""
+    return _with_one_pool(_with_offsets(state, spec), spec)
+
+
+def _with_offsets(state: State, spec: Spec) -> State:
+    """Offsets of 0, from which no key is stored as a difference."""
+    lengths = state.metadata.lengths
+    if not spec.quantize or state.key_offsets is not None or getattr(lengths, "ndim", 0) < 2:
+        return state
+    shape = *lengths.shape[:-2], *offsets_shape(spec, lengths.shape[-1])
+    zeros: Any = jax.ShapeDtypeStruct(shape, np.float32)
+    if not isinstance(lengths, jax.ShapeDtypeStruct):
+        zeros = (jnp if isinstance(lengths, jax.Array) else np).zeros(shape, np.float32)
+    return state._replace(key_offsets=zeros)
+
+
+def _with_one_pool(state: State, spec: Spec) -> tuple[State, Spec]:
+    stored, metadata, offsets = state
     pools, stack_axes = metadata.pool, getattr(metadata.lengths, "ndim", 0) - 2
     if pools is None or stack_axes < 0 or getattr(pools.free_count, "ndim", 0) != stack_axes + 1:
         return state, spec
@@ -28,7 +45,7 @@ def upgraded(state: State, spec: Spec) -> tuple[State, Spec]:
         spec = dataclasses.replace(spec, num_pages=pool.free.shape[-1])
         if isinstance(pools.table, jax.Array):
             stored, pool = jax.device_put((stored, pool))
-    return State(stored, metadata._replace(pool=pool)), spec
+    return State(stored, metadata._replace(pool=pool), offsets), spec
 
 
 def _agree(tables: np.ndarray) -> bool:

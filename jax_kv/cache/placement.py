@@ -23,10 +23,12 @@ def partition(spec: Spec) -> State:
     """A `PartitionSpec` for each array of the state."""
     rows: Any = P(None, stored_rows(spec))
     storage: Any = P(stored_rows(spec), None, spec.mesh_axes(2))
+    offsets: Any = P(None, stored_rows(spec), spec.mesh_axes(2))
     pool = Pool(*[P()] * 4) if spec.page_size else None  # type: ignore[arg-type]
     return State(
         Encoded(storage, storage if spec.quantize else None),
         CacheMetadata(rows, rows, rows if spec.ring else None, pool),
+        offsets if spec.quantize else None,
     )
 
 

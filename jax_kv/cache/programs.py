@@ -61,6 +61,12 @@ def take_storage(spec: Spec, stored: Encoded, indices: Array) -> Encoded:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+def take_offsets(spec: Spec, offsets: Array, indices: Array) -> Array:
+    layout = placement.partition(spec).key_offsets
+    return placement.automatically(spec, row_ops.take_offsets, layout)(offsets, indices)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def append(spec: Spec, ours: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
     def on_shard(ours: State, layer: Array, chunk: Chunk, new: tuple[Array, Array | None]) -> State:
         chunk = dataclasses.replace(chunk, batch=ours.metadata.lengths.shape[1])

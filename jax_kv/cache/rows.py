@@ -68,7 +68,7 @@ def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadat
 
 
 def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
-    """All that a paged cache needs. Unpaged rows need `take_storage` too."""
+    """The metadata of the rows at `indices`. Paged rows share their pages; others need `take_storage`."""
     lengths, overflowed, oldest, pool = metadata
     valid = (indices >= 0) & (indices < lengths.shape[1])
 
@@ -86,6 +86,10 @@ def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
 
 def take_storage(stored: Encoded, indices: Array) -> Encoded:
     return jax.tree.map(lambda array: jnp.take(array, indices, axis=0, mode="clip"), stored)
+
+
+def take_offsets(offsets: Array, indices: Array) -> Array:
+    return jnp.take(offsets, indices, axis=1, mode="clip")
 
 
 def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
@@ -115,15 +119,35 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     copied = in_range & served[indices]  # For each row of the other.
     layers = jnp.arange(spec.layers, dtype=jnp.int32)[:, None, None]
     positions = addressing.counting_from(first, min(spec.capacity, other_spec.capacity))
-    tokens = _tokens(other_spec, other.storage, layers, theirs, positions)
-    if (spec.dtype, spec.quantize) != (other_spec.dtype, other_spec.quantize):
-        tokens = entries.pack(spec, *entries.unpack(other_spec, tokens))
-    else:
-        tokens = entries.assemble(spec, entries.parts_of(other_spec, tokens))
-    tokens = jax.tree.map(lambda array: jnp.repeat(array, spec.head_copies, axis=-2), tokens)
+    tokens, offsets = _converted(
+        spec,
+        other_spec,
+        _tokens(other_spec, other.storage, layers, theirs, positions),
+        _offsets(other_spec, other),
+    )
+    tokens, offsets = jax.tree.map(
+        lambda array: jnp.repeat(array, spec.head_copies, axis=-2), (tokens, offsets)
+    )
     places = addressing.locate(metadata.table, indices[:, None], positions, spec.slots)
     where = copied[None, :, None] & (positions < theirs.lengths[..., None])
-    return State(storage.scatter(state.storage, layers, places, tokens, where), metadata), ~copied
+    if state.key_offsets is not None:
+        offsets = state.key_offsets.at[:, jnp.where(copied, indices, batch)].set(
+            offsets[:, :, 0], mode="drop"
+        )
+    return State(storage.scatter(state.storage, layers, places, tokens, where), metadata, offsets), ~copied
+
+
+def _converted(
+    spec: Spec, other_spec: Spec, tokens: Encoded, offsets: Array | None
+) -> tuple[Encoded, Array | None]:
+    """The other's entries `[L, B, T, ...]` and offsets `[L, B, 1, K, D]`, in this cache's format."""
+    if (spec.dtype, spec.quantize) == (other_spec.dtype, other_spec.quantize):
+        if offsets is not None:  # The two caches may pad a head differently.
+            offsets = entries.as_offsets(spec, offsets[..., : spec.head_dim])
+        return entries.assemble(spec, entries.parts_of(other_spec, tokens)), offsets
+    key, value = entries.unpack(other_spec, tokens, offsets)
+    offsets = entries.as_offsets(spec, key[:, :, :1].astype(spec.dtype)) if spec.quantize else None
+    return entries.pack(spec, key, value, offsets), offsets
 
 
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
@@ -133,7 +157,10 @@ def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
         (positions < metadata.lengths[:, None])[..., None, None],
         (layer >= 0) & (layer < spec.layers),
     )
-    tokens = entries.unpack(spec, _tokens(spec, state.storage, layer, metadata, positions))
+    offsets = _offsets(spec, state)
+    if offsets is not None:
+        offsets = lax.dynamic_index_in_dim(offsets, layer, keepdims=False)
+    tokens = entries.unpack(spec, _tokens(spec, state.storage, layer, metadata, positions), offsets)
     return jax.tree.map(lambda part: jnp.where(exists, jnp.where(live, part, 0), jnp.nan), tokens)
 
 
@@ -146,3 +173,10 @@ def _tokens(spec: Spec, stored: Encoded, layers: Array, metadata: CacheMetadata,
     places = addressing.locate(metadata.table, rows, positions, spec.slots)
     tokens = storage.gather(spec, stored, layers, places)
     return jax.tree.map(lambda array: lax.slice_in_dim(array, 0, None, spec.head_copies, axis=-2), tokens)
+
+
+def _offsets(spec: Spec, state: State) -> Array | None:
+    """`[L, B, 1, K, D]`, to broadcast over a row's tokens. As in `_tokens`, copies of a head are left out."""
+    if state.key_offsets is None:
+        return None
+    return lax.slice_in_dim(state.key_offsets, 0, None, spec.head_copies, axis=2)[:, :, None]

@@ -54,6 +54,12 @@ class State(NamedTuple):
     # values share the array so that one launch writes both.
     storage: Encoded
     metadata: CacheMetadata
+    # float32 [L, B, K, D] if quantised: see `formats.py`. A row's first token in a layer sets its offsets.
+    key_offsets: Array | None = None
+
+
+def offsets_shape(spec: Spec, batch_size: int) -> tuple[int, int, int, int]:
+    return spec.layers, batch_size, spec.stored_heads, spec.padded(spec.head_dim)
 
 
 def empty(spec: Spec, batch_size: int) -> State:
@@ -66,9 +72,9 @@ def empty(spec: Spec, batch_size: int) -> State:
         table = jnp.full((batch_size, spec.pages_a_row), pages.NO_PAGE, jnp.int32)
         pool = pages.pool_of(table, spec.num_pages)
     oldest = jnp.zeros(rows, jnp.int32) if spec.ring else None
-    return State(
-        Encoded(data, scales), CacheMetadata(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)
-    )
+    metadata = CacheMetadata(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)
+    offsets = jnp.zeros(offsets_shape(spec, batch_size), jnp.float32) if spec.quantize else None
+    return State(Encoded(data, scales), metadata, offsets)
 
 
 def nbytes(state: State) -> int:

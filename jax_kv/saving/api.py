@@ -33,10 +33,10 @@ def save_cache(path: str | os.PathLike[str], cache: KVCache) -> None:
     path, spec, state = os.fsdecode(path), spec_of(cache), state_of(cache)
     metadata = jax.tree.map(checks.on_host, state.metadata)
     order = _order_of(spec, metadata)
-    parts = transfer.download(spec, state, order)
+    contents = transfer.download(spec, state, order)
     with atomic.replacing(path) as temporary:
         try:
-            file_format.write(temporary, spec, order, metadata.overflowed, parts)
+            file_format.write(temporary, spec, order, metadata.overflowed, contents)
         except SafetensorError as error:
             raise OSError(f"{path} could not be written, and is unchanged: {error}") from error
 
@@ -56,8 +56,8 @@ def load_cache(path: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> 
     path = os.fsdecode(path)
     with file_format.opened(path) as saved:
         spec, order = refitting.refit(path, saved.spec, saved.order, dict(options))
-        parts = saved.read_parts()
-    return KVCache(transfer.upload(spec, order, saved.overflowed, saved.spec, saved.order, parts), spec)
+        contents = saved.read_contents()
+    return KVCache(transfer.upload(spec, order, saved.overflowed, saved.spec, saved.order, contents), spec)
 
 
 def _check_savable(cache: KVCache) -> None:

@@ -16,9 +16,9 @@ from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.errors import UnsupportedError
 from jax_kv.saving.token_order import TokenOrder, pages_held
-from jax_kv.saving.transfer import part_dims
+from jax_kv.saving.transfer import Contents, part_dims
 
-VERSION = 1
+VERSION = 2  # Version 2 adds the key offsets of a quantised cache. Other caches are written as version 1.
 
 # The only key of the metadata: safetensors writes several in random order, and equal caches would differ.
 _VERSION_KEY = "jax_kv_format_version"
@@ -29,7 +29,7 @@ _PARTS = ("keys", "key_scales"), ("values", "value_scales")
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "int8": "I8", "fp8": "U8"}
 
 
-def write(path: Path, spec: Spec, order: TokenOrder, overflowed: np.ndarray, parts: list[Encoded]) -> None:
+def write(path: Path, spec: Spec, order: TokenOrder, overflowed: np.ndarray, contents: Contents) -> None:
     integers = {"lengths": order.lengths}
     if spec.ring:
         integers["oldest"] = order.oldest
@@ -37,15 +37,17 @@ def write(path: Path, spec: Spec, order: TokenOrder, overflowed: np.ndarray, par
         integers["pages"] = order.pages
     tensors: dict[str, Any] = {name: array.astype(np.int32) for name, array in integers.items()}
     tensors["overflowed"] = overflowed
-    for (data_name, scales_name), (data, scales) in zip(_PARTS, parts, strict=False):
+    for (data_name, scales_name), (data, scales) in zip(_PARTS, contents.parts, strict=False):
         tensors[data_name] = data if spec.quantize else data.view(spec.dtype)
         if scales is not None:
             tensors[scales_name] = scales[..., 0]
+    if spec.quantize:
+        tensors["key_offsets"] = contents.key_offsets
     tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
     tensors["options"] = np.frombuffer(description.to_json(spec).encode(), np.uint8)
     checksums = json.dumps({name: _crc(array) for name, array in tensors.items()}, sort_keys=True)
     tensors["crc32"] = np.frombuffer(checksums.encode(), np.uint8)
-    save_file(tensors, path, {_VERSION_KEY: str(VERSION)})
+    save_file(tensors, path, {_VERSION_KEY: str(VERSION if spec.quantize else 1)})
 
 
 @contextlib.contextmanager
@@ -64,12 +66,12 @@ def opened(path: str) -> Iterator["SavedCache"]:
 
 
 class SavedCache:
-    """An open file. Making one reads and checks all but the tokens, which `read_parts` does."""
+    """An open file. Making one reads and checks all but the tokens, which `read_contents` does."""
 
     def __init__(self, path: str, file: Any) -> None:
         self._path, self._file = path, file
         self._names = set(file.keys())
-        self._check_version(file.metadata() or {})
+        self._version = self._checked_version(file.metadata() or {})
         checksums = self._text("crc32")
         with self._parsing("checksums"):
             self._checksums = dict(json.loads(checksums))
@@ -83,17 +85,21 @@ class SavedCache:
         self.overflowed = self._read("overflowed", "BOOL", self.spec.layers, self.batch_size)
         self.order = self._read_order()
 
-    def read_parts(self) -> list[Encoded]:
-        """Keys and values, as `transfer` takes them."""
+    def read_contents(self) -> Contents:
         spec, parts = self.spec, []
         shape, dtype = (self.order.num_tokens, spec.num_kv_heads), _DTYPES[spec.quantize or spec.dtype.name]
         for (data_name, scales_name), dim in zip(_PARTS, part_dims(spec), strict=False):
             data = self._read(data_name, dtype, *shape, dim)
             scales = self._read(scales_name, "F32", *shape)[..., None] if spec.quantize else None
             parts.append(Encoded._make((data.view(formats.storage_dtype(spec.dtype, spec.quantize)), scales)))
-        return parts
+        if not spec.quantize:
+            return Contents(parts, None)
+        heads = spec.layers, self.batch_size, spec.num_kv_heads, spec.head_dim
+        if self._version == 1:
+            return Contents(parts, np.zeros(heads, np.float32))
+        return Contents(parts, self._read("key_offsets", "F32", *heads))
 
-    def _check_version(self, header: dict[str, str]) -> None:
+    def _checked_version(self, header: dict[str, str]) -> int:
         if _VERSION_KEY not in header:
             raise _foreign(self._path, f"it is a safetensors file whose metadata has no {_VERSION_KEY}")
         with self._parsing("version"):
@@ -103,7 +109,8 @@ class SavedCache:
                 f"{self._path} has format version {version}, which is newer than the version {VERSION} that "
                 "this release reads. Upgrade jax-kv."
             )
-        self._require(version == VERSION, f"there is no format version {version}")
+        self._require(version >= 1, f"there is no format version {version}")
+        return version
 
     def _read_order(self) -> TokenOrder:
         spec, rows = self.spec, (self.spec.layers, self.batch_size)

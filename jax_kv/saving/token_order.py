@@ -15,7 +15,7 @@ from jax_kv.cache.pages import NO_PAGE
 
 
 class Tokens(NamedTuple):
-    """Some tokens, each named by three integers. A shared token has the first row that holds its page."""
+    """Some tokens, each named by three integers. A shared token has the longest row that holds its page."""
 
     layers: np.ndarray
     rows: np.ndarray
@@ -55,7 +55,7 @@ class TokenOrder:
         """The tokens that stand at these indices of the order."""
         nth = np.searchsorted(self._starts, indices, side="right") - 1
         layers, runs = np.divmod(nth, self.num_runs)
-        rows, columns = (array[self._first_holders[runs]] for array in self._entries)
+        rows, columns = (array[self._longest_holders[layers, runs]] for array in self._entries)
         first = columns * self.page_size if self.page_size else self.oldest[layers, rows]
         return Tokens(layers, rows, first + indices - self._starts[nth])
 
@@ -96,9 +96,14 @@ class TokenOrder:
         return np.searchsorted(self._entries[0], np.arange(self.lengths.shape[1] + 1))
 
     @functools.cached_property
-    def _first_holders(self) -> np.ndarray:
-        """Where each run first appears in `pages`."""
-        return np.unique(self.pages, return_index=True)[1]
+    def _longest_holders(self) -> np.ndarray:
+        """`[L, runs]`: where each run stands in `pages`, in the row that is longest in that layer.
+
+        A shorter holder may have none of the page's tokens in that layer, and other key offsets.
+        """
+        rows, _ = self._entries
+        firsts = np.searchsorted(np.sort(self.pages), np.arange(self.num_runs))
+        return np.array([np.lexsort((-lengths[rows], self.pages))[firsts] for lengths in self.lengths])
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Copying live tokens between a cache and the host, a few megabytes at a time.
 
-On the host they are *parts*, as in `entries`: keys and values `[tokens, K, dim]` in a `TokenOrder`.
+On the host they are `Contents`.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +25,25 @@ from jax_kv.saving.token_order import TokenOrder, Tokens
 _BATCH_BYTES = 4 << 20
 _FEWEST_TOKENS = 256  # Small caches of one kind share a compilation.
 
+_Where = tuple[Array | None, Tokens, Array]  # The page table, some tokens, and which of them are real.
+_Change = tuple[Array | None, Array | None]  # Each token's key offset in the file, and in the new cache.
+
 _pool_of = jax.jit(pages.pool_of, static_argnums=1)
+
+
+class Contents(NamedTuple):
+    """A cache's live tokens on the host, with no padding and no copies of heads."""
+
+    parts: list[Encoded]  # As in `entries`: keys and values `[tokens, K, dim]`, in a `TokenOrder`.
+    key_offsets: np.ndarray | None  # float32 [L, B, K, D] if quantised; 0 where a row is empty
 
 
 def part_dims(spec: Spec) -> tuple[int, ...]:
     return (spec.head_dim,) if spec.values_in_keys else (spec.head_dim, spec.value_dim)
 
 
-def download(spec: Spec, state: State, order: TokenOrder) -> list[Encoded]:
-    """The parts of the live tokens, in the dtype of storage."""
+def download(spec: Spec, state: State, order: TokenOrder) -> Contents:
+    """The live tokens, in the dtype of storage."""
     shape, dtype = (order.num_tokens, spec.num_kv_heads), formats.storage_dtype(spec.dtype, spec.quantize)
     empty = [
         (np.empty((*shape, dim), dtype), np.empty((*shape, 1), np.float32) if spec.quantize else None)
@@ -44,7 +56,10 @@ def download(spec: Spec, state: State, order: TokenOrder) -> list[Encoded]:
         for whole, some in zip(jax.tree.leaves(parts), jax.tree.leaves(batch), strict=True):
             bits = checks.on_host(some)[: len(whole) - start, :: spec.head_copies]
             whole[start : start + len(some)] = bits.view(whole.dtype)
-    return parts
+    if state.key_offsets is None:
+        return Contents(parts, None)
+    offsets = checks.on_host(state.key_offsets)[:, :, :: spec.head_copies, : spec.head_dim]
+    return Contents(parts, np.where((order.lengths > 0)[..., None, None], offsets, 0))
 
 
 def upload(
@@ -53,23 +68,47 @@ def upload(
     overflowed: np.ndarray,
     source_spec: Spec,
     source_order: TokenOrder,
-    parts: list[Encoded],
+    source: Contents,
 ) -> State:
-    """A new state that holds the tokens of `order`, which are picked from the source's `parts`."""
-    stored, metadata = (
-        programs.allocate(spec, overflowed.shape[1]).storage,
-        _metadata(spec, order, overflowed),
+    """A new state that holds the tokens of `order`, which are picked from the `source`."""
+    stored = programs.allocate(spec, overflowed.shape[1]).storage
+    metadata, offsets = _metadata(spec, order, overflowed), source.key_offsets
+    converts = source_spec.quantize != spec.quantize or (
+        source_spec.dtype != spec.dtype and not spec.quantize
     )
+    if converts:
+        offsets = _first_keys(spec, order, source_spec, source_order, source) if spec.quantize else None
     for start, tokens in _batches(spec, order):
-        batch = jax.tree.map(functools.partial(np.take, indices=source_order.indices(tokens), axis=0), parts)
-        batch = jax.tree.map(lambda part: part.repeat(spec.head_copies, axis=1), batch)
+        indices, rows = source_order.indices(tokens), (tokens.layers, tokens.rows)
+        parts = jax.tree.map(functools.partial(np.take, indices=indices, axis=0), source.parts)
+        change = None
+        if converts:
+            change = jax.tree.map(operator.itemgetter(rows), (source.key_offsets, offsets))
+        batch = jax.tree.map(lambda array: array.repeat(spec.head_copies, axis=1), (parts, change))
         real = np.arange(start, start + len(tokens.rows)) < order.num_tokens
-        arguments = metadata.table, jax.tree.map(np.int32, tokens), real, batch
+        where = metadata.table, jax.tree.map(np.int32, tokens), real
         # Waiting keeps the batches from piling up in the device's queue.
-        stored = jax.block_until_ready(
-            _scatter(spec, source_spec.dtype, source_spec.quantize, stored, *arguments)
-        )
-    return State(stored, metadata)
+        stored = jax.block_until_ready(_scatter(spec, source_spec.dtype, stored, where, *batch))
+    if offsets is None:
+        return State(stored, metadata)
+    padding = [(0, 0)] * 3 + [(0, spec.padded(spec.head_dim) - spec.head_dim)]
+    layout = spec.sharding and placement.shardings(spec, placement.partition(spec).key_offsets)
+    return State(
+        stored, metadata, jax.device_put(np.pad(offsets.repeat(spec.head_copies, 2), padding), layout)
+    )
+
+
+def _first_keys(
+    spec: Spec, order: TokenOrder, source_spec: Spec, source_order: TokenOrder, source: Contents
+) -> np.ndarray:
+    """The offsets that appending the tokens of `order` would give its rows, as `Contents` has them."""
+    live = np.nonzero(order.lengths > order.oldest)
+    indices = source_order.indices(Tokens(*live, order.oldest[live]))
+    part, old = jax.tree.map(operator.itemgetter(indices), source.parts[0]), source.key_offsets
+    keys = formats.decode(part, source_spec.dtype, jax.tree.map(operator.itemgetter(live), old))
+    offsets = np.zeros((*order.lengths.shape, spec.num_kv_heads, spec.head_dim), np.float32)
+    offsets[live] = entries.as_offsets(spec, keys.astype(spec.dtype))[..., : spec.head_dim]
+    return offsets
 
 
 def _batches(spec: Spec, order: TokenOrder) -> Iterator[tuple[int, Tokens]]:
@@ -106,31 +145,28 @@ def _gather(spec: Spec, stored: Encoded, table: Array | None, tokens: Tokens) ->
     return placement.on_each_shard(spec, on_shard, inputs, P(None, spec.mesh_axes(2)))(stored, table, tokens)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _scatter(
-    spec: Spec,
-    dtype: np.dtype,
-    quantize: formats.Quantize | None,
-    stored: Encoded,
-    table: Array | None,
-    tokens: Tokens,
-    real: Array,
-    parts: list[Encoded],
+    spec: Spec, dtype: np.dtype, stored: Encoded, where: _Where, parts: list[Encoded], change: _Change | None
 ) -> Encoded:
-    """`dtype` and `quantize` are the number format of the parts."""
+    """Stores the parts, which came from a cache of `dtype`. With a `change`, they are encoded afresh."""
 
-    def on_shard(stored: Encoded, where: tuple[Array | None, Tokens, Array], parts: list[Encoded]) -> Encoded:
-        table, tokens, real = where
-        if quantize != spec.quantize or (dtype != spec.dtype and not quantize):
-            vectors = [formats.decode(part, dtype).astype(spec.dtype) for part in parts]
-            parts = [formats.encode(each, spec.quantize) for each in vectors]
+    def on_shard(
+        stored: Encoded, where: _Where, tokens_of_heads: tuple[list[Encoded], _Change | None]
+    ) -> Encoded:
+        (table, tokens, real), (parts, change) = where, tokens_of_heads
+        if change is not None:
+            parts = [
+                formats.encode(formats.decode(part, dtype, old).astype(spec.dtype), spec.quantize, new)
+                for part, (old, new) in zip(parts, [change, (None, None)], strict=False)
+            ]
         places, here = _local_places(spec, stored, table, tokens)
         new = entries.assemble(spec, parts)
         return storage.scatter(stored, jnp.asarray(tokens.layers), places, new, real & here)
 
     layout = placement.partition(spec).storage
-    inputs = layout, P(), jax.tree.map(lambda _: P(None, spec.mesh_axes(2)), parts)
-    return placement.on_each_shard(spec, on_shard, inputs, layout)(stored, (table, tokens, real), parts)
+    inputs = layout, P(), jax.tree.map(lambda _: P(None, spec.mesh_axes(2)), (parts, change))
+    return placement.on_each_shard(spec, on_shard, inputs, layout)(stored, where, (parts, change))
 
 
 def _local_places(spec: Spec, stored: Encoded, table: Array | None, tokens: Tokens) -> tuple[Places, Array]:

@@ -21,14 +21,14 @@ def test_takes_little_more_than_half_the_bytes(quantize, layout):
     )
 
 
-@pytest.mark.parametrize(("quantize", "expected"), [(None, 0.982), ("int8", 0.5), ("fp8", 0.982)])
-def test_int8_loses_a_small_feature_beside_a_huge_one(quantize, expected):
+@pytest.mark.parametrize("quantize", [None, "int8", "fp8"])
+def test_a_small_feature_survives_beside_a_huge_shared_one(quantize):
     query, key, value = (
         np.array(x, np.float32)[None, :, None]
         for x in ([[0, 4]] * 2, [[200, 0.5], [200, -0.5]], [[1, 1], [0, 0]])
     )
     out, _ = jax_kv.attend(query, key, value, poisoned(1, 2, 1, 2, jnp.float32, quantize=quantize), scale=1)
-    assert out[0, 1, 0, 0] == pytest.approx(expected, abs=1e-3)
+    assert out[0, 1, 0, 0] == pytest.approx(0.982, abs=1e-3)
 
 
 @FORMATS

@@ -1,4 +1,4 @@
-"""How the files were made. `python -m tests.saved.make` adds those that the current format version lacks."""
+"""How the files were made. `python -m tests.saved.make` adds those that are missing."""
 
 import pathlib
 
@@ -8,7 +8,6 @@ import numpy as np
 
 import jax_kv
 from jax_kv import save_cache
-from jax_kv.saving.file_format import VERSION
 
 FOLDER = pathlib.Path(__file__).parent
 HEADS, DIM = 2, 4
@@ -21,6 +20,14 @@ def vectors(stream, positions, dim=DIM, quantize=None):
     if quantize:
         codes[..., 0] = {"int8": 127, "fp8": 448}[quantize]
     return codes * 2.0 ** -(position % 3)
+
+
+def offset_keys(row):
+    """Keys that int8 holds exactly once the first is subtracted, and a last one that it holds as it is."""
+    keys = vectors(row, range(5), quantize="int8")
+    keys[0] = 0
+    keys[:4] += 1000
+    return keys
 
 
 def token_pair(layer, row, positions, options):
@@ -57,7 +64,12 @@ OPTIONS = {
     "stacked": {"capacity": 8, "dtype": jnp.float32, "num_layers": 2},
     "mla": {"capacity": 8, "dtype": jnp.bfloat16, "value_dim": 2, "values_in_keys": True},
     "sharded": {"capacity": 8, "dtype": jnp.bfloat16},
+    "offsets": {"capacity": 8, "dtype": jnp.float32, "quantize": "int8"},
 }
+
+
+def path(name):
+    return FOLDER / f"v{2 if name == 'offsets' else 1}-{name}.safetensors"
 
 
 def sharding():
@@ -67,6 +79,10 @@ def sharding():
 
 def make(name):
     options = OPTIONS[name]
+    if name == "offsets":
+        keys = np.stack([offset_keys(row) for row in range(2)]).astype(np.float32)
+        cache = jax_kv.KVCache.create(batch_size=2, num_kv_heads=HEADS, head_dim=DIM, **options)
+        return cache.append(keys, keys[..., ::-1], mask=np.arange(5) < np.array([[5], [0]]))
     if name == "ring":
         return _filled(options, (70, 3)).rewind(np.array([2, 0]))
     if name == "paged":
@@ -79,5 +95,5 @@ def make(name):
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
     for name in OPTIONS:
-        if not (path := FOLDER / f"v{VERSION}-{name}.safetensors").exists():
-            save_cache(path, make(name))
+        if not path(name).exists():
+            save_cache(path(name), make(name))

@@ -61,7 +61,7 @@ def _call(
     instruction_set: str, tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
 ) -> Attended:
     """The operands are in the order of `native/handler.cc`, and an empty one stands for None."""
-    stored = store.keys, store.values, store.scales, store.layer, store.table
+    stored = store.keys, store.values, store.scales, store.key_offsets, store.layer, store.table
     starts, mask = key_range.packed_at, key_range.chunk_mask
     runs = None if starts is None else jnp.stack([starts, key_range.queries], axis=-1)
     marks = (None, None) if mask is None else (mask.depths, mask.words)

@@ -151,6 +151,7 @@ def _decode(
         queries = reader.queries(grid, segment.row, segment.head, packed)
         scorer = Scorer(reader, grid, segment.row, queries)
         query = scorer.signed(features.load(problem.query, queries.vector, queries.real, dim))
+        offset_scores = scorer.offset_scores(reader, features, segment.head)
 
         def take_unit(unit: Array, carry: tuple[Sums, Softmax, Segment]) -> tuple[Sums, Softmax, Segment]:
             sums, state, ahead = carry
@@ -158,7 +159,7 @@ def _decode(
             first = jnp.where(is_new, stored, schedule.position(segment, unit))
             warp.wait_for_copies(later=sizes.stages - 1)
             warp.sync()
-            logits = scorer.logits(pipeline.scores(stage, query), first)
+            logits = scorer.logits(pipeline.scores(stage, query, offset_scores), first)
             logits = scorer.masked(logits, first, stop=jnp.where(is_new, stored + PIECE, stored))
             state, weights, decay = scorer.weigh(state, logits)
             sums = pipeline.accumulate(stage, sums, decay, weights, query.dtype)
@@ -166,14 +167,15 @@ def _decode(
             return sums, state, fetch(unit + sizes.stages, ahead)
 
         units = jnp.maximum(segment.origin, start), jnp.minimum(segment.end, stop)
-        empty = pipeline.no_sums(sizes.queries, query.dtype), scorer.empty(), ahead
-        sums, state, ahead = lax.fori_loop(*units, take_unit, empty)
+        sums = pipeline.no_sums(sizes.queries, query.dtype, problem.store.values_have_offsets)
+        sums, state, ahead = lax.fori_loop(*units, take_unit, (sums, scorer.empty(), ahead))
 
         part = stretch + segment.number
         index = part * problem.packed + packed
-        features.store(
-            partials.out, index, queries.exist, pipeline.times(sums, softmax.normaliser(state.row_sum))
+        out = pipeline.times(
+            sums, softmax.normaliser(state.row_sum), reader.stored, (segment.row.number, segment.head)
         )
+        features.store(partials.out, index, queries.exist, out)
         grid.scatter(partials.lse, index, softmax.log_sum_exp(scorer.finished(state)), queries.exist)
         for side, holds in enumerate((segment.origin >= start, segment.end <= stop)):
             warp.lanes.scatter(partials.spans, 2 * segment.number + side, part, holds & (query_tile == 0))

@@ -1,51 +1,102 @@
-"""`cache.formats.encode` for the few new tokens of a decode step, in one launch."""
+"""`cache.append.encoded` for the few new tokens of a quantised decode step, in one launch."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
+from jax_kv.backends.mosaic.machine.lanes import Grid, Ref
 from jax_kv.backends.mosaic.machine.warp import Warp
-from jax_kv.cache.formats import LARGEST, Encoded, storage_dtype
-from jax_kv.cache.spec import Spec, round_up
+from jax_kv.backends.mosaic.problem import read_mask, real_tokens
+from jax_kv.cache.formats import LARGEST, Encoded, Quantize, offset_scales, storage_dtype
+from jax_kv.cache.spec import Spec
+
+_HEADS_A_WARP = 4  # A line of eight lanes takes one head of one token.
 
 
-def encoded(machine: Machine, spec: Spec, key: Array, value: Array) -> Encoded:
-    """`[B, T, K, D]` twice, as `[B, 2, K, T, D]` in the cache's format."""
-    batch, tokens, heads, _ = key.shape
-    shape = batch, 2, heads, tokens
+class NewTokens(NamedTuple):
+    key: Ref  # [B, T, K, D]
+    value: Ref  # [B, T, K, value_dim], or None if the keys hold the values
+    mask: Ref  # [B, T], or None
+    lengths: Ref  # int32 [L, B], before the append
+    layer: Ref
+
+
+def encoded(machine: Machine, spec: Spec, new: NewTokens, offsets: Array) -> tuple[Encoded, Array]:
+    """The tokens as `[B, planes, K, T, D]`, in their given order, and the cache's updated `offsets`."""
+    batch, tokens, heads, _ = new.key.shape
+    shape = batch, spec.planes, heads, tokens
     data = jax.ShapeDtypeStruct((*shape, spec.stored_dim), storage_dtype(spec.dtype, spec.quantize))
-    kernel = Kernel("encode", functools.partial(_encode, spec), -(-batch * tokens * heads // 4), leads=True)
-    results = Encoded._make([data, jax.ShapeDtypeStruct((*shape, 1), jnp.float32)])
-    return machine.launch(kernel, (key, value), None, results)[1]
+    scales = jax.ShapeDtypeStruct((*shape, len(spec.joined_dims)), jnp.float32)
+    blocks = -(-batch * tokens * heads // (4 * _HEADS_A_WARP))
+    kernel = Kernel("encode", functools.partial(_encode, spec), blocks, leads=True)
+    offsets, results = machine.launch(kernel, new, offsets, Encoded._make([data, scales]))
+    return results, offsets
 
 
-def _encode(spec: Spec, warp: Warp, given: tuple[Array, Array], _: None, out: Encoded, shared: None) -> None:
-    """A warp takes one key, in the first line of its lanes, and the value, in the second."""
+def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, shared: None) -> None:
     assert spec.quantize
-    batch, tokens, heads = given[0].shape[:3]
-    grid, vector = warp.grid(2, 4), 4 * warp.block + warp.index
-    plane, dim = grid.range(2), round_up(spec.stored_dim, grid.span)
-    exists = vector < batch * tokens * heads
-    key, value = (
-        grid.load(given[n], plane * 0 + vector, (plane == n) & exists, dim).astype(jnp.float32)
-        for n in (0, 1)
-    )
-    vectors = jnp.where(grid.per_row(plane == 0, dim), key, value)
+    (batch, tokens, heads, _), grid = new.key.shape, warp.grid(_HEADS_A_WARP, 4)
+    vector = (4 * warp.block + warp.index) * _HEADS_A_WARP + grid.range(_HEADS_A_WARP)
+    exists, vector = vector < batch * tokens * heads, jnp.minimum(vector, batch * tokens * heads - 1)
+    row, head = lax.div(vector, tokens * heads), lax.rem(vector, heads)
+    token = lax.rem(lax.div(vector, heads), tokens)
+    key_index, key_width = (spec.planes * row * heads + head) * tokens + token, spec.padded(spec.head_dim)
+
+    def store(vectors: Array, scales: Array, index: Array, nth: int) -> None:
+        """As the `nth` part of the stored vectors at `index`."""
+        codes = _codes(
+            spec.quantize, vectors / grid.per_row(jnp.where(jnp.abs(scales) > 0, scales, 1), vectors.shape[1])
+        )
+        grid.store(out.data, index, exists, codes, jnp.int32(nth * key_width))
+        grid.scatter(out.scales, index * len(spec.joined_dims) + nth, scales, exists)
+
+    key = grid.load(new.key, vector, exists, key_width).astype(jnp.float32)
+    differences = key - _offsets(spec, warp, grid, new, offsets, (row, head), exists & (token == 0))
+    scales = _scales(spec.quantize, key)
+    near, marked_scales = offset_scales(scales, jnp.abs(differences).max(axis=1), spec.quantize)
+    key = jnp.where(grid.per_row(near, key_width), differences, key)
+    store(key, jnp.where(near, marked_scales, scales), key_index, 0)
+    if new.value is not None:
+        value = grid.load(new.value, vector, exists, spec.padded(spec.value_dim)).astype(jnp.float32)
+        place = (key_index, 1) if spec.joined else (key_index + heads * tokens, 0)
+        store(value, _scales(spec.quantize, value), *place)
+
+
+def _offsets(
+    spec: Spec,
+    warp: Warp,
+    grid: Grid,
+    new: NewTokens,
+    offsets: Ref,
+    segment: tuple[Array, Array],
+    writes: Array,
+) -> Array:
+    """The offset of each line's row and head. In an empty row it is the first real key, and is stored.
+
+    Only the offsets of empty rows are written, and only the others are read, so warps need not take turns.
+    """
+    (row, head), (batch, tokens, heads, _), width = segment, new.key.shape, offsets.shape[-1]
+    row_of_layer = jnp.clip(warp.lanes.gather(new.layer, 0), 0, spec.layers - 1) * batch + row
+    empty, index = grid.gather(new.lengths, row_of_layer) == 0, row_of_layer * heads + head
+    marks = None if new.mask is None else read_mask(grid, new.mask, row).marks
+    first_token = real_tokens(marks, row * 0, tokens)
+    first = grid.load(new.key, (row * tokens + first_token) * heads + head, empty, width).astype(jnp.float32)
+    first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
+    grid.store(offsets, index, empty & writes, first)
+    return first + grid.load(offsets, index, ~empty, width)
+
+
+def _scales(quantize: Quantize, vectors: Array) -> Array:
     largest = jnp.abs(vectors).max(axis=1)
-    scales = jnp.where(largest < jnp.inf, largest * (1 / LARGEST[spec.quantize]), jnp.nan)
-    scaled = vectors / grid.per_row(jnp.where(scales > 0, scales, 1), dim)
-    codes = jnp.round(scaled).astype(jnp.int32) if spec.quantize == "int8" else _fp8_bits(scaled)
-    row, token, head = (
-        lax.div(vector, tokens * heads),
-        lax.rem(lax.div(vector, heads), tokens),
-        lax.rem(vector, heads),
-    )
-    index = ((2 * row + plane) * heads + head) * tokens + token
-    grid.store(out.data, index, exists, codes)
-    grid.scatter(out.scales, index, scales, exists)
+    return jnp.where(largest < jnp.inf, largest * (1 / LARGEST[quantize]), jnp.nan)
+
+
+def _codes(quantize: Quantize | None, scaled: Array) -> Array:
+    return jnp.round(scaled).astype(jnp.int32) if quantize == "int8" else _fp8_bits(scaled)
 
 
 def _fp8_bits(x: Array) -> Array:

@@ -22,6 +22,7 @@ class Sums(NamedTuple):
 
     acc: Array
     unit: Array | None
+    offset_weight: Array | None = None  # If the values have an offset: the weight that `acc` still owes it.
 
 
 class Pipeline:
@@ -64,37 +65,59 @@ class Pipeline:
                 stage, piece * PIECE, source.store.scales, index, (nth >= low) & (nth < high)
             )
 
-    def scores(self, stage: Array, queries: Array) -> Array:
-        return self._scaled(stage, KEYS, self._warp.scores(queries, self._stages.keys, stage))
+    def scores(self, stage: Array, queries: Array, offset_scores: Array | None) -> Array:
+        """`offset_scores` are the queries' products with the keys' offset, if there is one."""
+        return self._scaled_scores(stage, self._warp.scores(queries, self._stages.keys, stage), offset_scores)
 
-    def staged_scores(self, stage: Array, staging: Any) -> Array:
+    def staged_scores(self, stage: Array, staging: Any, offset_scores: Array | None) -> Array:
         """For queries that wait in this warp's stage of `staging`."""
         products = self._warp.staged_scores(staging, self._warp.index, self._stages.keys, stage)
-        return self._scaled(stage, KEYS, products)
+        return self._scaled_scores(stage, products, offset_scores)
 
-    def no_sums(self, rows: int, dtype: Any) -> Sums:
+    def no_sums(self, rows: int, dtype: Any, values_have_offsets: bool) -> Sums:
         needs_unit = self._stages.scales is not None and dtype == jnp.float16
-        unit = self.scores_grid.full(rows, jnp.float32(0)) if needs_unit else None
-        return Sums(self.features_grid.zeros(rows, self._stages.values.shape.columns), unit)
+        unit, offset_weight = (
+            self.scores_grid.full(rows, jnp.float32(0)) if needed else None
+            for needed in (needs_unit, values_have_offsets)
+        )
+        return Sums(self.features_grid.zeros(rows, self._stages.values.shape.columns), unit, offset_weight)
 
     def accumulate(self, stage: Array, sums: Sums, decay: Array, weights: Array, dtype: Any) -> Sums:
         """`sums * decay + weights @ values`, with the weights rounded to `dtype`."""
-        (acc, unit), weights = sums, self._scaled(stage, VALUES, weights)
+        acc, unit, offset_weight = sums
+        if self._stages.scales is not None:
+            scales = self._scales(stage, VALUES, len(weights))
+            if offset_weight is not None:
+                offset_weight = offset_weight * decay + jnp.where(scales < 0, weights, 0).sum(axis=1)
+            weights *= scales
         if unit is not None:
             decay *= unit
-            unit = jnp.maximum(jnp.maximum(decay, weights.max(axis=1)), _SMALLEST_UNIT)
+            unit = jnp.maximum(jnp.maximum(decay, jnp.abs(weights).max(axis=1)), _SMALLEST_UNIT)
             decay, weights = decay / unit, weights * self.scores_grid.per_row(1 / unit, weights.shape[1])
         acc *= self.features_grid.per_row(decay, acc.shape[1])
-        return Sums(self._warp.accumulate(acc, weights.astype(dtype), self._stages.values, stage), unit)
+        acc = self._warp.accumulate(acc, weights.astype(dtype), self._stages.values, stage)
+        return Sums(acc, unit, offset_weight)
 
-    def times(self, sums: Sums, factor: Array) -> Array:
-        factor = factor if sums.unit is None else factor * sums.unit
-        return sums.acc * self.features_grid.per_row(factor, sums.acc.shape[1])
+    def times(self, sums: Sums, factor: Array, source: Vectors, segment: tuple[Array, Array]) -> Array:
+        """The weighted sums of the segment's values, times a `factor` for each query."""
+        grid, columns = self.features_grid, sums.acc.shape[1]
+        out = sums.acc * grid.per_row(factor if sums.unit is None else factor * sums.unit, columns)
+        if sums.offset_weight is None:
+            return out
+        offset = source.key_offset(grid, *segment, (len(out), columns))
+        return out + grid.per_row(sums.offset_weight * factor, columns) * offset
 
-    def _scaled(self, stage: Array, plane: int, matrix: Array) -> Array:
-        """A quantised vector's scale multiplies its score or its weight, which are far fewer numbers."""
+    def _scaled_scores(self, stage: Array, products: Array, offset_scores: Array | None) -> Array:
         if self._stages.scales is None:
-            return matrix
+            return products
+        scales = self._scales(stage, KEYS, len(products))
+        if offset_scores is None:
+            return products * scales
+        offset_scores = self.scores_grid.per_row(offset_scores, products.shape[1])
+        return products * scales + jnp.where(scales < 0, offset_scores, 0)
+
+    def _scales(self, stage: Array, plane: int, rows: int) -> Array:
+        """A quantised vector's scale multiplies its score or its weight, which are far fewer numbers."""
         scales = self._stages.scales.load(stage, plane, self.scores_grid)
         scales *= WIDENED_OVER[self._stages.keys.shape.dtype.name]
-        return matrix * self.scores_grid.per_column(scales, len(matrix))
+        return self.scores_grid.per_column(scales, rows)

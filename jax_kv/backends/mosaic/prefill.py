@@ -117,7 +117,7 @@ class OwnQueries:
         factor = softmax.conclude(
             block.reader, grid, block.row, queries, self.scorer.finished(state), results
         )
-        out = block.pipeline.times(sums, factor)
+        out = block.pipeline.times(sums, factor, block.reader.stored, (block.row.number, block.head))
         if block.reader.problem.ranks is not None:
             out = jnp.where(grid.per_row(queries.real, dim), out, 0)
         if dim != self._staging.shape.columns:
@@ -147,6 +147,7 @@ def prefill(
     own = OwnQueries(warp, block, staging)
     own.stage()
     warp.sync()
+    offset_scores = own.scorer.offset_scores(block.reader, features, block.head)
     fits_registers = own.count * max(dim, stages.values.shape.columns) <= 16 * 128
     resident = staging.load(warp.index, features) if fits_registers else None
 
@@ -155,12 +156,13 @@ def prefill(
         warp.wait_for_copies(later=sizes.stages - 2)
         warp.sync_block()  # Every warp's piece has landed, and every warp is done with the tile before.
         fetch(tile + sizes.stages - 1)
-        products = (
-            pipeline.staged_scores(stage, staging) if resident is None else pipeline.scores(stage, resident)
-        )
+        if resident is None:
+            products = pipeline.staged_scores(stage, staging, offset_scores)
+        else:
+            products = pipeline.scores(stage, resident, offset_scores)
         state, weights, decay = own.weigh(state, products, tile)
         return pipeline.accumulate(stage, sums, decay, weights, problem.query.dtype), state
 
-    empty = pipeline.no_sums(own.count, problem.query.dtype), own.scorer.empty()
-    sums, state = lax.fori_loop(0, block.tiles, take_tile, empty)
+    sums = pipeline.no_sums(own.count, problem.query.dtype, problem.store.values_have_offsets)
+    sums, state = lax.fori_loop(0, block.tiles, take_tile, (sums, own.scorer.empty()))
     own.finish(sums, state, results)

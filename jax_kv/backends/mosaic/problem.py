@@ -18,8 +18,9 @@ from jax_kv.cache.spec import round_up
 class Problem(NamedTuple):
     """Arrays outside a kernel, and refs inside one. To save launches, it allows more than a back end must.
 
-    The `end` of `key_range` may be `[L, B]`, a cache's lengths as they are. Its `queries` may be None: then
-    `mask` says which are real. Real queries need not come first. The slopes may broadcast.
+    `key_range.end` and `store.key_offsets` may have a leading axis of layers, as in a cache. If
+    `key_range.queries` is None, `mask` says which queries are real. Real queries need not come first. The
+    slopes may broadcast.
     """
 
     query: Array  # [B, T, H, D]

@@ -13,6 +13,7 @@ from jax_kv.backends.operands import FLOOR, HIGHEST_CAP, Scoring
 
 LOG2_E = math.log2(math.e)
 _TINY = 1e-30
+_STRIP = 128  # The features of the queries and of their keys' offset that are in registers at once.
 
 
 class Softmax(NamedTuple):
@@ -44,6 +45,23 @@ class Scorer:
         return lax.cond(
             self._negative, lambda: (-queries.astype(jnp.float32)).astype(queries.dtype), lambda: queries
         )
+
+    def offset_scores(self, reader: Reader, features: Grid, kv_head: Array) -> Array | None:
+        """Each query's product with the offset of its keys, with the sign of the scale as in `signed`."""
+        if (offsets := reader.problem.store.key_offsets) is None:
+            return None
+        queries, rows = self._queries, len(self._queries.low)
+
+        def add_strip(strip: Array, total: Array) -> Array:
+            first = strip * _STRIP
+            query = features.load(reader.problem.query, queries.vector, queries.real, _STRIP, first)
+            offset = reader.stored.key_offset(features, self._row.number, kv_head, (rows, _STRIP), first)
+            return total + (query.astype(jnp.float32) * offset).sum(axis=1)
+
+        total = lax.fori_loop(
+            0, -(-offsets.shape[-1] // _STRIP), add_strip, features.full(rows, jnp.float32(0))
+        )
+        return total * jnp.where(self._negative, -1.0, 1.0)
 
     def empty(self) -> Softmax:
         rows = len(self._queries.low)

@@ -43,9 +43,10 @@ def step(
     else:
         state, (before, counts, _) = _appended(machine, spec, state, layer, call)
         ends = before + counts
-    # The kernels can find a layer's lengths themselves, which saves a launch, but only for all the rows.
+    # The kernels can find a layer's lengths and offsets, which saves launches, but only for all the rows.
     ends = state.metadata.lengths if call.rows is None else call.own(ends)
-    store = Store.of(spec, state.storage, layer, call.own(state.metadata.table))
+    offsets = state.key_offsets if call.rows is None else call.own_offsets(state.key_offsets, layer)
+    store = Store.of(spec, state.storage, layer, call.own(state.metadata.table), offsets)
     chunk, key_range = call.own_chunk, call.key_range(ends, call.own(counts))
     if chunk.packing is not None:
         attended = launch.attend(machine, settings, call.query, store, key_range, call.scoring)
@@ -67,11 +68,12 @@ def _attended(spec: Spec, call: Call, results: Results) -> Attended:
 def _decode_step(
     machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
 ) -> tuple[Results, State]:
-    query, new, mask = launch.aligned(call.query), _new_tokens(machine, spec, layer, call), call.chunk.mask
+    query, mask = launch.aligned(call.query), call.chunk.mask
     mask = mask if mask is None or mask.dtype.itemsize <= 4 else mask.astype(jnp.float32)
+    new, state = _new_tokens(machine, spec, state, layer, call, mask)
 
     def problem(state: State, lengths: Array, counts: Array | None) -> Problem:
-        store = Store.of(spec, state.storage, layer, state.metadata.table)
+        store = Store.of(spec, state.storage, layer, state.metadata.table, state.key_offsets)
         key_range = call.key_range(lengths, counts)
         return Problem(query, store, key_range, call.scoring, new, mask, sinks=call.sinks)
 
@@ -81,21 +83,24 @@ def _decode_step(
     state = _carried_out(machine, state, updated, admitted)
     after = problem(state, admitted.lengths, admitted.counts)
     results, store, lengths = merge.merged(machine, after, partials, state.metadata.lengths)
-    return results, State(Encoded(store.keys, store.scales), state.metadata._replace(lengths=lengths))
+    metadata = state.metadata._replace(lengths=lengths)
+    return results, State(Encoded(store.keys, store.scales), metadata, state.key_offsets)
 
 
-def _new_tokens(machine: Machine, spec: Spec, layer: Array, call: Call) -> Store:
-    """The keys and values in the cache's number format, in their given order."""
-    if spec.joined:
-        assert call.key is not None
+def _new_tokens(
+    machine: Machine, spec: Spec, state: State, layer: Array, call: Call, mask: Array | None
+) -> tuple[Store, State]:
+    """The keys and values in the cache's format and their given order, and the state with new offsets."""
+    assert call.key is not None
+    if spec.joined and not spec.quantize:
         new = entries.pack(spec, call.key, call.value)
-        return Store.of(spec, jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), layer)
+        return Store.of(spec, jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), layer), state
     key, value = jax.tree.map(launch.aligned, (call.key, call.value))
-    return (
-        Store.of(spec, encode.encoded(machine, spec, key, value), layer)
-        if spec.quantize
-        else Store(key, value)
-    )
+    if state.key_offsets is None:
+        return Store(key, value), state
+    tokens = encode.NewTokens(key, value, mask, state.metadata.lengths, layer)
+    new, offsets = encode.encoded(machine, spec, tokens, state.key_offsets)
+    return Store.of(spec, new, layer), state._replace(key_offsets=offsets)
 
 
 def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Admitted]:
@@ -107,12 +112,13 @@ def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Ca
         inputs = inputs._replace(counts=chunk.counts, valid=chunk.valid)
     kernel = Kernel("admit", lambda warp, *refs: job.body(warp, warp.index, 4, *refs[:3]), blocks=1)
     updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
-    stored, metadata = _carried_out(machine, state, updated, admitted)
-    new, layer = append.encoded(spec, chunk, call.key, call.value), layer.clip(0, spec.layers - 1)
+    stored, metadata, offsets = _carried_out(machine, state, updated, admitted)
+    layer = layer.clip(0, spec.layers - 1)
+    new, offsets = append.encoded(spec, offsets, layer, admitted.lengths, chunk, call.key, call.value)
     stored = append.write_tokens(
         spec, stored, layer, metadata.table, admitted.lengths, admitted.counts, chunk, new
     )
-    return State(stored, metadata._replace(lengths=updated.lengths)), admitted
+    return State(stored, metadata._replace(lengths=updated.lengths), offsets), admitted
 
 
 def _admission(
@@ -133,4 +139,5 @@ def _carried_out(machine: Machine, state: State, updated: admission.Updated, adm
     if pool is not None and admitted.grants is not None:
         table, stored = paging.enter_pages(machine, admitted.grants, pool.table, stored)
         pool = pool._replace(table=table, references=updated.references, free_count=updated.free_count)
-    return State(stored, CacheMetadata(state.metadata.lengths, updated.overflowed, updated.oldest, pool))
+    metadata = CacheMetadata(state.metadata.lengths, updated.overflowed, updated.oldest, pool)
+    return State(stored, metadata, state.key_offsets)

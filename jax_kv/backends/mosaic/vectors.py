@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.mosaic.machine.lanes import Lanes, Ref
+from jax_kv.backends.mosaic.machine.lanes import Grid, Lanes, Ref
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.operands import Store
 from jax_kv.cache.addressing import page_in_range
@@ -56,6 +56,16 @@ class Vectors:
     def column(self, plane: int) -> int:
         """Where the key or the value begins in its row."""
         return self.store.joined.value_start if self.store.joined and plane == VALUES else 0
+
+    def key_offset(
+        self, grid: Grid, row: Array, head: Array, shape: tuple[int, int], first: Any = 0
+    ) -> Array:
+        """A matrix with the segment's offset in each of its rows, from feature `first` on."""
+        offsets = self.store.key_offsets
+        assert offsets is not None
+        batch, heads = offsets.shape[-3:-1]
+        index = (self.layer * batch * (offsets.ndim == 4) + row) * heads + head
+        return grid.load(offsets, grid.full(shape[0], index), True, shape[1], first)
 
     def scale_index(self, key_index: Array, plane: Any) -> Array:
         assert self.store.scales is not None

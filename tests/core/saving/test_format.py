@@ -1,4 +1,4 @@
-"""What a file holds, and that the files of version 1 still open."""
+"""What a file holds, and that the files of each version still open."""
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def test_file_owes_nothing_to_the_layout(path):
 
 
 @pytest.mark.parametrize("name", RELEASED)
-def test_version_1_opens_and_is_written_the_same(path, name):
+def test_version_1_opens_and_is_written_again_with_the_same_tensors(path, name):
     cache = load_cache(released(name))
     assert_holds(cache, name)
     assert cache.overflowed.tolist()[:2] == [False, name == "stacked"]
@@ -37,7 +37,29 @@ def test_version_1_opens_and_is_written_the_same(path, name):
     shape = {"batch_size": cache.batch_size, "num_kv_heads": make.HEADS, "head_dim": make.DIM}
     assert spec_of(cache) == spec_of(jax.eval_shape(lambda: KVCache.create(**shape, **options)))
     save_cache(path, cache)
-    assert path.read_bytes() == released(name).read_bytes()
+    if not spec_of(cache).quantize:
+        assert path.read_bytes() == released(name).read_bytes()
+        return
+    old, new = load_file(released(name)), load_file(path)
+    assert not new.pop("key_offsets").any()
+    del old["crc32"], new["crc32"]
+    assert bits(new) == bits(old)
+
+
+def test_version_2_opens_and_is_written_the_same(path):
+    cache, tensors, expected = (
+        load_cache(make.path("offsets")),
+        load_file(make.path("offsets")),
+        make.offset_keys(0),
+    )
+    np.testing.assert_array_equal(cache.read()[0][0, :5], expected)
+    scales = tensors["key_scales"][..., None]
+    assert (scales < 0).all((1, 2)).tolist() == [True] * 4 + [False]
+    np.testing.assert_array_equal(
+        tensors["keys"] * scales + (scales < 0) * tensors["key_offsets"][0, 0], expected
+    )
+    save_cache(path, cache)
+    assert path.read_bytes() == make.path("offsets").read_bytes()
 
 
 def test_resume_knows_which_layer_refused():

@@ -39,7 +39,10 @@ class Decode {
         count_(split.tile.queries),
         vectors_(ceil_div(split.tile.problem->dim, kLanes)),
         value_vectors_(ceil_div(split.tile.problem->value_dim, kLanes)),
-        features_(scratch) {
+        features_(scratch),
+        value_offset_(split.tile.value_offset()),
+        value_dim_(split.tile.problem->value_dim) {
+    const float* key_offset = split.tile.key_offset();
     std::fill_n(scratch, count_ * vectors_ * kLanes, 0.F);
     for (int64_t q = 0; q < count_; ++q, scratch += vectors_ * kLanes) {
       const Query query = split.query(q);
@@ -48,7 +51,11 @@ class Decode {
       for (int64_t d = 0; d < split.tile.problem->dim; ++d) scratch[d] = query.features[d] * scoring_.scale();
       std::fill_n(partial.acc(q), value_vectors_ * kLanes, 0.F);
       row_max_[q] = kFloor;
-      row_sum_[q] = Floats{};
+      row_sum_[q] = offset_sum_[q] = Floats{};
+      Floats products{};
+      for (int64_t d = 0; key_offset && d < vectors_ * kLanes; d += kLanes)
+        products += load<Floats>(scratch + d) * load<Floats>(key_offset + d);
+      offset_score_[q] = reduce(products, std::plus<>());
     }
   }
 
@@ -63,6 +70,9 @@ class Decode {
     for (int64_t q = 0; q < count_; ++q) {
       partial_.row_max(q) = row_max_[q];
       partial_.row_sum(q) = reduce(row_sum_[q], std::plus<>());
+      if (!value_offset_) continue;
+      const float weight = reduce(offset_sum_[q], std::plus<>());
+      for (int64_t d = 0; d < value_dim_; ++d) partial_.acc(q)[d] += weight * value_offset_[d];
     }
   }
 
@@ -121,7 +131,9 @@ class Decode {
   template <int Group>
   void weigh(Floats (&scores)[Group], const Block& block, int64_t query, int key) {
     if constexpr (Stored::kQuantised) {
-      for (Floats& each : scores) each *= load<Floats>(&block.keys.scales[key]) * Stored::kUnit;
+      const Floats scales = load<Floats>(&block.keys.scales[key]) * Stored::kUnit;
+      for (int q = 0; q < Group; ++q)
+        scores[q] = scores[q] * scales + (scales < 0 ? splat(offset_score_[query + q]) : Floats{});
     }
     if (const int64_t first = int64_t{block.first} + key; chunk_mask_.applies_before(first + kLanes)) {
       for (int q = 0; q < Group; ++q) scores[q] = masked_logits(scores[q], query + q, first);
@@ -137,7 +149,11 @@ class Decode {
     for (int q = 0; q < Group; ++q) {
       Floats weights = exp2(scores[q] - row_max_[query + q]);
       row_sum_[query + q] += weights;
-      if constexpr (Stored::kQuantised) weights *= load<Floats>(&block.values.scales[key]) * Stored::kUnit;
+      if constexpr (Stored::kQuantised) {
+        const Floats scales = load<Floats>(&block.values.scales[key]) * Stored::kUnit;
+        if (value_offset_) offset_sum_[query + q] += scales < 0 ? weights : Floats{};
+        weights *= scales;
+      }
       store(&weights_[q][key], weights);
     }
   }
@@ -157,6 +173,7 @@ class Decode {
     const Floats decay = exp2(splat(row_max_[query] - row_max));
     row_max_[query] = row_max;
     row_sum_[query] *= decay;
+    offset_sum_[query] *= decay;
     for (int key = 0; key < count; key += kLanes) store(weights + key, load<Floats>(weights + key) * decay);
     float* acc = partial_.acc(query);
     for (int64_t d = 0; d < value_vectors_ * kLanes; d += kLanes)
@@ -185,14 +202,18 @@ class Decode {
   }
 
   alignas(kLineBytes) float weights_[kDecodeGroup][kBlockKeys];
-  Floats row_sum_[kMostDecodeQueries];  // The lanes are added up at the end.
+  Floats row_sum_[kMostDecodeQueries];     // The lanes are added up at the end.
+  Floats offset_sum_[kMostDecodeQueries];  // The part of row_sum_ whose values have the offset added.
   QueryLanes queries_[kMostDecodeQueries];
   float row_max_[kMostDecodeQueries];
+  float offset_score_[kMostDecodeQueries];  // Each query's product with the keys' offset.
   Scoring scoring_;
   ChunkMask chunk_mask_;
   Partial partial_;
   int64_t count_, vectors_, value_vectors_;
   const float* features_;
+  const float* value_offset_;
+  int64_t value_dim_;
 };
 
 }  // namespace jax_kv::JAX_KV_ISA

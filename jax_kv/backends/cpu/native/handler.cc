@@ -67,7 +67,8 @@ std::optional<Format> format_of(ffi::DataType type) {
 // `Store` in operands.py describes the arrays and their layouts. `value_start` is negative unless they are
 // joined.
 Store store_of(const Instance& instance, Format format, ffi::AnyBuffer keys, ffi::AnyBuffer values,
-               ffi::AnyBuffer scales, ffi::AnyBuffer layer, ffi::AnyBuffer table, int64_t value_start) {
+               ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer layer, ffi::AnyBuffer table,
+               int64_t value_start) {
   Store store{};
   store.format = format;
   store.keys = instance.data<std::byte>(keys);
@@ -103,16 +104,20 @@ Store store_of(const Instance& instance, Format format, ffi::AnyBuffer keys, ffi
     store.scales_an_entry = scales.dimensions().back();
     store.key_scales = all_scales + first * store.scales_an_entry;
     store.value_scales = store.key_scales + (joined ? store.scales_an_entry - 1 : plane);
+    store.key_offsets = instance.data<float>(offsets);
+    store.offset_floats = offsets.dimensions().back();
+    store.values_in_keys = value_start == 0;
   }
   return store;
 }
 
 ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer query, ffi::AnyBuffer keys, ffi::AnyBuffer values,
-                  ffi::AnyBuffer scales, ffi::AnyBuffer layer, ffi::AnyBuffer table, ffi::AnyBuffer ranges,
-                  ffi::AnyBuffer runs, ffi::AnyBuffer depths, ffi::AnyBuffer words, ffi::AnyBuffer scale,
-                  ffi::AnyBuffer softcap, ffi::AnyBuffer slopes, std::string_view instruction_set,
-                  int64_t value_start, int64_t few_queries, int64_t split_keys, int64_t thread_work,
-                  ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> lse) try {
+                  ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer layer, ffi::AnyBuffer table,
+                  ffi::AnyBuffer ranges, ffi::AnyBuffer runs, ffi::AnyBuffer depths, ffi::AnyBuffer words,
+                  ffi::AnyBuffer scale, ffi::AnyBuffer softcap, ffi::AnyBuffer slopes,
+                  std::string_view instruction_set, int64_t value_start, int64_t few_queries,
+                  int64_t split_keys, int64_t thread_work, ffi::Result<ffi::AnyBuffer> out,
+                  ffi::Result<ffi::AnyBuffer> lse) try {
   const auto& kernels = runnable_kernels();
   const auto kernel = std::find_if(kernels.begin(), kernels.end(),
                                    [&](const Kernel* each) { return each->name == instruction_set; });
@@ -137,7 +142,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer query, ffi::AnyBuffer key
     problem.dim = instance.size(query, 3);
     problem.value_dim = instance.size(*out, 3);
     problem.kv_heads = instance.size(keys, 2);
-    problem.store = store_of(instance, *format, keys, values, scales, layer, table, value_start);
+    problem.store = store_of(instance, *format, keys, values, scales, offsets, layer, table, value_start);
     problem.query = instance.data<float>(query);
     problem.ranges = instance.data<QueryRange>(ranges);
     problem.depths = instance.data<int32_t>(depths);
@@ -170,6 +175,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_kv_attention, jax_kv::handle,
                                   .Arg<xla::ffi::AnyBuffer>()  // keys
                                   .Arg<xla::ffi::AnyBuffer>()  // values
                                   .Arg<xla::ffi::AnyBuffer>()  // scales
+                                  .Arg<xla::ffi::AnyBuffer>()  // offsets
                                   .Arg<xla::ffi::AnyBuffer>()  // layer
                                   .Arg<xla::ffi::AnyBuffer>()  // table
                                   .Arg<xla::ffi::AnyBuffer>()  // ranges

@@ -26,7 +26,8 @@ using FloatEntries = std::array<const float*, kMostBlockKeys>;
 
 // Entries as float32: where they lie if they are that already, or else widened and scaled into `scratch`.
 template <class Stored>
-void as_floats(const Entries& entries, int count, int64_t dim, float* scratch, FloatEntries& floats) {
+void as_floats(const Entries& entries, int count, int64_t dim, const float* offset, float* scratch,
+               FloatEntries& floats) {
   if constexpr (std::is_same_v<Stored, Float32>) {
     for (int key = 0; key < kMostBlockKeys; ++key)
       floats[key] = reinterpret_cast<const float*>(entries.data[key]);
@@ -42,6 +43,10 @@ void as_floats(const Entries& entries, int count, int64_t dim, float* scratch, F
       std::array<std::byte, sizeof(Floats)> rest{};
       std::memcpy(rest.data(), entry + whole * Stored::kBytes, (dim - whole) * Stored::kBytes);
       store(scratch + whole, Stored::widen(rest.data()) * scale);
+    }
+    if (offset && scale < 0) {  // Offsets are padded to whole vectors.
+      for (int64_t d = 0; d < dim; d += kLanes)
+        store(scratch + d, load<Floats>(scratch + d) + load<Floats>(offset + d));
     }
     floats[key] = scratch;
   }
@@ -64,6 +69,8 @@ class Prefill {
       : scoring_(*split.tile.problem),
         chunk_mask_(split),
         store_(split.tile.problem->store),
+        key_offset_(split.tile.key_offset()),
+        value_offset_(split.tile.value_offset()),
         partial_(partial),
         count_(split.tile.queries),
         dim_(split.tile.problem->dim),
@@ -84,12 +91,12 @@ class Prefill {
   }
 
   void step(const Block& block, const Block& next) {
-    read(block.keys, block.count, dim_);
+    read(block.keys, block.count, dim_, key_offset_);
     for (int key = 0; key < block.count; key += kPrefillStrip) multiply_keys(block, next, key);
     if (!scoring_.changes_nothing(block.first, block.first + block.count)) score(block);
     if (chunk_mask_.applies_before(block.first + block.count)) mask(block);
     weigh(block.count);
-    read(block.values, block.count, value_dim_);
+    read(block.values, block.count, value_dim_, value_offset_);
     in_strips<kPrefillStrip>(value_dim_,
                              [&](auto width, int64_t first) { add_values<width>(block.count, first); });
   }
@@ -105,9 +112,10 @@ class Prefill {
   }
 
  private:
-  void read(const Entries& entries, int count, int64_t dim) {
-    with_format(store_.format,
-                [&](auto stored) { as_floats<decltype(stored)>(entries, count, dim, widened_, entries_); });
+  void read(const Entries& entries, int count, int64_t dim, const float* offset) {
+    with_format(store_.format, [&](auto stored) {
+      as_floats<decltype(stored)>(entries, count, dim, offset, widened_, entries_);
+    });
   }
 
   // Calls `use(i, v, sum)` with the sum of columns[k][v] * number(i, k) over each k below `depth`. With 16
@@ -198,6 +206,8 @@ class Prefill {
   Scoring scoring_;
   ChunkMask chunk_mask_;
   const Store& store_;
+  const float* key_offset_;
+  const float* value_offset_;
   Partial partial_;
   int64_t count_, dim_, value_dim_;
   Column* features_;  // [D]

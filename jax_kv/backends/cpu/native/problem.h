@@ -24,6 +24,9 @@ struct Store {
   const std::byte* values;
   const float* key_scales;  // `scales_an_entry` apart; null unless quantised.
   const float* value_scales;
+  const float* key_offsets;  // [B, K, offset_floats] or null: added to each key whose scale is negative.
+  int64_t offset_floats;
+  bool values_in_keys;   // MLA, whose values therefore have the keys' offsets too.
   const int32_t* table;  // [B, pages_a_row], which may hold anything; null gives row b page b.
   int64_t pages, pages_a_row, slots, scales_an_entry;
   int64_t dim, entry_bytes;                       // Of an entry, with the zeros that pad it.
@@ -74,6 +77,14 @@ struct Tile {
     return kv_head * problem->group() + (first_query + nth) % problem->group();
   }
   int64_t index(int64_t nth) const { return token(nth) * problem->heads + head(nth); }  // Into [B, T, H].
+
+  // The offset of the tile's keys, and that of its values. Each is null if there is none.
+  const float* key_offset() const {
+    const Store& store = problem->store;
+    if (!store.key_offsets) return nullptr;
+    return store.key_offsets + (row * problem->kv_heads + kv_head) * store.offset_floats;
+  }
+  const float* value_offset() const { return problem->store.values_in_keys ? key_offset() : nullptr; }
 };
 
 // A query as a kernel sees it: positions count from the first key of its split.
