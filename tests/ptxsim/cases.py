@@ -35,17 +35,19 @@ CASES = {
     ),
     "pages of 16": Case((370, 15, 16, 100), page_size=16),
     "pages of 128, chunk": Case((250, 120), new=24, head_dim=64, page_size=128),
-    "int8": Case((400, 0, 77), quantize="int8"),
+    "int8": Case((400, 0, 77), quantize="int8", layers=2),
     "int8, pages of 32, chunk": Case((140, 30), new=(33, 20), quantize="int8", page_size=32, dtype="float16"),
     "fp8": Case((400, 64), quantize="fp8"),
-    "fp8, fp16, chunk": Case((70, 3), new=(40, 17), quantize="fp8", dtype="float16", head_dim=64),
+    "fp8, fp16, chunk, negative scale": Case(
+        (70, 0), new=(40, 17), quantize="fp8", dtype="float16", head_dim=64, scale=-0.1, layers=2
+    ),
     "int8, ring, 16 tokens": Case(
-        (150, 9), new=(16, 7), quantize="int8", ring=True, capacity=48, head_dim=32
+        (150, 9, 0), new=(16, 7, 5), quantize="int8", ring=True, capacity=48, head_dim=32
     ),
     "int8, D=256, fp16": Case((90,), new=2, quantize="int8", head_dim=256, dtype="float16"),
     "300 rows, pages": Case((3, 16, 40) * 100, heads=1, kv_heads=1, head_dim=16, page_size=16),
     "16 tokens, negative scale": Case((120, 0), new=(16, 11), kv_heads=1, scale=-0.1),
-    "D=48, int8": Case((90,), head_dim=48, quantize="int8"),
+    "D=48, int8, negative scale": Case((90,), head_dim=48, quantize="int8", scale=-0.1),
     "D=33": Case((70, 5), new=(2, 1), head_dim=33),
     "chunk, long row, negative scale": Case((900,), new=24, heads=4, kv_heads=1, scale=-0.05),
     "chunk, split over the card": Case(
