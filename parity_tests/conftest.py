@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from parity_tests import NOT_ABOUT_THE_GPU
 from parity_tests.report import Report
 
 
 def pytest_addoption(parser, pluginmanager):
     if not pluginmanager.has_plugin("timeout"):  # A GPU machine may lack it, and unknown settings are fatal.
-        parser.addini("timeout", "has no effect without pytest-timeout")
+        for setting in ("timeout", "timeout_method"):
+            parser.addini(setting, "has no effect without pytest-timeout")
     add = parser.getgroup("parity", "parity with PyTorch").addoption
     add("--require-gpu", action="store_true", help="fail unless both frameworks run on a GPU")
     add(
@@ -59,6 +61,13 @@ def pytest_sessionstart(session):
         raise pytest.UsageError(str(error)) from None
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A required run fails on a skip, and some of these files skip on a GPU or need development packages."""
+    if is_strict(config) and collection_path.name in NOT_ABOUT_THE_GPU:
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     cover = [item for item in items if not item.get_closest_marker("full_grid")]
     if len(cover) < len(items):
@@ -83,18 +92,20 @@ def provider(pytestconfig):
 
 @pytest.fixture
 def judge(request, provider):
-    """Its figures travel on the test's report, so they reach the table from any process."""
+    """The judge's figures travel on the test's report, so they reach the closing table from any process."""
     import torch
 
     from parity_tests.harness.judge import Judge
 
     judge = Judge(provider)
     yield judge
-    torch.cuda.empty_cache()  # JAX cannot use what torch keeps.
+    torch.cuda.empty_cache()  # JAX cannot use the GPU memory that torch's allocator has cached.
     request.node.user_properties.extend(("parity", list(case)) for case in judge.cases)
 
 
 class ClosingTable:
+    """A pytest plugin that gathers every comparison, and prints and saves the table when the run ends."""
+
     def __init__(self, config):
         self.config = config
         self.report = Report()

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from parity_tests import gpu_report
+from parity_tests import NOT_ABOUT_THE_GPU, gpu_report
 from parity_tests.stages import GRACE, Outcome, Stage, run_together
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,11 +20,6 @@ PYTEST = [
     *(sys.executable, "-m", "pytest", "--verbose", "--tb=short", "--color=no"),
     *("-p", "parity_tests.shard", "-p", "parity_tests.journal", "-p", "no:cacheprovider"),
     *(f"-Wdefault::{kind}" for kind in ("DeprecationWarning", "FutureWarning", "pytest.PytestWarning")),
-]
-# These check the harness or text handling, and would tell nothing about a GPU.
-_NOT_ABOUT_THE_GPU = [
-    f"--ignore=parity_tests/test_{name}.py"
-    for name in ("benchmarks", "gpu_benchmarks", "gpu_check", "options", "tokenizer")
 ]
 _FIRST = "smoke", "headline"  # These keep their own limits. The later stages share the time that is left.
 _REHEARSED = {"headline": "16,384 and", "races": "Prefill of 8,192", "decoder": "batch 1,", "sweep": "ragged"}
@@ -62,7 +57,8 @@ def plan(
         [sys.executable, "-m", "parity_tests.smoke", kernel, *gpu, f"--results={out}/smoke-{k}.jsonl"]
         for k, kernel in enumerate(("decode", "prefill", "forms"), 1)
     ]
-    parity = ["parity_tests", "-m", "not download", "--grid=cover", *_NOT_ABOUT_THE_GPU, *gpu]
+    parity = ["parity_tests", "-m", "not download", "--grid=cover", *gpu]
+    parity += [f"--ignore=parity_tests/{name}" for name in NOT_ABOUT_THE_GPU]
     parity += ["--require-flash-attn"] * require_flash_attn
     return [
         [Stage("smoke", smoke, 60 * patience, untuned)],

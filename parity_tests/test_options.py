@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tomllib
+import types
 
 import pytest
 
@@ -63,6 +66,25 @@ def test_a_requirement_that_is_not_met_stops_the_run(monkeypatch, options, messa
     monkeypatch.setattr(devices, "device", lambda: "cpu")
     with pytest.raises(pytest.UsageError, match=message):
         conftest.pytest_sessionstart(options)
+
+
+@pytest.mark.parametrize("flag", ["require_gpu", "require_flash_attn"])
+def test_a_required_run_leaves_out_the_files_that_skip_on_a_gpu(pytestconfig, flag):
+    files = (pytestconfig.rootpath / "parity_tests").glob("test_*.py")
+    skipping = [file for file in files if re.search(r"mark\.skip", file.read_text(encoding="utf-8"))]
+    assert skipping
+    for file in skipping:
+        assert conftest.pytest_ignore_collect(file, Options({flag: True}))
+        assert not conftest.pytest_ignore_collect(file, Options())
+
+
+def test_pytest_timeouts_settings_are_known_without_the_plugin(pytestconfig):
+    """An unknown setting is a warning, and warnings are errors."""
+    known, group = set(), types.SimpleNamespace(addoption=lambda *_, **__: None)
+    parser = types.SimpleNamespace(getgroup=lambda *_: group, addini=lambda name, _: known.add(name))
+    conftest.pytest_addoption(parser, types.SimpleNamespace(has_plugin=lambda _: False))
+    settings = tomllib.loads(pytestconfig.inipath.read_text("utf-8"))["tool"]["pytest"]["ini_options"]
+    assert known == {name for name in settings if name.startswith("timeout")}
 
 
 @pytest.mark.parametrize(
