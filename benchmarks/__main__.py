@@ -7,7 +7,7 @@ import pathlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from benchmarks.timing import Race, Results, Wanted, reason
+from benchmarks.race import Race, Results, Wanted, reason
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU too.
 
@@ -16,10 +16,10 @@ PARTS = ("attention", "decoder", "paging", "packed", "rollout", "generation", "p
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add, which = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    which("--short", action="store_true", help="the headline attention races, with no download")
-    which("--skip-short", action="store_true", help="on a GPU, leave out the races of --short")
-    add("--only", nargs="+", choices=PARTS, default=PARTS[:-1], help="'sweep' tries tile settings")
+    add, add_exclusive = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add_exclusive("--short", action="store_true", help="the headline attention races, with no download")
+    add_exclusive("--skip-short", action="store_true", help="on a GPU, leave out the races of --short")
+    add("--only", nargs="+", choices=PARTS, default=PARTS[:-1], help="default: all but the sweep")
     add("--match", nargs="+", default=[""], metavar="TEXT", help="only races with one of these in the title")
     add("--no-profile", action="store_true", help="on a GPU, leave out the profiler's device times")
     add("--rehearse", action="store_true", help="run the GPU's races on a CPU, tiny and interpreted")
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     import jax
 
-    from benchmarks import packed, paging, report, rollout
+    from benchmarks import packed, paging, perplexity, report, rollout
 
     def wanted(title: str) -> bool:
         return any(text.lower() in title.lower() for text in options.match)
@@ -74,25 +74,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     results, for_gpu = Results(), options.rehearse or jax.default_backend() == "gpu"
     record((_gpu_races if for_gpu else _cpu_races)(options, wanted))
-    whole_plot = not for_gpu or not (options.short or options.skip_short)
-    if whole_plot and importlib.util.find_spec("matplotlib"):
+    # On a GPU, --short and --skip-short each run only half of the plotted races.
+    has_plotted_races = not (for_gpu and (options.short or options.skip_short))
+    if has_plotted_races and importlib.util.find_spec("matplotlib"):
         from benchmarks import plots
 
         plots.write(options.out, results.races.values())
     if "paging" in options.only:
-        record(paging.scaling(7, wanted=wanted))
+        record(paging.races(7, wanted))
     if "packed" in options.only:
         record(packed.races(7, wanted))
-    try:  # Last, since only these download.
+    try:  # These parts come last, since only they download models.
         if "rollout" in options.only:
             record(rollout.races(5, wanted))
-        if {"generation", "perplexity"} & set(options.only):
-            from benchmarks import models
+        if "generation" in options.only:
+            from benchmarks import generation  # Only this part needs transformers.
 
-            if "generation" in options.only:
-                record(models.generation(5, wanted))
-            if "perplexity" in options.only:
-                results.perplexities.update(models.perplexity_tables(wanted))
+            record(generation.races(5, wanted))
+        if "perplexity" in options.only:
+            results.perplexities.update(perplexity.tables(wanted))
     except (OSError, ImportError) as error:
         results.notes.append(f"The pretrained models' benchmarks did not run: {reason(error)}")
         print(results.notes[-1])

@@ -12,6 +12,7 @@ from flax import nnx
 import jax_kv
 from benchmarks.timing import Measure, seconds_of
 from benchmarks.workload import TOLERANCES, Workload
+from jax_kv.backends.protocol import Backend
 
 State = TypeVar("State")
 
@@ -68,7 +69,7 @@ def _filled(sequence: jax.Array, work: Workload, kind: tuple[tuple[str, Any], ..
     return jax.lax.scan(append, cache, chunks.reshape(2, -1, 64, work.kv_heads, work.dim).swapaxes(0, 1))[0]
 
 
-def ours(work: Workload, implementation: Any = None, **kind: Any) -> Measure:
+def ours(work: Workload, implementation: str | Backend | None = None, **kind: Any) -> Measure:
     """A whole donated `attend`: the append, and the attention."""
     return _contestant(
         "jax_kv",

@@ -10,7 +10,8 @@ import numpy as np
 
 import jax_kv
 from benchmarks.jax_side import donated_step
-from benchmarks.timing import Race, Target, Wanted, medians
+from benchmarks.race import Bound, Race, Wanted
+from benchmarks.timing import medians
 from jax_kv import KVCache
 
 PACKED, APART = "one packed step", "the two apart"
@@ -18,9 +19,9 @@ PACKED, APART = "one packed step", "the two apart"
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    chunk: int = 512  # The new tokens of the first row. The others have one each.
-    decoding: int = 63
-    live: int = 1024  # In every row, before the step.
+    chunk: int = 512  # New tokens in the row that prefills.
+    decoding: int = 63  # Rows with one new token.
+    live: int = 1024  # Tokens in every row before the step.
     heads: int = 32
     kv_heads: int = 8
     dim: int = 128
@@ -34,7 +35,7 @@ class Batch:
         return KVCache.create(batch_size=rows, **shape, **kind).append(*past)
 
 
-def _race(title: str, batch: Batch, repeats: int, implementation: Any, **kind: Any) -> Race:
+def _race(title: str, batch: Batch, repeats: int, implementation: str | None = None, **kind: Any) -> Race:
     total, heads = batch.chunk + batch.decoding, (batch.heads, batch.kv_heads, batch.kv_heads)
     tokens = [batch.random(seed, total, count) for seed, count in enumerate(heads, 2)]
     offsets = np.array([0, *range(batch.chunk, total + 1)], np.int32)
@@ -59,15 +60,15 @@ def _race(title: str, batch: Batch, repeats: int, implementation: Any, **kind: A
     if not np.allclose(np.float32(got), np.float32(expected), rtol=0.02, atol=0.01):
         return Race(title, {}, absent={PACKED: "its answer differs from that of the two apart"}, failed=True)
     return Race(
-        title, medians({PACKED: together, APART: separately}, repeats), [Target(PACKED, APART, most=1.25)]
+        title, medians({PACKED: together, APART: separately}, repeats), [Bound(PACKED, APART, at_most=1.25)]
     )
 
 
-def races(repeats: int, wanted: Wanted = bool, batch: Batch | None = None) -> Iterator[Race]:
+def races(repeats: int, wanted: Wanted, batch: Batch | None = None) -> Iterator[Race]:
     batch = batch or Batch()
     variants: dict[str, dict[str, Any]] = {
-        "": {"implementation": None},
-        ", pages of 64": {"implementation": None, "page_size": 64},
+        "": {},
+        ", pages of 64": {"page_size": 64},
         ", on XLA": {"implementation": "xla"},
     }
     for name, options in variants.items():

@@ -8,7 +8,8 @@ import numpy as np
 
 import jax_kv
 from benchmarks.jax_side import donated_step
-from benchmarks.timing import Measure, Race, Target, Wanted, medians
+from benchmarks.race import Bound, Race, Wanted
+from benchmarks.timing import Measure, medians
 from jax_kv import KVCache
 
 _TOKENS = 16  # In each row. They fill a page, so a decode step takes a new page for every row.
@@ -36,7 +37,7 @@ def _contestant(rows: int, operation: Callable[[KVCache], tuple[object, KVCache]
     return donated_step(lambda _, cache: operation(cache), None, _filled(rows, page_size=_TOKENS), undo)[0]
 
 
-def scaling(repeats: int, rows: tuple[int, int] = (256, 4096), wanted: Wanted = bool) -> Iterator[Race]:
+def races(repeats: int, wanted: Wanted, rows: tuple[int, int] = (256, 4096)) -> Iterator[Race]:
     one_row = _filled(1)
     operations = {
         "Paged decode": (_decode, 1),
@@ -47,4 +48,4 @@ def scaling(repeats: int, rows: tuple[int, int] = (256, 4096), wanted: Wanted = 
         if not wanted(title):
             continue
         contestants = {name: _contestant(count, *operation) for name, count in zip(names, rows, strict=True)}
-        yield Race(title, medians(contestants, repeats), [Target(many, few, most=25)])
+        yield Race(title, medians(contestants, repeats), [Bound(many, few, at_most=25)])

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks.race import MEMORY, OURS, Race
 from benchmarks.report import machine
-from benchmarks.timing import MEMORY, OURS, Race
 
 
 def write(folder: pathlib.Path, races: Iterable[Race]) -> None:

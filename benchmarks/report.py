@@ -11,7 +11,7 @@ import re
 
 import jax
 
-from benchmarks.timing import Race, Results
+from benchmarks.race import Race, Results
 
 
 @functools.cache
@@ -51,21 +51,24 @@ def _gpu_table(race: Race) -> list[str]:
     return lines
 
 
+def _verdict_line(verdict: dict) -> str:
+    ratio = f"{verdict['numerator']} / {verdict['denominator']} = {verdict['ratio']:.2f}"
+    lower, upper = verdict["at_least"], verdict["at_most"]
+    bound = f"at least {lower}" if upper is None else f"at most {upper}"
+    outcome = "at the bandwidth" if verdict["by_bandwidth"] else "yes" if verdict["holds"] else "NO"
+    return f"- {ratio} ({bound}: {outcome})"
+
+
 def markdown(race: Race) -> str:
     lines = [f"### {race.title}", "", *(_gpu_table if race.appends else _cpu_table)(race), ""]
-    for verdict in race.verdicts():
-        goal = f"at least {verdict['least']}" if verdict["most"] is None else f"at most {verdict['most']}"
-        outcome = "met by bandwidth" if verdict["by_bandwidth"] else "met" if verdict["met"] else "MISSED"
-        lines.append(
-            f"- {verdict['over']} / {verdict['under']} = {verdict['ratio']:.2f} (target {goal}: {outcome})"
-        )
+    lines += map(_verdict_line, race.verdicts())
     lines += [f"- {name} did not run: {reason}" for name, reason in race.absent.items()]
     lines += [f"- {note}" for note in race.notes]
     return "\n".join(lines) + "\n"
 
 
 def _replace(path: pathlib.Path, text: str) -> None:
-    """A process that is killed meanwhile leaves the earlier file whole."""
+    """Writes atomically, so that a process that is killed meanwhile leaves the earlier file whole."""
     partial = path.with_suffix(".partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
@@ -74,7 +77,7 @@ def _replace(path: pathlib.Path, text: str) -> None:
 def write(folder: pathlib.Path, results: Results) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     about, races = machine(), results.races.values()
-    data = [{**dataclasses.asdict(race), "targets": race.verdicts()} for race in races]
+    data = [{**dataclasses.asdict(race), "bounds": race.verdicts()} for race in races]
     whole = {"machine": about, "races": data, "perplexity": results.perplexities, "notes": results.notes}
     _replace(folder / "benchmarks.json", json.dumps(whole, indent=1))
     parts = [

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_kv
-from benchmarks.timing import Race, Target, Wanted, medians, seconds_of
-from benchmarks.workload import SMOLLM2
+from benchmarks.pretrained import SMOLLM2
+from benchmarks.race import Bound, Race, Wanted
+from benchmarks.timing import medians, seconds_of
 
 ROLLOUT, GENERATE, EARLY = "rollout", "generate", "rollout, every row stops after an eighth"
-_PROMPT = 16
+_PROMPT_LENGTH = 16
 
 
 def _stop_at(last: jax.Array, logits: jax.Array, _: jax.Array, step: jax.Array) -> jax.Array:
@@ -22,7 +23,7 @@ def _stop_at(last: jax.Array, logits: jax.Array, _: jax.Array, step: jax.Array) 
 
 def race(title: str, model: jax_kv.Decoder, batch: int, new_tokens: int, repeats: int) -> Race:
     """Whole calls, prefill included, that sample and end with their tokens on the host."""
-    prompts = np.random.default_rng(0).integers(1, model.vocab_size, (batch, _PROMPT))
+    prompts = np.random.default_rng(0).integers(1, model.vocab_size, (batch, _PROMPT_LENGTH))
     settings = {
         "max_new_tokens": new_tokens,
         "temperature": 1.0,
@@ -43,10 +44,10 @@ def race(title: str, model: jax_kv.Decoder, batch: int, new_tokens: int, repeats
     if calls[ROLLOUT]() != calls[GENERATE]():
         return Race(title, {}, absent={ROLLOUT: "its tokens differ from generate's"}, failed=True)
     seconds = medians({name: functools.partial(seconds_of, call) for name, call in calls.items()}, repeats)
-    return Race(title, seconds, [Target(GENERATE, ROLLOUT, least=1), Target(EARLY, ROLLOUT, most=0.25)])
+    return Race(title, seconds, [Bound(GENERATE, ROLLOUT, at_least=1), Bound(EARLY, ROLLOUT, at_most=0.25)])
 
 
-def races(repeats: int, wanted: Wanted = bool) -> Iterator[Race]:
+def races(repeats: int, wanted: Wanted) -> Iterator[Race]:
     load = functools.cache(lambda: jax_kv.load_model(SMOLLM2, dtype="float32"))
     for batch in (1, 8):
         if wanted(title := f"SmolLM2-135M, float32, a rollout of 64 tokens in batch {batch}"):

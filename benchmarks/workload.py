@@ -6,8 +6,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
-SMOLLM2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
-KINDS = {
+KINDS = {  # Kinds of cache, as options of `KVCache.create`.
     "pages of 64": {"page_size": 64},
     "pages of 16": {"page_size": 16},
     "ring": {"ring": True},
@@ -34,7 +33,7 @@ class Workload:
     lengths: tuple[int, ...]  # Of each row, the new tokens included.
     capacity: int
     dtype: str = "bfloat16"
-    tokens: int = 1
+    tokens: int = 1  # New tokens in each row.
     heads: int = 32
     kv_heads: int = 8
     dim: int = 128
@@ -90,7 +89,7 @@ class Workload:
             out.append((weights / weights.sum(-1, keepdims=True) @ values[:, :length]).reshape(query.shape))
         return np.stack(out)
 
-    def check(self, name: str, out: np.ndarray, tolerance: float = 0.03) -> None:
+    def check(self, name: str, out: np.ndarray, tolerance: float = TOLERANCES[None]) -> None:
         """`tolerance` is a share of the output's norm. The default admits plain bf16 arithmetic."""
         last = np.asarray(out).reshape(self.batch, -1, self.heads, self.dim)[:, -1]
         check_close(name, last, self.expected, tolerance, self)

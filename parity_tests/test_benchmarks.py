@@ -7,9 +7,20 @@ import types
 import pytest
 from flax import struct
 
-from benchmarks import attention, jax_side, models, packed, paging, plots, report, rollout, timing, torch_side
+from benchmarks import (
+    attention,
+    jax_side,
+    packed,
+    paging,
+    perplexity,
+    plots,
+    report,
+    rollout,
+    timing,
+    torch_side,
+)
 from benchmarks.__main__ import main
-from benchmarks.timing import MEMORY, Race, Results, Target
+from benchmarks.race import MEMORY, Bound, Race, Results
 from benchmarks.workload import Workload
 from tests.product.models import VOCAB, Table
 
@@ -55,37 +66,37 @@ def test_offline_the_selected_races_are_written_before_the_download_fails(tmp_pa
         assert "Paged put" in (tmp_path / "benchmarks.md").read_text()
         raise OSError("the hub cannot be reached")
 
-    monkeypatch.setattr(models.jax_kv, "load_model", offline)
-    monkeypatch.setattr(paging, "scaling", functools.partial(paging.scaling, rows=(2, 4)))
+    monkeypatch.setattr(rollout.jax_kv, "load_model", offline)
+    monkeypatch.setattr(paging, "races", functools.partial(paging.races, rows=(2, 4)))
     assert main(["--match", "paged put", "SmolLM2", "--out", str(tmp_path)]) == 0
     written = json.loads((tmp_path / "benchmarks.json").read_text())
     assert [race["title"] for race in written["races"]] == ["Paged put of one row of 16 tokens"]
-    assert len(written["races"][0]["targets"]) == 1
+    assert len(written["races"][0]["bounds"]) == 1
     assert "the hub cannot be reached" in written["notes"][0]
     assert main(["--short", "--match", "no such race", "--out", str(tmp_path)]) == 2
 
 
-def test_targets_are_ratios_and_a_miss_is_shown():
-    targets = [
-        Target("slow", "fast", least=2),
-        Target("slow", "fast", most=2),
-        Target("absent", "fast", least=1),
+def test_each_ratio_is_shown_with_whether_its_bound_holds():
+    bounds = [
+        Bound("slow", "fast", at_least=2),
+        Bound("slow", "fast", at_most=2),
+        Bound("absent", "fast", at_least=1),
     ]
-    text = report.markdown(Race("Tiny", {"fast": 1.0, "slow": 3.0}, targets, {"absent": "not installed"}))
+    text = report.markdown(Race("Tiny", {"fast": 1.0, "slow": 3.0}, bounds, {"absent": "not installed"}))
     assert [line for line in text.splitlines() if line.startswith("- ")] == [
-        "- slow / fast = 3.00 (target at least 2: met)",
-        "- slow / fast = 3.00 (target at most 2: MISSED)",
+        "- slow / fast = 3.00 (at least 2: yes)",
+        "- slow / fast = 3.00 (at most 2: NO)",
         "- absent did not run: not installed",
     ]
 
 
 @pytest.mark.parametrize(
-    ("ours", "peer", "outcome"), [(1.1, 1.9, "met by bandwidth"), (1.2, 1.9, "MISSED"), (1.1, 2.1, "MISSED")]
+    ("ours", "peer", "outcome"), [(1.1, 1.9, "at the bandwidth"), (1.2, 1.9, "NO"), (1.1, 2.1, "NO")]
 )
-def test_most_of_the_bandwidth_meets_only_a_target_that_asks_for_more_than_all(ours, peer, outcome):
+def test_most_of_the_bandwidth_satisfies_only_a_bound_that_needs_more_than_all(ours, peer, outcome):
     seconds = {"ours": ours, "peer": peer, MEMORY: 1.0}
-    race = Race("Tiny", seconds, [Target("peer", "ours", least=2)], live_bytes=dict.fromkeys(seconds, 1))
-    assert f"(target at least 2: {outcome})" in report.markdown(race)
+    race = Race("Tiny", seconds, [Bound("peer", "ours", at_least=2)], live_bytes=dict.fromkeys(seconds, 1))
+    assert f"(at least 2: {outcome})" in report.markdown(race)
 
 
 @pytest.mark.parametrize("repeated", [False, True])
@@ -99,12 +110,12 @@ def test_prefill_contestants_agree(repeated):
 
 
 def test_the_paged_decode_race_has_a_verdict():
-    [race] = paging.scaling(1, rows=(2, 4), wanted=lambda title: "decode" in title)
+    [race] = paging.races(1, lambda title: "decode" in title, rows=(2, 4))
     assert len(race.verdicts()) == 1
 
 
 def test_each_models_perplexities_are_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "perplexities", lambda tokens, checkpoint: {checkpoint: tokens})
+    monkeypatch.setattr(perplexity, "perplexities", lambda tokens, checkpoint: {checkpoint: tokens})
     assert main(["--only", "perplexity", "--out", str(tmp_path)]) == 0
     text = (tmp_path / "benchmarks.md").read_text()
     assert "SmolLM2-135M over 2,048 tokens\n\n- HuggingFaceTB/SmolLM2-135M-Instruct: 2048.0" in text

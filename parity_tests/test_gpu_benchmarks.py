@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.gpu import attention, jax_side, profiler, runner, sweep
-from benchmarks.timing import MEMORY, OURS, DeviceTime, Race
+from benchmarks.race import MEMORY, OURS, DeviceTime, Race
 from benchmarks.workload import KINDS, Workload
 from jax_kv.backends.mosaic import tiles
 from parity_tests.harness.devices import device
@@ -33,7 +33,7 @@ def wrong(work):
 
 
 def flash_by_sdpa(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, debug, seqused_k=None):
-    """It first makes the same call on `meta` tensors, which holds it to the operator's signature."""
+    """A stand-in for PyTorch's flash kernel. A call on `meta` tensors first checks the real signature."""
     tensors = [x if x is None else x.to("meta") for x in (q, k, v, q_offsets, k_offsets, seqused_k)]
     real_flash_forward(*tensors[:5], max_q, max_k, dropout, causal, debug, seqused_k=tensors[5])
     if q_offsets is None:
@@ -58,8 +58,8 @@ def test_every_peers_call_gives_the_answer(monkeypatch, plan):
     [race] = runner.run([plan], profile=False)
     assert race.absent == {}
     assert race.appends == {OURS: True} | dict.fromkeys(plan.peers, False)
-    [target] = race.targets
-    assert race.seconds[target.over] == min(t for name, t in race.seconds.items() if "flash-attn" in name)
+    [bound] = race.bounds
+    assert race.seconds[bound.numerator] == min(t for name, t in race.seconds.items() if "flash-attn" in name)
 
 
 @pytest.mark.exhaustive

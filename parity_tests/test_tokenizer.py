@@ -5,10 +5,10 @@ import json
 import pytest
 import transformers
 
+from benchmarks.pretrained import PYTHIA, SMOLLM2
 from jax_kv import load_tokenizer
 from tests.product.tokenizer_files import TEMPLATE, VOCAB, tokenizer_spec, write_tokenizer
 
-SMOLLM2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
 TEXTS = [
     "The capital of France is",
     " leading and trailing ",

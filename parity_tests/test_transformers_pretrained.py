@@ -7,11 +7,11 @@ import torch
 import transformers
 
 import jax_kv
-from benchmarks.models import perplexities
+from benchmarks.perplexity import perplexities
+from benchmarks.pretrained import PYTHIA, SMOLLM2
 
 pytestmark = pytest.mark.download
 
-SMOLLM2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
 TEXTS = ["Once upon a time", "def fibonacci(n):\n    if n < 2:", "The capital of France is"]
 NEW_TOKENS = 24
 

@@ -5,13 +5,14 @@ import importlib.util
 
 from benchmarks.gpu import jax_side, torch_side
 from benchmarks.gpu.runner import Enter, Plan, sized
-from benchmarks.timing import MEMORY, OURS, Race, Target
+from benchmarks.race import MEMORY, OURS, Bound, Race
 from benchmarks.workload import KINDS, Workload
 
-_FLASH = "flash-attn"  # The contestants whose names hold this are flash-attn 2, the baseline of each race.
+_FLASH = "flash-attn"  # Contestants with this in their name run flash-attn 2, the baseline of each race.
 
 
 def full(rows: int, length: int, **options: int) -> Workload:
+    """Rows that fill their capacity."""
     return Workload((length,) * rows, length, **options)
 
 
@@ -24,22 +25,22 @@ RAGGED = Workload((16_384, *[128] * 15), 16_384)
 
 def peers(work: Workload) -> dict[str, Enter]:
     """Every call that suits the workload. Which is the fastest depends on the shapes, so all are raced."""
-    even, one_token = len(set(work.lengths)) == 1, work.tokens == 1
+    same_lengths, one_token = len(set(work.lengths)) == 1, work.tokens == 1
     from_empty = work.tokens == work.lengths[0]
     calls = {
         f"{_FLASH} package": (importlib.util.find_spec("flash_attn_2_cuda"), torch_side.flash_attn),
-        f"torch's {_FLASH}, dense": (even, torch_side.flash_dense),
+        f"torch's {_FLASH}, dense": (same_lengths, torch_side.flash_dense),
         f"torch's {_FLASH}, varlen": (True, torch_side.flash_varlen),
         f"torch's {_FLASH}, varlen, group as rows": (
             one_token,
             functools.partial(torch_side.flash_varlen, as_rows=True),
         ),
-        "cuDNN in torch": (even and (one_token or from_empty), torch_side.cudnn),
+        "cuDNN in torch": (same_lengths and (one_token or from_empty), torch_side.cudnn),
         "cuDNN in torch, group as rows": (
-            even and not from_empty,
+            same_lengths and not from_empty,
             functools.partial(torch_side.cudnn, as_rows=True),
         ),
-        "cuDNN in jax.nn": (one_token and not even, jax_side.cudnn),
+        "cuDNN in jax.nn": (one_token and not same_lengths, jax_side.cudnn),
         "FlashInfer": (importlib.util.find_spec("flashinfer"), torch_side.flashinfer),
     }
     return {name: enter for name, (suits, enter) in calls.items() if suits}
@@ -48,11 +49,13 @@ def peers(work: Workload) -> dict[str, Enter]:
 def _against_peers(
     title: str, work: Workload, speedup: float = 1, *, share: float | None = None, plotted: bool = False
 ) -> Plan:
+    """`speedup` is the bound against the fastest flash-attn 2 call, and `share` against the bandwidth."""
+
     def conclude(race: Race) -> None:
         if flash := [name for name in race.seconds if _FLASH in name]:
-            race.targets.append(Target(min(flash, key=race.seconds.get), OURS, least=speedup))
+            race.bounds.append(Bound(min(flash, key=race.seconds.get), OURS, at_least=speedup))
         if share:
-            race.targets.append(Target(MEMORY, OURS, least=share))
+            race.bounds.append(Bound(MEMORY, OURS, at_least=share))
         race.live_tokens = work.lengths[0] if plotted else None
 
     return Plan(title, sized(work), {OURS: jax_side.ours}, peers(sized(work)), conclude)

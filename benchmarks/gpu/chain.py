@@ -9,7 +9,7 @@ import jax
 from benchmarks.timing import seconds_of
 from benchmarks.workload import Workload
 
-FLUSH_PASSES = 3  # About 2 ms on an H100, which is longer than any chain's dispatch.
+FLUSH_PASSES = 3  # Reads of the large array. They should last longer than the host takes to dispatch a chain.
 _WARM_UPS = 2  # XLA records its CUDA graph during the first calls.
 
 
@@ -23,7 +23,7 @@ def large_array_size() -> int:
 
 
 def steps_for(work: Workload) -> int:
-    """The steps of a chain: more when they are short, as far as 8 GiB of caches allow.
+    """How many steps a chain has: more when they are short, as far as 8 GiB of caches allow.
 
     Each step has a cache to itself, so every step finds the L2 cold and the rows at their stated lengths.
     """
@@ -34,7 +34,7 @@ def steps_for(work: Workload) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """Steps that each take the output of the one before. A chain holds its caches on the device."""
+    """Steps that each take the previous step's output. A chain holds its caches on the device."""
 
     steps: int
     run: Callable[[], object]  # Queues the steps, and waits for them.
@@ -59,7 +59,7 @@ class Chain:
 
 @dataclasses.dataclass(frozen=True)
 class Contestant:
-    """A program with no caches. `start` makes the caches, and checks the first step's answer."""
+    """`start` allocates the caches, checks the first step's answer, and gives the chain to time."""
 
     start: Callable[[], Chain]
-    appends: bool = False
+    appends: bool = False  # Whether a step also writes its new tokens to the cache.

@@ -13,7 +13,7 @@ from benchmarks.gpu import jax_side, torch_side
 from benchmarks.gpu.chain import Contestant, on_card
 from benchmarks.gpu.llama import Llama
 from benchmarks.gpu.runner import Plan, sized
-from benchmarks.timing import OURS, XLA
+from benchmarks.race import OURS, XLA
 from benchmarks.workload import Workload, check_close
 from jax_kv import KVCache
 

@@ -14,6 +14,7 @@ import jax_kv
 from benchmarks.gpu.chain import FLUSH_PASSES, Chain, Contestant, large_array_size, on_card, steps_for
 from benchmarks.workload import TOLERANCES, Workload
 from jax_kv import KVCache
+from jax_kv.backends.protocol import Backend
 
 _COMPILERS = concurrent.futures.ThreadPoolExecutor(max_workers=8)
 _compiling: list[concurrent.futures.Future] = []
@@ -47,7 +48,7 @@ def _flush() -> Callable[[], object]:
 
 
 class States:
-    """How to make the state of one step, from `source`, and how to take a step back."""
+    """`make(source)` builds the state of one step, usually a cache. `undo` takes a step's append back."""
 
     def __init__(self, source: np.ndarray, make: Callable[[Array], Any], undo: Callable | None = None):
         self.source, make = source, jax.jit(make)
@@ -64,7 +65,11 @@ def contestant(
     count: int,
     check: Callable[[np.ndarray], None],
 ) -> Contestant:
-    """`count` steps. `step(last, shared, state)` gives an output, the next step's `last`, and the state."""
+    """A chain of `count` steps, each with a state of its own.
+
+    `step(last, shared, state)` gives an output and the new state. `last` is the previous step's output, or
+    `first` in the first step. Every step gets the same `shared`.
+    """
 
     def steps(last: Array, shared: Any, before: list) -> tuple[list, list]:
         outputs, after = [], []
@@ -94,7 +99,7 @@ def contestant(
 
         run()
         undo()
-        check(np.asarray(run()))  # A later call, like those that are timed.
+        check(np.asarray(run()))  # The second call is checked, since it is like the timed calls.
         undo()
         return Chain(count, run, _flush, undo)
 
@@ -124,7 +129,7 @@ def _caches(work: Workload, **kind: Any) -> States:
     return States(work.sequence, make, lambda cache: cache.rewind(work.tokens))
 
 
-def ours(work: Workload, implementation: Any = None, **kind: Any) -> Contestant:
+def ours(work: Workload, implementation: str | Backend | None = None, **kind: Any) -> Contestant:
     """A whole donated `attend`: the append, and the attention."""
 
     def step(query: Array, new: tuple[Array, Array], cache: KVCache) -> tuple[Array, KVCache]:

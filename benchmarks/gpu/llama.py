@@ -24,7 +24,7 @@ class Llama:
             return (torch.randn(outputs, inputs, generator=generator, device=device) / inputs**0.5).bfloat16()
 
         self.embedding = matrix(vocab, width)
-        # The projections into the heads are one matrix, and so are the gate and up.
+        # The query, key and value projections are fused, and so are the MLP's gate and up projections.
         shapes = ((heads + 2 * kv_heads) * dim, width), (width, width), (2 * inner, width), (width, inner)
         self.blocks = [[matrix(*shape) for shape in shapes] for _ in range(layers)]
         for qkv, *_ in self.blocks:
@@ -77,10 +77,11 @@ class Llama:
             x = self.embedding[tokens].to(dtype)
             for (qkv, out, gate_up, down), (keys, values) in zip(self.blocks, caches, strict=True):
                 heads = project(x, qkv).view(batch, -1, self.dim)
-                turned, values[:, :, position] = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
-                turned = torch.addcmul(turned * cos, turned.roll(self.dim // 2, -1), sin)
-                keys[:, :, position] = turned[:, self.heads :]
-                query = turned[:, : self.heads].unflatten(1, (self.kv_heads, -1))  # The group as rows.
+                rotated, values[:, :, position] = heads[:, : -self.kv_heads], heads[:, -self.kv_heads :]
+                rotated = torch.addcmul(rotated * cos, rotated.roll(self.dim // 2, -1), sin)
+                keys[:, :, position] = rotated[:, self.heads :]
+                # The query heads that share a key/value head are passed as that head's tokens.
+                query = rotated[:, : self.heads].unflatten(1, (self.kv_heads, -1))
                 attended = F.scaled_dot_product_attention(query, keys, values).reshape(batch, -1)
                 x = torch.addmm(x, attended, out.to(dtype).T)
                 gate, up = project(x, gate_up).chunk(2, -1)

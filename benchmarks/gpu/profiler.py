@@ -12,7 +12,7 @@ import time
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu.chain import Chain, on_card
-from benchmarks.timing import DeviceTime
+from benchmarks.race import DeviceTime
 
 _ON_THE_DEVICE = "kernel", "gpu_memcpy", "gpu_memset"
 _MARGIN = 0.005  # Seconds. The profiler drops events that the GPU clock's drift puts outside its window.

@@ -8,27 +8,27 @@ from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.gpu import jax_side, profiler, torch_side
 from benchmarks.gpu.chain import Chain, Contestant, large_array_size, on_card
-from benchmarks.timing import MEMORY, Race, reason
+from benchmarks.race import MEMORY, Race, reason
 from benchmarks.workload import Workload
 
 _PROGRAMS_AT_ONCE = 5  # Races are gathered until they have this many programs to compile at once.
-Enter = Callable[[Workload], Contestant]
+Enter = Callable[[Workload], Contestant]  # Sets a contestant up for a workload, and starts its compilation.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A race to run. A failure among `ours` fails the benchmark, and one among `peers` is only reported."""
+    """A race to run. An error in `ours` fails the benchmark, while an error in `peers` is only reported."""
 
     title: str
     work: Workload
     ours: dict[str, Enter]
     peers: dict[str, Enter] = dataclasses.field(default_factory=dict)
-    conclude: Callable[[Race], None] = lambda race: None  # Adds targets and notes, given the times.
+    conclude: Callable[[Race], None] = lambda race: None  # Adds bounds and notes, given the times.
     attention_only: bool = True  # Whether the workload's bytes and arithmetic are all that a step does.
 
 
 def sized(work: Workload) -> Workload:
-    """The workload itself on a card, and for a rehearsal a tiny one of the same kind."""
+    """The workload itself on a GPU. For a rehearsal on a CPU, a tiny workload of the same kind."""
     if on_card():
         return work
     lengths = tuple(24 + min(length // 128, 48) for length in work.lengths[:2])
@@ -49,7 +49,8 @@ def copy_bandwidth() -> float:
 
 
 @contextlib.contextmanager
-def _excused(plan: Plan, race: Race, name: str) -> Iterator[None]:
+def _recording_failure(plan: Plan, race: Race, name: str) -> Iterator[None]:
+    """An error marks contestant `name` as absent, and the race goes on."""
     try:
         yield
     except Exception as error:
@@ -59,23 +60,23 @@ def _excused(plan: Plan, race: Race, name: str) -> Iterator[None]:
             traceback.print_exc()
 
 
-def _entered(plan: Plan) -> tuple[Plan, Race, dict[str, Contestant]]:
+def _prepare(plan: Plan) -> tuple[Plan, Race, dict[str, Contestant]]:
     race, contestants = Race(plan.title, {}), {}
     for name, enter in (plan.ours | plan.peers).items():
-        with _excused(plan, race, name):
+        with _recording_failure(plan, race, name):
             contestants[name] = enter(plan.work)
     return plan, race, contestants
 
 
 def _time(plan: Plan, race: Race, contestants: dict[str, Contestant]) -> None:
     for name, contestant in contestants.items():
-        with _excused(plan, race, name):
+        with _recording_failure(plan, race, name):
             race.seconds[name] = _wall_seconds(contestant.start())
             race.appends[name] = contestant.appends
     if plan.attention_only and not plan.work.is_decode:
         race.flops = plan.work.flops
     elif plan.attention_only:
-        with _excused(plan, race, MEMORY):
+        with _recording_failure(plan, race, MEMORY):
             race.seconds[MEMORY] = plan.work.live_bytes / copy_bandwidth()
             race.live_bytes = dict.fromkeys(race.seconds, plan.work.live_bytes)
     plan.conclude(race)
@@ -90,18 +91,18 @@ def _profile(race: Race, contestants: dict[str, Contestant]) -> None:
             race.device[name] = profiler.device_time(chain)
         except Exception as error:
             failures.setdefault(reason(error), []).append(name)
-        chain = None  # Frees its caches before the next are made.
+        chain = None  # Frees the chain's caches before the next chain allocates its own.
     race.notes += [f"No device time for {'; '.join(names)}: {why}" for why, names in failures.items()]
 
 
 def run(plans: Sequence[Plan], *, profile: bool = True) -> Iterator[Race]:
     """Yields each race when it has wall times, and again when it has device times.
 
-    The profiler comes last because, once attached, it slows launches; and if it crashes, the rest is written.
+    The profiler comes last because it slows launches once attached, and so that its crash loses no wall time.
     """
     waiting, timed = [], []
     for plan in plans:
-        waiting.append(_entered(plan))
+        waiting.append(_prepare(plan))
         if plan is plans[-1] or sum(len(plan.ours) for plan, _, _ in waiting) >= _PROGRAMS_AT_ONCE:
             jax_side.wait_for_compilers()
             for entry in waiting:

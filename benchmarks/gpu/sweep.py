@@ -5,12 +5,12 @@ import functools
 from benchmarks.gpu import jax_side
 from benchmarks.gpu.attention import RAGGED, full, prefill
 from benchmarks.gpu.runner import Plan, sized
-from benchmarks.timing import Race
+from benchmarks.race import Race
 from benchmarks.workload import Workload
 from jax_kv.backends.mosaic.backend import PallasBackend
 from jax_kv.backends.mosaic.tiles import DecodeTiles, PrefillTiles
 
-AS_CHOSEN = "as chosen"
+AS_CHOSEN = "as chosen"  # The tiles that the back end chooses by itself.
 _WORKLOADS = {
     "decode, 8 rows of 8,192": full(8, 8192),
     "decode, 8 rows of 1,024": full(8, 1024),
@@ -23,7 +23,7 @@ _WORKLOADS = {
 def candidates(work: Workload) -> dict[str, PallasBackend]:
     """The back ends to try, each under the `repr` of its tiles."""
     if work.is_decode:
-        # Keys, stages and resident blocks. Those that do not fit the card are listed as absent.
+        # Keys, stages and resident blocks. Settings that do not fit the card are listed as absent.
         sizes = [(16, 2, 1), (16, 3, 1), (16, 2, 2), (16, 3, 2), (32, 3, 1), (32, 3, 2)]
         settings = [*(DecodeTiles(8, *each) for each in sizes), DecodeTiles(8, 16, 3, 2, smallest_share=4)]
         return {repr(tiles): PallasBackend(decode=tiles) for tiles in settings}
@@ -33,20 +33,20 @@ def candidates(work: Workload) -> dict[str, PallasBackend]:
 
 
 def name_the_best(race: Race) -> None:
-    if tried := [name for name in race.appends if name != AS_CHOSEN]:
-        best = min(tried, key=race.seconds.get)
+    if alternatives := [name for name in race.appends if name != AS_CHOSEN]:
+        best = min(alternatives, key=race.seconds.get)
         gain = race.seconds.get(AS_CHOSEN, float("nan")) / race.seconds[best]
         race.notes.append(f"Best, at {gain:.2f} times the speed of the tiles as chosen: `{best}`")
 
 
 def plans() -> list[Plan]:
-    """The candidates enter as peers, so one that does not fit or compile is reported and fails nothing."""
+    """The candidates race as peers, so a setting that does not fit or compile is only reported."""
 
     def plan(title: str, work: Workload) -> Plan:
-        tried = {
+        alternatives = {
             name: functools.partial(jax_side.ours, implementation=backend)
             for name, backend in candidates(work).items()
         }
-        return Plan(f"Sweep, {title}", work, {AS_CHOSEN: jax_side.ours}, tried, name_the_best)
+        return Plan(f"Sweep, {title}", work, {AS_CHOSEN: jax_side.ours}, alternatives, name_the_best)
 
     return [plan(title, sized(work)) for title, work in _WORKLOADS.items()]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.chain import FLUSH_PASSES, Chain, Contestant, large_array_size, on_card, steps_for
+from benchmarks.torch_side import filled_slots, to_tensor
 from benchmarks.workload import Workload
 from torch_ref.providers import aten, get_provider
 
@@ -20,9 +21,7 @@ def device() -> str:
 
 
 def tensor(array: np.ndarray) -> Tensor:
-    """The array goes through bytes, since torch does not take NumPy's bfloat16."""
-    raw = torch.from_numpy(np.ascontiguousarray(array).view(np.uint8))
-    return raw.to(device(), copy=True).view(getattr(torch, array.dtype.name))
+    return to_tensor(array, device())
 
 
 def _integers(values: object) -> Tensor:
@@ -51,7 +50,7 @@ def _flush() -> Callable[[], None]:
 
 
 def chain(steps: list[Step], first: Tensor, check: Callable[[Tensor], None]) -> Chain:
-    """Each step takes the last one's output. `check` is given the first output of a replay."""
+    """Each step takes the previous step's output. `check` is given the first output of a replay."""
     outputs: list[Tensor] = []
 
     def in_turn() -> None:
@@ -69,7 +68,7 @@ def chain(steps: list[Step], first: Tensor, check: Callable[[Tensor], None]) -> 
         capture = torch.cuda.graph(graph, capture_error_mode="thread_local")
         with torch.cuda.stream(torch.cuda.current_stream()), capture:
             in_turn()
-        replay.keeps_alive = in_turn  # The graph holds addresses only.
+        replay.keeps_alive = in_turn  # The graph holds only addresses, so the steps' tensors must outlive it.
     run = replay if on_card() else in_turn
     run()
     check(outputs[1])
@@ -80,17 +79,17 @@ def _contestant(
     name: str,
     work: Workload,
     query: Tensor,
-    fresh: Callable[[], Step],
+    make_step: Callable[[], Step],
     unpack: Callable[[Tensor], Tensor] = lambda out: out,
     appends: bool = False,
 ) -> Contestant:
-    """`unpack` puts an output's numbers in the order `[B, T, H, D]`. It is not timed."""
+    """`make_step` gives a step over a new cache. `unpack`, untimed, orders an output as `[B, T, H, D]`."""
 
     def check(out: Tensor) -> None:
         work.check(name, unpack(out).reshape(work.query.shape)[:, -1].float().cpu().numpy())
 
-    check(fresh()(query))  # This also loads kernels and builds cuDNN's plan, which a capture cannot do.
-    return Contestant(lambda: chain([fresh() for _ in range(steps_for(work))], query, check), appends)
+    check(make_step()(query))  # This also loads kernels and builds cuDNN's plan, which a capture cannot do.
+    return Contestant(lambda: chain([make_step() for _ in range(steps_for(work))], query, check), appends)
 
 
 def _head_major(work: Workload) -> Tensor:
@@ -99,15 +98,14 @@ def _head_major(work: Workload) -> Tensor:
 
 
 def _slots(work: Workload) -> Tensor:
-    """Keys and values `[2, B, capacity, K, D]`, with the new tokens in them."""
-    sequence = _operands(work)[1]
-    slots = sequence.new_zeros(2, work.batch, work.capacity, work.kv_heads, work.dim)
-    slots[:, :, : sequence.shape[1]] = sequence[:, None]
-    return slots
+    return filled_slots(work, _operands(work)[1])
 
 
 def _flash_query(work: Workload, as_rows: bool) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The query and its `unpack`. With `as_rows`, a token's query group stands as tokens: `[B, G, K, D]`."""
+    """The query and its `unpack`.
+
+    With `as_rows`, the `G` query heads that share a key/value head are passed as tokens: `[B, G, K, D]`.
+    """
     query = _operands(work)[0]
     if not as_rows:
         return query, lambda out: out
@@ -120,11 +118,11 @@ def flash_dense(work: Workload) -> Contestant:
     query, unpack = _flash_query(work, as_rows=work.tokens == 1)
     options = None, None, query.shape[1], work.lengths[0], 0.0, work.tokens > 1, False
 
-    def fresh() -> Step:
+    def make_step() -> Step:
         keys, values = _head_major(work).transpose(2, 3)
         return lambda query: aten.flash_forward(query, keys, values, *options)[0]
 
-    return _contestant("flash, dense", work, query, fresh, unpack)
+    return _contestant("flash, dense", work, query, make_step, unpack)
 
 
 def flash_varlen(work: Workload, as_rows: bool = False) -> Contestant:
@@ -134,11 +132,11 @@ def flash_varlen(work: Workload, as_rows: bool = False) -> Contestant:
     offsets = _integers(np.arange(work.batch + 1) * queries), _integers(np.cumsum([0, *work.lengths]))
     options = *offsets, queries, max(work.lengths), 0.0, work.tokens > 1, False
 
-    def fresh() -> Step:
+    def make_step() -> Step:
         keys, values = torch.cat([_operands(work)[1][:, :length] for length in work.lengths], dim=1)
         return lambda query: aten.flash_forward(query, keys, values, *options, seqused_k=lengths)[0]
 
-    return _contestant("flash, varlen", work, query.flatten(0, 1), fresh, unpack)
+    return _contestant("flash, varlen", work, query.flatten(0, 1), make_step, unpack)
 
 
 def cudnn(work: Workload, as_rows: bool = False) -> Contestant:
@@ -151,7 +149,7 @@ def cudnn(work: Workload, as_rows: bool = False) -> Contestant:
             bias = query.new_full((work.tokens, length), -torch.inf).triu(length - work.tokens + 1)
             options = {"attn_mask": bias.repeat(1, 1, work.heads // work.kv_heads, 1)}
 
-    def fresh() -> Step:
+    def make_step() -> Step:
         keys, values = _head_major(work)
 
         def step(query: Tensor) -> Tensor:
@@ -160,7 +158,7 @@ def cudnn(work: Workload, as_rows: bool = False) -> Contestant:
 
         return step
 
-    return _contestant("cuDNN", work, query, fresh, lambda out: out.reshape(shape).transpose(1, 2))
+    return _contestant("cuDNN", work, query, make_step, lambda out: out.reshape(shape).transpose(1, 2))
 
 
 def flash_attn(work: Workload) -> Contestant:
@@ -170,18 +168,18 @@ def flash_attn(work: Workload) -> Contestant:
     # One token needs no mask, and takes a faster path without one.
     options = {"cache_seqlens": _integers(work.lengths) - work.tokens, "causal": work.tokens > 1}
 
-    def fresh() -> Step:
+    def make_step() -> Step:
         keys, values = _slots(work)
         return lambda query: function(query, keys, values, *new, **options)
 
-    return _contestant("flash-attn", work, _operands(work)[0], fresh, appends=True)
+    return _contestant("flash-attn", work, _operands(work)[0], make_step, appends=True)
 
 
-def flashinfer(work: Workload, page_size: int = 64) -> Contestant:
+def flashinfer(work: Workload) -> Contestant:
     """FlashInfer's tensor-core kernel over pages, planned beforehand on the host."""
     import flashinfer
 
-    lengths, query = np.array(work.lengths), _operands(work)[0].flatten(0, 1)
+    page_size, lengths, query = 64, np.array(work.lengths), _operands(work)[0].flatten(0, 1)
     counts, pages_a_row = -(-lengths // page_size), work.capacity // page_size
     pages = np.concatenate([row * pages_a_row + np.arange(count) for row, count in enumerate(counts)])
     table = _integers(np.r_[0, counts.cumsum()]), _integers(pages), _integers((lengths - 1) % page_size + 1)
@@ -195,11 +193,11 @@ def flashinfer(work: Workload, page_size: int = 64) -> Contestant:
         starts = _integers(np.arange(work.batch + 1) * work.tokens)
         wrapper.plan(starts, *table, *shape, causal=True, q_data_type=query.dtype, kv_data_type=query.dtype)
 
-    def fresh() -> Step:
+    def make_step() -> Step:
         pool = tuple(_slots(work).reshape(2, -1, page_size, work.kv_heads, work.dim))
         return lambda query: wrapper.run(query, pool)
 
-    return _contestant("FlashInfer", work, query, fresh)
+    return _contestant("FlashInfer", work, query, make_step)
 
 
 def copy() -> Chain:
