@@ -68,6 +68,8 @@ def _choose_template(name: str, templates: Mapping[str, str], chosen: object, to
         return templates["tool_use"]
     if templates.get("default"):
         return templates["default"]
+    if templates == {"default": ""}:
+        raise UnsupportedError(f"The chat template of {name} is empty. Download it again.")
     if others := sorted(templates.keys() - {"default"}):
         raise UnsupportedError(
             f"{name} has no chat template named default. Choose among {others} with "

@@ -12,7 +12,7 @@ from jax_kv.models.families import FAMILIES, Family
 from jax_kv.models.generation_config import GenerationConfig, read_generation_config
 from jax_kv.models.hub import Source
 from jax_kv.models.rope_config import ROPE_ALIASES, context_of, read_ropes
-from jax_kv.models.settings import Settings
+from jax_kv.models.settings import MAX_COUNT, Settings
 
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
 ACTIVATIONS: dict[str, Transform] = {
@@ -135,7 +135,7 @@ def _attention(settings: Settings, family: Family, implementation: str | None) -
     width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     if settings.get("head_dim") is None and width % heads:
         raise settings.invalid("hidden_size", f"a multiple of num_attention_heads ({heads})")
-    head_dim = settings.count("head_dim", width // heads)
+    head_dim = settings.count("head_dim", width // heads, most=MAX_COUNT // heads)
     kv_heads = settings.count("num_key_value_heads") if settings.is_on("num_key_value_heads") else heads
     if heads % kv_heads:
         raise settings.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")

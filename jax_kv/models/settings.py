@@ -10,7 +10,7 @@ from jax_kv.errors import UnsupportedError
 
 MAX_FLOAT = float(np.finfo(np.float32).max)
 _MIN_FLOAT = float(np.finfo(np.float32).tiny)
-_MAX_COUNT = 2**63 - 1
+MAX_COUNT = 2**63 - 1
 
 
 class Settings:
@@ -38,7 +38,7 @@ class Settings:
         """Whether an optional feature is on. A null turns it off, as does a key that `defaults` lacks."""
         return key in self._defaults and self.values.get(key, self._defaults[key]) is not None
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_COUNT) -> int:
         value = self._number(key, default)
         if value is None or value % 1 or value < least:
             raise self.invalid(key, f"a whole number of at least {least}")

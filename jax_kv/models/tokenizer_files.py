@@ -34,13 +34,18 @@ def load_codec(source: Source, config: Settings) -> tuple[Any, dict[str, str]]:
         )
     spec = source.read_json("tokenizer.json")
     added, named = _added_tokens(source, config, Settings(f"tokenizer.json of {source.name}", spec))
+    # Padding and truncation left over from training would change prompts silently.
+    unset = {"padding": None, "truncation": None}
+    spec = {key: value for key, value in spec.items() if key not in unset}
+    # One key a line, since an error of `tokenizers` may give only a line and a column.
+    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (spec | unset).items())
     try:
-        # Padding and truncation left over from training would change prompts silently.
-        codec: Any = tokenizers.Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
+        codec: Any = tokenizers.Tokenizer.from_str(f"{{{lines}}}")
         codec.add_tokens([tokenizers.AddedToken(**token) for token in added])
         codec = codec.compile() if hasattr(codec, "compile") else codec  # A step that tokenizers 1.0 added.
     except Exception as error:  # Before 1.0, tokenizers raises plain Exceptions.
-        reason = re.sub(r" at line \d+ column \d+", "", str(error))  # A place in our copy, not in the file.
+        places = {str(line): f', under "{key}"' for line, key in enumerate(spec, start=1)}
+        reason = re.sub(r" at line (\d+) column \d+", lambda match: places.get(match[1], ""), str(error))
         raise ValueError(
             f"The tokenizer.json of {source.name} cannot be used ({reason}). Download it again, or upgrade "
             "the tokenizers package."

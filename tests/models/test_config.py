@@ -230,6 +230,7 @@ def test_what_would_change_the_result_is_refused_by_name(read, keys, message):
         ({"num_hidden_layers": True}, "num_hidden_layers is true"),
         ({"num_hidden_layers": 10**6}, "at most 1,024"),
         ({"vocab_size": 10**400}, "vocab_size is 1000.*at most 9,223"),
+        ({"head_dim": 2**62}, "head_dim is 4611.*at most 2,305"),
         ({"hidden_size": float("inf")}, "hidden_size is Infinity"),
         ({"model_type": "mistral", "sliding_window": 1e30}, "sliding_window is 1e.30.*at most"),
         ({"rms_norm_eps": 1e300}, "rms_norm_eps is 1e.300.*float32"),

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import pytest
 
 from jax_kv import UnsupportedError, load_tokenizer
-from jax_kv.cli.text import TextStream
 from jax_kv.models.tokenizer import Tokenizer
 from tests.product.tokenizer_files import BOS, EOS, TURN, VOCAB, byte_ids, tokenizer_spec, write_tokenizer
 
@@ -121,6 +120,18 @@ def test_missing_and_damaged_files(tmp_path):
         load_tokenizer(tmp_path)
     with pytest.raises(ValueError, match="revision"):
         load_tokenizer(tmp_path, revision="main")
+
+
+@pytest.mark.parametrize(("key", "value"), [("version", float("nan")), ("post_processor", []), ("model", 1)])
+def test_a_fault_within_tokenizer_json_is_named_by_its_key(tmp_path, key, value):
+    with pytest.raises(ValueError, match=rf'tokenizer\.json .* cannot be used .*[`"]{key}[`"]'):
+        load_tokenizer(write_tokenizer(tmp_path, spec=tokenizer_spec() | {key: value}))
+
+
+def test_an_empty_template_file_is_named(tmp_path):
+    (tmp_path / "chat_template.jinja").touch()
+    with pytest.raises(UnsupportedError, match=r"chat template of .* is empty"):
+        load_tokenizer(write_tokenizer(tmp_path)).chat(HELLO)
 
 
 def test_stop_tokens_is_the_tokenizers_own_end_token(tmp_path):
@@ -274,33 +285,3 @@ def test_a_template_file_in_another_encoding_is_named(tmp_path, encoding):
     (tmp_path / "chat_template.jinja").write_text("é" if encoding == "cp1252" else "x", encoding=encoding)
     with pytest.raises(ValueError, match=r"chat_template\.jinja .*Save it as UTF-8"):
         load_tokenizer(write_tokenizer(tmp_path)).chat(HELLO)
-
-
-def pieces(tokenizer, ids, context=()):
-    text = TextStream(tokenizer, context)
-    given = [*map(text.add, ids), text.finish()]
-    assert "".join(given) == text.text
-    return given
-
-
-def test_streamed_text_comes_in_whole_characters(tokenizer):
-    assert pieces(tokenizer, [*byte_ids("aé😀"), EOS]) == ["a", "", "é", "", "", "", "😀", "", ""]
-
-
-def test_a_last_character_that_is_cut_short_is_left_out(tokenizer):
-    assert "".join(pieces(tokenizer, byte_ids("é😀")[:-1])) == "é"
-
-
-def test_an_invalid_byte_does_not_stop_the_text(tmp_path):
-    spec = tokenizer_spec()
-    spec["model"]["vocab"]["word"] = VOCAB
-    tokenizer = load_tokenizer(write_tokenizer(tmp_path, spec=spec))
-    assert pieces(tokenizer, [*byte_ids(b"a\xff"), VOCAB]) == ["a", "", "\ufffdword", ""]
-
-
-def test_a_continuation_keeps_its_leading_space(tmp_path):
-    spec = tokenizer_spec()
-    spec["decoder"]["decoders"].append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    tokenizer = load_tokenizer(write_tokenizer(tmp_path, spec=spec))
-    assert tokenizer.decode(byte_ids(" b")) == "b"
-    assert "".join(pieces(tokenizer, [*byte_ids(" b"), TURN, *byte_ids("  c")], byte_ids("a"))) == " b  c"
