@@ -95,7 +95,7 @@ def test_a_released_class_is_found_with_its_fields(path, fields):
 
 
 def released(*layers):
-    """Unstacked paged caches as the layers of one cache of release 0.1.0, which had a pool for each."""
+    """Stacks paged caches as release 0.1.0 did: with a pool for each layer, and no key offsets."""
     states = [layer._state for layer in layers]
     stored = jax.tree.map(lambda *planes: np.concatenate(planes, 1), *(state.storage for state in states))
     rows = jax.tree.map(
@@ -103,7 +103,7 @@ def released(*layers):
     )
     pools = jax.tree.map(lambda *x: np.stack(x), *(state.metadata.pool for state in states))
     spec = dataclasses.replace(layers[0]._spec, num_layers=len(layers) if len(layers) > 1 else None)
-    state = states[0]._replace(storage=stored, metadata=rows._replace(pool=pools))
+    state = states[0]._replace(storage=stored, metadata=rows._replace(pool=pools), key_offsets=None)
     return jax_kv.KVCache(jax.device_put(state), spec)
 
 

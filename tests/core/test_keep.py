@@ -122,8 +122,9 @@ def test_mla_stores_its_keys_alone(capacity, kind):
     shape = {"batch_size": 2, "capacity": capacity, "num_kv_heads": 1, "head_dim": 576, "value_dim": 512}
     layouts = [{}, {"ring": True}, {"page_size": 16}, {"page_size": 64}] if capacity > 100 else [{}]
     keys = 2 * capacity * 576 * kind.get("num_layers", 1) * (1 if "quantize" in kind else 2)
+    key_offsets = 2 * 576 * 4 * ("quantize" in kind)  # A float32 key for each row.
     for layout in layouts:
         options = {**shape, **kind, **layout, "values_in_keys": True}
         cache = jax.eval_shape(lambda options=options: KVCache.create(**options))
-        assert keys <= cache.nbytes <= 1.05 * keys, layout
+        assert keys <= cache.nbytes - key_offsets <= 1.05 * keys, layout
         assert (cache.batch_size, cache.dtype) == (2, jnp.bfloat16)

@@ -29,7 +29,7 @@ def assert_refused(path, message, error=ValueError):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("plain", {"version": "2"}, "version 2, which is newer.*Upgrade"),
+        ("plain", {"version": "3"}, "version 3, which is newer.*Upgrade"),
         ("plain", {"version": "0"}, "no format version 0"),
         ("plain", {"version": "one"}, "version cannot be read"),
         ("plain", {"crc32": "["}, "checksums cannot be read"),
@@ -53,6 +53,7 @@ def assert_refused(path, message, error=ValueError):
         ("plain", {"lengths": None}, "lacks the tensor 'lengths'"),
         ("plain", {"lengths": np.int32([5, 0])}, "has no rows"),
         ("ring", {"oldest": np.int32([[69, 0]])}, "lengths are impossible"),
+        ("int8", {"version": "2"}, "lacks the tensor 'key_offsets'"),
         ("int8", {"key_scales": None}, "lacks the tensor 'key_scales'"),
         ("paged", {"pages": np.int32([0, 1, 2, 1, 7])}, "not numbered in order"),
         ("paged", {"pages": np.int32([0, 1, 1, 1, 2])}, "not numbered in order"),

@@ -71,7 +71,8 @@ def test_quantising_equals_appending_to_a_quantised_cache(path):
         ("plain", {"pagesize": 16}, TypeError, "no option 'pagesize'.*page_size"),
         ("plain", {"num_pages": 4}, ValueError, "pass page_size too"),
         ("plain", {"ring": True, "page_size": 16}, ValueError, "do not combine"),
-        ("paged", {"num_pages": 10**30}, ValueError, "too large"),
+        ("paged", {"num_pages": 2**29}, ValueError, "too large"),
+        ("paged", {"num_pages": 10**30}, ValueError, "num_pages must be at most"),
     ],
     ids=str,
 )
