@@ -82,3 +82,11 @@ def stored(cache, layer=None):
     """The first number of each stored value of each row."""
     values = np.asarray(cache.read(layer)[1], np.float64)[..., 0, 0]
     return [row[:length].tolist() for row, length in zip(values, np.asarray(cache.lengths), strict=True)]
+
+
+def counted(cache, counts, first=0, append=jax_kv.KVCache.append, **options):
+    """Appends up to 40 tokens to each row, whose values count from `first`."""
+    value = np.broadcast_to(np.arange(first, first + 40)[:, None, None], (len(counts), 40, 1, 32)).astype(
+        BF16
+    )
+    return append(cache, value, value, mask=np.arange(40) < np.array(counts)[:, None], **options)

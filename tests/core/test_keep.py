@@ -7,19 +7,11 @@ import pytest
 
 from jax_kv import CacheOverflowError, KVCache, attend
 from tests.core.forms import keep
-from tests.core.helpers import BF16, poisoned, stored
+from tests.core.helpers import BF16, counted, poisoned, stored
 from tests.core.test_sequences import assert_pool_is_sound
 
 # Token 0 is the root, 1 and 2 are its children, and 3 and 4 are the children of 2 and 1.
 TREE = np.array([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 0, 1, 0, 0], [1, 0, 1, 1, 0], [1, 1, 0, 0, 1]], bool)
-
-
-def counted(cache, counts, first=0, append=KVCache.append, **options):
-    """Appends up to 40 tokens to each row, whose values count from `first`."""
-    value = np.broadcast_to(np.arange(first, first + 40)[:, None, None], (len(counts), 40, 1, 32)).astype(
-        BF16
-    )
-    return append(cache, value, value, mask=np.arange(40) < np.array(counts)[:, None], **options)
 
 
 def marks(*rows):

@@ -6,7 +6,7 @@ import pytest
 
 import jax_kv
 from jax_kv import CacheOverflowError
-from tests.core.helpers import BF16, jitted, poisoned, ramp, stored
+from tests.core.helpers import BF16, counted, jitted, poisoned, ramp, stored
 from tests.marks import only
 
 
@@ -96,6 +96,18 @@ def test_put_that_does_not_fit():
         small.put([1, 0], large)
     result = jax.jit(jax_kv.KVCache.put)(small, np.array([1, 0]), large)
     assert (stored(result), result.overflowed.tolist()) == ([[0, 1, 2, 3], [0, 1]], [True, False])
+
+
+@pytest.mark.parametrize("counts", [(2, 6), (6, 2)])
+def test_put_that_fits_only_one_layer_changes_no_layer(counts):
+    small, large = poisoned(capacity=5, num_layers=2), poisoned(num_layers=2)
+    for layer, count in enumerate(counts):
+        small = counted(small, [3, 3], layer=layer)
+        large = counted(large, [count, 1], first=10, layer=layer)
+    result = jax.jit(jax_kv.KVCache.put)(small, np.array([0, 1]), large)
+    assert result.overflowed.tolist() == [True, False]
+    for layer in (0, 1):
+        assert result.resume().read(layer)[1][..., 0, 0].tolist() == [[0, 1, 2, 0, 0], [10, 0, 0, 0, 0]]
 
 
 def test_ring_equals_a_windowed_cache(implementation):

@@ -1,5 +1,7 @@
 """Sharing and taking pages."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -142,6 +144,14 @@ def test_no_array_grows_faster_than_the_rows(operation):
         return max(size for _, size in hlo.operations(program.compile().as_text()))
 
     assert largest(16_384) <= 64 * largest(256)
+
+
+def test_putting_one_row_loops_over_neither_the_rows_nor_the_pool():
+    shape = {"capacity": 32, "num_kv_heads": 1, "head_dim": 32, "page_size": 16}
+    cache, row = (jax.eval_shape(lambda n=n: jax_kv.KVCache.create(batch_size=n, **shape)) for n in (4096, 1))
+    program = str(jax.make_jaxpr(jax_kv.KVCache.put)(cache, np.array([7]), row))
+    assert "while[" not in program
+    assert set(re.findall(r"\blength=(\d+)", program)) == {"1"}  # Of each `scan`.
 
 
 def test_a_traced_put_passes_over_rows_that_do_not_exist():

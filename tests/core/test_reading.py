@@ -6,9 +6,8 @@ import pytest
 
 from jax_kv import CacheOverflowError, attend
 from tests.core.forms import KINDS, ROWS, SCORING, Forms, assert_results, assert_same_bits, inputs_for
-from tests.core.helpers import BF16, jitted, poisoned
+from tests.core.helpers import BF16, counted, jitted, poisoned
 from tests.core.oracle import ListCache
-from tests.core.test_keep import counted
 
 ZERO = np.zeros((2, 3, 1, 32), BF16)
 

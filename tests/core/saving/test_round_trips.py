@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from jax_kv import KVCache, load_cache, save_cache
 from jax_kv.cache import spec_of
 from jax_kv.saving import transfer
-from tests.core.helpers import poisoned
+from tests.core.helpers import counted, poisoned, ramp
 from tests.core.saving.helpers import (
     append,
     assert_holds,
@@ -56,6 +56,13 @@ def test_goes_on_as_the_original(path, kind):
         assert bits(out) == bits(expected)
         assert np.isfinite(np.asarray(out, np.float32)[:3]).all()
     assert visible(loaded) == visible(cache)
+
+
+def test_a_ring_that_has_wrapped_goes_on_from_its_length(path):
+    save_cache(path, counted(poisoned(capacity=16, ring=True), [40, 3]))
+    loaded = load_cache(path)
+    assert loaded.lengths.tolist() == [40, 3]
+    assert ramp(loaded, [1, 1], 1)[0] == [[np.mean(range(25, 41))], [1.5]]
 
 
 def test_empty_cache(path):
