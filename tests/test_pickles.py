@@ -13,7 +13,7 @@ from flax import nnx
 import jax_kv
 from tests.checkpoints import NAMES, random_tensors, write_checkpoint
 from tests.core.helpers import poisoned, ramp
-from tests.core.test_sequences import assert_pool_is_sound
+from tests.core.pair import assert_pool_is_sound
 
 # What pickles of release 0.1.0's caches, layers and RoPE refer to, with the fields that they restore.
 RELEASED = {

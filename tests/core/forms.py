@@ -1,11 +1,14 @@
-"""Random calls in every form of `attend`, on a few kinds of cache that tests share to spare compilations."""
+"""Random calls in every form of `attend`, on a few kinds of cache that tests share to spare compilations.
+
+A *form* is a string of words such as "reads packed": each word names an option that shapes the call.
+"""
 
 import jax
 import numpy as np
 
 from jax_kv import KVCache
-from tests.core.helpers import BF16, assert_close, jitted, poisoned, tokens
-from tests.core.test_sequences import Pair
+from tests.core.helpers import BF16, assert_close, jitted, poisoned, spoil_padding, tokens
+from tests.core.pair import Pair
 
 ROWS, HEADS = 4, 4
 PLAIN = {"capacity": 200, "num_kv_heads": 2, "head_dim": 32}
@@ -65,7 +68,7 @@ def random_chunk_mask(rng, rows, width):
 
 
 def random_chunk(rng, form, width, densities=(0, 0.2, 0.7, 1, 1)):
-    """The options that say which tokens are real and what they see. A `form` is a string of their names."""
+    """The options that say which tokens are real and what they see."""
     if "packed" in form:
         options = {"cu_seqlens": random_offsets(rng, width)}
     else:
@@ -82,10 +85,7 @@ def inputs_for(rng, kind, width, options, reads=False):
         real = np.arange(width)[None] < np.max(options["cu_seqlens"])
     shape = *real.shape, HEADS, kind["num_kv_heads"], kind["head_dim"]
     arrays = tokens(rng, *shape, kind.get("dtype", BF16), kind.get("quantize"), kind.get("value_dim"))
-    query, key, value = (
-        np.where(real[..., None, None], x, np.asarray(bad, x.dtype))
-        for x, bad in zip(arrays, (np.nan, np.inf, np.nan), strict=True)
-    )
+    query, key, value = spoil_padding(arrays, real)
     return query, None if reads else key, None if reads or kind.get("values_in_keys") else value
 
 
@@ -106,7 +106,7 @@ def poisoned_of(kind, **changes):
 
 
 class Forms(Pair):
-    """A cache and its oracle, which take the same calls under `jit` and must agree."""
+    """A `Pair` of one of the `KINDS`, which takes every form of call."""
 
     def __init__(self, kind, **changes):
         super().__init__(ROWS, **{**KINDS[kind], **changes})

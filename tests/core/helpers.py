@@ -9,6 +9,14 @@ import numpy as np
 import jax_kv
 
 BF16 = jnp.bfloat16
+# For two rows of four query heads.
+ALL_OPTIONS = {
+    "scale": 0.3,
+    "window": 50,
+    "softcap": 5.0,
+    "alibi_slopes": np.linspace(0.01, 0.2, 8, dtype=np.float32).reshape(2, 4),
+    "sinks": np.linspace(-1, 4, 4, dtype=np.float32),
+}
 
 jitted = jax.jit(jax_kv.attend, static_argnames=("implementation", "causal", "return_lse", "batch_invariant"))
 

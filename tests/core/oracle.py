@@ -35,7 +35,7 @@ def _softmax(
     return out, lse
 
 
-def sight(b, real, *, causal=True, chunk_mask=None, segment_ids=None):
+def visibility(b, real, *, causal=True, chunk_mask=None, segment_ids=None):
     """Among row `b`'s `real` new tokens: which ones each sees, and how many earlier ones that is."""
     if chunk_mask is not None:
         sees = np.asarray(chunk_mask)[b][np.ix_(real, real)] | np.eye(len(real), dtype=bool)
@@ -46,19 +46,19 @@ def sight(b, real, *, causal=True, chunk_mask=None, segment_ids=None):
     return sees, np.tril(sees, -1).sum(1)
 
 
-def _deal(shape, rows, mask, cu_seqlens):
-    """For each row: the inputs' row that has its tokens, their places there, and whether it makes sense."""
+def _tokens_by_row(shape, rows, mask, cu_seqlens):
+    """For each cache row: the input row with its tokens, their places, and whether its offsets are valid."""
     if cu_seqlens is None:
         return [
             (b, np.arange(shape[1]) if mask is None else np.flatnonzero(mask[b]), True) for b in range(rows)
         ]
-    dealt, start, sound = [], 0, cu_seqlens[0] == 0
+    own_tokens, start, sound = [], 0, cu_seqlens[0] == 0
     for stop in cu_seqlens[1:]:
         sound = sound and start <= stop <= shape[1]
         stop = stop if sound else shape[1]
-        dealt.append((0, np.arange(start, stop), sound))
+        own_tokens.append((0, np.arange(start, stop), sound))
         start = stop
-    return dealt
+    return own_tokens
 
 
 @dataclasses.dataclass
@@ -96,12 +96,12 @@ class ListCache:
         query, slopes = np.asarray(query, np.float64), options.pop("alibi_slopes", None)
         width = (self.value_dim or query.shape[3]) if value is None else value.shape[3]
         out, lse = np.zeros((*query.shape[:3], width)), np.full(query.shape[:3], -np.inf)
-        for b, (at, real, sound) in enumerate(_deal(query.shape, len(self.rows), mask, cu_seqlens)):
+        for b, (at, real, sound) in enumerate(_tokens_by_row(query.shape, len(self.rows), mask, cu_seqlens)):
             row = self.rows[b]
             if not self._serve(row, key, value, at, real, sound, options.get("window")):
                 out[at, real], lse[at, real] = np.nan, np.nan
                 continue
-            sees, depths = sight(at, real, **rule)
+            sees, depths = visibility(at, real, **rule)
             # The queries' own keys are the row's last. Those of the first may be missing, if it only reads.
             before, missing = len(row.keys) - len(real), max(len(real) - len(row.keys), 0)
             keys = np.array(row.keys) if row.keys else np.zeros((0, 1, query.shape[3]))
@@ -117,13 +117,17 @@ class ListCache:
         return (out, lse) if return_lse else out
 
     def append(self, key, value, mask=None, *, cu_seqlens=None):
-        for row, dealt in zip(self.rows, _deal(key.shape, len(self.rows), mask, cu_seqlens), strict=True):
-            self._serve(row, key, value, *dealt, window=None)
+        for row, own_tokens in zip(
+            self.rows, _tokens_by_row(key.shape, len(self.rows), mask, cu_seqlens), strict=True
+        ):
+            self._serve(row, key, value, *own_tokens, window=None)
 
     def positions(self, shape, mask=None, *, chunk_mask=None, cu_seqlens=None):
         positions = np.zeros(shape, int)
-        for row, (at, real, _) in zip(self.rows, _deal(shape, len(self.rows), mask, cu_seqlens), strict=True):
-            positions[at, real] = len(row.keys) + sight(at, real, chunk_mask=chunk_mask)[1]
+        for row, (at, real, _) in zip(
+            self.rows, _tokens_by_row(shape, len(self.rows), mask, cu_seqlens), strict=True
+        ):
+            positions[at, real] = len(row.keys) + visibility(at, real, chunk_mask=chunk_mask)[1]
         return positions
 
     def _serve(self, row, key, value, at, real, sound, window):

@@ -6,17 +6,9 @@ import numpy as np
 import pytest
 
 import jax_kv
-from tests.core.helpers import BF16, assert_close, poisoned, ramp, spoil_padding, tokens
+from tests.core.helpers import ALL_OPTIONS, BF16, assert_close, poisoned, ramp, spoil_padding, tokens
 from tests.core.oracle import ListCache
 from tests.marks import exhaustive, only
-
-ALL_OPTIONS = {
-    "scale": 0.3,
-    "window": 50,
-    "softcap": 5.0,
-    "alibi_slopes": np.linspace(0.01, 0.2, 8, dtype=np.float32).reshape(2, 4),
-    "sinks": np.linspace(-1, 4, 4, dtype=np.float32),
-}
 
 
 def check(steps, *, heads=(4, 2), dim=32, dtype=BF16, capacity=200, kind=None, **options):

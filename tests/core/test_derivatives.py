@@ -17,6 +17,7 @@ ARGUMENTS = ["query", "key", "value", "scale"]
 
 
 def point(dtype=jnp.float32):
+    """The arguments at which derivatives are taken."""
     query, key, value = tokens(np.random.default_rng(0), 2, 5, 2, 1, 32, dtype)
     return {"query": query, "key": key, "value": value, "scale": np.float32(0.1)}
 
@@ -107,7 +108,7 @@ def test_quantised_tokens_have_no_derivative(quantize, argument):
         forward(attended(poisoned(dtype=jnp.float32, quantize=quantize), argument, given), given[argument])
 
 
-def test_queries_have_one_in_a_quantised_cache():
+def test_queries_have_a_derivative_in_a_quantised_cache():
     given = point()
     got, expected = (
         forward(attended(cache, "query", given), given["query"])
@@ -116,7 +117,7 @@ def test_queries_have_one_in_a_quantised_cache():
     np.testing.assert_allclose(got, expected, atol=0.05 * np.abs(expected).max())
 
 
-def test_bfloat16_values_have_one_unless_they_are_stored_as_integers():
+def test_bfloat16_values_have_a_derivative_unless_they_are_stored_as_integers():
     given = point(BF16)
     cached, uncached = (attended(cache, "value", given) for cache in (poisoned(), None))
     if not compat.WIDENS_BF16_TO_UPDATE:
@@ -136,7 +137,7 @@ def test_bfloat16_values_have_one_unless_they_are_stored_as_integers():
         pytest.param("pallas_interpret", marks=pytest.mark.kernel),
     ],
 )
-def test_a_named_kernel_has_none(name):
+def test_a_named_kernel_has_no_derivative(name):
     given = point(BF16)
     with refused():
         forward(attended(poisoned(), "query", given, implementation=name), given["query"])
@@ -155,7 +156,7 @@ def test_a_derivative_that_is_not_needed_is_no_error(kind):
     assert jax.jit(jax.grad(loss))(3.0) == 6
 
 
-def test_the_flash_function():
+def test_the_flash_function_has_forward_mode_only():
     query, key, value, _ = point().values()
 
     def flash(v_cache):

@@ -10,17 +10,7 @@ import pytest
 import jax_kv
 from jax_kv import KVCache, UnsupportedError
 from tests.core.helpers import BF16, poisoned
-
-SHAPE = {"batch_size": 2, "capacity": 100, "num_kv_heads": 2, "head_dim": 32}
-
-
-def zeros(*shape, dtype=BF16):
-    return np.zeros(shape, dtype)
-
-
-def call(**changes):
-    tokens = {"query": zeros(2, 3, 4, 32), "key": zeros(2, 3, 2, 32), "value": zeros(2, 3, 2, 32)}
-    return jax_kv.attend(**{**tokens, "cache": KVCache.create(**SHAPE), **changes})
+from tests.core.valid_call import SHAPE, call, zeros
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from jax_kv import flash_attn_with_kvcache
 from tests import hlo
+from tests.marks import exhaustive
 
 ROWS, HEADS = P("x"), P(None, None, "x")
 ANGLES = np.arange(4096 * 8, dtype=np.float32).reshape(4096, 8)
@@ -43,21 +44,17 @@ def arrays_and_results(layout):
     return arrays, jax.jit(functools.partial(step, layout=layout))(*arrays)
 
 
-def wide(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
 @pytest.mark.parametrize(
     ("layout", "spec", "told_by", "name"),
     [
         ("own rows", ROWS, "in_shardings", None),
-        wide("cache_batch_idx", ROWS, "automatic arrays", None),
-        wide("own rows", ROWS, "automatic arrays", None),
-        wide("own rows", ROWS, "explicit arrays", None),
-        wide("block_table", HEADS, "explicit arrays", None),
-        wide("own rows", ROWS, "in_shardings", "xla"),
-        wide("own rows", HEADS, "in_shardings", None),
-        wide("block_table", ROWS, "in_shardings", None),
+        exhaustive("cache_batch_idx", ROWS, "automatic arrays", None),
+        exhaustive("own rows", ROWS, "automatic arrays", None),
+        exhaustive("own rows", ROWS, "explicit arrays", None),
+        exhaustive("block_table", HEADS, "explicit arrays", None),
+        exhaustive("own rows", ROWS, "in_shardings", "xla"),
+        exhaustive("own rows", HEADS, "in_shardings", None),
+        exhaustive("block_table", ROWS, "in_shardings", None),
     ],
 )
 def test_split_caches_stay_where_they_are(layout, spec, told_by, name):

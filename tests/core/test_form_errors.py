@@ -7,7 +7,7 @@ import pytest
 import jax_kv
 from jax_kv import KVCache, UnsupportedError
 from tests.core.helpers import poisoned
-from tests.core.test_errors import SHAPE, call, zeros
+from tests.core.valid_call import SHAPE, call, zeros
 
 MASK, SEES, IDS = np.ones((2, 3), bool), np.ones((2, 3, 3), bool), np.zeros((2, 3), int)
 KEY = zeros(2, 3, 2, 32)

@@ -12,7 +12,7 @@ from jax_kv import KVCache
 from tests import hlo
 from tests.core.forms import KINDS, ROWS, SCORING, Forms, assert_results, inputs_for, random_chunk
 from tests.core.helpers import BF16
-from tests.core.test_programs import LARGE, WITH_AND_WITHOUT_THE_KERNEL, assert_in_place
+from tests.core.in_place import LARGE, WITH_AND_WITHOUT_THE_KERNEL, assert_in_place
 from tests.marks import exhaustive, extra
 
 MLA = {"num_kv_heads": 1, "head_dim": 576, "value_dim": 512, "values_in_keys": True}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.core.forms import ROWS, Forms, random_chunk
-from tests.core.test_sequences import OUT_OF_STEP, in_step
+from tests.core.pair import OUT_OF_STEP, in_step
 from tests.marks import exhaustive, extra
 
 # How often each comes in a round, which also has eight calls.

@@ -19,7 +19,7 @@ from tests.core.oracle import ListCache
 from tests.marks import exhaustive, extra
 
 ROW, PAST = 2, 700  # Long enough that the kernels split a row, if they are free to.
-# What the other rows hold before the call. Only with the second do they hold NaN.
+# What the other rows hold before the call. In the second case their tokens are NaN.
 OTHERS = [(0, 0, 0), (700, 650, 700), (1, 333, 17)]
 
 

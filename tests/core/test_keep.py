@@ -8,7 +8,7 @@ import pytest
 from jax_kv import CacheOverflowError, KVCache, attend
 from tests.core.forms import keep
 from tests.core.helpers import BF16, counted, poisoned, stored
-from tests.core.test_sequences import assert_pool_is_sound
+from tests.core.pair import assert_pool_is_sound
 
 # Token 0 is the root, 1 and 2 are its children, and 3 and 4 are the children of 2 and 1.
 TREE = np.array([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 0, 1, 0, 0], [1, 0, 1, 1, 0], [1, 1, 0, 0, 1]], bool)

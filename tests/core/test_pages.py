@@ -79,7 +79,7 @@ def test_vmap_over_pools_of_which_one_must_copy():
     assert stack.free_pages.tolist() == [1, 1]
 
 
-def in_turn(pool, lengths, counts):
+def extend_row_by_row(pool, lengths, counts):
     """`pages.extend`, a row at a time."""
     table, references, free, free_count = (np.array(array) for array in pool)
     served, copies = [], []
@@ -113,7 +113,9 @@ def test_pages_go_out_as_if_the_rows_took_turns(width, rows):
         pool = pool_of(table, 6 * rows)._replace(free_count=np.int32(rng.integers(0, 2 * rows)))
         after, served, (sources, targets, needed) = jax.device_get(extend(pool, lengths, counts, width, 16))
         copies = list(zip(sources[:needed], targets[:needed], strict=True))
-        np.testing.assert_equal((tuple(after), served.tolist(), copies), in_turn(pool, lengths, counts))
+        np.testing.assert_equal(
+            (tuple(after), served.tolist(), copies), extend_row_by_row(pool, lengths, counts)
+        )
 
 
 def test_a_step_moves_nothing_as_large_as_the_pool():

@@ -12,6 +12,7 @@ from jax.experimental import checkify
 
 import jax_kv
 from jax_kv.bert_padding import pad_input, unpad_input
+from tests.marks import only
 
 normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
 QUERY, KEY, CACHE, X = normal((4, 2, 4, 8)), normal((4, 2, 2, 8)), normal((4, 16, 2, 8)), normal((4, 2, 8))
@@ -97,8 +98,7 @@ SPLITS = {
 
 def calls(*quick):
     """Parametrises a test over all the calls, of which only the `quick` are not exhaustive."""
-    marked = [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in quick)) for name in CALLS]
-    return pytest.mark.parametrize("name", marked)
+    return pytest.mark.parametrize("name", only(quick, CALLS))
 
 
 def split(spec):

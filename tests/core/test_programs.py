@@ -13,10 +13,9 @@ import jax_kv
 from jax_kv import KVCache
 from tests import hlo
 from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
+from tests.core.in_place import LARGE, WITH_AND_WITHOUT_THE_KERNEL, assert_in_place
 from tests.core.oracle import ListCache
 from tests.marks import exhaustive
-
-LARGE = {"batch_size": 4, "capacity": 65_536, "num_kv_heads": 4, "head_dim": 64}
 
 
 def compiled(function, count=1, **options):
@@ -26,21 +25,8 @@ def compiled(function, count=1, **options):
     return jax.jit(function, donate_argnums=1, keep_unused=True).lower(token, cache).compile(), cache
 
 
-def assert_in_place(program, cache):
-    memory, data = program.memory_analysis(), cache._state.storage.data
-    assert memory.alias_size_in_bytes >= cache.nbytes
-    assert memory.temp_size_in_bytes < 0.01 * max(cache.nbytes, 2**28)  # The large cache's bytes in bf16.
-    assert not hlo.moves(program.as_text(), data.size // data.shape[1])
-
-
 def step(token, cache, implementation="xla", **options):
     return jax_kv.attend(token, token, token, cache, implementation=implementation, **options)
-
-
-# None wraps the CPU kernel, so that XLA can stand in for it.
-WITH_AND_WITHOUT_THE_KERNEL = pytest.mark.parametrize(
-    "name", ["xla", pytest.param(None, marks=pytest.mark.native)]
-)
 
 
 @pytest.mark.parametrize(

@@ -2,79 +2,17 @@
 
 import collections
 
-import jax
 import numpy as np
 import pytest
 
-from jax_kv import KVCache
-from tests.core.helpers import assert_close, jitted, poisoned, spoil_padding, tokens
-from tests.core.oracle import ListStack
+from tests.core.pair import OPERATIONS, OUT_OF_STEP, Pair, in_step
 from tests.marks import exhaustive, only
 
-BATCH, HEADS, KV_HEADS, DIM = 4, 2, 1, 32
+BATCH = 4
 LAYOUTS = {
     "plain": {"capacity": 90},
     "ring": {"capacity": 40, "ring": True},
     "paged": {"capacity": 90, "page_size": 16, "num_pages": 9},
-}
-OPERATIONS = {name: jax.jit(getattr(KVCache, name)) for name in ("rewind", "reset", "resume", "take", "put")}
-
-
-class Pair:
-    """A cache and its oracle."""
-
-    def __init__(self, batch, **kind):
-        self.kind, self.batch = kind, batch
-        self.layers = list(range(kind["num_layers"])) if kind.get("num_layers") else [None]
-        self.cache = poisoned(batch, **{"num_kv_heads": KV_HEADS, "head_dim": DIM, **kind})
-        self.oracle = ListStack(batch, **kind)
-
-    def append(self, rng, width, implementation, quantize, layers=None):
-        mask = rng.random((self.batch, width)) < rng.choice([0, 0.2, 0.5, 1, 1], (self.batch, 1))
-        window = int(rng.choice([5, 30, 40]) if self.kind.get("ring") else rng.choice([30, 1000]))
-        for layer in layers or self.layers:
-            inputs = spoil_padding(
-                tokens(rng, self.batch, width, HEADS, KV_HEADS, DIM, quantize=quantize), mask
-            )
-            options = {"mask": mask, "window": window, "layer": layer}
-            out, self.cache = jitted(*inputs, self.cache, implementation=implementation, **options)
-            assert_close(out, self.oracle.attend(*inputs, **options))
-
-    def apply(self, name, argument, other=None):
-        self.cache = OPERATIONS[name](self.cache, argument, *([other.cache] if other else []))
-        getattr(self.oracle, name)(argument, *([other.oracle] if other else []))
-
-    def check(self):
-        cache, last = self.cache, self.oracle.layers[-1]
-        assert cache.lengths.tolist() == [len(row.keys) for row in last.rows]
-        assert cache.overflowed.tolist() == [row.frozen for row in last.rows]
-        assert cache.free_pages == last.free_pages
-        for layer, oracle in zip(self.layers, self.oracle.layers, strict=True):
-            got = [np.asarray(part, np.float64) for part in cache.read(layer)]
-            for part, expected in zip(got, oracle.read(got[0].shape), strict=True):
-                np.testing.assert_array_equal(part, expected)
-        if last.page_size:
-            assert_pool_is_sound(cache)
-
-
-def assert_pool_is_sound(cache):
-    """Rows hold pages for their longest layer, the counts match the table, and every other page is free."""
-    lengths, _, _, (table, references, free, free_count) = jax.device_get(cache._state.metadata)
-    starts = np.arange(table.shape[1]) * cache._spec.page_size
-    np.testing.assert_array_equal(table >= 0, starts < lengths.max(0)[:, None])
-    np.testing.assert_array_equal(references, np.bincount(table[table >= 0], minlength=len(free)))
-    assert sorted(free[:free_count]) == np.flatnonzero(references == 0).tolist()
-
-
-def in_step(rng, layers):
-    return [layers]
-
-
-# Each gives the layers of one append, in groups. The layers of a group get the same mask.
-OUT_OF_STEP = {
-    "alone": lambda rng, layers: [[int(rng.choice(layers))]],
-    "layer-major": lambda rng, layers: [[layer] for layer in layers for _ in range(2)],
-    "reversed": lambda rng, layers: [layers[::-1]],
 }
 
 

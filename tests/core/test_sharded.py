@@ -16,18 +16,9 @@ from jax.sharding import AxisType
 import jax_kv
 from jax_kv.checks import concrete
 from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
+from tests.core.meshes import BOTH, KERNELS, mesh_of
 from tests.core.oracle import ListCache
 from tests.marks import exhaustive
-
-BOTH = P("data", None, "model")
-KERNELS = [
-    pytest.param("cpu", marks=pytest.mark.native),
-    pytest.param("pallas_interpret", marks=[pytest.mark.kernel, pytest.mark.exhaustive]),
-]
-
-
-def mesh_of(*types):
-    return jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu"))
 
 
 def story(sharding, implementation=None, heads=4, **kind):
@@ -85,7 +76,7 @@ def test_sharded_equals_one_device(name, types, axes, context, kind):
     ("axis_type", "heads", "kind"),
     [(AxisType.Auto, 6, {}), exhaustive(AxisType.Explicit, 4, {"page_size": 16, "quantize": "int8"})],
 )
-def test_with_more_devices_than_heads_each_holds_one(tmp_path, axis_type, heads, kind):
+def test_with_more_devices_than_heads_each_holds_one_head(tmp_path, axis_type, heads, kind):
     sharding = NamedSharding(mesh_of(axis_type, axis_type), P(None, None, ("data", "model")))
     (got, cache), (expected, whole) = story(sharding, None, heads, **kind), story(None, None, heads, **kind)
     assert_same(got, expected)

@@ -12,8 +12,8 @@ import jax_kv
 from tests import hlo
 from tests.core.forms import KINDS, ROWS, SCORING, Forms, inputs_for, offsets, random_chunk
 from tests.core.helpers import assert_close, jitted, tokens
+from tests.core.meshes import BOTH, KERNELS, mesh_of
 from tests.core.oracle import ListCache
-from tests.core.test_sharded import BOTH, KERNELS, mesh_of
 from tests.marks import exhaustive, extra
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2

@@ -1,4 +1,4 @@
-"""JAX's strict modes and debugging tools, round every operation of each kind of cache."""
+"""JAX's strict modes and debugging tools, around every operation of each kind of cache."""
 
 import functools
 
@@ -10,15 +10,14 @@ from jax.experimental import checkify
 
 import jax_kv
 from tests.core.helpers import tokens
+from tests.marks import exhaustive, only
 
 KINDS = {
     "plain": {},
     "ring": {"ring": True, "quantize": "fp8"},
     "paged": {"page_size": 16, "quantize": "int8"},
 }
-kinds = pytest.mark.parametrize(
-    "kind", ["paged", *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ("plain", "ring"))]
-)
+kinds = pytest.mark.parametrize("kind", only(["paged"], KINDS))
 
 
 def create(kind, **options):
@@ -65,18 +64,15 @@ def test_ranks_are_never_promoted(kind):
 @pytest.mark.exhaustive
 def test_checkify_traces_packed_steps_and_row_operations():
     def step(cache, other):
-        cache = jax_kv.attend(*inputs(3, rows=1), cache, layer=0, cu_seqlens=[0, 1, 3], implementation="xla")[
-            1
-        ]
+        packed = inputs(3, rows=1)
+        _, cache = jax_kv.attend(*packed, cache, layer=0, cu_seqlens=[0, 1, 3], implementation="xla")
         return every_operation(cache, other)
 
     _, results = jax.eval_shape(checkify.checkify(step), create("paged"), create("plain", batch_size=1))
     assert results[0].shape == (2, 2)
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [("plain", "xla"), pytest.param("paged", None, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize(("kind", "name"), [("plain", "xla"), exhaustive("paged", None)])
 def test_checkify_reports_only_the_callers_checks(kind, name):
     mask, counts = np.arange(3) < np.array([[3], [0]]), [3, 0]
 

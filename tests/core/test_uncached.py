@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import jax_kv
-from tests.core.helpers import assert_close, spoil_padding, tokens
+from tests.core.helpers import ALL_OPTIONS, assert_close, spoil_padding, tokens
 from tests.core.oracle import ListCache
-from tests.core.test_attend import ALL_OPTIONS
 
 
 @pytest.mark.parametrize(("count", "options"), [(9, {}), (600, ALL_OPTIONS)])

@@ -8,7 +8,7 @@ import pytest
 import jax_kv
 from tests.core.forms import random_chunk_mask
 from tests.core.helpers import assert_close, jitted, spoil_padding, tokens
-from tests.core.oracle import ListCache, sight
+from tests.core.oracle import ListCache, visibility
 from tests.marks import exhaustive, extra
 
 SCORING = {
@@ -77,7 +77,7 @@ def test_gradients_match_a_dense_formula(form):
     inputs, mask, rule, scoring, window = problem(form, 21)
     seen, distance = np.tile(np.eye(21, dtype=bool), (3, 1, 1)), np.zeros((3, 21, 21), np.float32)
     for b, real in enumerate(map(np.flatnonzero, mask)):
-        sees, depths = sight(b, real, **rule)
+        sees, depths = visibility(b, real, **rule)
         distance[b][np.ix_(real, real)] = depths[:, None] - depths
         seen[b][np.ix_(real, real)] = sees & (depths[:, None] - depths < window.get("window", 21))
     rng = np.random.default_rng(1)

@@ -12,7 +12,9 @@ from jax_kv import CacheOverflowError, UnsupportedError, flash_attn_varlen_func
 from jax_kv.attention import varlen_backward
 from jax_kv.bert_padding import pad_input, unpad_input
 from tests import hlo
+from tests.core.forms import offsets
 from tests.core.helpers import BF16, assert_close, tokens
+from tests.marks import only
 
 ROWS, TOTAL_Q, TOTAL_K, HEADS, KV_HEADS, DIM = 5, 300, 330, 4, 2, 32
 # Each sequence's queries, then its keys.
@@ -29,10 +31,6 @@ MASKS = {
     "open to the right": {"window_size": (0, -2)},
 }
 SCORING = {"softmax_scale": 0.2, "softcap": 3.0, "alibi_slopes": np.arange(20.0).reshape(ROWS, HEADS) / 100}
-
-
-def offsets(counts):
-    return np.cumsum([0, *counts], dtype=np.int32)
 
 
 def draw(name="mixed", dtype=jnp.float32):
@@ -95,9 +93,7 @@ def _float32_in_full():
         yield
 
 
-@pytest.mark.parametrize(
-    "mask", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "causal")) for name in MASKS]
-)
+@pytest.mark.parametrize("mask", only(["causal"], MASKS))
 def test_output_and_all_gradients(mask):
     for name in LENGTHS:
         assert_like_dense(*(with_gradients(f, **MASKS[mask])(*draw(name), SCORING) for f in (varlen, dense)))

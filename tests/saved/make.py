@@ -23,7 +23,7 @@ def vectors(stream, positions, dim=DIM, quantize=None):
 
 
 def offset_keys(row):
-    """Keys that int8 holds exactly once the first is subtracted, and a last one that it holds as it is."""
+    """Four keys that are exact in int8 once the first key is subtracted, and a fifth that is exact as is."""
     keys = vectors(row, range(5), quantize="int8")
     keys[0] = 0
     keys[:4] += 1000

@@ -22,6 +22,7 @@ def released(name):
 
 
 def bits(tree):
+    """Each array's type and bytes, which compare equal even for NaN."""
     return [(x.dtype, x.shape, np.asarray(x).tobytes()) for x in jax.tree.leaves(tree)]
 
 
@@ -30,6 +31,7 @@ def layers_of(cache):
 
 
 def visible(cache):
+    """The bits of everything that a user can read from the cache."""
     contents = [cache.read(layer) for layer in layers_of(cache)]
     return bits([contents, cache.lengths, cache.overflowed, cache.free_pages])
 
