@@ -16,13 +16,13 @@ import jax_kv
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTINENTS = ["Africa", "Asia", "Europe", "North America", "Oceania", "South America"]
 DIGITS = list("0123456789")
-# An answer is one choice from each list in turn. No choice may begin with another of its list.
+# An answer is one choice from each list in turn. Within a list, no choice may be a prefix of another.
 FORMAT = [['{"continent": "'], CONTINENTS, ['", "year": '], ["1", "2"], DIGITS, DIGITS, DIGITS, ["}"]]
 EVENTS = ["The Berlin Wall fell.", "Tokyo first held the Olympic Games."]
 
 
 def character_automaton(pieces):
-    """For each state, a dict from each character that may follow to the next state. The last is final."""
+    """For each state, a dict from the allowed characters to their next states. The last state accepts."""
     states = [{}]
     for choices in pieces:
         start, endings = len(states) - 1, []
@@ -60,7 +60,7 @@ def token_table(states, texts, stop_token):
 
 
 def keep_to_format(table, logits, tokens, step):
-    """Follows each row's tokens so far through the table, and forbids those that cannot come next."""
+    """Follows each row's tokens so far through the table, and forbids what cannot come next."""
     start = jnp.zeros(len(tokens), jnp.int32)
     states = jax.lax.fori_loop(0, step, lambda nth, states: table[states, tokens[:, nth]], start)
     return jnp.where(table[states] >= 0, logits, -jnp.inf)

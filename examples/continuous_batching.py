@@ -19,7 +19,7 @@ CAPACITY, PAGE_SIZE, NUM_PAGES = 64, 16, 6  # Half of what three full rows would
 
 @jax.jit(donate_argnames="cache")
 def step(model, cache, retired, tokens, cu_seqlens):
-    """Returns the retired rows' pages to the pool, reads the tokens, and picks each row's next one."""
+    """Returns the retired rows' pages to the pool, reads the tokens, and picks each row's next token."""
     x, cache = model.hidden(model.embed(tokens[None]), cache.reset(retired), cu_seqlens=cu_seqlens)
     last_of_each_row = x[0, cu_seqlens[1:] - 1]
     return model.head(last_of_each_row).argmax(-1), cache

@@ -1,4 +1,4 @@
-"""GRPO with LoRA: SmolLM2 learns to answer sums briefly.
+"""Group relative policy optimisation (GRPO) with LoRA: SmolLM2 learns to answer sums briefly.
 
 One jitted step samples a group of replies to each question, scores them, computes their logprobs again
 without a cache, and updates the adapters. Nothing returns to the host but the figures that are printed.
@@ -6,7 +6,6 @@ It needs qwix, optax and orbax: `pip install qwix optax orbax-checkpoint`.
 """
 
 import argparse
-import functools
 import pathlib
 
 import jax
@@ -54,7 +53,7 @@ def logprobs(model, prompts, mask, replies):
     return -optax.softmax_cross_entropy_with_integer_labels(model.unembed(states[:, -REPLY:]), replies)
 
 
-@functools.partial(jax.jit, static_argnames=("graph", "optimizer"))
+@jax.jit(static_argnames=("graph", "optimizer"))
 def step(graph, optimizer, frozen, adapters, optimizer_state, batch, key):
     prompts, mask, answers = (jnp.repeat(array, GROUP, axis=0) for array in batch)
     model = nnx.merge(graph, adapters, frozen)
@@ -62,7 +61,7 @@ def step(graph, optimizer, frozen, adapters, optimizer_state, batch, key):
     written = jnp.arange(REPLY) < out.lengths[:, None]
 
     scores = rewards(out.tokens, written, answers).reshape(-1, GROUP)
-    advantages = jax.nn.standardize(scores, epsilon=1e-4).reshape(-1, 1)  # Each against its own group.
+    advantages = jax.nn.standardize(scores, epsilon=1e-4).reshape(-1, 1)  # Relative to the reply's group.
     base = nnx.merge(graph, jax.tree.map(jnp.zeros_like, adapters), frozen)
     reference = logprobs(base, prompts, mask, out.tokens)
 
@@ -70,8 +69,8 @@ def step(graph, optimizer, frozen, adapters, optimizer_state, batch, key):
         current = logprobs(nnx.merge(graph, adapters, frozen), prompts, mask, out.tokens)
         # Each batch is used once, so this ratio is 1 but for rounding, and needs no clipping.
         ratio = jnp.exp(jnp.where(written, current - out.logprobs, 0))
-        drift = jnp.where(written, reference - current, 0)
-        kl = jnp.exp(drift) - drift - 1
+        log_ratio = jnp.where(written, reference - current, 0)
+        kl = jnp.exp(log_ratio) - log_ratio - 1  # An estimate of the KL divergence from the base model.
         return (KL_WEIGHT * kl - ratio * advantages).mean(where=written)
 
     updates, optimizer_state = optimizer.update(jax.grad(loss)(adapters), optimizer_state, adapters)
@@ -116,4 +115,4 @@ def main():
 
 
 if __name__ == "__main__":
-    trained, history = main()
+    trained, history = main()  # `python -i examples/grpo.py` leaves these to look at.

@@ -26,7 +26,7 @@ class ImageModel(Model):
 
 
 def embed_prompt(model, parts):
-    """The embeddings of a list of texts (ids) and images, and bool `[T, T]`: which of them sees which."""
+    """The embeddings of a list of texts (ids) and images, and their attention mask, bool `[T, T]`."""
     embedded = [model.embed(part) if part.ndim == 1 else model.embed_image(part) for part in parts]
     part_of = np.repeat(range(len(parts)), [len(each) for each in embedded])
     in_image = np.array([part.ndim > 1 for part in parts])[part_of]

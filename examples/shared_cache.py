@@ -2,7 +2,7 @@
 
 Local layers, with a sliding window, alternate with global ones. Only the first of each kind stores keys and
 values. The others pass `append=False`: they compute only their queries, which stand at the positions of the
-tokens that were just stored, and read the cache of their own kind.
+tokens that were just stored, and read the keys and values of the first layer of their kind.
 """
 
 from flax import nnx

@@ -25,7 +25,7 @@ class Block(nnx.Module):
 
 
 class Model(nnx.Module):
-    """It has a layer for each entry of `windows`: a sliding window, or None for global attention."""
+    """The model has a layer for each entry of `windows`: a sliding window, or None for global attention."""
 
     def __init__(self, rngs, windows=(None, None), embedding_std=1):
         self.embed = nnx.Embed(VOCAB, WIDTH, embedding_init=nnx.initializers.normal(embedding_std), rngs=rngs)

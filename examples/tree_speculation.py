@@ -1,6 +1,6 @@
 """Speculative decoding with a tree of drafts, as in SpecInfer, Medusa and EAGLE.
 
-A cheap model drafts a tree of continuations. The real model scores all of it in one step, in which
+A cheap model drafts a tree of continuations. The real model scores the whole tree in one step, in which
 `chunk_mask` lets each node see only its ancestors, and so puts it at the position of its depth. `keep` then
 commits the branch that the real model agrees with. The text is that of greedy decoding, whatever the draft.
 """
@@ -50,7 +50,7 @@ def speculate(model, draft, cache, draft_cache, root):
     logits, cache = model(tree[None], cache, chunk_mask=SEES[None])
     wanted = logits[0].argmax(-1)
     wrong = jnp.insert(tree[1:] != wanted[PARENT], 0, False)
-    accepted = ~(SEES & wrong).any(-1)  # Siblings differ, so this is one branch.
+    accepted = ~(SEES & wrong).any(-1)  # Siblings' tokens differ, so these form one branch.
     return wanted, accepted, cache.keep(accepted[None]), draft_cache.keep(accepted[None])
 
 
@@ -71,7 +71,7 @@ def generate(model, draft, prompt, count):
 
 def main():
     model = Model(nnx.Rngs(0))
-    draft = jax.tree.map(lambda weight: jnp.round(weight * 6) / 6, model)  # It stands in for a small model.
+    draft = jax.tree.map(lambda weight: jnp.round(weight * 6) / 6, model)  # A stand-in for a small model.
     tokens, branches = generate(model, draft, [3, 1, 4, 1, 5, 9], 40)
     print(f"{len(tokens)} tokens from {len(branches)} steps of the model after the prompt: {tokens}")
     print("The accepted branches:", *branches)

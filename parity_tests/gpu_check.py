@@ -21,22 +21,25 @@ PYTEST = [
     *("-p", "parity_tests.shard", "-p", "parity_tests.journal", "-p", "no:cacheprovider"),
     *(f"-Wdefault::{kind}" for kind in ("DeprecationWarning", "FutureWarning", "pytest.PytestWarning")),
 ]
-_FIRST = "smoke", "headline"  # These keep their own limits. The later stages share the time that is left.
+_FIXED_LIMITS = "smoke", "headline"  # The other stages share the time that is left.
+# For each benchmark stage, a part of the title of the race that a rehearsal runs.
 _REHEARSED = {"headline": "16,384 and", "races": "Prefill of 8,192", "decoder": "batch 1,", "sweep": "ragged"}
 
 
 def plan(
     out: Path, workers: int, *, require_flash_attn: bool = False, rehearse: bool = False
 ) -> list[list[Stage]]:
-    """Rounds of stages. Tests mostly compile, so they share the GPU; a benchmark has it alone.
+    """The check as a list of rounds. A round's stages run side by side.
 
-    A rehearsal runs the same commands on the CPU, but only one test or race of each.
+    Tests mostly compile, so they share the GPU, while a benchmark has the GPU to itself. A rehearsal runs
+    the same commands on the CPU, but only one test or race of each stage.
     """
-    shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1"}
-    shared |= {"JAX_PLATFORMS": "cpu"} if rehearse else {}
+    environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1"}
+    environment |= {"JAX_PLATFORMS": "cpu"} if rehearse else {}
     # Autotuning takes most of a small program's compilation, and changes no test's verdict.
-    untuned = shared | {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()}
-    gpu, patience = ["--require-gpu"] * (not rehearse), 10 if rehearse else 1
+    xla_flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
+    untuned = environment | {"XLA_FLAGS": xla_flags}
+    require_gpu, slowdown = ([], 10) if rehearse else (["--require-gpu"], 1)
 
     def tests(name: str, *arguments: str) -> Stage:
         shards = ["1/10000"] if rehearse else [f"{k}/{workers}" for k in range(1, workers + 1)]
@@ -50,18 +53,18 @@ def plan(
     def benchmark(name: str, limit: float, *arguments: str) -> list[Stage]:
         command = [sys.executable, "-m", "benchmarks", *arguments, "--out", str(out / name)]
         command += ["--rehearse", "--match", _REHEARSED[name]] * rehearse
-        return [Stage(name, [command], limit * patience, shared)]
+        return [Stage(name, [command], limit * slowdown, environment)]
 
-    # Processes of their own, so that one's hang or fault does not hide the others.
+    # Each group of launches has its own process, so that a hang or a crash does not hide the other groups.
     smoke = [
-        [sys.executable, "-m", "parity_tests.smoke", kernel, *gpu, f"--results={out}/smoke-{k}.jsonl"]
+        [sys.executable, "-m", "parity_tests.smoke", kernel, *require_gpu, f"--results={out}/smoke-{k}.jsonl"]
         for k, kernel in enumerate(("decode", "prefill", "forms"), 1)
     ]
-    parity = ["parity_tests", "-m", "not download", "--grid=cover", *gpu]
+    parity = ["parity_tests", "-m", "not download", "--grid=cover", *require_gpu]
     parity += [f"--ignore=parity_tests/{name}" for name in NOT_ABOUT_THE_GPU]
     parity += ["--require-flash-attn"] * require_flash_attn
     return [
-        [Stage("smoke", smoke, 60 * patience, untuned)],
+        [Stage("smoke", smoke, 60 * slowdown, untuned)],
         benchmark("headline", 75, "--short"),
         [tests("parity", *parity), tests("kernel", "tests/core", "-m", "kernel and not download")],
         benchmark("races", 130, "--only", "attention", "--skip-short"),
@@ -71,17 +74,21 @@ def plan(
 
 
 def limited(rounds: Sequence[Sequence[Stage]], seconds: float) -> list[Stage]:
-    """The first of these rounds, with limits that leave the later ones their share of `seconds`."""
+    """The stages of the first round, with limits that leave the later rounds their share of `seconds`.
+
+    Outside `_FIXED_LIMITS`, a stage's planned `limit` is its weight in that division.
+    """
     stages, seconds = rounds[0], seconds - 2 * GRACE * len(rounds[0])
-    whole = sum(max(stage.limit for stage in stages) for stages in rounds)
-    return [
-        dataclasses.replace(s, limit=min(s.limit, seconds) if s.name in _FIRST else seconds * s.limit / whole)
-        for s in stages
-    ]
+    total = sum(max(stage.limit for stage in each) for each in rounds)
+
+    def limit(stage: Stage) -> float:
+        return min(stage.limit, seconds) if stage.name in _FIXED_LIMITS else seconds * stage.limit / total
+
+    return [dataclasses.replace(stage, limit=limit(stage)) for stage in stages]
 
 
 def run(rounds: Sequence[Sequence[Stage]], out: Path, archive: Path, seconds: float) -> bool:
-    """A failure stops no later stage, unless no smoke launch was right. Every round renews the report."""
+    """A failure stops no later stage, unless no smoke launch was right. Each round rewrites the report."""
     deadline = time.monotonic() + seconds
     outcomes = {stage.name: Outcome(stage.name, "not run", 0, 0) for stages in rounds for stage in stages}
     out.mkdir(parents=True, exist_ok=True)
@@ -114,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--stages", nargs="+", choices=STAGES, default=STAGES[:-1], help="default: all but the sweep")
     add("--seconds", type=float, default=570, help="the limit of the whole check (default: %(default)s)")
     add("--out", type=Path, default=ROOT / "reports/gpu-check", help="for the report and logs")
-    add("--archive", type=Path, help="all of them in one file (default: gpu-check.tar.gz in that folder)")
+    add("--archive", type=Path, help="the report and logs in one file (default: OUT/gpu-check.tar.gz)")
     add("--require-flash-attn", action="store_true", help="fail without the flash-attn package")
     add("--rehearse", action="store_true", help="run a little of each stage on the CPU")
     add(

@@ -47,8 +47,9 @@ def write(outcomes: Sequence[Outcome], out: Path, archive: Path) -> bool:
         for path in sorted(out.glob(f"{name}-*.json")):
             tests.merge(path)
         if tests.outcomes:
-            failed = [line[7:] for line in _lines(out, f"{name}-*.txt") if line.startswith("FAILED ")]
-            text = tests.markdown().strip() if tests.cases else tests.markdown().splitlines()[-1]
+            log = _lines(out, f"{name}-*.txt")
+            failed = [line.removeprefix("FAILED ") for line in log if line.startswith("FAILED ")]
+            text = tests.markdown().strip() if tests.cases else tests.counts()
             sections += [f"## {name.title()}", text]
             sections += ["\n".join(f"- Failed: `{test}`" for test in failed[:_MOST_FAILURES])] * bool(failed)
             data[name] = tests.as_json() | {"failed": failed}

@@ -1,4 +1,4 @@
-"""The closing table, and its JSON. Needs only the standard library."""
+"""The table that ends a parity run, and its JSON. This module needs only the standard library."""
 
 import json
 import math
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-class Case(NamedTuple):
-    """One comparison. A share is the worst error divided by its bound, so at most 1 passes."""
+class Comparison(NamedTuple):
+    """One case's result. A share is the worst error divided by its bound, so at most 1 passes."""
 
     level: str
     provider: str
@@ -31,7 +31,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 class Report:
     environment: dict[str, str] = field(default_factory=dict)
     outcomes: Counter[str] = field(default_factory=Counter)
-    cases: list[tuple[str, Case]] = field(default_factory=list)
+    cases: list[tuple[str, Comparison]] = field(default_factory=list)
 
     def summary(self) -> list[dict[str, Any]]:
         groups = defaultdict(list)
@@ -54,8 +54,11 @@ class Report:
         header = ("Level", "Provider", "Back end", "Cases", "Failed", "jax_kv / bound", "Provider / bound")
         rows = [[f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in self.summary()]
         environment = ", ".join(f"{name} {value}" for name, value in self.environment.items())
+        return f"{environment}\n\n{table(header, rows)}\n\n{self.counts()}"
+
+    def counts(self) -> str:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in sorted(self.outcomes.items()))
-        return f"{environment}\n\n{table(header, rows)}\n\nTests: {outcomes}."
+        return f"Tests: {outcomes}."
 
     def as_json(self) -> dict[str, Any]:
         """JSON has no infinity, so an unbounded error is null."""
@@ -79,7 +82,7 @@ class Report:
         if report.when == "call" or not report.passed:
             self.outcomes[report.outcome] += 1
         if report.when == "teardown":
-            found = [Case(*value) for name, value in report.user_properties if name == "parity"]
+            found = [Comparison(*value) for name, value in report.user_properties if name == "parity"]
             self.cases.extend((report.nodeid, case) for case in found)
 
     def merge(self, path: Path) -> None:
@@ -88,5 +91,5 @@ class Report:
         self.environment |= other["environment"]
         self.outcomes.update(other["outcomes"])
         for row in other["cases"]:
-            case = Case(*(math.inf if row[name] is None else row[name] for name in Case._fields))
+            case = Comparison(*(math.inf if row[name] is None else row[name] for name in Comparison._fields))
             self.cases.append((row["test"], case))

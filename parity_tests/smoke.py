@@ -29,7 +29,10 @@ def _tokens(count: int) -> list[np.ndarray]:
 
 
 def _attend(tokens: int, fork: bool = False, form: dict | None = None, **kind: object) -> Launch:
-    """`tokens` new tokens, after rows of 150 and 37, or a fork of the first. `form` goes to `attend`."""
+    """`tokens` new tokens, after rows of 150 and 37 tokens, or with `fork` two forks of the first row.
+
+    `form` has options for `attend`, and `kind` for `KVCache.create`.
+    """
     form = form or {}
 
     @jax.jit
@@ -98,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     failures = 0
     for name in names:
-        print(f"{name}: ", end="", flush=True)  # First, so that the log of a hang names it.
+        print(f"{name}: ", end="", flush=True)  # Printed first, so that the log names a launch that hangs.
         start = time.monotonic()
         right, detail = judge(LAUNCHES[name], "pallas" if on_gpu else "pallas_interpret")
         result = {"launch": name, "right": right, "detail": detail, "seconds": time.monotonic() - start}

@@ -1,4 +1,4 @@
-"""Runs commands under a time limit. Each is a process, since only a kill ends a hung GPU kernel."""
+"""Runs commands under a time limit. Each gets a process, since only a kill ends a hung GPU kernel."""
 
 import contextlib
 import os
@@ -10,23 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-# Seconds that an interrupted command gets to write down what it has, and a killed one to go.
+# Seconds to wait after SIGINT, for a command to write its results, and again after SIGKILL.
 GRACE = 3.0
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Its commands run side by side, and all must succeed within `limit` seconds."""
+    """A stage's commands run side by side, and all must succeed within `limit` seconds."""
 
     name: str
     commands: Sequence[Sequence[str]]
     limit: float
-    environment: Mapping[str, str] = field(default_factory=dict)  # Added to this process's.
+    environment: Mapping[str, str] = field(default_factory=dict)  # Added to `os.environ`.
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`evidence` is the end of each log that went wrong."""
+    """`evidence` is the end of the log of each command that failed or hung."""
 
     name: str
     status: Literal["passed", "failed", "timed out", "interrupted", "not run"]

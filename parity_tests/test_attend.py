@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parity_tests.harness.attend import AttendCase, check_attend
-from parity_tests.harness.grid import brief, first, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
+from parity_tests.harness.grid import brief, on_every_backend, spread
 
 AXES = {
     "kind": [
@@ -30,18 +30,12 @@ def grid(axes, **options):
     return [AttendCase(**values.pop("kind"), **values) for values in spread(axes, **options)]
 
 
-XLA = [*grid(AXES), AttendCase(dtype=torch.float32, head_dim=59, padding="anywhere", short_chunk=False)]
+COVER = [*grid(AXES), AttendCase(dtype=torch.float32, head_dim=59, padding="anywhere", short_chunk=False)]
 KERNEL = [brief(case) for case in grid(AXES, seed=1)]
 EVERY_KIND = [*AXES["kind"], {}, {"quantize": "int8"}, {"quantize": "fp8"}]
 FULL = grid(AXES | {"kind": EVERY_KIND}, crossed=("kind", "head_dim"), seed=2)
 
 
-@pytest.mark.parametrize(
-    ("case", "implementation"),
-    first(1, on_xla(XLA))
-    + first(2, on_cpu_kernel(XLA))
-    + on_kernel(KERNEL, pytest.mark.exhaustive)
-    + in_full_grid(FULL),
-)
+@pytest.mark.parametrize(("case", "implementation"), on_every_backend(COVER, KERNEL, FULL, quick_on_cpu=2))
 def test_attend(judge, case, implementation):
     check_attend(judge, case, implementation)

@@ -71,9 +71,9 @@ def test_arrays_cross_exactly_and_share_no_memory(dtype):
     torch.testing.assert_close(to_torch(crossed), kept, rtol=0, atol=0)
 
 
-def attend(q, k, tokens_cached):
+def attend(q, k, cached):
     cache = jax_kv.KVCache.create(batch_size=2, capacity=256, num_kv_heads=2, head_dim=64, dtype=q.dtype)
-    return jax_kv.attend(q, k, k, cache if tokens_cached else None, implementation="xla")[0]
+    return jax_kv.attend(q, k, k, cache if cached else None, implementation="xla")[0]
 
 
 FLOAT32_CALLS = {

@@ -7,7 +7,14 @@ import torch
 
 from parity_tests.harness.devices import device
 from parity_tests.harness.flash import FlashCase, check_flash
-from parity_tests.harness.grid import first, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
+from parity_tests.harness.grid import (
+    exhaustive_after,
+    in_full_grid,
+    on_cpu_kernel,
+    on_gpu_kernel,
+    on_xla,
+    spread,
+)
 
 SIZES = [(1, 128), (1, 339), (3, 1024), (64, 800), (64, 256), (3, 799), (64, 2048), (128, 128)]
 LONG_SIZES = [(16, 20_000), (1, 131_072), (16, 131_072)]
@@ -42,7 +49,7 @@ def grid(axes, **options):
 
 
 def affordable(case, *, interpreted=False):
-    """The longest caches get smaller tokens, to fit in float64, and the interpreter gets few live tiles."""
+    """The longest caches get fewer or smaller heads, to fit in float64. The interpreter gets short rows."""
     if device() == "cuda":
         if case.size[1] * case.kv_heads * case.head_dim > 2**24:
             case = replace(case, head_dim=min(case.head_dim, 128), kv_heads=1)
@@ -61,7 +68,7 @@ FLOAT32 = [
     FlashCase(dtype=torch.float32, size=(5, 339), rotary=(0.5, "halves"), window=(37, 0), layout=32),
     FlashCase(dtype=torch.float32, head_dim=59, alibi="rows", softcap=2.0, causal=False, layout="batch_idx"),
 ]
-# With few live tiles, sizes that differ only in their slots would tell the interpreter nothing new.
+# The interpreter gets short rows, so sizes that differ only in their slots would test nothing new.
 KERNEL_AXES = AXES if device() == "cuda" else AXES | {"size": [(1, 339), (3, 799), (64, 256), (16, 131_072)]}
 XLA_COVER = [affordable(case) for case in grid(AXES)]
 XLA = XLA_COVER + CORNERS + FLOAT32
@@ -71,9 +78,9 @@ FULL = [affordable(case, interpreted=True) for case in grid(AXES, crossed=("size
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
-    first(2, on_xla(XLA))
-    + first(3, on_cpu_kernel(XLA))
-    + first(1, on_kernel(KERNEL_COVER + CORNERS))
+    exhaustive_after(2, on_xla(XLA))
+    + exhaustive_after(3, on_cpu_kernel(XLA))
+    + exhaustive_after(1, on_gpu_kernel(KERNEL_COVER + CORNERS))
     + in_full_grid(FULL),
 )
 def test_flash_function(judge, case, implementation):

@@ -14,7 +14,7 @@ from dataclasses import replace
 import pytest
 
 from parity_tests import gpu_check, smoke, stages
-from parity_tests.report import Case, Report
+from parity_tests.report import Comparison, Report
 from parity_tests.stages import Stage
 from tests.marks import exhaustive
 
@@ -37,7 +37,7 @@ def statuses(data):
 def test_one_report_gathers_every_shard_and_the_benchmark(tmp_path):
     made, out = tmp_path / "made", tmp_path / "out"
     for shard, share in enumerate([0.25, 0.5]):
-        case = Case("attend", "torch", "pallas", share, 0.125)
+        case = Comparison("attend", "torch", "pallas", share, 0.125)
         Report({"device": "a card"}, Counter(passed=1), [("test", case)]).write(made / f"parity-{shard}.json")
     (made / "headline").mkdir()
     (made / "headline/benchmarks.md").write_text("the timings")
@@ -63,7 +63,7 @@ def test_one_report_gathers_every_shard_and_the_benchmark(tmp_path):
 
 
 def test_an_unbounded_error_survives_the_json(tmp_path):
-    written, read = Report(cases=[("test", Case("attend", "maths", "xla", math.inf, 0.5))]), Report()
+    written, read = Report(cases=[("test", Comparison("attend", "maths", "xla", math.inf, 0.5))]), Report()
     written.write(tmp_path / "parity.json")
     read.merge(tmp_path / "parity.json")
     assert read == written

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from parity_tests.harness.grid import brief, first, in_full_grid, on_cpu_kernel, on_kernel, on_xla, spread
+from parity_tests.harness.grid import brief, on_every_backend, spread
 from parity_tests.harness.layers import LayerCase, check_layer
 
 WINDOWED = LayerCase("nnx", window=24, short_chunk=False)
-XLA = [
+COVER = [
     WINDOWED,
     LayerCase("nnx", kv_heads=1, dtype=torch.float32, rotary_fraction=0.5, window=24, ring=24),
     LayerCase("linen", kv_heads=4, head_dim=80, use_bias=False, page_size=16, short_chunk=False),
@@ -25,12 +25,6 @@ AXES = {
 FULL = [LayerCase(**values) for values in spread(AXES, crossed=("flavour", "kv_heads", "dtype"))]
 
 
-@pytest.mark.parametrize(
-    ("case", "implementation"),
-    first(1, on_xla(XLA))
-    + first(1, on_cpu_kernel(XLA))
-    + on_kernel(KERNEL, pytest.mark.exhaustive)
-    + in_full_grid(FULL),
-)
+@pytest.mark.parametrize(("case", "implementation"), on_every_backend(COVER, KERNEL, FULL))
 def test_layer(judge, case, implementation):
     check_layer(judge, case, implementation)

@@ -1,15 +1,15 @@
-"""`load_model` beside each of the three systems: logits, and every layer's cache."""
+"""`load_model` beside each of the three designs: logits, and every layer's cache."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from parity_tests.harness.grid import first, in_full_grid, on_cpu_kernel, on_kernel, on_xla
+from parity_tests.harness.grid import on_every_backend
 from parity_tests.harness.models import ModelCase, check_model
 
 WINDOWED = ModelCase("starcoder2", window=24)
-XLA = [
+COVER = [
     WINDOWED,
     ModelCase("gpt_neox", dtype=torch.float32),
     ModelCase("llama", dtype=torch.float16, ring=64),  # torch_ref rolls its cache past 64 tokens.
@@ -17,16 +17,12 @@ XLA = [
 ]
 KERNEL = [ModelCase("starcoder2", kv_heads=1, window=24, ring=24, layers=1)]
 FULL = [
-    replace(case, dtype=dtype, layers=3) for case in XLA + KERNEL for dtype in (torch.float16, torch.bfloat16)
+    replace(case, dtype=dtype, layers=3)
+    for case in COVER + KERNEL
+    for dtype in (torch.float16, torch.bfloat16)
 ]
 
 
-@pytest.mark.parametrize(
-    ("case", "implementation"),
-    first(1, on_xla(XLA))
-    + first(1, on_cpu_kernel(XLA))
-    + on_kernel(KERNEL, pytest.mark.exhaustive)
-    + in_full_grid(FULL),
-)
+@pytest.mark.parametrize(("case", "implementation"), on_every_backend(COVER, KERNEL, FULL))
 def test_model(judge, case, implementation):
     check_model(judge, case, implementation)

@@ -22,17 +22,17 @@ from torch_ref.providers.maths import Maths
 from torch_ref.providers.package import FlashAttn
 
 # flash-attn 2.8's required parameters, then its optional ones with their defaults.
-UNMASKED = {"softmax_scale": None, "causal": False, "window_size": (-1, -1), "softcap": 0.0}
+SCORING = {"softmax_scale": None, "causal": False, "window_size": (-1, -1), "softcap": 0.0}
 PARAMETERS = {
     "flash_attn_varlen_func": (
         ["q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"],
-        {"dropout_p": 0.0, **UNMASKED, "alibi_slopes": None}
+        {"dropout_p": 0.0, **SCORING, "alibi_slopes": None}
         | {"deterministic": False, "return_attn_probs": False, "block_table": None},
     ),
     "flash_attn_with_kvcache": (
         ["q", "k_cache", "v_cache"],
         dict.fromkeys(["k", "v", "rotary_cos", "rotary_sin", "cache_seqlens", "cache_batch_idx"])
-        | {"cache_leftpad": None, "block_table": None, **UNMASKED, "rotary_interleaved": True}
+        | {"cache_leftpad": None, "block_table": None, **SCORING, "rotary_interleaved": True}
         | {"alibi_slopes": None, "num_splits": 0, "return_softmax_lse": False},
     ),
 }
@@ -51,7 +51,7 @@ def positional(signature):
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_providers_have_flash_attns_signatures(provider, name):
-    """Where flash-attn is the run's provider, this checks the record above against the package itself."""
+    """Where flash-attn is the run's provider, this checks `PARAMETERS` against the package itself."""
     for each in (Maths(), TorchKernels(), provider):
         assert positional(inspect.signature(getattr(each, name))) == positional(flash_signature(name))
 
@@ -93,7 +93,7 @@ def play_layer(provider, dtype=torch.float16):
     return script.play(TorchLayer(case, script.longest, provider, dtype), x)
 
 
-def test_the_padded_system_calls_the_package_as_it_expects(package_calls):
+def test_the_padded_design_calls_the_package_as_it_expects(package_calls):
     torch.testing.assert_close(play_layer(FlashAttn()), play_layer(Maths()))
     assert package_calls == ["flash_attn_varlen_func"] + ["flash_attn_with_kvcache"] * 4
 
@@ -206,12 +206,12 @@ def kernel_by_sdpa(q, k, v, q_offsets, k_offsets, max_q, max_k, *, is_causal, sc
     return torch.cat(outs, 1).transpose(0, 1).to(q.dtype), torch.cat(lses, 1)
 
 
-@pytest.mark.parametrize("case", [*KERNEL_CASES, "padded system", "varlen"])
+@pytest.mark.parametrize("case", [*KERNEL_CASES, "padded design", "varlen"])
 def test_pytorchs_kernel_is_given_the_right_rows(monkeypatch, case):
     monkeypatch.setattr(aten, "flash_forward", kernel_by_sdpa)
 
     def run(provider, dtype):
-        if case == "padded system":
+        if case == "padded design":
             return play_layer(provider, dtype or torch.float16)
         if case == "varlen":
             inputs = varlen.make_arguments(varlen.VarlenCase(size=(9, 40), head_dim=59, window=(3, 2)))

@@ -1,4 +1,4 @@
-"""The references are themselves right: each system gives transformers' logits for the same checkpoint."""
+"""The references are themselves right: each design gives transformers' logits for the same checkpoint."""
 
 import subprocess
 import sys
@@ -30,7 +30,7 @@ def cached_call(model):
     [("starcoder2", {"kv_heads": 1}), ("starcoder2", {"window": 4})]
     + [(family, {}) for family in ("gpt_neox", "llama", "gemma")],
 )
-def test_each_system_gives_transformers_logits(tmp_path, family, options):
+def test_each_design_gives_transformers_logits(tmp_path, family, options):
     model = torch_model(ModelCase(family, dtype=torch.float32, **options))
     theirs = AutoModelForCausalLM.from_pretrained(save_checkpoint(model, tmp_path)).to(device())
     tokens, call = Random(0).integers(model.config.vocab_size, 2, TOTAL), cached_call(model)
@@ -39,7 +39,7 @@ def test_each_system_gives_transformers_logits(tmp_path, family, options):
     torch.testing.assert_close(logits, theirs(tokens).logits, atol=1e-4, rtol=0)
 
 
-def test_a_config_that_a_system_cannot_build_is_refused():
+def test_a_config_that_a_design_cannot_build_is_refused():
     with pytest.raises(ValueError, match="GPT builds"):
         GPT(small_config("gemma"))
     with pytest.raises(ValueError, match="only starcoder2 has one"):

@@ -87,7 +87,7 @@ CHUNKS = [(3, 8), *[(1, 1)] * 10, (8, 0), (3, 6)]
 
 
 @pytest.fixture(autouse=True)
-def full_precision():
+def _full_precision():
     with jax.default_matmul_precision("highest"):
         yield
 
@@ -136,7 +136,7 @@ def test_logits_cached_and_uncached(tmp_path, case):
 
 @pytest.mark.parametrize("case", ["gemma3", "phi3", "smollm3"])
 def test_the_spelling_of_transformers_4(tmp_path, case):
-    """`CASES` is written in it, and transformers 5 saves its own."""
+    """`CASES` uses the config keys of transformers 4, which transformers 5 rewrites when it saves."""
     family, options = CASES[case]
     save_reference(tmp_path, case)
     assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())

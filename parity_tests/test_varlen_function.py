@@ -9,7 +9,7 @@ import torch
 
 import jax_kv
 from parity_tests.harness.devices import Random, device, to_jax, to_torch
-from parity_tests.harness.grid import first, on_cpu_kernel, on_kernel, on_xla, spread
+from parity_tests.harness.grid import exhaustive_after, on_cpu_kernel, on_gpu_kernel, on_xla, spread
 from parity_tests.harness.varlen import VarlenCase, check_varlen
 
 SIZES = [(1, 147), (113, 203), (128, 217), (113, 211), (108, 256), (256, 512), (512, 256)]
@@ -41,7 +41,7 @@ CAUSAL_AXES = {
 
 
 def affordable(case, *, interpreted=False):
-    """On a CPU, a case has two sequences unless some are empty, and the interpreter gets short ones."""
+    """On a CPU, a case has two sequences unless some are empty, and the interpreter's are short."""
     if device() == "cuda":
         return case
     shrink = -(-max(case.size) // 150) if interpreted else 1
@@ -74,12 +74,12 @@ exhaustive, full_grid = pytest.mark.exhaustive, pytest.mark.full_grid
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
-    first(2, on_xla(CORNERS + BEYOND + COVER))
-    + first(1, on_cpu_kernel([COVER[4], *CORNERS]))
-    + on_kernel(KERNEL if device() == "cuda" else KERNEL[:1], exhaustive)
+    exhaustive_after(2, on_xla(CORNERS + BEYOND + COVER))
+    + exhaustive_after(1, on_cpu_kernel([COVER[4], *CORNERS]))
+    + on_gpu_kernel(KERNEL if device() == "cuda" else KERNEL[:1], exhaustive)
     + on_xla([affordable(case) for case in FULL], full_grid)
     + on_cpu_kernel([affordable(case) for case in FULL], full_grid)
-    + on_kernel([affordable(case, interpreted=True) for case in FULL], full_grid),
+    + on_gpu_kernel([affordable(case, interpreted=True) for case in FULL], full_grid),
 )
 def test_varlen_function(judge, case, implementation):
     check_varlen(judge, case, implementation)

@@ -1,4 +1,7 @@
-"""Attention layers written plainly in float64 NumPy: one sequence, every score at once, and no cache."""
+"""Attention layers written plainly in float64 NumPy: one sequence, every score at once, and no cache.
+
+`p` is a module's parameters, as `parameters` gives them.
+"""
 
 import jax
 import numpy as np
@@ -6,7 +9,7 @@ from flax import nnx
 
 
 def parameters(model):
-    """Those of an NNX module or of linen's variables, as nested dictionaries."""
+    """The parameters of an NNX module or of linen's variables, as nested dictionaries in float64."""
     tree = model["params"] if isinstance(model, dict) else nnx.to_pure_dict(nnx.state(model))
     return jax.tree.map(lambda array: np.asarray(array, np.float64), tree)
 
@@ -24,11 +27,11 @@ def rms_norm(p, x):
 
 
 def rope(x, positions):
-    """`x` `[T, H, D]`, whose two halves are the real and imaginary parts of the numbers to be turned."""
+    """`x` `[T, H, D]`, whose two halves are the real and imaginary parts of the numbers to be rotated."""
     half = x.shape[-1] // 2
     angles = np.asarray(positions)[:, None, None] / 10000 ** (np.arange(half) / half)
-    turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)
-    return np.concatenate([turned.real, turned.imag], -1)
+    rotated = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)
+    return np.concatenate([rotated.real, rotated.imag], -1)
 
 
 def attention(query, key, value, sees=True, bias=0, sinks=-np.inf):
@@ -51,6 +54,6 @@ def key_and_value(p, x, positions=None):
 
 
 def layer(p, x, sees=True, positions=None, stored=None, **options):
-    """From `x` `[T, features]` to itself, or to the keys and values that are `stored`."""
+    """Self-attention of `x` `[T, features]`, or attention over the keys and values in `stored`."""
     key, value = stored or key_and_value(p, x, positions)
     return linear(p["out"], attention(heads(p, "query", x, positions), key, value, sees, **options), 2)

@@ -4,10 +4,14 @@ import math
 import re
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?[\w.-]+ = (.+?) ([a-z][a-z-]*)\(", re.MULTILINE)
+_COPIES = {"copy", "copy-start", "convert"}
+_REARRANGEMENTS = {"transpose", "pad", "concatenate", "gather", "dynamic-slice", "slice"}
+# For a loop or a branch, a GPU sends the predicate to the host.
+_HOST_WAITS = {"while", "conditional", "infeed", "outfeed", "send", "recv"}
 
 
 def operations(hlo):
-    """Each instruction's name and the elements of its largest result, those inside fusions too."""
+    """The opcode of each instruction, inside fusions too, and the element count of its largest result."""
     for shapes, name in _INSTRUCTION.findall(hlo):
         sizes = [
             math.prod(map(int, filter(None, dims.split(",")))) for dims in re.findall(r"\[([\d,]*)\]", shapes)
@@ -17,38 +21,22 @@ def operations(hlo):
 
 def moves(hlo, elements):
     """The instructions that copy, convert or rearrange at least that many elements."""
-    moving = {
-        "copy",
-        "copy-start",
-        "convert",
-        "transpose",
-        "pad",
-        "concatenate",
-        "gather",
-        "dynamic-slice",
-        "slice",
-    }
-    return [name for name, size in operations(hlo) if name in moving and size >= elements]
+    return [name for name, size in operations(hlo) if name in _COPIES | _REARRANGEMENTS and size >= elements]
 
 
 def launches(hlo):
+    """The instructions of the entry computation that launch a kernel or a copy."""
     entry = hlo[hlo.index("\nENTRY") :].split("\n}")[0]
     return [name for name, _ in operations(entry) if name in ("fusion", "custom-call", "copy")]
 
 
 def collectives(hlo):
+    """The name and size of each instruction that communicates between devices."""
     kinds = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all")
     return [(name, size) for name, size in operations(hlo) if name.startswith(kinds)]
 
 
 def host_waits(hlo):
-    """Loops and branches make a GPU report their predicate to the host; the rest talk to it outright."""
-    names = {name for name, _ in operations(hlo)} & {
-        "while",
-        "conditional",
-        "infeed",
-        "outfeed",
-        "send",
-        "recv",
-    }
+    """The instructions and callbacks at which the device waits for the host."""
+    names = {name for name, _ in operations(hlo)} & _HOST_WAITS
     return sorted(names) + re.findall(r'custom_call_target="([^"]*callback[^"]*)"', hlo)

@@ -105,7 +105,7 @@ def test_tree_speculation(capsys):
     tokens, branches = script.generate(model, rough, prompt, 61)
     assert tokens == expected
     assert () in branches  # Every draft was wrong.
-    assert any(len(branch) > 1 and any(branch) for branch in branches)  # A chain would have missed this one.
+    assert any(len(branch) > 1 and any(branch) for branch in branches)  # Not only the first choices.
 
 
 def test_cross_attention(capsys):
@@ -156,7 +156,7 @@ def test_image_prefix(capsys):
     expected = greedy(lambda answer: dense.linear(p["head"], states(answer)[1][-1]), [], 24)
     assert script.describe(model, parts, 24) == expected
 
-    # The mask changes the answer only faintly, but the last layer's keys plainly.
+    # A wrong mask would hardly change the answer, but would change the last layer's keys.
     _, cache = script.prefill(model, model.init_cache(1, script.CAPACITY), parts)
     keys, _ = dense.key_and_value(p["blocks"][1]["attention"], states([])[0], range(13))
     assert_close(cache.read(1)[0][0, :13], keys)
@@ -216,7 +216,7 @@ def test_prompt_on_disk(capsys, tmp_path):
     answers, cache = script.answer(model, tmp_path / "prompt", questions, 8)
     assert answers == [greedy(logits, prompt + question, 8) for question in questions]
 
-    # A long prompt averages out, and sways few tokens. The last layer's keys show what the first has read.
+    # An error in a long prompt changes few tokens, but the last layer's keys show what the first has read.
     p, text = dense.parameters(model), prompt + questions[1] + answers[1][:-1]
     (first, last), positions = p["blocks"].values(), range(len(text))
     x = block(first, p["embed"]["embedding"][text], dense.causal(len(text)), positions)

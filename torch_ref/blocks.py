@@ -1,4 +1,4 @@
-"""What the three designs share: everything in a decoder except how attention meets its cache."""
+"""What the three designs share: all of a decoder except how attention reads and writes its cache."""
 
 from collections.abc import Callable
 
@@ -57,7 +57,7 @@ class Attention(nn.Module):
         self.out = nn.Linear(config.num_heads * head_dim, hidden, bias)
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Rotated queries `[B, T, H, D]`, and rotated keys and values `[B, T, K, D]`."""
+        """Rotated queries `[B, T, H, D]`, rotated keys `[B, T, K, D]`, and values of the same shape."""
         q, k, v = (f(x).unflatten(-1, (-1, self.config.head_dim)) for f in (self.query, self.key, self.value))
         return rotate(q, cos, sin), rotate(k, cos, sin), v
 

@@ -62,7 +62,7 @@ class PaddedAttention(Attention):
             elif mask.all():
                 heads = self._decode(q, cache, k=k, v=v, cache_seqlens=cache.lengths)
             else:
-                # flash-attn would append the padding too, so only the real tokens are stored, here. Its
+                # flash-attn would append the padding too, so the real tokens are stored beforehand. Its
                 # causal mask is aligned at the last query, which is where left padding puts them.
                 cache.store(k, v, mask, positions)
                 heads = self._decode(q, cache, cache_seqlens=lengths) * mask[:, :, None, None]

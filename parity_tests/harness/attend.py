@@ -18,7 +18,7 @@ from torch_ref import Provider
 
 @dataclass(frozen=True)
 class AttendCase:
-    """`heads` is (query, key/value). `ring` is a ring's capacity. `layer` picks one of three stacked."""
+    """`heads` is (query, key/value). `ring` is a ring's capacity. `layer` indexes a cache of three layers."""
 
     heads: tuple[int, int] = (6, 3)
     head_dim: int = 64
@@ -31,14 +31,14 @@ class AttendCase:
     scale: float | None = None
     window: int | None = None
     softcap: float | None = None
-    # Not both: flash-attn has no sinks, and the log-sum-exp that adds them is shifted under ALiBi.
+    # ALiBi or sinks, never both: sinks are added through flash-attn's log-sum-exp, which ALiBi shifts.
     extra: Literal["alibi_heads", "alibi_rows", "sinks"] | None = None
     steps: int = 64
     short_chunk: bool = True
 
 
 class AttendRun:
-    """A case's inputs, and the run of each side over them."""
+    """A case's inputs. `ours` runs jax_kv on them, and `theirs` a provider."""
 
     def __init__(self, case: AttendCase) -> None:
         self.case, rng = case, Random(1)
@@ -65,7 +65,7 @@ class AttendRun:
         stored = tuple(map(to_torch, write(k, v, self._create(capacity=k.shape[1]))))
         for kept, given in zip(stored, (self.k.double(), self.v.double()), strict=True):
             largest = given.abs().amax(-1, keepdim=True)
-            # Half a step: of 254 across a head for int8, and of three mantissa bits for fp8.
+            # int8 has 127 steps up to a head's largest number, and fp8 has three mantissa bits.
             half_step = largest / 254 if self.case.quantize == "int8" else given.abs() / 16
             if (errors(kept, given) > half_step + largest * torch.finfo(kept.dtype).eps).any():
                 raise ParityError(f"{self.case.quantize} lost more than half a step.")
@@ -96,7 +96,7 @@ class AttendRun:
         return results | {"keys": keys, "values": values, "lengths": to_torch(cache.lengths)}
 
     def theirs(self, provider: Provider, dtype: torch.dtype) -> Results:
-        """Each row's real tokens go to flash-attn alone, so that nothing here knows about padding."""
+        """Each row's real tokens go to flash-attn alone, so that the reference never sees padding."""
         case, slots = self.case, self.script.longest
         caches = self.k.new_zeros(2, BATCH, slots, *self.k.shape[2:], dtype=dtype)
         lengths, window = [0] * BATCH, case.window or case.ring

@@ -40,7 +40,7 @@ def device() -> str:
 
 
 def kernel() -> str:
-    """The `implementation` that runs the Pallas kernel here."""
+    """The `implementation` that runs the GPU kernels here: on a CPU, their interpreter."""
     return "pallas" if device() == "cuda" else "pallas_interpret"
 
 
@@ -52,7 +52,7 @@ def describe() -> dict[str, str]:
 
 @contextlib.contextmanager
 def full_precision(dtype: torch.dtype) -> Iterator[None]:
-    """float32 products without TF32, which JAX uses on a GPU by default. Other dtypes run as they ship."""
+    """float32 products without TF32, which JAX uses on a GPU by default. Other dtypes keep the defaults."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
@@ -64,7 +64,7 @@ def full_precision(dtype: torch.dtype) -> Iterator[None]:
 
 @contextlib.contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """On tensors this small, more threads only wait for each other, on cores that JAX needs."""
+    """The tests' tensors are so small that more threads would only spin, on cores that JAX needs."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

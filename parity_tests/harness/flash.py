@@ -21,7 +21,7 @@ BATCH, HEADS = 3, 6
 
 @dataclass(frozen=True)
 class FlashCase:
-    """`size` is (queries, slots). `longest` caps the live tokens of a row, for the interpreter's sake."""
+    """`size` is (queries, slots). `longest` caps a row's live tokens, which keeps the interpreter quick."""
 
     size: tuple[int, int] = (3, 128)
     head_dim: int = 64
@@ -52,8 +52,8 @@ def _integers(values: list[int]) -> Tensor:
 
 def make_arguments(case: FlashCase) -> dict[str, Any]:
     """Row 0 fills its slots, row 1 has a random length, and row 2 starts empty."""
-    host = random.Random(label(case))
-    rng = Random(host.getrandbits(32))
+    py_rng = random.Random(label(case))
+    rng = Random(py_rng.getrandbits(32))
     normal = functools.partial(rng.normal, dtype=case.dtype)
     (queries, slots), token = case.size, (case.kv_heads, case.head_dim)
     arguments: dict[str, Any] = {
@@ -65,23 +65,29 @@ def make_arguments(case: FlashCase) -> dict[str, Any]:
         "return_softmax_lse": case.lse,
     }
 
-    held = (BATCH, slots)
+    cache_shape = (BATCH, slots)
     if isinstance(case.layout, int):
         pages = -(-slots // case.layout)
-        held, slots = (BATCH * pages + 2, case.layout), pages * case.layout
-        arguments["block_table"] = rng.permutation(held[0])[:-2].view(BATCH, pages)
+        cache_shape, slots = (BATCH * pages + 2, case.layout), pages * case.layout
+        arguments["block_table"] = rng.permutation(cache_shape[0])[:-2].view(BATCH, pages)
     elif "batch_idx" in case.layout:
-        held = (BATCH + 2, slots)
-        arguments["cache_batch_idx"] = rng.permutation(held[0])[:BATCH]
-    arguments |= {"k_cache": normal(*held, *token), "v_cache": normal(*held, *token)}
+        cache_shape = (BATCH + 2, slots)
+        arguments["cache_batch_idx"] = rng.permutation(cache_shape[0])[:BATCH]
+    arguments |= {"k_cache": normal(*cache_shape, *token), "v_cache": normal(*cache_shape, *token)}
     arguments["q"] = normal(BATCH, queries, HEADS, case.head_dim)
 
     room = min(slots, case.longest or slots) - case.new_tokens
-    lengths = {"rows": [room, host.randint(0, room), 0], "int": [room // 2] * BATCH, "none": [slots] * BATCH}
+    lengths = {
+        "rows": [room, py_rng.randint(0, room), 0],
+        "int": [room // 2] * BATCH,
+        "none": [slots] * BATCH,
+    }
     if case.lengths != "none":
         arguments["cache_seqlens"] = room // 2 if case.lengths == "int" else _integers(lengths["rows"])
     if "leftpad" in str(case.layout):
-        arguments["cache_leftpad"] = _integers([host.randint(n // 4, n // 2) for n in lengths[case.lengths]])
+        arguments["cache_leftpad"] = _integers(
+            [py_rng.randint(n // 4, n // 2) for n in lengths[case.lengths]]
+        )
 
     if case.new_tokens:
         arguments |= {name: normal(BATCH, case.new_tokens, *token) for name in "kv"}

@@ -1,4 +1,4 @@
-"""Chooses cases from axes whose whole product would take days to compile."""
+"""Chooses test cases from axes whose whole product would take days to compile, and their back ends."""
 
 import itertools
 import random
@@ -13,7 +13,10 @@ from tests.backends import NATIVE, resolve
 
 
 def spread(axes: Mapping[str, Sequence[Any]], crossed: Sequence[str] = (), seed: int = 0) -> list[dict]:
-    """Every combination of the `crossed` axes, and every value of the others, dealt in shuffled rounds."""
+    """Cases that hold every combination of the `crossed` axes, and every value of each other axis.
+
+    The other axes' values are dealt to the cases like cards, with a shuffle before each round.
+    """
     combinations = list(itertools.product(*(axes[name] for name in crossed)))
     count = max(len(combinations), *map(len, axes.values()))
     rng = random.Random(seed)
@@ -36,7 +39,7 @@ def label(case: Any) -> str:
 
 
 def brief(case: Any) -> Any:
-    """The case with two decode steps where the kernel is interpreted, at half a second a step."""
+    """On a CPU, the case cut to two decode steps, since the GPU kernels' interpreter is slow."""
     return case if device() == "cuda" else replace(case, steps=2, short_chunk=False)
 
 
@@ -46,24 +49,38 @@ def on_xla(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:
 
 
 def on_cpu_kernel(cases: Sequence[Any], *marks: pytest.MarkDecorator) -> list:
-    """Once for each instruction set, unless the run takes place on a GPU."""
+    """Each case on each instruction set. A run on a GPU has none of these parameters."""
     return [
-        pytest.param(case, resolve(name), id=f"cpu-{name}-{label(case)}", marks=[*marks, *its_marks])
-        for [name], its_marks, _ in (NATIVE if device() == "cpu" else [])
+        pytest.param(case, resolve(name), id=f"cpu-{name}-{label(case)}", marks=[*marks, *native_marks])
+        for [name], native_marks, _ in (NATIVE if device() == "cpu" else [])
         for case in cases
     ]
 
 
-def on_kernel(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:
+def on_gpu_kernel(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:
     marks = (*marks, pytest.mark.kernel)
     return [pytest.param(case, kernel(), id=f"{kernel()}-{label(case)}", marks=marks) for case in cases]
 
 
-def first(count: int, params: Sequence[Any]) -> list:
+def exhaustive_after(count: int, params: Sequence[Any]) -> list:
     """The same parameters, of which `make test` runs the first `count`. The others become exhaustive."""
     rest = [param._replace(marks=[*param.marks, pytest.mark.exhaustive]) for param in params[count:]]
     return [*params[:count], *rest]
 
 
 def in_full_grid(cases: Sequence[Any]) -> list:
-    return [each for on in (on_xla, on_cpu_kernel, on_kernel) for each in on(cases, pytest.mark.full_grid)]
+    """The cases on every back end, for `--grid=full` only."""
+    backends = on_xla, on_cpu_kernel, on_gpu_kernel
+    return [param for on_backend in backends for param in on_backend(cases, pytest.mark.full_grid)]
+
+
+def on_every_backend(
+    cover: Sequence[Any], gpu_kernel_cover: Sequence[Any], full: Sequence[Any], *, quick_on_cpu: int = 1
+) -> list:
+    """`make test` runs the first case of `cover` on XLA, and the first `quick_on_cpu` on the CPU kernel."""
+    return [
+        *exhaustive_after(1, on_xla(cover)),
+        *exhaustive_after(quick_on_cpu, on_cpu_kernel(cover)),
+        *on_gpu_kernel(gpu_kernel_cover, pytest.mark.exhaustive),
+        *in_full_grid(full),
+    ]

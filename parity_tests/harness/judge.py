@@ -1,4 +1,8 @@
-"""flash-attn's tolerance rule, and the judge that applies it to both sides."""
+"""flash-attn's tolerance rule, and the judge that applies it to jax_kv and to the provider.
+
+The maths provider computes each case twice: `reference` in float64, and `plain` in the dtype under test. The
+error of `plain` shows what rounding alone costs, and so sets the bound on the other results' errors.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,11 +13,11 @@ from torch import Tensor
 
 from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import device, full_precision, one_torch_thread
-from parity_tests.report import Case
+from parity_tests.report import Comparison
 from torch_ref import Provider, ProviderLacksError, get_provider
 
 Results = dict[str, Tensor]
-# From a result, its float64 reference and the plain formula's result: the error as a share of the bound.
+# `rule(result, reference, plain)` is the result's error as a share of its bound, so at most 1 passes.
 Rule = Callable[[Tensor, Tensor, Tensor], float]
 
 
@@ -46,7 +50,7 @@ def exactly(result: Tensor, reference: Tensor, plain: Tensor) -> float:
 
 
 def rounded_once(result: Tensor, reference: Tensor, plain: Tensor) -> float:
-    """For rotated keys: flash-attn's 1e-3 in fp16, absolute and relative, and its like in other dtypes."""
+    """For rotated keys: flash-attn's 1e-3 in fp16, absolute and relative, scaled for other dtypes."""
     tolerance = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-6}[plain.dtype]
     return float((errors(result, reference) / (tolerance * (1 + reference.abs()))).max())
 
@@ -56,7 +60,7 @@ class Judge:
     """Compares jax_kv and the provider with a float64 reference, and keeps the figures for the table."""
 
     provider: Provider
-    cases: list[Case] = field(default_factory=list)
+    cases: list[Comparison] = field(default_factory=list)
 
     def compare(
         self,
@@ -70,7 +74,10 @@ class Judge:
         factor: int = 3,
         uses_provider: bool = True,
     ) -> None:
-        """Each result is held to its entry in `rules`, or else to flash-attn's rule with `factor`."""
+        """Each result is held to its entry in `rules`, or else to flash-attn's rule with `factor`.
+
+        `level` names the comparison's line in the closing table.
+        """
         maths = get_provider("maths", device())
         with full_precision(dtype), one_torch_thread(), torch.no_grad():
             reference, plain = theirs(maths, torch.float64), theirs(maths, dtype)
@@ -93,7 +100,9 @@ class Judge:
         sides = {"jax_kv": shares(ours_results), source: shares(provided)}
         if isinstance(implementation, CpuBackend):
             implementation = f"cpu ({implementation.instruction_set})"
-        self.cases.append(Case(level, source, implementation, *(max(s.values()) for s in sides.values())))
+        self.cases.append(
+            Comparison(level, source, implementation, *(max(s.values()) for s in sides.values()))
+        )
         if beyond := [
             f"{side}: the error in {name!r} is {share:.3g} times its bound"
             for side, by_name in sides.items()

@@ -47,12 +47,12 @@ class LayerCase:
 
 
 class TorchLayer:
-    """A layer and its cache. Calling it appends."""
+    """torch_ref's layer with a cache, to which each call appends."""
 
     def __init__(self, case: LayerCase, capacity: int, provider: Provider, dtype: torch.dtype) -> None:
         self.layer = randomised(PaddedAttention(case.config, provider), case.dtype, dtype)
         self.cache = self.layer.init_cache(BATCH, capacity)
-        self.shown = case.ring or capacity
+        self.read_capacity = case.ring or capacity
 
     def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
         return self.layer(x.to(self.cache.keys.dtype), mask, self.cache)
@@ -60,12 +60,12 @@ class TorchLayer:
     def contents(self) -> Results:
         cache = self.cache
         real = first_slots(cache.lengths, cache.keys.shape[1])
-        keys, values = (as_read(x, real, self.shown) for x in (cache.keys, cache.values))
+        keys, values = (as_read(x, real, self.read_capacity) for x in (cache.keys, cache.values))
         return {"keys": keys, "values": values, "lengths": cache.lengths}
 
 
 class FlaxLayer:
-    """The same for jax_kv, with the same weights."""
+    """jax_kv's layer with the weights and the interface of `TorchLayer`."""
 
     def __init__(self, case: LayerCase, capacity: int, implementation: str | CpuBackend) -> None:
         config, dtype = case.config, jax_dtype(case.dtype)
@@ -86,12 +86,12 @@ class FlaxLayer:
             layer = nnx.eval_shape(lambda: jax_kv.nnx.CachedAttention(**options, rngs=nnx.Rngs(0)))
             graph = nnx.graphdef(layer)
 
-            def apply(weights: Any, x: jax.Array, cache: Any, mask: jax.Array) -> Any:
+            def apply(weights: Any, x: jax.Array, cache: jax_kv.KVCache, mask: jax.Array) -> tuple:
                 return nnx.merge(graph, weights)(x, cache, mask=mask)
         else:
             layer = jax_kv.linen.CachedAttention(**options)
 
-            def apply(weights: Any, x: jax.Array, cache: Any, mask: jax.Array) -> Any:
+            def apply(weights: Any, x: jax.Array, cache: jax_kv.KVCache, mask: jax.Array) -> tuple:
                 return layer.apply({"params": weights}, x, cache, mask=mask)
 
         self.apply, self.step = apply, jax.jit(apply, donate_argnums=2)
@@ -111,7 +111,7 @@ def check_layer(judge: Judge, case: LayerCase, implementation: str | CpuBackend)
     script = Script.ragged(case.steps, short_chunk=case.short_chunk)
     x = Random(3).normal(*script.mask.shape, case.config.hidden_size, dtype=case.dtype)
 
-    def run(side: Any, *arguments: Any) -> Results:
+    def run(side: type[TorchLayer | FlaxLayer], *arguments: Any) -> Results:
         layer = side(case, script.longest, *arguments)
         return script.play(layer, x) | layer.contents()
 

@@ -1,10 +1,10 @@
-"""Whole models: each of torch_ref's systems beside `load_model` on the same weights."""
+"""Whole models: each of torch_ref's designs beside `load_model` on the same weights."""
 
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import torch
@@ -25,7 +25,7 @@ STEPS = 64
 
 @dataclass(frozen=True)
 class ModelCase:
-    """`ring` is a ring's capacity. `sliced` concerns Gemma's reference only."""
+    """`ring` is a ring's capacity. `sliced` says whether torch_ref's Gemma reads only its live slots."""
 
     family: Literal["starcoder2", "gpt_neox", "llama", "gemma"]
     kv_heads: int | None = None
@@ -42,7 +42,9 @@ class ModelCase:
         return small_config(self.family, window=self.window, num_layers=self.layers, **heads)
 
 
-def torch_model(case: ModelCase, provider: Provider | None = None, dtype: torch.dtype | None = None) -> Any:
+def torch_model(
+    case: ModelCase, provider: Provider | None = None, dtype: torch.dtype | None = None
+) -> Decoder:
     if case.family == "starcoder2":
         model: Decoder = Starcoder2(case.config, provider or Maths())
     else:
@@ -50,7 +52,7 @@ def torch_model(case: ModelCase, provider: Provider | None = None, dtype: torch.
     return randomised(model, case.dtype, dtype)
 
 
-def jax_model(case: ModelCase, implementation: str | CpuBackend) -> Any:
+def jax_model(case: ModelCase, implementation: str | CpuBackend) -> jax_kv.Decoder:
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(torch_model(case), Path(folder))
         model = jax_kv.load_model(folder, dtype=jax_dtype(case.dtype), implementation=implementation)
@@ -113,7 +115,7 @@ def _run_static(model: Gemma, script: Script, capacity: int, tokens: Tensor, *, 
 
 
 def _positioned_script(steps: int) -> tuple[Script, Tensor]:
-    """A script with no padding, whose second chunk goes back over its first, and its `input_pos [1, T]`."""
+    """A script with no padding, and its `input_pos [1, T]`. The second chunk overwrites part of the first."""
     calls = [("prefill", 0, 24), ("chunks", 24, 24), ("chunks", 30, 24)]
     calls += [("decode", 54 + step, 1) for step in range(steps)]
     masks = [torch.ones(BATCH, width, dtype=torch.bool, device=device()) for _, _, width in calls]
@@ -137,9 +139,9 @@ def check_model(judge: Judge, case: ModelCase, implementation: str | CpuBackend)
             return _run_static(model, *inputs, sliced=case.sliced)
         return _run_explicit(model, *inputs) if isinstance(model, GPT) else _run_padded(model, *inputs)
 
-    system = {"starcoder2": "padded prefill", "gemma": "static cache"}.get(case.family, "input_pos")
+    design = {"starcoder2": "padded prefill", "gemma": "static cache"}.get(case.family, "input_pos")
     judge.compare(
-        f"model, {system}",
+        f"model, {design}",
         implementation,
         case.dtype,
         lambda: _run_jax(case, implementation, *inputs),

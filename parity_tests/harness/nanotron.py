@@ -52,7 +52,7 @@ class PortedAttention:
     def infer(
         self, weights: Weights, x: Array, mask: Array, cache: CompactCache | None
     ) -> tuple[Array, CompactCache]:
-        """The first call has no cache, and makes one."""
+        """The first call is given no cache, and creates it."""
         positions = (mask.cumsum(1) - 1).clip(0) + (0 if cache is None else cache.lengths[:, None])
         lengths = mask.sum(1) + (0 if cache is None else cache.lengths)
         q, k, v = self._project(weights, x, positions)
@@ -96,7 +96,9 @@ def _linear(weights: Weights, name: str, x: Array) -> Array:
     return (products + weights[f"{name}.bias"]).astype(x.dtype)
 
 
-def _run_port(case: LayerCase, script: Script, x: Tensor, d_y: Tensor, implementation: Any) -> Results:
+def _run_port(
+    case: LayerCase, script: Script, x: Tensor, d_y: Tensor, implementation: str | CpuBackend
+) -> Results:
     original = randomised(PaddedAttention(case.config, Maths()), case.dtype)
     weights = {name: to_jax(weight) for name, weight in original.named_parameters()}
     port = PortedAttention(case.config, script.longest, implementation)
@@ -109,8 +111,8 @@ def _run_port(case: LayerCase, script: Script, x: Tensor, d_y: Tensor, implement
 
     @jax.jit
     def train(weights: Weights, x: Array, mask: Array, d_y: Array) -> dict[str, Array]:
-        y, pull = jax.vjp(lambda weights, x: port.train(weights, x, mask), weights, x)
-        d_weights, d_x = pull(d_y)
+        y, backward = jax.vjp(lambda weights, x: port.train(weights, x, mask), weights, x)
+        d_weights, d_x = backward(d_y)
         return {"training": y, "d x": d_x} | {f"d {name}": each for name, each in d_weights.items()}
 
     results = script.play(call, x, with_padding=True)

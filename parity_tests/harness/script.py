@@ -1,4 +1,4 @@
-"""A ragged batch's life as a list of calls: a prefill, chunks, then teacher-forced decode steps."""
+"""The calls that a test makes on a ragged batch: a prefill, chunks, then teacher-forced decode steps."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -24,7 +24,8 @@ class Script:
 
     @classmethod
     def ragged(cls, steps: int, padding: Padding = "left", *, short_chunk: bool = True) -> "Script":
-        """One row sits out a chunk, and another every fifth step. Each width costs a compilation."""
+        """Row 1 is idle in a chunk and in every fifth step. `short_chunk` adds a width, so a compilation."""
+        # Each call's phase, its width, and each row's real tokens.
         calls = [("prefill", 40, (40, 17, 1)), ("chunks", 40, (31, 0, 40))]
         calls += [("chunks", 4, (4, 2, 3))] * short_chunk
         calls += [("decode", 1, (1, int(step % 5 != 1), 1)) for step in range(steps)]
@@ -37,7 +38,7 @@ class Script:
 
     @property
     def mask(self) -> Tensor:
-        """All calls side by side. The script's inputs are laid out the same way."""
+        """The masks of all calls, end to end. The script's inputs are laid out the same way."""
         return torch.cat(self.masks, dim=1)
 
     @property
@@ -66,4 +67,5 @@ def as_read(stored: Tensor, real: Tensor, capacity: int) -> Tensor:
 
 
 def first_slots(lengths: Tensor, slots: int) -> Tensor:
+    """Bool `[B, slots]`, which marks each row's first `lengths` slots."""
     return torch.arange(slots, device=lengths.device) < lengths[:, None]

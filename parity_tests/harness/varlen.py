@@ -40,10 +40,10 @@ class VarlenCase:
     deterministic: bool = False
 
 
-def _lengths(host: random.Random, longest: int, batch: int) -> list[int]:
-    """One sequence is full and one is short. The others lack up to 20 tokens, as in flash-attn's tests."""
-    others = [host.randint(max(1, longest - 20), longest) for _ in range(batch - 2)]
-    return [longest, host.randint(1, -(-longest // 3)), *others]
+def _lengths(py_rng: random.Random, longest: int, batch: int) -> list[int]:
+    """One sequence is full and one is short. The rest lack up to 20 tokens, as in flash-attn's tests."""
+    others = [py_rng.randint(max(1, longest - 20), longest) for _ in range(batch - 2)]
+    return [longest, py_rng.randint(1, -(-longest // 3)), *others]
 
 
 def _offsets(lengths: list[int]) -> Tensor:
@@ -52,10 +52,10 @@ def _offsets(lengths: list[int]) -> Tensor:
 
 def make_arguments(case: VarlenCase) -> tuple[dict[str, Any], Tensor | None]:
     """The call's arguments, and the output's gradient unless the keys are paged."""
-    host = random.Random(label(case))
-    rng = Random(host.getrandbits(32))
+    py_rng = random.Random(label(case))
+    rng = Random(py_rng.getrandbits(32))
     normal = functools.partial(rng.normal, dtype=case.dtype)
-    queries, keys = (_lengths(host, longest, case.batch) for longest in case.size)
+    queries, keys = (_lengths(py_rng, longest, case.batch) for longest in case.size)
     if case.empty:
         queries[1] = keys[2] = 0
     arguments: dict[str, Any] = {
@@ -69,12 +69,12 @@ def make_arguments(case: VarlenCase) -> tuple[dict[str, Any], Tensor | None]:
         "softcap": case.softcap,
         "deterministic": case.deterministic,
     }
-    held: tuple[int, ...] = (sum(keys),)
+    kv_shape: tuple[int, ...] = (sum(keys),)
     if case.page_size:
         pages = -(-max(keys) // case.page_size)
-        held = (case.batch * pages + 2, case.page_size)
-        arguments["block_table"] = rng.permutation(held[0])[:-2].view(case.batch, pages)
-    arguments |= {name: normal(*held, case.kv_heads, case.head_dim) for name in "kv"}
+        kv_shape = (case.batch * pages + 2, case.page_size)
+        arguments["block_table"] = rng.permutation(kv_shape[0])[:-2].view(case.batch, pages)
+    arguments |= {name: normal(*kv_shape, case.kv_heads, case.head_dim) for name in "kv"}
     # Scores must reach the cap for it to matter.
     arguments["q"] = normal(sum(queries), HEADS, case.head_dim) * (case.softcap or 1)
     if case.alibi:
@@ -84,7 +84,7 @@ def make_arguments(case: VarlenCase) -> tuple[dict[str, Any], Tensor | None]:
 
 
 def _results(arguments: dict[str, Any], out: Tensor, *gradients: Tensor) -> Results:
-    """Each sequence is also judged alone, or a short one's large outputs would hide a long one's errors."""
+    """Each sequence is also judged alone, since short sequences' large outputs hide long ones' errors."""
     parts = out.split(arguments["cu_seqlens_q"].diff().tolist())
     alone = {f"out[{row}]": part for row, part in enumerate(parts) if len(part)}
     return {"out": out, **alone, **dict(zip(GRADIENTS, gradients, strict=False))}
@@ -111,8 +111,8 @@ def run_jax(arguments: dict[str, Any], d_out: Tensor | None, implementation: str
         )
         if d_out is None:
             return (call(*qkv),)
-        out, pull = jax.vjp(call, *qkv)
-        return out, *pull(d_out)
+        out, backward = jax.vjp(call, *qkv)
+        return out, *backward(d_out)
 
     results = step([arrays.pop(name) for name in "qkv"], arrays, None if d_out is None else to_jax(d_out))
     return _results(arguments, *map(to_torch, results))

@@ -15,6 +15,7 @@ from torch_ref.blocks import Attention, Decoder
 
 Module = TypeVar("Module", bound=nn.Module)
 
+# From torch_ref's module names to transformers'.
 _NAMES = {
     "embed": "model.embed_tokens",
     "blocks": "model.layers",
@@ -46,7 +47,7 @@ _FAMILY_NAMES = {
 }
 
 
-def small_config(family: Any, **changes: Any) -> Config:
+def small_config(family: str, **changes: Any) -> Config:
     sizes = {"vocab_size": 96, "hidden_size": 256, "intermediate_size": 128, "num_layers": 2}
     heads = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 64}
     if family == "gpt_neox":
@@ -55,7 +56,7 @@ def small_config(family: Any, **changes: Any) -> Config:
 
 
 def randomised(module: Module, stored: torch.dtype, dtype: torch.dtype | None = None) -> Module:
-    """Fills a new module with seeded weights that `stored` holds exactly, then casts it to `dtype`.
+    """Fills a new module with seeded weights, rounds them to dtype `stored`, then casts them to `dtype`.
 
     Biases and norm scales vary too. Large queries make attention peaked, so that one wrong key shows.
     """
@@ -118,7 +119,7 @@ def save_checkpoint(model: Decoder, folder: Path) -> Path:
         ".".join(names.get(part, part) for part in name.split(".")): weight.detach().cpu()
         for name, weight in model.named_parameters()
     }
-    if config.family == "gpt_neox":  # It stores one matrix, with each head's query, key and value together.
+    if config.family == "gpt_neox":  # GPT-NeoX fuses each head's query, key and value in one matrix.
         for name in [name for name in tensors if "q_proj" in name]:
             parts = [tensors.pop(name.replace("q_proj", f"{x}_proj")) for x in "qkv"]
             fused = torch.stack([part.unflatten(0, (config.num_heads, -1)) for part in parts], dim=1)

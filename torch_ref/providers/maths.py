@@ -36,7 +36,7 @@ def _attend_row(
     if scoring.softcap > 0:
         scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
 
-    # How far each key lies ahead of each query, with the last query level with the last key.
+    # Each key's position less each query's. The last query has the position of the last key.
     ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
     if slopes is not None:
         scores = scores - slopes[:, None, None].to(at_least_float32(q.dtype)) * ahead.abs()

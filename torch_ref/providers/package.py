@@ -23,7 +23,7 @@ class FlashAttn:
         self.version: str = package.__version__
 
     def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, but a call beyond its limits raises `ProviderLacksError`, unlike a real failure."""
+        """Wraps `function` to raise `ProviderLacksError` beyond its limits, which are not failures."""
         names = list(inspect.signature(function).parameters)
 
         @functools.wraps(function)

@@ -118,22 +118,23 @@ class PackedProvider(ABC):
         scoring = Scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
         self.check(q, scoring, paged=block_table is not None)
 
-        def counting(n: int) -> Tensor:
+        def arange(n: int) -> Tensor:
             return torch.arange(n, dtype=torch.int32, device=q.device)
 
         batch, queries = q.shape[:2]
         page = k_cache.shape[1]
         slots = page if block_table is None else page * block_table.shape[1]
-        cache_rows = counting(batch) if cache_batch_idx is None else cache_batch_idx
+        cache_rows = arange(batch) if cache_batch_idx is None else cache_batch_idx
         ends = cache_seqlens
         if not isinstance(ends, Tensor):
             ends = torch.full_like(cache_rows, slots if ends is None else ends)
 
         if k is not None and v is not None:
-            targets = ends[:, None] + counting(k.shape[1])
+            targets = ends[:, None] + arange(k.shape[1])
             if rotary_cos is not None and rotary_sin is not None:
+                # As in flash-attn, without a causal mask or a window all queries share one position.
                 ordered = causal or tuple(window_size) != (-1, -1)
-                at = ends[:, None] + counting(queries if ordered else 1)
+                at = ends[:, None] + arange(queries if ordered else 1)
                 q = rotate(q, rotary_cos[at], rotary_sin[at], interleaved=rotary_interleaved)
                 k = rotate(k, rotary_cos[targets], rotary_sin[targets], interleaved=rotary_interleaved)
             # A cache that is not paged has one page for each row.
@@ -144,11 +145,11 @@ class PackedProvider(ABC):
 
         if block_table is not None:
             k_cache, v_cache = k_cache[block_table], v_cache[block_table]
-        offsets = counting(batch + 1) * slots
+        offsets = arange(batch + 1) * slots
         if cache_batch_idx is not None or cache_leftpad is not None:
             first = 0 if cache_leftpad is None else cache_leftpad
             offsets[:-1], ends = cache_rows * slots + first, ends - first
-        rows = Rows(counting(batch + 1) * queries, offsets, queries, slots, ends)
+        rows = Rows(arange(batch + 1) * queries, offsets, queries, slots, ends)
         out, lse = self.attend(q.flatten(0, 1), k_cache.flatten(0, -3), v_cache.flatten(0, -3), rows, scoring)
         out = out.unflatten(0, (batch, queries))
         return (out, lse.unflatten(1, (batch, queries)).transpose(0, 1)) if return_softmax_lse else out

@@ -1,4 +1,7 @@
-"""The faults of nanotron's Starcoder2 attention. Both sides do what it meant to do."""
+"""Where nanotron's Starcoder2 attention departs from its own training path, torch_ref and jax_kv do not.
+
+In the tests' docstrings, "the original" is nanotron's code.
+"""
 
 import copy
 import functools
@@ -26,6 +29,7 @@ def _float32_in_full():
 
 
 def mask(*rows):
+    """From a string for each row, in which "x" is a real token and "." is padding."""
     return torch.tensor([[mark == "x" for mark in row] for row in rows], device=device())
 
 

@@ -1,4 +1,4 @@
-"""A static cache sliced to `_length`: what that gains in torch, and that jax_kv gains it for nothing."""
+"""Slicing a static cache to its live length saves torch work. jax_kv follows the lengths inside a program."""
 
 import jax
 import jax.numpy as jnp

@@ -35,27 +35,27 @@ def tokens(count, seed=0):
     return Random(seed).integers(CASE.config.vocab_size, 2, count)
 
 
-def run(start, count):
+def positions_from(start, count):
     return start + torch.arange(count, device=device())
 
 
 def test_without_input_pos_the_model_is_an_ordinary_causal_one(ours, theirs):
     logits = theirs(tokens(6))
     assert theirs.kv_caches == []
-    assert_close(theirs(tokens(6), run(0, 6), 16), logits)
+    assert_close(theirs(tokens(6), positions_from(0, 6), 16), logits)
     assert_close(to_torch(step(ours, to_jax(tokens(6)), None, None)[0]), logits)
 
 
 def test_more_tokens_than_max_seq_length_are_refused(ours, theirs):
     with pytest.raises(ValueError, match="9 tokens exceed max_seq_length=8"):
-        theirs(tokens(9), run(0, 9), 8)
+        theirs(tokens(9), positions_from(0, 9), 8)
     with pytest.raises(ValueError, match=r"\b9\b.*\b8\b"):
         step(ours, to_jax(tokens(9)), ours.init_cache(2, 8), jnp.arange(9))
 
 
 def test_a_max_seq_length_above_block_size_is_refused(ours, theirs):
     with pytest.raises(ValueError, match=f"max_seq_length={BLOCK_SIZE + 1} exceeds block_size"):
-        theirs(tokens(1), run(0, 1), BLOCK_SIZE + 1)
+        theirs(tokens(1), positions_from(0, 1), BLOCK_SIZE + 1)
     with pytest.raises(ValueError, match=f"{BLOCK_SIZE + 1}.*{BLOCK_SIZE}"):
         ours.init_cache(2, BLOCK_SIZE + 1)
 
@@ -77,8 +77,10 @@ def test_positions_that_would_leave_a_hole_are_refused(ours, theirs, positions):
 
 def test_each_row_may_go_back_to_a_position_of_its_own(ours, theirs):
     old, new, starts = tokens(6), tokens(6, seed=1), (2, 6)
-    _, cache = step(ours, to_jax(old), ours.init_cache(2, 16), to_jax(run(0, 6).expand(2, 6)))
-    logits, cache = step(ours, to_jax(new), cache, to_jax(torch.stack([run(start, 6) for start in starts])))
+    _, cache = step(ours, to_jax(old), ours.init_cache(2, 16), to_jax(positions_from(0, 6).expand(2, 6)))
+    logits, cache = step(
+        ours, to_jax(new), cache, to_jax(torch.stack([positions_from(start, 6) for start in starts]))
+    )
     assert cache.lengths.tolist() == [8, 12]
     for row, start in enumerate(starts):
         whole = torch.cat([old[row, :start], new[row]])
@@ -87,7 +89,7 @@ def test_each_row_may_go_back_to_a_position_of_its_own(ours, theirs):
 
 def test_rolling_past_max_seq_length_equals_a_ring_that_takes_any_chunk(ours, theirs):
     ids = tokens(14)
-    calls = [run(0, 4), *run(4, 10).split(1)]
+    calls = [positions_from(0, 4), *positions_from(4, 10).split(1)]
     rolled = torch.cat([theirs(ids[:, positions], positions, 4) for positions in calls], dim=1)
     logits, cache = step(ours, to_jax(ids), ours.init_cache(2, 4, ring=True), jnp.arange(14))
     assert_close(to_torch(logits), rolled)
@@ -100,8 +102,8 @@ def test_rolling_past_max_seq_length_equals_a_ring_that_takes_any_chunk(ours, th
     ids=["a chunk past the end", "another max_seq_length"],
 )
 def test_torch_ref_refuses_what_its_cache_cannot_follow(theirs, positions, slots, message):
-    theirs(tokens(4), run(0, 4), 4)
+    theirs(tokens(4), positions_from(0, 4), 4)
     with pytest.raises(ValueError, match=message):
-        theirs(tokens(positions[1]), run(*positions), slots)
+        theirs(tokens(positions[1]), positions_from(*positions), slots)
     theirs.reset_cache()
-    assert_close(theirs(tokens(3), run(0, 3), slots), theirs(tokens(3)))
+    assert_close(theirs(tokens(3), positions_from(0, 3), slots), theirs(tokens(3)))
