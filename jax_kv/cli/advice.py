@@ -1,4 +1,4 @@
-"""Where a run differs from what the checkpoint's authors meant, and the flags that would make them agree."""
+"""Notes on where a run departs from the checkpoint's own settings, with the flags that would apply them."""
 
 import argparse
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from jax.typing import DTypeLike
 
 
 def on_sampling(defaults: Mapping[str, object], options: argparse.Namespace) -> str | None:
-    """Names the checkpoint's settings that no flag has taken up or overruled."""
+    """Names the checkpoint's settings that no flag sets."""
     unused = {name: value for name, value in defaults.items() if getattr(options, name) is None}
-    if unused.get("temperature", options.temperature) == 0:  # Greedy decoding is meant, and is what runs.
+    if unused.get("temperature", options.temperature) == 0:  # In greedy decoding only the penalty counts.
         unused = {name: value for name, value in unused.items() if name == "repetition_penalty"}
     if not unused:
         return None

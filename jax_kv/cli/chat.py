@@ -81,33 +81,33 @@ class _Conversation:
             ids = self._tokenizer.chat(messages)
             budget = self._budget(len(ids))
             kept = self._rewind_to(ids)
-            steps = self._engine.start([ids[kept:]], self._cache, budget, self._turn, ids[:kept])
+            generation = self._engine.start([ids[kept:]], self._cache, budget, self._turn, ids[:kept])
         except ValueError as error:
             terminal.error(str(error))
             return 1
-        reply, printed = steps.replies[0], 0
-        for _ in steps:
+        reply, printed = generation.replies[0], 0
+        for _ in generation:
             terminal.write(reply.text[printed:])
             printed = len(reply.text)
             if interrupted.is_set():
                 break
-        result = steps.finish()
+        result = generation.finish()
         terminal.write(reply.text[printed:] + "\n")
         self._cache, self._turn = result.cache, self._turn + 1
         self._cached = (ids + result.tokens[0])[: int(result.cache.lengths[0])]
         capacity = self._cache.capacity
         fill = min(len(self._cached), capacity)
-        parts = [steps.summary(), f"cache {fill}/{capacity} ({fill / capacity:.0%}), {kept} reused"]
+        parts = [generation.summary(), f"cache {fill}/{capacity} ({fill / capacity:.0%}), {kept} reused"]
         terminal.note("; ".join(filter(None, [*parts, _CUT_SHORT.get(result.finish_reasons[0])])))
         self._messages = [*messages, {"role": "assistant", "content": reply.text}]
         return INTERRUPTED if result.finish_reasons[0] == "interrupted" else 0
 
     def _budget(self, prompt_size: int) -> int:
+        """The most tokens that the reply may have. Raises if the conversation leaves room for none."""
         if prompt_size >= self._limit:
-            larger = " Start with a larger --capacity for more." * (
-                self._limit < self._engine.model.max_length
-            )
-            reset = ", or /reset" * (self._options.message is None)
+            can_grow = self._limit < self._engine.model.max_length
+            larger = " Start with a larger --capacity for more." if can_grow else ""
+            reset = ", or /reset" if self._options.message is None else ""
             raise ValueError(
                 f"With this message the conversation has {prompt_size} tokens, and {self._limit} fit with "
                 f"the reply. Send a shorter one{reset}.{larger}"
@@ -122,7 +122,8 @@ class _Conversation:
         """
         pairs = zip(self._cached, ids[:-1], strict=False)
         kept = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        if kept < len(self._cached) > self._cache.capacity:  # A ring has dropped keys that would be needed.
+        wrapped = len(self._cached) > self._cache.capacity
+        if kept < len(self._cached) and wrapped:  # The ring has evicted keys that a rewind would need.
             self._cache, kept = self._cache.reset(), 0
         elif kept < len(self._cached):
             self._cache = self._cache.rewind(len(self._cached) - kept)

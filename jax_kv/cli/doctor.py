@@ -26,7 +26,7 @@ from jax_kv.cli import terminal
 
 _PACKAGES = "jax-kv", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "tokenizers"
 _HEAD_DIM, _GROUP = 128, 4
-# Each back end rounds its softmax weights and its output to bfloat16. A share of a head's largest output.
+# Relative to a head's largest output. Each back end rounds its softmax weights and output to bfloat16.
 _TOLERANCE = 3 * 2.0**-7
 
 
@@ -44,10 +44,11 @@ class _Workload:
         return self.batch_size * self.length * self.num_kv_heads * _HEAD_DIM * 2 * 2
 
 
+_SMALL = _Workload(batch_size=2, length=192, num_kv_heads=1, steps=2, repeats=1)
 _WORKLOADS = {
     "cpu": _Workload(batch_size=4, length=4096, num_kv_heads=8, steps=10, repeats=3),
     "pallas": _Workload(batch_size=16, length=8192, num_kv_heads=8, steps=50, repeats=5),  # Far above any L2.
-    "pallas_interpret": _Workload(batch_size=2, length=192, num_kv_heads=1, steps=2, repeats=1),
+    "pallas_interpret": _SMALL,
 }
 
 
@@ -71,16 +72,16 @@ def _findings(implementation: Implementation | None) -> Iterator[tuple[str, str]
     yield "GPU kernel", jax_too_old() or "this JAX supports it"
     yield "CPU kernel", LIBRARY.obstacle or f"built, and uses {LIBRARY.instruction_sets[0]} instructions"
     for dtype in ("bfloat16", "float16", "float32"):
-        chosen = backend_for(_empty_cache(_WORKLOADS["pallas_interpret"], dtype), None)
+        chosen = backend_for(_empty_cache(_SMALL, dtype), None)
         yield f"Back end, {dtype}", f"{chosen.backend.name}: {chosen.reason}"
-    kernel = backend_for(_empty_cache(_WORKLOADS["pallas_interpret"]), implementation).backend.name
+    kernel = backend_for(_empty_cache(_SMALL), implementation).backend.name
     if kernel == "xla":
         yield "Kernel check", "not run, because no kernel applies here"
     else:
         yield from _check_kernel(kernel, _WORKLOADS[kernel])
 
 
-def _describe(device: Any) -> str:
+def _describe(device: jax.Device) -> str:
     parts = [device.device_kind]
     if capability := getattr(device, "compute_capability", None):
         parts.append(f"compute capability {capability}")
@@ -107,9 +108,9 @@ def _check_kernel(kernel: Implementation, work: _Workload) -> Iterator[tuple[str
         out, cache = carry  # Each query is the last output, so that no step can be left out.
         return attend(out, key, value, cache.rewind(1), implementation=kernel)
 
-    read = work.nbytes / _seconds_a_step(decode, (query, cache), work)
+    read = work.nbytes / _seconds_per_step(decode, (query, cache), work)
     block = jnp.zeros(work.nbytes // 4, jnp.float32)
-    copied = 2 * work.nbytes / _seconds_a_step(lambda x: lax.optimization_barrier(x + 1), block, work)
+    copied = 2 * work.nbytes / _seconds_per_step(lambda x: lax.optimization_barrier(x + 1), block, work)
     caveat = "; interpreted, which says nothing of a GPU" * (kernel == "pallas_interpret")
     yield (
         "Bandwidth",
@@ -145,7 +146,7 @@ def _full_cache(work: _Workload) -> KVCache:
     return lax.scan(append, _empty_cache(work), jax.random.split(jax.random.key(1), work.length // 64))[0]
 
 
-def _seconds_a_step(step: Callable[[Any], Any], state: Any, work: _Workload) -> float:
+def _seconds_per_step(step: Callable[[Any], Any], state: Any, work: _Workload) -> float:
     def steps(state: Any) -> Any:
         return lax.fori_loop(0, work.steps, lambda _, state: step(state), state)
 

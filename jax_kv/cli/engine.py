@@ -43,7 +43,7 @@ class Engine:
         ):
             if line:
                 terminal.note(line, style="yellow")
-        # Many chat models' configs still name their base model's end token, not the one that ends a turn.
+        # Many chat models' configs still name their base model's end token, not the token that ends a turn.
         end_of_turn = tokenizer.stop_tokens if options.command == "chat" else ()
         self._stops = stops.with_tokens([*self.model.stop_tokens, *end_of_turn], self.model.vocab_size)
         self.seed: int | None = None
@@ -71,7 +71,7 @@ class Engine:
         max_new_tokens: int,
         turn: int = 0,
         cached: Sequence[int] = (),
-    ) -> "Run":
+    ) -> "Generation":
         """Reads the prompts into the cache.
 
         In a chat, each `turn` draws its own random numbers, and `cached` has the ids that the cache holds.
@@ -97,10 +97,12 @@ class Engine:
             first = list(itertools.islice(steps, 1))
         # A continuation keeps its leading space, and a reply in a chat is a text of its own.
         contexts = prompts if options.command == "generate" else [[]]
-        return Run(steps, first, [Reply(self._tokenizer, self._stops, context) for context in contexts])
+        return Generation(
+            steps, first, [Reply(self._tokenizer, self._stops, context) for context in contexts]
+        )
 
 
-class Run:
+class Generation:
     """One generation, with a reply for each row. Timing starts after the first step has compiled."""
 
     def __init__(self, steps: Stream, first: list[Step], replies: list[Reply]) -> None:

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from jax_kv.cli import terminal
-from jax_kv.cli.engine import Engine, Run, load_tokenizer
+from jax_kv.cli.engine import Engine, Generation, load_tokenizer
 from jax_kv.cli.prompts import read_prompts
 from jax_kv.cli.reply import Reply
 from jax_kv.generation.loop import Result
@@ -18,18 +18,18 @@ def run(options: argparse.Namespace) -> int:
     engine = Engine(options, tokenizer)
     cache = engine.new_cache(len(ids), Request(ids, options.max_new_tokens).capacity(engine.model.max_length))
     backend = engine.backend(cache)
-    steps = engine.start(ids, cache, options.max_new_tokens)
-    result = _follow(steps, None if options.json else _Page(prompts))
+    generation = engine.start(ids, cache, options.max_new_tokens)
+    result = _run_to_end(generation, None if options.json else _Printer(prompts))
     if options.json:
         rows = [
             {
                 "prompt": prompts[row],
                 "prompt_tokens": ids[row],
-                "text": steps.replies[row].text,
+                "text": generation.replies[row].text,
                 "tokens": result.tokens[row],
                 "logprobs": result.logprobs[row],
                 "finish_reason": result.finish_reasons[row],
-                "stop_text": steps.replies[row].stop_text,
+                "stop_text": generation.replies[row].stop_text,
             }
             for row in range(len(prompts))
         ]
@@ -37,19 +37,19 @@ def run(options: argparse.Namespace) -> int:
             "model": options.model,
             "implementation": backend,
             "seed": engine.seed,
-            "tokens_per_second": steps.tokens_per_second,
+            "tokens_per_second": generation.tokens_per_second,
             "results": rows,
         }
         terminal.write(json.dumps(report) + "\n")
     if cut := [row + 1 for row, reason in enumerate(result.finish_reasons) if reason == "cache_full"]:
         terminal.note(f"The pool ran out of pages for prompts {cut}: raise --num-pages.", style="yellow")
     seed = "" if engine.seed is None else f", seed {engine.seed}"
-    terminal.note(f"{steps.summary()}, back end {backend}{seed}")
+    terminal.note(f"{generation.summary()}, back end {backend}{seed}")
     return 0
 
 
-class _Page:
-    """Prints the rows one after another: the first unfinished one as it grows, the others in their turn."""
+class _Printer:
+    """Prints the rows one after another: the first unfinished row as it grows, and the rest in turn."""
 
     def __init__(self, prompts: list[str]) -> None:
         self._prompts = prompts
@@ -71,15 +71,15 @@ class _Page:
             terminal.write("\n")
 
 
-def _follow(steps: Run, page: _Page | None) -> Result:
+def _run_to_end(generation: Generation, printer: _Printer | None) -> Result:
     try:
-        for _ in steps:
-            if page:
-                page.show(steps.replies)
-        result = steps.finish()
-        if page:
-            page.show(steps.replies)
+        for _ in generation:
+            if printer:
+                printer.show(generation.replies)
+        result = generation.finish()
+        if printer:
+            printer.show(generation.replies)
         return result
     finally:
-        if page:
-            page.end_line()
+        if printer:
+            printer.end_line()

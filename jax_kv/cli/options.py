@@ -1,4 +1,4 @@
-"""The command line's grammar, and the mistakes that can be told before a model is loaded."""
+"""The command line's grammar, and the mistakes that can be found before a model is loaded."""
 
 import argparse
 import contextlib
@@ -113,7 +113,12 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     )
     add("-t", "--temperature", type=_temperature, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=_count, metavar="K", help="sample from the K best tokens")
-    add("--top-p", type=_share, metavar="P", help="sample from the best tokens whose probabilities reach P")
+    add(
+        "--top-p",
+        type=_probability,
+        metavar="P",
+        help="sample from the best tokens whose probabilities reach P",
+    )
     add(
         "--repetition-penalty",
         type=_penalty,
@@ -141,9 +146,8 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
 def _conflict(options: argparse.Namespace) -> str | None:
     if options.temperature is None and (options.top_k, options.top_p) != (None, None):
         return "--top-k and --top-p change nothing in greedy decoding: add --temperature, such as 0.8"
-    if (
-        options.command == "generate" and options.max_new_tokens > _LARGEST_SIZE
-    ):  # A chat ends with its cache.
+    # A chat needs no such limit, since its reply ends when the cache is full.
+    if options.command == "generate" and options.max_new_tokens > _LARGEST_SIZE:
         return f"--max-new-tokens may be at most {_LARGEST_SIZE:,}"
     if options.ring and options.capacity is None:
         return "--ring needs --capacity, the number of tokens to keep"
@@ -182,5 +186,5 @@ _count = _number(int, lambda value: value >= 1, "a whole number from 1")
 _size = _number(int, lambda value: 1 <= value <= _LARGEST_SIZE, f"a whole number from 1 to {_LARGEST_SIZE:,}")
 _seed = _number(int, lambda value: 0 <= value < 2**32, f"a whole number from 0 to {2**32 - 1}")
 _temperature = _number(float, lambda value: 0 <= value < math.inf, "a number from 0")
-_share = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+_probability = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
 _penalty = _number(float, lambda value: 0 < value < math.inf, "a number above 0, such as 1.1")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from jax_kv.cli.text import TextStream
-from jax_kv.models.tokenizer import Tokenizer
+from jax_kv.models.tokenizer import Tokenizer, special_tokens_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +25,7 @@ class Stops:
         """A reply's text leaves special tokens out, so a stop text that spells one is matched by its id."""
         tokens: dict[int, str | None] = {}
         for text in texts:
-            for token in tokenizer.encode(text, add_special_tokens=False):
-                spelling = tokenizer.decode([token], skip_special_tokens=False).strip()
-                if not spelling or spelling not in text or tokenizer.decode([token]):
-                    continue
+            for token, spelling in special_tokens_in(tokenizer, text).items():
                 if spelling != text:
                     raise ValueError(
                         f"--stop {text!r} has the special token {spelling} among other text, and a reply's "
@@ -47,10 +44,10 @@ class Reply:
     """The new tokens of one row, up to a stop.
 
     Attributes:
-        text: What is sure to be part of the reply, so it only grows. An ending that may turn out to begin a
+        text: What is sure to be part of the reply. It only grows. An ending that may turn out to begin a
             stop text is held back. A stop token adds nothing, even if it is not marked special.
-        tokens: All that were added, including a stop token or the token that completed a stop text.
-        stop_text: The stop text that ended the reply, if one did.
+        tokens: Every token added, including a stop token or the token that completed a stop text.
+        stop_text: The stop text that ended the reply, if any.
         finished: Whether nothing more will be added.
     """
 
@@ -78,11 +75,14 @@ class Reply:
             self.text, self._held, self.finished = self.text + self._held, "", True
 
     def _extend(self, piece: str) -> None:
-        unsure, stops = self._held + piece, self._stops.texts
-        if stops and (match := re.search("|".join(map(re.escape, stops)), unsure)):
-            self.text, self._held = self.text + unsure[: match.start()], ""
+        pending, stops = self._held + piece, self._stops.texts
+        if stops and (match := re.search("|".join(map(re.escape, stops)), pending)):
+            self.text, self._held = self.text + pending[: match.start()], ""
             self.stop_text, self.finished = match[0], True
             return
-        starts = (start for start in range(len(unsure)) for stop in stops if stop.startswith(unsure[start:]))
-        sure = next(starts, len(unsure))
-        self.text, self._held = self.text + unsure[:sure], unsure[sure:]
+        # The first place at which a stop text may begin.
+        starts = (
+            start for start in range(len(pending)) for stop in stops if stop.startswith(pending[start:])
+        )
+        safe = next(starts, len(pending))
+        self.text, self._held = self.text + pending[:safe], pending[safe:]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-# A terminal obeys control characters, so those in a model's text or a checkpoint's messages are spelled out.
+# A model's text or a checkpoint's messages may hold control characters, which a terminal would obey.
 _CONTROLS = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\n\t"}
 
 
@@ -19,8 +19,8 @@ def set_up_streams() -> None:
             stream.reconfigure(errors=errors)
 
 
-def console(*, stderr: bool) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def _stderr() -> Console:
+    return Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def write(text: str) -> None:
@@ -29,7 +29,7 @@ def write(text: str) -> None:
 
 
 def note(text: str, style: str = "dim") -> None:
-    console(stderr=True).print(text.translate(_CONTROLS), style=style, soft_wrap=True)
+    _stderr().print(text.translate(_CONTROLS), style=style, soft_wrap=True)
 
 
 def error(text: str) -> None:
@@ -39,7 +39,7 @@ def error(text: str) -> None:
 @contextlib.contextmanager
 def busy(text: str) -> Iterator[None]:
     """Shows a spinner and the time taken, or one plain line where standard error is no terminal."""
-    stderr = console(stderr=True)
+    stderr = _stderr()
     if not stderr.is_interactive:
         note(text)
         yield

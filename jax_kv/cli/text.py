@@ -11,8 +11,8 @@ class TextStream:
     """One row's text, in whole characters.
 
     A token's text depends on the tokens before it (a leading space, the rest of a character), so new tokens
-    are decoded behind the last tokens that gave text. tokenizers' own `DecodeStream` does that too, but it
-    cannot be flushed, and it raises where a model writes invalid bytes.
+    are decoded together with the last tokens that gave text. tokenizers' own `DecodeStream` does that too,
+    but it cannot be flushed, and it raises where a model writes invalid bytes.
     """
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
@@ -30,7 +30,7 @@ class TextStream:
         return piece
 
     def finish(self) -> str:
-        """Gives what was held back, less a last character that was cut short."""
+        """Gives what was held back, without a last character that was cut short."""
         piece = self._pending_text().rstrip(_INCOMPLETE)
         self._pending = []
         return piece

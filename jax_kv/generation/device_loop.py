@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jax_kv import checks
 from jax_kv.generation import meshes, sampling
-from jax_kv.generation.logits_fn import Code
+from jax_kv.generation.logits_fn import StaticLogitsFn
 from jax_kv.generation.model import Structure
 from jax_kv.generation.request import PREFILL_CHUNK
 from jax_kv.generation.sampling import Choice, History, Sampler
@@ -29,10 +29,10 @@ class Inputs(NamedTuple):
 
 class _Carry(NamedTuple):
     step: Array
-    live: Array  # bool [B]
+    live: Array  # bool [B]: the row has not finished
     refused: Array  # bool [B]: the cache or the model's context had no room for the row
     stored: Array  # int32 [B]: the tokens of this call that the cache holds
-    lengths: Array
+    lengths: Array  # int32 [B]: as in `Rollout`
     logprobs: Array
     history: History
     logits: Array
@@ -41,7 +41,7 @@ class _Carry(NamedTuple):
 
 def run(
     structure: Structure,
-    code: Code,
+    static_fn: StaticLogitsFn,
     budget: int,
     max_length: int | None,
     weights: list,
@@ -49,7 +49,10 @@ def run(
     inputs: Inputs,
     arrays: list,
 ) -> tuple[tuple[Array, Array, Array], list]:
-    """Gives the tokens, logprobs and lengths, and the cache's buffers. `arrays` are those of `logits_fn`."""
+    """Gives the tokens, logprobs and lengths, and the cache's buffers.
+
+    `budget` is `max_new_tokens`. `static_fn` and `arrays` are the two parts of `logits_fn`.
+    """
     tokens, mask, sampler, stops = inputs
     batch, vocab_size = len(tokens), len(stops)
     rows = meshes.rows_of(tokens)
@@ -58,25 +61,25 @@ def run(
         # On an explicit mesh the model always gets its tokens split as the caller split the prompts.
         return jitted_forward(structure)(weights, buffers, *(meshes.with_rows(each, rows) for each in step))
 
-    held = [part.lengths for part in structure.parts(buffers)]
+    old_lengths = [kv_cache.lengths for kv_cache in structure.caches(buffers)]
     context = checks.INT32_MAX if max_length is None else min(max_length, checks.INT32_MAX)
-    room = context - functools.reduce(jnp.maximum, held)
+    room = context - functools.reduce(jnp.maximum, old_lengths)
 
     sizes = mask.sum(axis=1, dtype=jnp.int32)
     refused = (sizes > room) | (mask & ((tokens < 0) | (tokens >= vocab_size))).any(axis=1)
     mask &= ~refused[:, None]
     tokens = jnp.where(mask, tokens, 0)
     logits, buffers = _prefill(forward, buffers, tokens, mask, vocab_size, weights)
-    for part, before in zip(structure.parts(buffers), held, strict=True):
-        stored_padding = part.lengths > before + sizes
-        refused |= part.overflowed | stored_padding
+    for kv_cache, before in zip(structure.caches(buffers), old_lengths, strict=True):
+        stored_padding = kv_cache.lengths > before + sizes
+        refused |= kv_cache.overflowed | stored_padding
 
-    def remember(tokens: Array, mask: Array) -> History:
+    def start_history(tokens: Array, mask: Array) -> History:
         empty = History(jnp.zeros((batch, vocab_size), bool), jnp.zeros((batch, budget), jnp.int32))
         return empty.having_seen(tokens, mask)
 
     def choose(sampler: Sampler, arrays: list, stops: Array, *state: Any) -> tuple[Choice, Array]:
-        choice = sampling.choose(sampler, code.with_arrays(arrays), *state)
+        choice = sampling.choose(sampler, static_fn.with_arrays(arrays), *state)
         return choice, stops[choice.tokens]
 
     def decode(carry: _Carry) -> _Carry:
@@ -107,7 +110,7 @@ def run(
         stored=jnp.where(refused, 0, sizes),
         lengths=jnp.zeros(batch, jnp.int32),
         logprobs=jnp.zeros((batch, budget), jnp.float32),
-        history=meshes.by_row(remember, logits)(tokens, mask),
+        history=meshes.by_row(start_history, logits)(tokens, mask),
         logits=jnp.where(refused[:, None], jnp.nan, logits),
         buffers=buffers,
     )
@@ -116,7 +119,9 @@ def run(
         carry = lax.while_loop(lambda carry: (carry.step < budget) & carry.live.any(), decode, carry)
     assert carry.history.tokens is not None
     # If one layer refused a token, the layers that stored it are rewound to match.
-    buffers = structure.restore(carry.buffers, [before + carry.stored for before in held], carry.refused)
+    buffers = structure.restore(
+        carry.buffers, [before + carry.stored for before in old_lengths], carry.refused
+    )
     return (carry.history.tokens, carry.logprobs, carry.lengths), buffers
 
 

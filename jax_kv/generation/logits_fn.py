@@ -1,4 +1,4 @@
-"""A caller's `logits_fn`, split into arrays, which programs take as arguments, and code, which they hold."""
+"""Splits a caller's `logits_fn` into its arrays, which are traced, and a static part that is compiled in."""
 
 import functools
 import inspect
@@ -12,15 +12,16 @@ from jax_kv.generation.model import is_array
 from jax_kv.generation.sampling import LogitsFn
 
 
-class Code:
+class StaticLogitsFn:
     """All of a `logits_fn` but its arrays, and the programs compiled with it.
 
-    A `Code` refers to the caller's functions and objects weakly, and drops its programs when any of them is
-    freed. So a caller that makes a new closure for each call leaks nothing.
+    It refers to the caller's functions and objects weakly, and drops its programs when any of them is freed.
+    So a caller that makes a new closure for each call leaks nothing.
     """
 
     def __init__(self, structure: Any, leaves: list[Callable[[], object] | None]) -> None:
-        self._structure, self._leaves = structure, leaves
+        self._structure, self._leaves = structure, leaves  # A reference to each leaf, or None for an array.
+        # `program(build, *options)` gives `build(self, *options)`, built once.
         self.program = functools.lru_cache(maxsize=256)(self._build)
 
     def with_arrays(self, arrays: Sequence[jax.Array]) -> LogitsFn | None:
@@ -36,27 +37,30 @@ class Code:
         return build(self, *options)
 
 
-_NO_CODE = Code(None, [])
-_codes: dict[Hashable, Code] = {}
-_MOST_CODES = 64  # Bounds `_codes` where a long-lived function gets new constants at each call.
+_NO_FUNCTION = StaticLogitsFn(None, [])
+_known: dict[Hashable, StaticLogitsFn] = {}
+_MAX_KNOWN = 64  # Bounds `_known` where a long-lived function gets new constants at each call.
 
 
-def split(logits_fn: LogitsFn | None) -> tuple[Code, list[Any]]:
-    """Functions that differ only in their arrays get the same `Code`. Keep `logits_fn` alive to use it."""
+def split(logits_fn: LogitsFn | None) -> tuple[StaticLogitsFn, list[Any]]:
+    """The static part and the arrays. Functions that differ only in their arrays share their static part.
+
+    The caller must keep `logits_fn` alive while using the static part.
+    """
     if logits_fn is None:
-        return _NO_CODE, []
+        return _NO_FUNCTION, []
     if not callable(logits_fn):
         raise TypeError(
             f"logits_fn is a {type(logits_fn).__name__}; expected a function of logits, tokens and step."
         )
     leaves, structure = jax.tree.flatten(_as_call(logits_fn))
     key = structure, tuple(None if _is_argument(leaf) else _identity(leaf) for leaf in leaves)
-    if (code := _codes.get(key)) is None:
+    if (static_fn := _known.get(key)) is None:
         references = [None if _is_argument(leaf) else _reference(leaf, key) for leaf in leaves]
-        code = _codes[key] = Code(structure, references)
-        for oldest in list(_codes)[:-_MOST_CODES]:
-            _forget(_codes, oldest, None)
-    return code, [leaf for leaf in leaves if _is_argument(leaf)]
+        static_fn = _known[key] = StaticLogitsFn(structure, references)
+        for oldest in list(_known)[:-_MAX_KNOWN]:
+            _forget(_known, oldest, None)
+    return static_fn, [leaf for leaf in leaves if _is_argument(leaf)]
 
 
 def _as_call(function: Any) -> tuple[Any, tuple, dict]:
@@ -86,11 +90,11 @@ def _identity(leaf: object) -> object:
 
 def _reference(leaf: object, key: Hashable) -> Callable[[], object]:
     try:
-        return weakref.ref(leaf, functools.partial(_forget, _codes, key))
+        return weakref.ref(leaf, functools.partial(_forget, _known, key))
     except TypeError:  # Numbers and strings have no weak references.
         return lambda: leaf
 
 
-def _forget(codes: dict[Hashable, Code], key: Hashable, _: object) -> None:
-    if (code := codes.pop(key, None)) is not None:
-        code.program.cache_clear()
+def _forget(known: dict[Hashable, StaticLogitsFn], key: Hashable, _: object) -> None:
+    if (static_fn := known.pop(key, None)) is not None:
+        static_fn.program.cache_clear()

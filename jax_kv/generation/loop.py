@@ -16,7 +16,7 @@ from jax_kv.generation.runner import CacheState, Runner
 from jax_kv.generation.sampling import LogitsFn
 from jax_kv.generation.settings import Keys, Setting, checked_sampler
 
-_RUNNING = "interrupted"  # The finish reason of a running row, which stands if the stream is left.
+_RUNNING = "interrupted"  # A running row's finish reason, which it keeps if the stream is left early.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Result(Generic[Cache]):
       tokens: The new tokens, the stop token included.
       logprobs: The model's log-probability of each, whatever the sampling settings and `logits_fn`.
       finish_reasons: `"stop"`, `"length"`, `"cache_full"`, `"evicted"` if a ring was rewound too far to take
-        the prompt, or `"interrupted"` in a stream that was left early. More may come.
+        the prompt, or `"interrupted"` in a stream that was left early. Later releases may add reasons.
       cache: Holds the prompts and every returned token, so the next turn passes only what is new.
     """
 
@@ -62,14 +62,14 @@ class Stream(Generic[Cache]):
         self._drawn: list[tuple[np.ndarray, np.ndarray]] = []  # Each step's tokens and logprobs.
         self._before = runner.states()
         self._unread: Request | None = request
-        self._owes_interrupt = False
+        self._deferred_interrupt = False
         try:
             self._read_prompts()
         except KeyboardInterrupt:
             if not runner.launches:
                 raise
             # The cache has been consumed, and the caller can get its successor only from this object.
-            self._owes_interrupt = True
+            self._deferred_interrupt = True
 
     def _read_prompts(self) -> None:
         """Reads what is left of the prompts into the cache. After an interrupt it can be called again."""
@@ -83,8 +83,9 @@ class Stream(Generic[Cache]):
         _check_no_padding_stored(after, [state.lengths + request.sizes for state in before])
         reasons = np.full(len(refused), _RUNNING if request.budget else "length", object)
         reasons[refused] = "evicted" if any(state.limit is None for state in before) else "cache_full"
-        self._held = [state.lengths + np.where(refused, 0, request.sizes) for state in before]
-        self._sure_steps = min(state.sure_steps for state in after)
+        # For each `KVCache`, the rows' lengths after the prompts.
+        self._prompt_ends = [state.lengths + np.where(refused, 0, request.sizes) for state in before]
+        self._guaranteed_steps = min(state.guaranteed_steps for state in after)
         self._progress = _Progress(0, np.zeros_like(request.sizes), reasons)
         self._logits: jax.Array | None = logits  # None in the middle of a step, and after a step that raised.
         # Whether the cache may have a frozen row, or a token that was not handed out.
@@ -95,8 +96,8 @@ class Stream(Generic[Cache]):
         return self
 
     def __next__(self) -> Step:
-        if self._owes_interrupt:
-            self._owes_interrupt = False
+        if self._deferred_interrupt:
+            self._deferred_interrupt = False
             raise KeyboardInterrupt
         self._read_prompts()
         index, reasons = self._progress.steps, self._progress.reasons.copy()
@@ -104,23 +105,23 @@ class Stream(Generic[Cache]):
         if self._logits is None or not live.any():
             raise StopIteration
         logits, self._logits = self._logits, None
-        needs_restore, self._needs_restore = self._needs_restore, True  # It stays so if this step raises.
+        needs_restore, self._needs_restore = self._needs_restore, True  # Stays set if this step raises.
         tokens, mask, logprobs = self._chooser.choose(logits, live)
         # The model starts on the tokens before the host reads them, so the device works while the caller
-        # handles this step and the next one is queued. Only a pool that is running low can refuse a token
-        # here, and whether it did must be known before the token is handed out.
-        following, overflowed = self._runner.forward(tokens, mask)
+        # handles this step and the next is queued. Only a page pool that is running low can refuse a
+        # token here, and only then does the host wait for the model before handing the token out.
+        next_logits, overflowed = self._runner.forward(tokens, mask)
         tokens, logprobs = jax.device_get((tokens, logprobs))
         if (broken := np.flatnonzero(live & np.isnan(logprobs))).size:
             raise _no_distribution(jax.device_get(logits), broken, index)
-        if index >= self._sure_steps and (refused := live & jax.device_get(overflowed)).any():
+        if index >= self._guaranteed_steps and (refused := live & jax.device_get(overflowed)).any():
             reasons[refused], live, needs_restore = "cache_full", live & ~refused, True
         if index == self._budget - 1:
             reasons[live] = "length"
         reasons[live & self._stops[tokens[:, 0]]] = "stop"
         self._drawn.append((np.array(tokens[:, 0]), np.array(logprobs)))
         self._progress = _Progress(index + 1, self._progress.counts + live, reasons)
-        self._needs_restore, self._logits = needs_restore, following
+        self._needs_restore, self._logits = needs_restore, next_logits
         if not live.any():
             raise StopIteration
         return Step(_of_live_rows(tokens[:, 0], live), _of_live_rows(logprobs, live))
@@ -130,7 +131,7 @@ class Stream(Generic[Cache]):
         self._read_prompts()
         counts = self._progress.counts
         if self._needs_restore:
-            self._runner.restore([held + counts for held in self._held])
+            self._runner.restore([end + counts for end in self._prompt_ends])
             self._needs_restore = False
 
         def rows(steps: list[np.ndarray]) -> list[list]:

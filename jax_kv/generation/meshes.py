@@ -1,4 +1,4 @@
-"""Arrays whose types name a mesh: its explicit axes, or the manual axes of a caller's `shard_map`."""
+"""Helpers for arrays whose types name mesh axes: explicit axes, or the manual axes of a `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ def rows_of(array: Array) -> P:
 
 
 def by_row(function: Callable[..., Tree], rows: Array) -> Callable[..., Tree]:
-    """Leaves the partitioning of `function` to the compiler. Its results' rows are split as in `rows`."""
+    """Leaves the partitioning of `function` to the compiler. Results are split by row as `rows` is."""
 
     def run(*args: Any) -> Tree:
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((rows, args))]

@@ -34,7 +34,7 @@ class Structure:
     constants: tuple[Any, ...]  # The model's leaves, with None in each array's place.
     cache_tree: Any
 
-    def parts(self, buffers: Sequence[Array]) -> list[KVCache]:
+    def caches(self, buffers: Sequence[Array]) -> list[KVCache]:
         return kv_caches(self.cache_tree.unflatten(buffers))
 
     def forward(self, weights: list, buffers: list, tokens: Array, mask: Array) -> tuple[Array, Array, list]:
@@ -47,14 +47,15 @@ class Structure:
                 f"With last_only=True the model gave logits of shape {logits.shape}; expected "
                 f"({len(tokens)}, 1, vocab), for each row's last real token."
             )
-        parts, passed = kv_caches(cache), {*map(id, buffers)}
-        stale = any(passed.issuperset(map(id, jax.tree.leaves(part))) for part in parts)
+        caches, passed = kv_caches(cache), {*map(id, buffers)}
+        # A `KVCache` made only of the buffers that were passed in has not been updated.
+        stale = any(passed.issuperset(map(id, jax.tree.leaves(kv_cache))) for kv_cache in caches)
         if stale or jax.tree.structure(cache) != self.cache_tree:
             raise ValueError(
                 "The model did not return its updated cache; expected (logits, cache), with every KVCache "
                 "that its attention layers returned, in the structure that was passed."
             )
-        overflowed = functools.reduce(jnp.logical_or, [part.overflowed for part in parts])
+        overflowed = functools.reduce(jnp.logical_or, [kv_cache.overflowed for kv_cache in caches])
         return logits[:, 0].astype(jnp.float32), overflowed, jax.tree.leaves(cache)
 
     def restore(self, buffers: list, lengths: Sequence[Array], frozen: Array | None = None) -> list:

@@ -1,4 +1,4 @@
-"""What a call to `generate` asks for: its checks, and the few sizes that it is rounded to."""
+"""What a call to `generate` asks for: its checks, and the buckets that its sizes are rounded up to."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from jax_kv.errors import CacheOverflowError
 from jax_kv.generation.runner import CacheState
 
 PREFILL_CHUNK = 512
-MOST_NEW_TOKENS = 2**29  # Where `max_new_tokens` sizes an array. It is also a cache's largest capacity.
+_MAX_BUDGET = 2**29  # Applies where `max_new_tokens` sizes an array. A cache's capacity has the same limit.
 
 
 def _bucket(size: int, smallest: int, largest: int) -> int:
@@ -96,7 +96,7 @@ class Request:
 
 
 def check_context(held: np.ndarray, sizes: np.ndarray, budget: int, max_length: int | None) -> None:
-    """Refuses to take rows that hold `held` tokens past the model's context, with prompts of `sizes`."""
+    """Refuses a row whose cached tokens (`held`), prompt (`sizes`) and `budget` exceed the context."""
     if max_length is not None and (excess := _excess(held, sizes, budget, max_length)):
         raise ValueError(
             f"{excess}, but the model's context is {max_length}. Shorten the prompt or lower max_new_tokens."
@@ -105,7 +105,7 @@ def check_context(held: np.ndarray, sizes: np.ndarray, budget: int, max_length: 
 
 def check_budget(budget: int) -> None:
     """For a budget that is to size an array: the default cache, or the table of new tokens."""
-    checks.size("max_new_tokens", budget, least=0, most=MOST_NEW_TOKENS)
+    checks.size("max_new_tokens", budget, least=0, most=_MAX_BUDGET)
 
 
 def check_rows(rows: int, prompts: int) -> None:

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_kv import checks, derivatives
 from jax_kv.generation import device_loop
-from jax_kv.generation.logits_fn import Code, split
+from jax_kv.generation.logits_fn import StaticLogitsFn, split
 from jax_kv.generation.model import Cache, Model, Structure, check_model, flatten
 from jax_kv.generation.request import check_budget, check_context, check_rows, stop_table
 from jax_kv.generation.runner import Programs, Runner
@@ -56,7 +56,7 @@ def rollout(
     stop_tokens: Iterable[int] | Array | None = None,
     cache: Cache | None = None,
 ) -> Rollout[Cache]:
-    """`generate` on arrays, as one program that can run inside `jit` or `scan`. It ends when every row has.
+    """`generate` on arrays, as one program that can run inside `jit` or `scan`.
 
     The other arguments are `generate`'s, and so are the tokens for the same key. All but `max_new_tokens` may
     be traced. A row ends with NaN as its last logprob if it overflows, meets NaN logits, or has a traced
@@ -73,19 +73,19 @@ def rollout(
     tokens, mask = _checked_prompts(tokens, mask)
     batch, count = tokens.shape
     sampler = checked_sampler(batch, temperature, top_k, top_p, repetition_penalty, key)
-    code, arrays = split(logits_fn)
+    static_fn, arrays = split(logits_fn)
     max_length = getattr(model, "max_length", None)
-    # Every row has a token at least, which is all that is known of a traced mask.
+    # With a traced mask, all that is known is that each row has at least one token.
     sizes = np.ones(batch, int) if checks.is_traced(mask) else mask.sum(axis=1)
     check_budget(budget)
     if cache is None:
         check_context(np.zeros_like(sizes), sizes, budget, max_length)
         cache = model.init_cache(batch, min(count + budget, max_length or count + budget))
     structure, weights, buffers = flatten(model, cache)
-    for part in structure.parts(buffers):
-        check_rows(part.batch_size, batch)
+    for kv_cache in structure.caches(buffers):
+        check_rows(kv_cache.batch_size, batch)
 
-    runner = None
+    runner = None  # Stays None under a transformation, where the loop joins the caller's program.
     if checks.under_transformation(weights, buffers, tokens, mask, sampler, arrays, stop_tokens):
         check_context(np.zeros_like(sizes), sizes, budget, max_length)
         vocab_size = _vocab_size(structure, weights, buffers, batch)
@@ -100,12 +100,12 @@ def rollout(
     inputs = device_loop.Inputs(ids, mask, sampler, _stops(stop_tokens, model, vocab_size))
 
     if runner is None:
-        program = functools.partial(device_loop.run, structure, code, budget, max_length)
+        program = functools.partial(device_loop.run, structure, static_fn, budget, max_length)
         results, buffers = _without_derivative(program, weights, buffers, inputs, arrays)
     else:
-        program = code.program(_compile, runner.programs, budget, max_length)
+        program = static_fn.program(_compile, runner.programs, budget, max_length)
         results, buffers = program(
-            runner.weights, runner.buffers, runner.place(inputs), runner.gather(arrays)
+            runner.weights, runner.buffers, runner.place(inputs), runner.commit(arrays)
         )
     new_tokens, logprobs, lengths = results
     return Rollout(new_tokens, logprobs, lengths, structure.cache_tree.unflatten(buffers))
@@ -137,20 +137,20 @@ def _vocab_size(structure: Structure, weights: list, buffers: list, batch: int) 
     return logits.shape[1]
 
 
-def _compile(code: Code, programs: Programs, budget: int, max_length: int | None) -> Any:
+def _compile(static_fn: StaticLogitsFn, programs: Programs, budget: int, max_length: int | None) -> Any:
     def rollout(*args: Any) -> Any:
-        return device_loop.run(programs.structure, code, budget, max_length, *args)
+        return device_loop.run(programs.structure, static_fn, budget, max_length, *args)
 
     return jax.jit(
         rollout,
         donate_argnums=1,
-        in_shardings=(programs.weight_shardings, programs.buffer_shardings, programs.home, None),
-        out_shardings=(programs.home, programs.buffer_shardings),
+        in_shardings=(programs.weight_shardings, programs.buffer_shardings, programs.replicated, None),
+        out_shardings=(programs.replicated, programs.buffer_shardings),
     )
 
 
 def _without_derivative(program: Any, weights: list, buffers: list, *others: Any) -> Any:
-    """Runs the program. Using a derivative of its float results by the weights or the cache is an error."""
+    """Runs the program. Using a derivative of its results with respect to weights or cache is an error."""
 
     def is_float(array: Any) -> bool:
         return jnp.issubdtype(jax.typeof(array).dtype, jnp.floating)
@@ -165,8 +165,8 @@ def _without_derivative(program: Any, weights: list, buffers: list, *others: Any
         "rollout gives none. Score its tokens with model(tokens, None)",
         _depending_on([leaf for leaf in (*weights, *buffers) if checks.is_traced(leaf) and is_float(leaf)]),
     )
-    tied = iter(floats)
-    return jax.tree.unflatten(tree, [next(tied) if is_float(leaf) else leaf for leaf in leaves])
+    guarded = iter(floats)
+    return jax.tree.unflatten(tree, [next(guarded) if is_float(leaf) else leaf for leaf in leaves])
 
 
 @jax.custom_jvp

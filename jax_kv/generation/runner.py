@@ -32,7 +32,7 @@ class CacheState:
     free_pages: int
 
     @property
-    def sure_steps(self) -> float:
+    def guaranteed_steps(self) -> float:
         """How many more tokens every row can take before a pool might run out."""
         if self.page_size is None:
             return math.inf
@@ -43,16 +43,16 @@ class Runner:
     """Holds the model and the cache as flat lists of arrays, so that a step walks no pytree."""
 
     def __init__(self, structure: Structure, weights: list, buffers: list) -> None:
-        self._home = _replicated([*weights, *buffers])
-        self.weights = self.gather(weights)
+        self._replicated = _replicated_sharding([*weights, *buffers])
+        self.weights = self.commit(weights)
         # The last program's results, which end with the cache's buffers, and how many programs have run.
         self._latest: collections.deque[tuple[Any, int]] = collections.deque(maxlen=1)
-        self._latest.append(((self.gather(_distinct(buffers)),), 0))
+        self._latest.append(((self.commit(_distinct(buffers)),), 0))
         self.programs = _programs(
             structure,
             tuple((weight.shape, weight.sharding) for weight in self.weights),
             tuple((buffer.shape, buffer.sharding) for buffer in self.buffers),
-            self._home,
+            self._replicated,
         )
 
     @property
@@ -78,13 +78,13 @@ class Runner:
 
     def place(self, tree: Any) -> Any:
         """Puts values where the model runs, whole on each device."""
-        return jax.device_put(tree, self._home)
+        return jax.device_put(tree, self._replicated)
 
-    def gather(self, arrays: list[Any]) -> list[jax.Array]:
-        """Places the arrays that are committed to no device, which JAX would move again at every step."""
+    def commit(self, arrays: list[Any]) -> list[jax.Array]:
+        """Places each array that is committed to no device, since JAX would move it again at every step."""
         return [
             array
-            if isinstance(array, jax.Array) and (array.committed or array.sharding == self._home)
+            if isinstance(array, jax.Array) and (array.committed or array.sharding == self._replicated)
             else self.place(array)
             for array in arrays
         ]
@@ -96,11 +96,11 @@ class Runner:
             CacheState(
                 lengths=lengths,
                 overflowed=overflowed,
-                limit=None if spec_of(part).ring else part.capacity,
-                page_size=spec_of(part).page_size,
+                limit=None if spec_of(kv_cache).ring else kv_cache.capacity,
+                page_size=spec_of(kv_cache).page_size,
                 free_pages=int(free_pages or 0),
             )
-            for part, (lengths, overflowed, free_pages) in zip(kv_caches(self.cache), arrays, strict=True)
+            for kv_cache, (lengths, overflowed, free_pages) in zip(kv_caches(self.cache), arrays, strict=True)
         ]
 
     def vocab_size(self, batch_size: int) -> int:
@@ -139,18 +139,22 @@ class Runner:
 
 
 class Programs:
-    """The programs for one structure and one layout of its arrays. `home` replicates over their devices."""
+    """The jitted programs for one structure and one layout of its arrays.
+
+    `replicated` is the sharding of everything else: a whole copy on each device that holds those arrays.
+    """
 
     def __init__(
         self,
         structure: Structure,
         weight_layouts: tuple[tuple[tuple[int, ...], Sharding], ...],
         buffer_layouts: tuple[tuple[tuple[int, ...], Sharding], ...],
-        home: Sharding,
+        replicated: Sharding,
     ) -> None:
-        self.structure, self.home = structure, home
+        self.structure, self.replicated = structure, replicated
         self.vocab_size: int | None = None
-        self.launched: set[tuple[object, tuple[int, ...]]] = set()  # Programs, with their tokens' shapes.
+        # The programs that have run, each with its tokens' shape.
+        self.launched: set[tuple[object, tuple[int, ...]]] = set()
         # With every sharding named, a step's outputs can be its next inputs without a new compilation,
         # whether or not the first inputs were committed to their devices.
         self.weight_shardings = [sharding for _, sharding in weight_layouts]
@@ -158,22 +162,25 @@ class Programs:
         self.forward: Any = jax.jit(
             structure.forward,
             donate_argnums=1,
-            in_shardings=(self.weight_shardings, buffers, home, home),
-            out_shardings=(home, home, buffers),
+            in_shardings=(self.weight_shardings, buffers, replicated, replicated),
+            out_shardings=(replicated, replicated, buffers),
         )
-        self.inspect = jax.jit(self._inspect, in_shardings=(buffers,), out_shardings=home)
+        self.inspect = jax.jit(self._inspect, in_shardings=(buffers,), out_shardings=replicated)
         self.restore = jax.jit(
-            self._restore, donate_argnums=0, in_shardings=(buffers, home), out_shardings=(buffers,)
+            self._restore, donate_argnums=0, in_shardings=(buffers, replicated), out_shardings=(buffers,)
         )
 
     def _inspect(self, buffers: list) -> list:
-        return [(part.lengths, part.overflowed, part.free_pages) for part in self.structure.parts(buffers)]
+        return [
+            (kv_cache.lengths, kv_cache.overflowed, kv_cache.free_pages)
+            for kv_cache in self.structure.caches(buffers)
+        ]
 
     def _restore(self, buffers: list, lengths: list) -> tuple[list]:
         return (self.structure.restore(buffers, lengths),)
 
 
-_programs = functools.lru_cache(maxsize=256)(Programs)  # It holds structures, never arrays.
+_programs = functools.lru_cache(maxsize=256)(Programs)  # The cache holds structures, never arrays.
 
 
 @contextlib.contextmanager
@@ -198,7 +205,7 @@ def _distinct(buffers: list) -> list:
     return [buffer if last[id(buffer)] == index else jnp.copy(buffer) for index, buffer in enumerate(buffers)]
 
 
-def _replicated(arrays: list) -> Sharding:
+def _replicated_sharding(arrays: list) -> Sharding:
     """A sharding that gives a whole copy to every device, and so to every host, that these arrays are on."""
     placed = [array for array in arrays if isinstance(array, jax.Array)] or [jax.device_put(0)]
     widest = max(placed, key=lambda array: (array.sharding.num_devices, array.committed)).sharding

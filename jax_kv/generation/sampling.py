@@ -20,11 +20,11 @@ class Sampler(NamedTuple):
     top_p: Array
     repetition_penalty: Array
     seeds: Array  # uint32 [B, 2], drawn from the keys. Unlike a key, a seed can go to other hosts' devices.
-    streams: Array  # int32 [B]: the row's index if the rows share a key, and 0 if each has its own key.
+    streams: Array  # int32 [B], folded into the seed: the row's index if the rows share a key, and else 0.
 
     @property
     def valid(self) -> Array:
-        """bool `[B]`: whether the row's settings are in range, which only traced settings can fail to be."""
+        """bool `[B]`: whether the row's settings are in range, as concrete settings always are."""
         return (
             (self.temperature >= 0)
             & (self.top_k >= 1)
@@ -62,7 +62,7 @@ def choose(
 ) -> Choice:
     """Picks a token for each `live` row from the model's float32 logits `[B, vocab]`.
 
-    The order is transformers': repetition penalty, `logits_fn`, temperature, top-k, top-p. Logits are no
+    The order is transformers': repetition penalty, `logits_fn`, temperature, top-k, top-p. Logits give no
     distribution if they have any NaN, any +inf, or nothing but -inf.
     """
     scores = logits
@@ -77,14 +77,14 @@ def choose(
         samples.any(), lambda: jnp.where(samples, _draw(sampler, scores, step), best), lambda: best
     )
     logprobs = _at(jax.nn.log_softmax(logits), tokens)
-    sound = sampler.valid & jnp.isfinite(_at(scores, best)) & ~jnp.isnan(logprobs)  # argmax finds any NaN.
-    taken = live & sound
+    drawable = sampler.valid & jnp.isfinite(_at(scores, best)) & ~jnp.isnan(logprobs)  # argmax finds any NaN.
+    taken = live & drawable
     tokens = jnp.where(taken, tokens, 0)
 
     history = history.having_seen(tokens[:, None], taken[:, None])
     if history.tokens is not None:
         history = history._replace(tokens=with_column(history.tokens, step, tokens))
-    return Choice(tokens, jnp.where(sound, logprobs, jnp.nan), taken, history)
+    return Choice(tokens, jnp.where(drawable, logprobs, jnp.nan), taken, history)
 
 
 def penalised(logits: Array, seen: Array, penalty: Array) -> Array:
@@ -120,9 +120,11 @@ def _draw(sampler: Sampler, logits: Array, step: Array) -> Array:
     gaps = logits.max(axis=1, keepdims=True) - logits
     scores = -gaps / jnp.where(sampler.temperature > 0, sampler.temperature, 1)[:, None]
 
-    def keep_best(scores: Array, rows: Array, weigh: Callable[[Array], Array], target: Array) -> Array:
+    def keep_best(scores: Array, rows: Array, weigh: Callable[[Array], Array], total: Array) -> Array:
+        """Top-k if each token weighs 1, or top-p if it weighs its probability, in the marked `rows`."""
+
         def cut() -> Array:
-            kept = _best_until(gaps, weigh(scores), target[:, None])
+            kept = _best_until(gaps, weigh(scores), total[:, None])
             return jnp.where(kept | ~rows[:, None], scores, -jnp.inf)
 
         return lax.cond(rows.any(), cut, lambda: scores)
@@ -139,11 +141,11 @@ def _draw(sampler: Sampler, logits: Array, step: Array) -> Array:
     return jax.vmap(draw_row)(sampler.seeds, sampler.streams, scores).astype(jnp.int32)
 
 
-def _best_until(gaps: Array, weights: Array, target: Array) -> Array:
-    """Marks each row's best tokens, just enough for their weights to reach `target`. Ties go to lower ids.
+def _best_until(gaps: Array, weights: Array, total: Array) -> Array:
+    """Marks each row's best tokens, just enough for their weights to reach `total`. Ties go to lower ids.
 
     `gaps` is how far each logit lies below the best. Floats that are not negative order as their bits do,
-    so 31 masked sums find the cut exactly, without sorting the vocabulary.
+    so a binary search over 31 bits finds the cut exactly, without sorting the vocabulary.
     """
     ranks = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
 
@@ -151,10 +153,10 @@ def _best_until(gaps: Array, weights: Array, target: Array) -> Array:
         return jnp.where(ranks < cut, weights, 0).sum(axis=1, keepdims=True, dtype=weights.dtype)
 
     def try_bit(cut: Array, bit: Array) -> tuple[Array, None]:
-        return jnp.where(weight_before(cut | bit) < target, cut | bit, cut), None
+        return jnp.where(weight_before(cut | bit) < total, cut | bit, cut), None
 
     bits = 1 << jnp.arange(30, -1, -1, dtype=jnp.int32)
     cut, _ = lax.scan(try_bit, jnp.zeros_like(ranks[:, :1]), bits)
     tied = jnp.where(ranks == cut, weights, 0)
     before = weight_before(cut) + (jnp.cumsum(tied, axis=1, dtype=tied.dtype) - tied)
-    return (ranks < cut) | ((ranks == cut) & (before < target))
+    return (ranks < cut) | ((ranks == cut) & (before < total))

@@ -18,7 +18,7 @@ from jax_kv.generation.sampling import Sampler
 Setting = ArrayLike | Sequence[ArrayLike | None]  # One number, or one for each row.
 Keys = Array | np.ndarray | Sequence[Array]  # One random key, or one for each row.
 
-_TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_MIN_FLOAT, _MAX_FLOAT = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 def checked_sampler(
@@ -39,7 +39,7 @@ def checked_sampler(
                 f"{name}={value} samples, which needs a key: pass key=jax.random.key(seed), "
                 "or temperature=0 for greedy decoding."
             )
-        return min(number, _HUGE)
+        return min(number, _MAX_FLOAT)
 
     temperatures = _for_each_row("temperature", temperature, batch, checked_temperature, np.float32)
     if key is None and checks.is_traced(temperatures):
@@ -99,7 +99,7 @@ def _top_k(name: str, value: object) -> int:
 def _top_p(name: str, value: object) -> float:
     if not 0 < (number := 1 if value is None else _real(name, value)) <= 1:
         raise ValueError(f"{name} is {value}; expected above 0 and at most 1, or None to keep every token.")
-    return max(number, _TINY)
+    return max(number, _MIN_FLOAT)
 
 
 def _penalty(name: str, value: object) -> float:
@@ -107,7 +107,7 @@ def _penalty(name: str, value: object) -> float:
         raise ValueError(
             f"{name} is {value}; expected a finite positive number, or None or 1 for no penalty."
         )
-    return min(max(number, _TINY), _HUGE)
+    return min(max(number, _MIN_FLOAT), _MAX_FLOAT)
 
 
 def _seeds_and_streams(key: Any, batch: int) -> tuple[Any, Any]:
@@ -122,9 +122,9 @@ def _seeds_and_streams(key: Any, batch: int) -> tuple[Any, Any]:
     elif _key_rank(key) in (0, 1):
         seeds = _seeds(key)
     else:
-        came = f"an array of {key.dtype}{list(key.shape)}" if hasattr(key, "shape") else repr(key)
+        got = f"an array of {key.dtype}{list(key.shape)}" if hasattr(key, "shape") else repr(key)
         raise TypeError(
-            f"key is {came}; expected one random key, such as jax.random.key(seed), or one for each row."
+            f"key is {got}; expected one random key, such as jax.random.key(seed), or one for each row."
         )
     if np.ndim(seeds) == 1:
         rows = (jnp if checks.is_traced(seeds) else np).broadcast_to(seeds, (batch, 2))

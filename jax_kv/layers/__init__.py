@@ -1,1 +1,1 @@
-"""What the Flax layers and the decoder share: the attention layer less its parameters, and RoPE."""
+"""What the Flax layers and the decoder share: the attention layer without its parameters, and RoPE."""

@@ -1,4 +1,4 @@
-"""The attention layer, less its parameters: what the NNX and linen modules and the decoder share."""
+"""The attention layer without its parameters: what the NNX and linen modules and the decoder share."""
 
 import contextlib
 import dataclasses
@@ -56,12 +56,11 @@ class Attention:
     window: int | None
     softcap: float | None
     implementation: Implementation | None
-    # Pickles of release 0.1.0 lack the next three fields, and find their defaults on the class. A size of
-    # None means `head_dim` or `in_features`.
-    other_value_dim: int | None = None
-    other_out_features: int | None = None
+    # Pickles of release 0.1.0 lack the fields below, and find their defaults on the class.
+    other_value_dim: int | None = None  # None: the same as `head_dim`.
+    other_out_features: int | None = None  # None: the same as `in_features`.
     precision: str | None = None
-    # For one step, the rotation that a model has computed once for all of its layers.
+    # RoPE's cosines and sines for the current call, where a decoder has computed them for all its layers.
     rotation_ahead: Rotation | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
@@ -175,9 +174,9 @@ class Attention:
         rotation = self.rotation_ahead or self._rotation_of(chunk, cache, layer, append)
 
         query = _as_heads(projections.query(x), self.num_heads, self.head_dim)
-        own_dtype = query.dtype
-        dtype = own_dtype if cache is None else cache.dtype
-        query = self._positioned(query, projections.query_norm, rotation).astype(dtype)
+        query_dtype = query.dtype
+        dtype = query_dtype if cache is None else cache.dtype
+        query = self._norm_and_rotate(query, projections.query_norm, rotation).astype(dtype)
         key, value = self._key_and_value(projections, x, rotation, dtype) if append else (None, None)
         with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
             heads, cache = attend(
@@ -197,7 +196,7 @@ class Attention:
                 batch_invariant=batch_invariant,
                 **form,
             )
-        return projections.out(heads.astype(own_dtype)), cache
+        return projections.out(heads.astype(query_dtype)), cache
 
     def append(
         self,
@@ -218,7 +217,10 @@ class Attention:
     def _checked_input(
         self, x: ArrayLike, cache: KVCache | None, stores: bool, **form: Any
     ) -> tuple[jax.Array, Chunk]:
-        """`x` and its chunk. Padding is zeroed, since a NaN there would reach the projections' gradients."""
+        """`x` and its chunk. `form` holds the masks and offsets, and `stores` says whether keys are appended.
+
+        Padding is zeroed, since a NaN there would reach the projections' gradients.
+        """
         x = jnp.asarray(checks.array("x", x, "float", ("B", "T", self.in_features)))
         check_cache(cache, len(x) if form.get("cu_seqlens") is None else None)
         if cache is not None:
@@ -255,10 +257,11 @@ class Attention:
     ) -> tuple[jax.Array, jax.Array]:
         key = _as_heads(projections.key(x), self.num_kv_heads, self.head_dim)
         value = _as_heads(projections.value(x), self.num_kv_heads, self.value_dim)
-        return self._positioned(key, projections.key_norm, rotation).astype(dtype), value.astype(dtype)
+        return self._norm_and_rotate(key, projections.key_norm, rotation).astype(dtype), value.astype(dtype)
 
-    def _positioned(self, heads: jax.Array, norm: Transform | None, rotation: Rotation | None) -> jax.Array:
-        """Queries or keys, after their norm and RoPE."""
+    def _norm_and_rotate(
+        self, heads: jax.Array, norm: Transform | None, rotation: Rotation | None
+    ) -> jax.Array:
         if norm is not None:
             heads = norm(heads)
         if self.rope is not None and rotation is not None:
@@ -268,6 +271,7 @@ class Attention:
 
 @functools.partial(jax.jit, inline=True)
 def _positions_without_cache(chunk: Chunk) -> jax.Array:
+    """The tokens' positions, split by row as the chunk's masks are."""
     rows = next((split_of(array)[0] for array in jax.tree.leaves(chunk)), None)
     return as_automatic(lambda chunk: chunk.positions(None), PartitionSpec(rows), chunk)
 
@@ -292,7 +296,7 @@ def dot_general(lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any, **option
     When a summed axis is split over an explicit mesh axis, as in tensor parallelism, JAX requires the
     result's sharding to be given.
     """
-    if not isinstance(rhs, jax.Array):  # qwix's quantised kernels are not, and it intercepts this call.
+    if not isinstance(rhs, jax.Array):  # A kernel that qwix quantised. qwix intercepts the call below.
         return jax.lax.dot_general(lhs, rhs, dimension_numbers, **options)
     summed_axes, _ = dimension_numbers
     shardings = jax.typeof(lhs).sharding, jax.typeof(rhs).sharding

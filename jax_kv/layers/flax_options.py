@@ -29,9 +29,11 @@ def check_parameter_options(
     out_kernel_init: Initializer | None,
     bias_init: Initializer,
 ) -> None:
-    """Refuses by name what Flax would only trip over when it creates or uses a parameter."""
-    used = {"kernel_init": kernel_init, "out_kernel_init": out_kernel_init or kernel_init}
-    for name, init in (used | {"bias_init": bias_init} if use_bias else used).items():
+    """Raises an error that names the option, where Flax would fail later with an obscure message."""
+    initializers = {"kernel_init": kernel_init, "out_kernel_init": out_kernel_init or kernel_init}
+    if use_bias:
+        initializers["bias_init"] = bias_init
+    for name, init in initializers.items():
         if not callable(init):
             raise TypeError(
                 f"{name} must be a function of (key, shape, dtype), such as jax.nn.initializers.normal(), "
@@ -43,7 +45,7 @@ def check_parameter_options(
 
 
 def _is_floating(dtype: DTypeLike | None) -> bool:
-    """None counts, as JAX reads it as its default float."""
+    """True for None too, which stands for JAX's default float."""
     try:
         return jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
     except TypeError:
@@ -51,7 +53,7 @@ def _is_floating(dtype: DTypeLike | None) -> bool:
 
 
 def precision_name(precision: Precision | None) -> str | None:
-    """The name that `jax.default_matmul_precision` takes. Of a precision for each operand, the higher."""
+    """The name that `jax.default_matmul_precision` takes. A pair of precisions gives the higher."""
     if precision is None:
         return None
     if isinstance(precision, lax.DotAlgorithmPreset):

@@ -26,17 +26,17 @@ class LinearScaling:
     def __post_init__(self) -> None:
         checks.number("factor", self.factor, positive=True)
 
-    def _share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+    def _ramp(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         """How far each frequency moves from its own value (0) to that value over `factor` (1)."""
         return np.ones_like(frequencies)
 
 
 @dataclasses.dataclass(frozen=True)
 class Llama3Scaling:
-    """Llama 3.1's scaling, which goes by the turns that a frequency makes in `original_length` tokens.
+    """Llama 3.1's scaling, which depends on the turns that a frequency makes in `original_length` tokens.
 
-    Under `low_freq_factor` turns it is divided by `factor`, over `high_freq_factor` it is kept, and in
-    between the two are blended.
+    Under `low_freq_factor` turns the frequency is divided by `factor`, over `high_freq_factor` it is kept,
+    and in between the two values are blended.
     """
 
     factor: float
@@ -49,18 +49,18 @@ class Llama3Scaling:
         checks.size("original_length", self.original_length)
         _check_rising(low_freq_factor=self.low_freq_factor, high_freq_factor=self.high_freq_factor)
 
-    def _share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+    def _ramp(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         turns = frequencies * self.original_length / (2 * math.pi)
         return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1.0, 0.0])
 
 
 @dataclasses.dataclass(frozen=True)
 class YaRNScaling:
-    """YaRN, which goes by the turns that a frequency makes in `original_length` tokens.
+    """YaRN, which depends on the turns that a frequency makes in `original_length` tokens.
 
-    Under `beta_slow` turns it is divided by `factor`, over `beta_fast` it is kept, and in between the two
-    are blended; `truncate` widens that band to whole pairs. The rotated features are multiplied by
-    `attention_factor`, by default `1 + 0.1 * log(factor)`.
+    Under `beta_slow` turns the frequency is divided by `factor`, over `beta_fast` it is kept, and in between
+    the two values are blended; `truncate` widens that band to whole pairs. The rotated features are
+    multiplied by `attention_factor`, by default `1 + 0.1 * log(factor)`.
     """
 
     factor: float
@@ -77,7 +77,7 @@ class YaRNScaling:
         if self.attention_factor is not None:
             checks.number("attention_factor", self.attention_factor, positive=True)
 
-    def _share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+    def _ramp(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         pairs = len(frequencies)
         first, last = (
             pairs * math.log(self.original_length / (2 * math.pi * turns), theta)
@@ -93,7 +93,7 @@ Scaling = LinearScaling | Llama3Scaling | YaRNScaling
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
-    """What YaRN multiplies queries and keys by, to keep attention sharp over the longer context."""
+    """YaRN's `mscale`: it multiplies queries and keys, to keep attention sharp over the longer context."""
     return 1.0 + 0.1 * strength * math.log(max(factor, 1.0))
 
 
@@ -132,6 +132,7 @@ class RoPE:
 
 
 def rotated_pairs(rope: RoPE, head_dim: int) -> int:
+    """How many pairs of a head's features are rotated. Raises if `rope` does not fit the head."""
     width = rope.rotary_dim or head_dim
     if width % 2 or width > head_dim:
         raise ValueError(
@@ -142,11 +143,12 @@ def rotated_pairs(rope: RoPE, head_dim: int) -> int:
 
 
 def rotation_at(rope: RoPE, positions: jax.Array, head_dim: int) -> Rotation:
+    """The cosines and sines for integer `positions` `[B, T]`."""
     pairs = rotated_pairs(rope, head_dim)
     frequencies = float(rope.theta) ** (-np.arange(pairs) / pairs)
     if rope.scaling is not None:
-        share = rope.scaling._share(frequencies, rope.theta)
-        frequencies *= 1 - share + share / rope.scaling.factor
+        ramp = rope.scaling._ramp(frequencies, rope.theta)
+        frequencies *= 1 - ramp + ramp / rope.scaling.factor
     angles = _angles(positions, frequencies)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     if isinstance(rope.scaling, YaRNScaling):

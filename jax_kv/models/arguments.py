@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.cache import KVCache, spec_of
@@ -32,7 +33,7 @@ def checked_inputs(table: Array, tokens: Any, cache: KVCache | None, **form: Any
     return Inputs(checks.integers("tokens", tokens, tokens.shape), chunk, offsets)
 
 
-def checked_states(table: Array, states: Any) -> Array:
+def checked_states(table: Array, states: ArrayLike) -> Array:
     _, width = table.shape
     return jnp.asarray(checks.array("hidden", states, "float", ("B", "T", width), ("N", width)), table.dtype)
 
@@ -50,7 +51,7 @@ def check_fit(config: Config, layers: int, chunk: Chunk, cache: KVCache | None, 
             "make it with the model's init_cache"
         )
     check_capacity(config, cache.capacity)
-    # Otherwise padding or other rows may make T longer, and it is the cache that bounds the real tokens.
+    # In other calls T also counts padding or several rows, so only the cache can bound the real tokens.
     if input_pos and chunk.packing is None:
         _check_context(config, chunk.tokens)
         if chunk.tokens > cache.capacity and not spec_of(cache).ring:

@@ -16,7 +16,7 @@ import jinja2.runtime
 import jinja2.sandbox
 
 MAX_STEPS = 1_000_000  # Loop iterations and calls, in one rendering.
-MAX_CHARACTERS = 10_000_000  # Of the output or of a variable. Tokenising takes over 100 bytes for each.
+MAX_CHARACTERS = 10_000_000  # Of the output or of a variable. Tokenising takes over 100 bytes a character.
 _MAX_INTEGER_BITS = 2**16
 
 _steps: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("steps")
@@ -24,6 +24,7 @@ _steps: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("steps")
 
 @functools.lru_cache(maxsize=16)
 def compile_template(text: str) -> jinja2.Template:
+    """Compiles a template, with a count added to each loop and a size check to each assignment."""
     sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationBlock]
     )

@@ -86,11 +86,12 @@ def _mark_end(values: dict[str, Any], key: str) -> None:
     if values["add_generation_prompt"]:
         raise ValueError("add_generation_prompt starts a new message, so continue_final_message excludes it.")
     message = values["messages"][-1]
+    # The text is in the last of a list of blocks, or under `key` and any other name of the same reasoning.
     if isinstance(content := message.get(key), list | tuple):
         places = [(block, "text") for block in content if isinstance(block, dict) and "text" in block][-1:]
     else:
-        copies = _REASONING_KEYS if key in _REASONING_KEYS else (key,)
-        places = [(message, copy) for copy in copies if message.get(copy) == content]
+        aliases = _REASONING_KEYS if key in _REASONING_KEYS else (key,)
+        places = [(message, alias) for alias in aliases if message.get(alias) == content]
     if not places or not all(isinstance(holder.get(field), str) for holder, field in places):
         raise ValueError(f"continue_final_message needs text in the last message's {key!r}.")
     for holder, field in places:

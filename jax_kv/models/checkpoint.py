@@ -23,9 +23,9 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # The stored dtypes that can be read, each with the nearest that a model can run in.
 _FLOATS = {"F16": jnp.float16, "BF16": jnp.bfloat16, "F32": jnp.float32, "F64": jnp.float32}
 _CHUNK_ELEMENTS = 1 << 20
-_ALIGNMENT = 64  # The CPU back end adopts a buffer that is aligned so, and copies any other.
+_ALIGNMENT = 64  # In bytes. JAX on a CPU adopts a buffer with this alignment, and copies any other.
 
-# Tensors that some versions of transformers store, but that are no weights. They are ignored.
+# Tensors that some versions of transformers store, but that are not weights. They are ignored.
 _BUFFERS = ("rotary_emb.inv_freq", ".attention.bias", ".attention.masked_bias")
 
 
@@ -70,9 +70,9 @@ class WeightSpec:
             inner = math.prod(self.shape[axis] for axis in axes[1:])
             return slice(start * inner, stop * inner)
 
-        own = flattened([axis for axis in range(len(self.shape)) if axis not in self.column_axes])
-        turn, nth = np.divmod(np.arange(own.start, own.stop), self.fusion.rows)
-        return turn * self.fusion.period + self.fusion.first + nth, flattened(self.column_axes)
+        rows = flattened([axis for axis in range(len(self.shape)) if axis not in self.column_axes])
+        repeat, offset = np.divmod(np.arange(rows.start, rows.stop), self.fusion.rows)
+        return repeat * self.fusion.period + self.fusion.first + offset, flattened(self.column_axes)
 
 
 class _Stored(NamedTuple):
@@ -90,11 +90,13 @@ class Checkpoint:
     def __init__(self, source: Source, unread: Sequence[str]) -> None:
         self._source = source
         self._stored: dict[str, _Stored] = {}
-        for filename, names in _shards(source).items():
+        for filename, indexed in _shards(source).items():
             header = _read_header(source.fetch(filename))
-            tensors = {n: t for n, t in header.items() if set(unread).isdisjoint(n.split("."))}
-            # Where a tensor stands in two shards, the index says which counts.
-            self._stored |= {n: t for n, t in tensors.items() if n in names or n not in self._stored}
+            for name, stored in header.items():
+                # Where a tensor stands in two shards, the index says which copy counts.
+                counts = name in indexed or name not in self._stored
+                if counts and set(unread).isdisjoint(name.split(".")):
+                    self._stored[name] = stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -141,8 +143,8 @@ class Checkpoint:
         needed = dict.fromkeys(weight.name for weight in weights)
         if missing := [name for name in needed if name not in self._stored]:
             raise ValueError(
-                f"{where} lacks {_some(missing)}. Download it again, or check that config.json belongs to "
-                "these weights"
+                f"{where} lacks {_first_few(missing)}. Download it again, or check that config.json "
+                "belongs to these weights"
             )
         for weight in weights:
             stored, shape = self._stored[weight.name], weight.stored_shape
@@ -153,7 +155,7 @@ class Checkpoint:
                 )
         if unused := [name for name in self._stored if name not in needed and not name.endswith(_BUFFERS)]:
             raise UnsupportedError(
-                f"{where} holds {_some(unused)}, for which the model in its config.json has no place. "
+                f"{where} holds {_first_few(unused)}, for which the model in its config.json has no place. "
                 "Ignoring weights could change the results: mend config.json, or remove them"
             )
 
@@ -178,7 +180,7 @@ class Checkpoint:
         return shard
 
     def _rows(self, name: str, rows: slice) -> np.ndarray:
-        # The file is mapped, and what was read of it counts as our memory until it is closed.
+        # The file is mapped, and its pages count as this process's memory until the file is closed.
         with safe_open(self._stored[name].path, framework="numpy") as file:
             return file.get_slice(name)[rows]
 
@@ -245,6 +247,6 @@ def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     more = f" and {len(names) - 3} more tensors" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more

@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Transform] = {
     **dict.fromkeys(_TANH_GELUS, jax.nn.gelu),
 }
 
-# Keys for features that the decoder lacks, each with the value that turns the feature off. Null does too.
+# Keys for features that the decoder lacks, each with the value that turns the feature off. So does null.
 _ABSENT_FEATURES: dict[str, Any] = {
     "is_causal": True,
     "use_bidirectional_attention": False,
@@ -77,31 +77,34 @@ def read_config(source: Source, implementation: str | None) -> tuple[Config, Gen
     settings = Settings(outer.where, values, family.defaults, {**ROPE_ALIASES, **family.aliases})
     _refuse_unsupported(settings, family)
 
-    def has(bias: bool | str) -> bool:
+    def has_bias(bias: bool | str) -> bool:
         return bias if isinstance(bias, bool) else settings.flag(bias)
 
     layers = settings.count("num_hidden_layers", most=_MAX_LAYERS)
     attention = _attention(settings, family, implementation)
     ropes = read_ropes(settings, family, attention.head_dim)
     max_length = min(context_of(settings, rope) for rope in ropes)
-    rotated = _rotated(settings, family, layers)
-    sliding = _sliding(settings, family, rotated)
+    rotated = _layers_with_rope(settings, family, layers)
+    sliding = _sliding_layers(settings, family, rotated)
     window = _window(settings, family, settings.count("max_position_embeddings"))
     activation = settings.choice("hidden_act", ACTIVATIONS)
+    may_be_parallel = "use_parallel_residual" in family.defaults
     config = Config(
         model_type=model_type,
         vocab_size=settings.count("vocab_size"),
         max_length=max_length,
         attention=attention,
         windows=tuple(window if slides else None for slides in sliding),
-        ropes=tuple(ropes[slides] if turns else None for slides, turns in zip(sliding, rotated, strict=True)),
+        ropes=tuple(
+            ropes[slides] if rotates else None for slides, rotates in zip(sliding, rotated, strict=True)
+        ),
         mlp_features=settings.count("intermediate_size"),
         activation=family.activations.get(activation, activation),
         epsilon=settings.positive("rms_norm_eps"),
-        qkv_bias=has(family.qkv_bias),
-        out_bias=has(family.out_bias),
-        mlp_bias=has(family.mlp_bias),
-        parallel_residual="use_parallel_residual" in family.defaults and has("use_parallel_residual"),
+        qkv_bias=has_bias(family.qkv_bias),
+        out_bias=has_bias(family.out_bias),
+        mlp_bias=has_bias(family.mlp_bias),
+        parallel_residual=may_be_parallel and settings.flag("use_parallel_residual"),
         tied_head=settings.flag("tie_word_embeddings"),
         logit_softcap=_softcap(settings, "final_logit_softcapping"),
     )
@@ -109,10 +112,10 @@ def read_config(source: Source, implementation: str | None) -> tuple[Config, Gen
 
 
 def _text_values(outer: Settings) -> dict[str, Any]:
-    """The settings of a multimodal checkpoint's text model. Some top-level keys override its own."""
+    """The settings of a multimodal checkpoint's text model. Some top-level keys override `text_config`."""
     text = Settings(f"text_config in {outer.where}", outer.section("text_config"))
-    if (own := text.get("model_type")) not in (None, f"{outer.get('model_type')}_text"):
-        raise text.unsupported("model_type", f"Load the text model alone, if {own} is supported")
+    if (text_type := text.get("model_type")) not in (None, f"{outer.get('model_type')}_text"):
+        raise text.unsupported("model_type", f"Load the text model alone, if {text_type} is supported")
     shared = "architectures", "eos_token_id", "tie_word_embeddings", *_QUANTISATION_KEYS
     return {**text.values, **{key: outer.get(key) for key in shared if outer.get(key) is not None}}
 
@@ -157,7 +160,7 @@ def _softcap(settings: Settings, key: str) -> float | None:
     return settings.positive(key) if settings.is_on(key) else None
 
 
-def _rotated(settings: Settings, family: Family, layers: int) -> list[bool]:
+def _layers_with_rope(settings: Settings, family: Family, layers: int) -> list[bool]:
     """Whether each layer has RoPE. Despite its name, `no_rope_layers` has 1 for a layer with RoPE."""
     if "no_rope_layer_interval" not in family.defaults:
         return [True] * layers
@@ -169,7 +172,7 @@ def _rotated(settings: Settings, family: Family, layers: int) -> list[bool]:
     return [bool(each) for each in listed[:layers]]
 
 
-def _sliding(settings: Settings, family: Family, rotated: list[bool]) -> list[bool]:
+def _sliding_layers(settings: Settings, family: Family, rotated: list[bool]) -> list[bool]:
     """Whether each layer is a sliding-window layer. The window itself may still be turned off."""
     layers, listed = len(rotated), settings.get("layer_types")
     if listed is not None:

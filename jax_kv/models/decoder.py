@@ -88,7 +88,7 @@ class Decoder(nnx.Module):
 
     @property
     def sampling_defaults(self) -> SamplingDefaults:
-        """The checkpoint's sampling settings, as keyword arguments of `generate`. None is applied unasked."""
+        """The checkpoint's sampling settings, which apply only if passed as arguments of `generate`."""
         return cast(SamplingDefaults, dict(self._sampling))
 
     def init_cache(self, batch_size: int, capacity: int, **create_options: Unpack[CacheOptions]) -> KVCache:
@@ -139,7 +139,7 @@ class Decoder(nnx.Module):
         if isinstance(tokens, _Callback):
             tokens.run()
             return cast(Any, (None, None))
-        return self._pass(
+        return self._forward(
             forward.logits,
             tokens,
             cache,
@@ -165,7 +165,7 @@ class Decoder(nnx.Module):
         """The first half of a call: the states after the final norm, `[B, T, features]`, and the cache."""
         if unknown := sorted(options.keys() - CallOptions.__optional_keys__):
             raise TypeError(f"Decoder.hidden() got an unexpected keyword argument {unknown[0]!r}")
-        return self._within_call(lambda: self._pass(forward.hidden, tokens, cache, **options))
+        return self._within_call(lambda: self._forward(forward.hidden, tokens, cache, **options))
 
     def unembed(self, hidden: ArrayLike) -> jax.Array:
         """The second half: float32 logits, from states `[B, T, features]` or `[N, features]`."""
@@ -195,9 +195,9 @@ class Decoder(nnx.Module):
         self(cast(Any, _Callback(lambda: results.append(work()))), None)
         return results[0]
 
-    def _pass(
+    def _forward(
         self,
-        part: Callable[..., tuple[jax.Array, Any]],
+        stage: Callable[..., tuple[jax.Array, Any]],
         tokens: checks.Values,
         cache: KVCache | None,
         *,
@@ -207,6 +207,7 @@ class Decoder(nnx.Module):
         batch_invariant: bool = False,
         **form: Any,
     ) -> tuple[jax.Array, Any]:
+        """Checks a call's arguments, and runs `stage`, which is `forward.logits` or `forward.hidden`."""
         checks.flags(causal=causal, batch_invariant=batch_invariant)
         setup = dataclasses.replace(
             self._setup, causal=causal, batch_invariant=batch_invariant, last_only=bool(last_only)
@@ -217,7 +218,7 @@ class Decoder(nnx.Module):
         )
         if cache is not None and input_pos is not None:
             cache = seek(cache, input_pos, inputs.chunk, forward.widest_window(self._modules, cache))
-        out, after = forward.run(part, self._modules, setup, inputs, cache)
+        out, after = forward.run(stage, self._modules, setup, inputs, cache)
         if cache is not None:
             raise_if_refused(cache, after, inputs.chunk)
         return out, after

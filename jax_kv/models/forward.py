@@ -44,17 +44,17 @@ class Inputs(NamedTuple):
     cu_seqlens: Array | None
 
 
-def run(part: Callable[..., Output], modules: Modules, setup: Setup, *arguments: Any) -> Output:
+def run(stage: Callable[..., Output], modules: Modules, setup: Setup, *arguments: Any) -> Output:
     """Runs `embed`, `hidden`, `unembed` or `logits`, compiled if the modules are as they were loaded.
 
-    Other modules are simply called. A `jit` would hand them copies of themselves, and so silently drop what
-    they change or add as they run, such as a dropout's counter, or the adapters that qwix creates.
+    Modules that a user has changed run without `jit`. A `jit` would work on copies, and so silently drop what
+    a module changes or adds as it runs, such as a dropout's counter, or the adapters that qwix creates.
     """
     leaves, structure = jax.tree.flatten(modules)
     if structure == _loaded_structure(setup.config, setup.loaded_dtype):
-        return _compiled(part, dataclasses.replace(setup, as_loaded=True), leaves, *arguments)
+        return _compiled(stage, dataclasses.replace(setup, as_loaded=True), leaves, *arguments)
     with setup.placement.context():
-        return part(modules, setup, *arguments)
+        return stage(modules, setup, *arguments)
 
 
 @functools.lru_cache(maxsize=32)
@@ -63,7 +63,7 @@ def _loaded_structure(config: Config, dtype: np.dtype) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(part: Callable[..., Output], setup: Setup, leaves: list[Array], *arguments: Any) -> Output:
+def _compiled(stage: Callable[..., Output], setup: Setup, leaves: list[Array], *arguments: Any) -> Output:
     modules = _loaded_structure(setup.config, setup.loaded_dtype).unflatten(leaves)
     # Only these copies get the faster products, which qwix could not intercept.
     for _, module in nnx.iter_graph(modules):
@@ -72,7 +72,7 @@ def _compiled(part: Callable[..., Output], setup: Setup, leaves: list[Array], *a
         elif isinstance(module, Linear):
             vars(module)["product"] = products.outputs_first
     with setup.placement.context():
-        return part(modules, setup, *arguments)
+        return stage(modules, setup, *arguments)
 
 
 def embed(modules: Modules, setup: Setup, tokens: Array) -> Array:
@@ -83,22 +83,26 @@ def embed(modules: Modules, setup: Setup, tokens: Array) -> Array:
     return x * x.shape[-1] ** 0.5 if setup.config.family.scale_embedding else x
 
 
-def hidden(modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None) -> tuple[Array, Any]:
+def hidden(
+    modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None
+) -> tuple[Array, KVCache | None]:
     placement, chunk, layers = setup.placement, inputs.chunk, list(modules.layers)
     real, x = placement.by_row(chunk.real), placement.by_row(inputs.tokens)
     x = embed(modules, setup, jnp.where(real, x, 0)) if x.ndim == 2 else jnp.where(real[..., None], x, 0)
     if cache is not None and spec_of(cache).ring and len({window_of(each, cache) for each in layers}) > 1:
-        # After a rewind, a wide window can reach an evicted key that a narrow one does not.
+        # After a rewind, a wide window can reach an evicted key that a narrow window does not. Refuse
+        # such a row now, so that no layer stores its tokens.
         cache = seek(cache, None, chunk, widest_window(modules, cache))
     if chunk.packing is None:
         chunk = jax.tree.map(placement.by_row, chunk)
     arrays = {"mask": chunk.mask, "chunk_mask": chunk.chunk_mask, "segment_ids": chunk.segment_ids}
+    # `form` is the options of `attend` that say which tokens are real, and which tokens each query sees.
     form = {name: array for name, array in arrays.items() if array is not None}
     if inputs.cu_seqlens is not None:
         form["cu_seqlens"] = inputs.cu_seqlens
 
-    through = _through_loaded_layers if setup.as_loaded else _through_layers
-    x, cache = through(layers, setup, x, cache, chunk, form)
+    run_layers = _through_loaded_layers if setup.as_loaded else _through_layers
+    x, cache = run_layers(layers, setup, x, cache, chunk, form)
     if setup.last_only:
         x = jnp.where((chunk.counts > 0)[:, None, None], x, 0)
     x = modules.final_norm(x)
@@ -121,7 +125,9 @@ def unembed(modules: Modules, setup: Setup, states: Array) -> Array:
     return placement.by_row(logits)
 
 
-def logits(modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None) -> tuple[Array, Any]:
+def logits(
+    modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None
+) -> tuple[Array, KVCache | None]:
     states, cache = hidden(modules, setup, inputs, cache)
     return unembed(modules, setup, states), cache
 
@@ -145,16 +151,16 @@ def _through_loaded_layers(
     positions = setup.placement.by_row(
         chunk.positions(None) if cache is None else next_positions(cache, chunk)
     )
-    kinds = dict.fromkeys(settings_of(block.attention).rope for block in layers)
+    ropes = dict.fromkeys(settings_of(block.attention).rope for block in layers)
     rotations = {
-        rope: dataclasses.replace(setup.config.attention, rope=rope).rotation(positions) for rope in kinds
+        rope: dataclasses.replace(setup.config.attention, rope=rope).rotation(positions) for rope in ropes
     }
     # Unrolled: on a CPU, a scan copies each layer's weights out of their stack at every step.
     for layer, block in enumerate(layers):
-        # No later layer reads the last one's MLP, so it is computed for the wanted tokens alone.
-        narrows = setup.last_only and layer == len(layers) - 1 and x.shape[:2] != (chunk.batch, 1)
+        # With `last_only`, the final layer's MLP is needed only for each row's last token.
+        prunes = setup.last_only and layer == len(layers) - 1 and x.shape[:2] != (chunk.batch, 1)
         rotation, index = rotations[settings_of(block.attention).rope], _layer_index(layer, cache)
-        x, cache = _loaded_block(setup, block, x, cache, index, rotation, form, chunk if narrows else None)
+        x, cache = _loaded_block(setup, block, x, cache, index, rotation, form, chunk if prunes else None)
     return x, cache
 
 

@@ -1,4 +1,4 @@
-"""How a checkpoint says that it is to be sampled and stopped."""
+"""A checkpoint's stop tokens and sampling settings."""
 
 import logging
 from collections.abc import Callable
@@ -35,16 +35,18 @@ class GenerationConfig(NamedTuple):
 
 def read_generation_config(source: Source, config: Settings) -> GenerationConfig:
     """Reads `generation_config.json`. Older checkpoints have these settings in `config.json`."""
-    own = Settings(f"{_FILE} of {source.name}", source.read_json(_FILE)) if _FILE in source.files else config
-    if own is not config and own.get("eos_token_id") is not None:
-        stop_tokens = _token_ids(own)
+    generation = config
+    if _FILE in source.files:
+        generation = Settings(f"{_FILE} of {source.name}", source.read_json(_FILE))
+    if generation is not config and generation.get("eos_token_id") is not None:
+        stop_tokens = _token_ids(generation)
     else:
         stop_tokens = _token_ids(config) if config.is_on("eos_token_id") else []
     # A family's default can lie outside a smaller vocabulary, where it can never be produced.
     reachable = tuple(
         token for token in dict.fromkeys(stop_tokens) if 0 <= token < config.count("vocab_size")
     )
-    return GenerationConfig(reachable, tuple(_sampling(own).items()))
+    return GenerationConfig(reachable, tuple(_sampling(generation).items()))
 
 
 def _token_ids(settings: Settings) -> list[int]:

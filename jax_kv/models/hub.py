@@ -102,7 +102,7 @@ class Source:
                 return _files_in(self._folder)
             if not isinstance(error, errors.HfHubHTTPError):
                 raise
-        # The hub answered, so its fault may pass. From version 2.1 the client retries this with a backoff.
+        # An HTTP error may be transient. From huggingface_hub 2.1, this request is retried with a backoff.
         return frozenset(api.list_repo_files(self.name, revision=self._revision))
 
     def _download(self, filename: str) -> Path:
@@ -115,7 +115,7 @@ class Source:
             if not error.response.is_server_error:
                 raise
             path = Path(download())  # The client retries a 5xx everywhere but in the transfer itself.
-        self._commit = path.parents[filename.count("/")].name  # Its cache has a folder for each commit.
+        self._commit = path.parents[filename.count("/")].name  # The cache has a folder for each commit.
         return path
 
     def _explain(self, error: BaseException) -> OSError:

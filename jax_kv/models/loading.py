@@ -60,8 +60,8 @@ def load_model(
     config = dataclasses.replace(config, tied_head=finder.head is None)
     chosen = checkpoint.dtype if chosen is None else chosen
     blank = blank_modules(config, chosen)
-    wanted = list(map(finder.find, paths_of(blank), (leaf.shape for leaf in jax.tree.leaves(blank))))
-    modules = jax.tree.unflatten(jax.tree.structure(blank), checkpoint.load(wanted, chosen))
+    specs = list(map(finder.find, paths_of(blank), (leaf.shape for leaf in jax.tree.leaves(blank))))
+    modules = jax.tree.unflatten(jax.tree.structure(blank), checkpoint.load(specs, chosen))
     return Decoder(config, modules, placement, generation, checkpoint.dtype)
 
 

@@ -29,13 +29,13 @@ class Norm(nnx.Module):
         self.bias = nnx.data(nnx.Param(jnp.zeros(features, dtype)) if self.kind == "layer" else None)
 
     def __call__(self, x: Array) -> Array:
-        scale = _widened(self.scale, x.ndim)
+        scale = _as_float32_of_rank(self.scale, x.ndim)
         y = x.astype(jnp.float32)
         if self.kind == "layer":
             y -= y.mean(axis=-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.epsilon)
         y *= 1 + scale if self.kind == "rms_offset" else scale
-        return (y if self.bias is None else y + _widened(self.bias, x.ndim)).astype(x.dtype)
+        return (y if self.bias is None else y + _as_float32_of_rank(self.bias, x.ndim)).astype(x.dtype)
 
 
 class Linear(nnx.Module):
@@ -49,10 +49,10 @@ class Linear(nnx.Module):
     def __call__(self, x: Array) -> Array:
         """The result is float32."""
         y = self.product(x, self.kernel[...])
-        return y if self.bias is None else y + _widened(self.bias, y.ndim)
+        return y if self.bias is None else y + _as_float32_of_rank(self.bias, y.ndim)
 
 
-def _widened(vector: nnx.Param, rank: int) -> Array:
+def _as_float32_of_rank(vector: nnx.Param, rank: int) -> Array:
     return jax.lax.broadcast_to_rank(vector[...].astype(jnp.float32), rank)
 
 

@@ -41,8 +41,8 @@ class Placement:
             return contextlib.nullcontext()
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
-    def _explicit(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
-        """The layout of the Explicit ones among `axes`, or None if the mesh has no Explicit axis."""
+    def _explicit_layout(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
+        """The layout with only the Explicit axes among `axes`, or None if the mesh has no Explicit axis."""
         if self.mesh is None or not self.mesh.explicit_axes:
             return None
         return self._layout(*(axis if axis in self.mesh.explicit_axes else None for axis in axes))
@@ -50,7 +50,7 @@ class Placement:
     def by_row(self, x: jax.Array, *later_axes: str | None) -> jax.Array:
         """`x` split by row, and in no other way unless `later_axes` say so."""
         axes = self.rows(len(x)), *later_axes
-        if (layout := self._explicit(*axes)) is not None:
+        if (layout := self._explicit_layout(*axes)) is not None:
             return jax.sharding.reshard(x, layout)
         return x if self.mesh is None else jax.lax.with_sharding_constraint(x, self._layout(*axes))
 

@@ -1,6 +1,6 @@
 """Products with weight matrices, in the forms that XLA's CPU back end runs fastest.
 
-A decode step multiplies a few rows by a large matrix. Left to itself, a CPU first repacks the matrix, or
+A decode step multiplies a few rows by a large matrix. By default XLA on a CPU first repacks the matrix, or
 converts it from bfloat16, and either costs more than the product. Other devices get a plain product.
 """
 
@@ -67,7 +67,7 @@ def _kernel_on_the_left(rows: Array, kernel: Array) -> Array:
 
 
 def _in_bands(rows: Array, matrix: Array) -> Array:
-    """Split-K: each band of the matrix is contiguous and fits the cache, so memory is read in order."""
+    """Split-K: each band of rows is contiguous and fits the CPU's cache, so memory is read in order."""
     operands = rows.reshape(len(rows), -1, _BAND).swapaxes(0, 1), matrix.reshape(-1, _BAND, matrix.shape[1])
     return lax.optimization_barrier(jnp.matmul(*operands, preferred_element_type=jnp.float32)).sum(0)
 
@@ -81,6 +81,6 @@ def _plain_inputs_first(rows: Array, matrix: Array) -> Array:
 
 
 def _in_float32(left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
-    """Unless a product is of two matrices and gives float32, a CPU converts bfloat16 first."""
+    """A product of two matrices with a float32 result. In any other form, a CPU converts bfloat16 first."""
     axes = ((left_axis,), (right_axis,)), ((), ())
     return dot_general(left, right, axes, preferred_element_type=jnp.float32)

@@ -54,6 +54,7 @@ def context_of(settings: Settings, rope: RoPE) -> int:
 
 
 def _section(settings: Settings, key: str) -> dict[str, Any]:
+    """An object's entries that are not null, with the older key `type` also given as `rope_type`."""
     section = {name: value for name, value in settings.section(key).items() if value is not None}
     return ({"rope_type": section["type"]} if "type" in section else {}) | section
 
@@ -78,10 +79,10 @@ def _rope(
         if (key, rope.get(key)) != ("factor", 1):
             raise rope.unsupported(key, f"It is no setting of rope_type {kind!r}")
 
-    share = rope.positive("partial_rotary_factor")
-    if share != 1 and "partial_rotary_factor" not in family.defaults:
+    fraction = rope.positive("partial_rotary_factor")
+    if fraction != 1 and "partial_rotary_factor" not in family.defaults:
         raise rope.unsupported("partial_rotary_factor", f"{family.architecture} rotates whole heads")
-    rotary_dim = int(head_dim * share)
+    rotary_dim = int(head_dim * fraction)
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise rope.invalid(
             "partial_rotary_factor", f"such that an even part of head_dim ({head_dim}) is rotated"

@@ -73,10 +73,10 @@ class Settings:
         return value
 
     def invalid(self, key: str, expected: str) -> ValueError:
-        return ValueError(f"{self.where}: {self._state(key)}, but it must be {expected}")
+        return ValueError(f"{self.where}: {self._describe(key)}, but it must be {expected}")
 
     def unsupported(self, key: str, cure: str) -> UnsupportedError:
-        return UnsupportedError(f"{self.where}: {self._state(key)}, which jax_kv does not support. {cure}")
+        return UnsupportedError(f"{self.where}: {self._describe(key)}, which jax_kv does not support. {cure}")
 
     def _spelling(self, key: str) -> str:
         alias = self._aliases.get(key, key)
@@ -88,7 +88,7 @@ class Settings:
             return default
         return value if type(value) in (int, float) else None
 
-    def _state(self, key: str) -> str:
+    def _describe(self, key: str) -> str:
         value = self.get(key)
         text = (
             "missing" if value is None and key not in self.values else json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,7 @@ _INPUT_AXES = {"query": (0,), "key": (0,), "value": (0,), "out": (0, 1)}
 
 
 class TensorFinder:
-    """Finds parameters by their paths.
+    """Gives the `WeightSpec` for a parameter's path.
 
     Attributes:
         head: The name of the head's tensor, or None if the embedding is the head.
@@ -38,15 +38,15 @@ class TensorFinder:
     def _split(self, module: str, kind: str) -> tuple[str | None, ...]:
         """The mesh axes of a parameter's leading axes.
 
-        Under tensor parallelism the projections into the heads and the MLP are split by output, and those out
-        of them by input, so that each half of a block needs one sum over devices.
+        This is Megatron's tensor parallelism: `query`, `key`, `value`, `gate` and `up` are split by output,
+        and `out` and `down` by input, so that attention and the MLP each need one all-reduce.
         """
         config, placement = self._config, self._placement
         kv_heads = config.attention.num_kv_heads
         heads = placement.cached_heads(kv_heads) and placement.features(config.attention.num_heads)
         inner, vocab = placement.features(config.mlp_features), placement.features(config.vocab_size)
-        keys = placement.features(kv_heads)
-        kernels = {"query": (None, heads), "key": (None, keys), "value": (None, keys), "out": (heads,)}
+        kv = placement.features(kv_heads)
+        kernels = {"query": (None, heads), "key": (None, kv), "value": (None, kv), "out": (heads,)}
         kernels |= {"gate": (inner,), "up": (inner,), "down": (None, inner)}
         kernels |= {"embedding": (vocab,), "head": (vocab,)}
         if kind == "bias":
@@ -70,7 +70,7 @@ class TensorFinder:
 def _embedding_and_head(config: Config, checkpoint: Checkpoint, embedding: str) -> tuple[str, str | None]:
     """The names of the two tensors, with None for a head that is the embedding.
 
-    As in transformers, a tied pair may be stored under either name or both. Two that differ are untied.
+    As in transformers, a tied pair may be stored under either name or both. Tensors that differ are untied.
     """
     spellings = [f"{name}.weight" for name in config.family.names.heads]
     head = next((name for name in spellings if name in checkpoint), spellings[0])

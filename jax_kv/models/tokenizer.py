@@ -22,7 +22,7 @@ class Tokenizer:
         self._template_fault: str | None = None
         try:
             self._templates = read_templates(source, config)
-        except ValueError as error:  # It is raised by `chat`, since plain text needs no template.
+        except ValueError as error:  # Only `chat` raises the error, since plain text needs no template.
             self._template_fault = str(error)
         self._sanitize = config.flag("sanitize_control_tokens")
 
@@ -79,19 +79,24 @@ class Tokenizer:
             raise ValueError(self._template_fault)
         values = template_values(messages, variables)
         if values.pop("sanitize_control_tokens", self._sanitize):
-            self._refuse_special_tokens(json.dumps(values, ensure_ascii=False))
-        text = render_chat(self._name, self._templates, self._special_tokens | values)
-        return self.encode(text, add_special_tokens=False)
-
-    def _refuse_special_tokens(self, text: str) -> None:
-        for token in dict.fromkeys(self.encode(text, add_special_tokens=False)):
-            spelling = self.decode([token], skip_special_tokens=False).strip()
-            if spelling and spelling in text and not self.decode([token]):
+            for spelling in special_tokens_in(self, json.dumps(values, ensure_ascii=False)).values():
                 raise UnsupportedError(
                     f"The messages hold the special token {spelling}, and sanitize_control_tokens asks "
                     "for it to be encoded as plain text, which jax_kv does not support. Take it out, or pass "
                     "variables={'sanitize_control_tokens': False} to have it read as that token."
                 )
+        text = render_chat(self._name, self._templates, self._special_tokens | values)
+        return self.encode(text, add_special_tokens=False)
+
+
+def special_tokens_in(tokenizer: Tokenizer, text: str) -> dict[int, str]:
+    """The special tokens that `text` spells out: each id, with its spelling."""
+    found = {}
+    for token in dict.fromkeys(tokenizer.encode(text, add_special_tokens=False)):
+        spelling = tokenizer.decode([token], skip_special_tokens=False).strip()
+        if spelling and spelling in text and not tokenizer.decode([token]):
+            found[token] = spelling
+    return found
 
 
 def load_tokenizer(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:

@@ -26,7 +26,7 @@ def read_settings(source: Source, filename: str) -> Settings:
 
 
 def load_codec(source: Source, config: Settings) -> tuple[Any, dict[str, str]]:
-    """tokenizer.json with the tokens that other files add, and the text of each named token."""
+    """A `tokenizers.Tokenizer` with the tokens that other files add, and the text of each named token."""
     if "tokenizer.json" not in source.files and source.files & {"tokenizer.model", "vocab.json"}:
         raise UnsupportedError(
             f"{source.name} has its tokenizer only in an older format. Convert it to tokenizer.json with "
@@ -98,7 +98,7 @@ def _added_tokens(source: Source, config: Settings, spec: Settings) -> tuple[lis
     A token is "named" under a key such as `eos_token`, "unnamed" in a list of special tokens, and "listed"
     where a file gives its id.
     """
-    own, named = _token_list(spec, "added_tokens"), _named_tokens(config)
+    built_in, named = _token_list(spec, "added_tokens"), _named_tokens(config)
     unnamed = _token_list(config, _EXTRA) or _token_list(config, _ADDITIONAL)
     if config.get("added_tokens_decoder"):
         listed = _listed_tokens(config)
@@ -110,13 +110,13 @@ def _added_tokens(source: Source, config: Settings, spec: Settings) -> tuple[lis
                 named[name] = _special(token)
         unnamed += map(_special, _token_list(legacy, _EXTRA))
         special = _texts([*(named[role] for role in _ROLES if role in named), *unnamed])
-        listed = _legacy_listed_tokens(source, special, _texts(own)) + own
+        listed = _legacy_listed_tokens(source, special, _texts(built_in)) + built_in
         if not unnamed and _ADDITIONAL not in config.values and config.get(_EXTRA) != []:
             unnamed += map(_special, _token_list(legacy, _ADDITIONAL))
     if (padding := spec.section("padding").get("pad_token")) and "pad_token" not in config.values:
         named.setdefault("pad_token", _token(spec, "padding", padding))
     in_order = [named[name] for name in dict.fromkeys([*_ROLES, *named]) if name in named]
-    known, with_names = _texts([*own, *listed]), _texts(in_order)
+    known, with_names = _texts([*built_in, *listed]), _texts(in_order)
     added = [*listed, *(token for token in [*in_order, *unnamed] if token["content"] not in known)]
     return [_special(token) if token["content"] in with_names else token for token in added], named
 

@@ -8,7 +8,7 @@ from jax_kv.cli import doctor
 
 
 def test_versions_devices_and_the_back_end_with_its_reason(command, monkeypatch):
-    monkeypatch.setitem(doctor._WORKLOADS, "cpu", doctor._WORKLOADS["pallas_interpret"])  # A small case.
+    monkeypatch.setitem(doctor._WORKLOADS, "cpu", doctor._SMALL)
     outcome = command("doctor")
     assert outcome.status == 0
     assert re.search(rf"^jax +{re.escape(jax.__version__)}$", outcome.out, re.MULTILINE)

@@ -102,7 +102,7 @@ def test_an_eager_call_consumes_its_cache_and_compiles_once():
     assert stored_tokens(second.cache) == [prompt + one + prompt + two for prompt, one, two in turns]
 
 
-def test_it_ends_when_every_row_has():
+def test_it_ends_when_every_row_has_finished():
     steps = []
 
     def watch(logits, tokens, step):
