@@ -5,6 +5,7 @@ import pytest
 
 from jax_kv import CacheOverflowError, KVCache, load_model
 from tests.checkpoints import write_checkpoint
+from tests.models.test_layers import far_out
 
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 12), dtype=np.int32)
 CONTEXT = 32
@@ -80,6 +81,13 @@ def test_a_ring_narrows_only_the_windows_that_exceed_it(load, kinds, window, equ
     model = windowed(load, *kinds, window=window)
     logits, _ = in_chunks(model, model.init_cache(2, 5, ring=True))
     assert_close(logits, uncached(windowed(load, "sliding", "sliding", window=equivalent)))
+
+
+def test_a_windowed_model_on_a_ring_is_the_same_far_out(load):
+    model = windowed(load, "sliding", "sliding", window=3)
+    logits, _ = in_chunks(model, far_out(model.init_cache(2, 5, ring=True)))
+    # From the fifth token on, two layers with windows of 3 reach only these tokens.
+    assert_close(logits[:, 4:], uncached(model)[:, 4:])
 
 
 def test_a_row_that_one_layer_refuses_is_refused_by_all(load):

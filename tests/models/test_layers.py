@@ -1,5 +1,3 @@
-import dataclasses
-
 import flax.linen
 import jax
 import jax.numpy as jnp
@@ -9,6 +7,7 @@ from flax import nnx
 
 import jax_kv
 from jax_kv import CacheOverflowError, RoPE
+from jax_kv.cache import state_of
 
 X = np.random.default_rng(0).normal(size=(2, 6, 16)).astype(np.float32)
 CAUSAL = np.tril(np.ones((1, 1, 6, 6), bool))
@@ -111,13 +110,16 @@ def test_decoding_equals_the_training_pass(layer, capacity, ring):
     assert_close(np.concatenate(outputs, 1), call(layer, X, None)[0])
 
 
+def far_out(ring):
+    """A ring of two rows, with its lengths set as if it had been decoding for 2^24 and about 2^30 tokens."""
+    state = state_of(ring)
+    lengths = np.broadcast_to(np.int32([2**24, 2**30 - 2**10]), state.metadata.lengths.shape)
+    metadata = state.metadata._replace(lengths=lengths, oldest=lengths - ring.capacity)
+    return jax.tree.unflatten(jax.tree.structure(ring), jax.tree.leaves(state._replace(metadata=metadata)))
+
+
 def test_a_windowed_layer_on_a_ring_is_the_same_far_out(layer):
-    """The lengths are set as if the rows had been decoding that long."""
-    cache = layer.init_cache(2, 3, ring=True)
-    metadata = cache._state.metadata
-    lengths = np.array([[2**24, 2**30 - 2**10]], np.int32)
-    metadata = metadata._replace(lengths=lengths, oldest=lengths - 3)
-    cache, outputs = dataclasses.replace(cache, _state=cache._state._replace(metadata=metadata)), []
+    cache, outputs = far_out(layer.init_cache(2, 3, ring=True)), []
     for token in range(6):
         y, cache = call(layer, X[:, token : token + 1], cache)
         outputs.append(y)
@@ -140,6 +142,14 @@ def test_every_parameter_gets_a_finite_gradient_despite_nan_padding(layer):
     x = np.where(mask[..., None], X, np.nan)
     gradients = jax.jit(jax.grad(lambda layer: jnp.square(layer(x, None, mask=mask)[0]).sum()))(layer)
     assert all(np.isfinite(leaf).all() and np.asarray(leaf).any() for leaf in jax.tree.leaves(gradients))
+
+
+def test_a_stacked_layer_that_runs_alone_rotates_by_its_own_length():
+    """As in a draft model that exits early."""
+    layer = jax_kv.nnx.CachedAttention(16, 2, rope=RoPE(), rngs=nnx.Rngs(0))
+    x, cache = jax.random.normal(jax.random.key(0), (1, 4, 16)), layer.init_cache(1, 8, num_layers=2)
+    _, cache = layer(x[:, :2], cache, layer=0)
+    np.testing.assert_allclose(layer(x[:, 2:], cache, layer=0)[0], layer(x, None)[0][:, 2:], atol=1e-5)
 
 
 def test_layers_scan_over_one_stacked_cache(layer):

@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import re
 
 import jax
@@ -11,12 +10,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import jax_kv
 from jax_kv import load_model
 from tests.checkpoints import write_checkpoint
+from tests.marks import exhaustive
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 8), dtype=np.int32)
 MASK = np.array([[1, 1, 1, 1], [0, 1, 1, 0]], bool)
 
-exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 gradient = jax.jit(jax.grad(lambda model: model(TOKENS, None)[0].var()))
 
 
