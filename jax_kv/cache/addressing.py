@@ -14,6 +14,8 @@ Counts = TypeVar("Counts", int, np.ndarray, Array)
 
 
 class Places(NamedTuple):
+    """Where some tokens lie in storage: each token's page, and its slot in that page."""
+
     pages: Array
     slots: Array
 
@@ -28,13 +30,13 @@ def pages_to_append(lengths: Counts, counts: Counts, page_size: int) -> Counts:
 
 
 def most_pages_touched(rows: int, tokens: int, page_size: int, packed: bool = False) -> int:
-    """By a write of up to `tokens` tokens to each row, or to all of them together if they are `packed`."""
+    """A bound on the pages that a write touches. Each row has up to `tokens`; `packed` rows share them."""
     padded = rows * (pages_for(tokens - 1, page_size) + 1)
     return min(padded, tokens // page_size + 2 * rows) if packed else padded
 
 
 def tokens_assured(free_pages: int, rows: int, page_size: int) -> int:
-    """How many more tokens every row can surely take. Each may first have to copy a shared page."""
+    """How many more tokens every row can surely take. A row may first have to copy a shared page."""
     return (free_pages // rows - 1) * page_size
 
 
@@ -44,7 +46,7 @@ def counting_from(first: Array, count: int) -> Array:
 
 
 def page_in_range(table: Any, row: Array, index: Array, num_pages: int) -> Array:
-    """The row's `index`-th page, clamped, for readers that do not check. `table` may be a kernel's view."""
+    """The row's `index`-th page, clamped, for readers that do not check. `table` may be a kernel's ref."""
     entry = table[row, jnp.minimum(index, table.shape[-1] - 1)]
     return jnp.minimum(jnp.maximum(entry, 0), num_pages - 1)
 
@@ -58,13 +60,13 @@ def locate(table: Array | None, rows: Array, positions: Array, page_size: int) -
 
 
 def pages_exist(table: Array, lengths: Array, page_size: int, num_pages: int) -> Array:
-    """bool `[B]`: every page that the row needs for its length is one of the storage's."""
+    """bool `[B]`: every page that the row needs for its length exists in storage."""
     used = jnp.arange(table.shape[1], dtype=jnp.int32)[None] < pages_for(lengths, page_size)[:, None]
     return (~used | ((table >= 0) & (table < num_pages))).all(1)
 
 
 def collisions(places: Places, writes: Array) -> Array:
-    """bool `[B]`: one of the row's places `[B, T]` is named twice among the rows that write."""
+    """bool `[B]`: the rows that write to a slot that is written twice. `places` is `[B, T]`."""
     rows = jnp.broadcast_to(jnp.arange(len(writes), dtype=jnp.int32)[:, None], places.pages.shape)
     pages = jnp.where(writes[:, None], places.pages, -1 - rows)
     pages, slots, rows = lax.sort((pages.ravel(), places.slots.ravel(), rows.ravel()), num_keys=2)

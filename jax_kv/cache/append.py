@@ -12,7 +12,7 @@ from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
 
-_LONGEST_RING = 2**30 - 1  # Positions stay clear of the ends of int32.
+LONGEST_ROW = 2**30 - 1  # A ring counts up to this many tokens, so that positions cannot overflow int32.
 
 
 class Plan(NamedTuple):
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
 def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
     """Stores the chunk's real tokens in the rows that have room, and flags the others."""
-    # No query looks back, so it does not matter what a ring has evicted.
+    # There are no queries, so a window of 1 is passed: it never reaches a key that a ring has evicted.
     layer, planned = admit(spec, state.metadata, layer, chunk, jnp.int32(1), chunk.valid)
     new, offsets = encoded(spec, state.key_offsets, layer, planned.lengths_before, chunk, key, value)
     stored = write(spec, state.storage, layer, planned, chunk, new)
@@ -39,7 +39,7 @@ def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, val
 def admit(
     spec: Spec, metadata: CacheMetadata, layer: Array, chunk: Chunk, window: Array | None, valid: Array
 ) -> tuple[Array, Plan]:
-    """The layer, now surely in range, and its plan. Frozen rows take nothing."""
+    """The layer, clamped into range, and its plan. Frozen rows take nothing."""
     counts = jnp.where(metadata.frozen, 0, chunk.counts)
     valid &= (layer >= 0) & (layer < spec.layers)
     layer = layer.clip(0, spec.layers - 1)
@@ -57,7 +57,7 @@ def admit_queries(
 ) -> tuple[CacheMetadata, Array]:
     """For a call that only reads: the metadata with its refusals, and each row's admitted queries.
 
-    It may refuse a row `mid_step`: after some layers have stored the chunk, and before the others have.
+    With `mid_step`, a row may be refused after some layers have stored the chunk and before the others have.
     """
     counts, own = jnp.where(metadata.frozen, 0, chunk.counts), metadata.of_layer(layer)
     before = own.lengths - counts
@@ -68,7 +68,7 @@ def admit_queries(
     # As in `plan`, the barrier lets XLA update the flags without a copy.
     admitted, refused = lax.optimization_barrier((admitted, refused))
     blamed = (jnp.arange(spec.layers, dtype=jnp.int32) == layer.clip(0, spec.layers - 1))[:, None]
-    if mid_step:  # `resume` goes back to a flagged layer's length, so the flag goes to those still waiting.
+    if mid_step:  # `resume` returns to a flagged layer's length, so flag the layers that lack the chunk.
         waiting = (metadata.lengths == before[None]) & chunk.valid[None]
         blamed = jnp.where(waiting.any(0, keepdims=True), waiting, blamed)
     return metadata._replace(overflowed=metadata.overflowed | (blamed & refused[None])), admitted
@@ -87,7 +87,7 @@ def plan(
         wanted, packed = jnp.where(admitted, counts, 0), chunk.packing is not None
         pool, served, copies = pages.extend(pool, lengths, wanted, chunk.tokens, spec.slots, packed)
         admitted &= served
-    # Each result follows from the one before, which XLA makes one GPU launch even for a single row.
+    # Each of these values depends on the previous, so XLA fuses them into one GPU launch even for one row.
     taken = jnp.where(admitted, counts, 0)
     ends = lengths + taken
     overflowed = metadata.overflowed | (ends != lengths + counts)
@@ -98,16 +98,16 @@ def plan(
 
 
 def fits(spec: Spec, lengths: Array, oldest: Array | None, counts: Array, window: Array | None) -> Array:
-    """Whether rows have room, leaving pages aside. It is elementwise, since a GPU kernel calls it too."""
+    """Whether rows have room, leaving pages aside. Elementwise, since a GPU kernel calls this too."""
     if oldest is None:
         return lengths + counts <= spec.capacity
     assert window is not None
-    kept = jnp.maximum(lengths - window + 1, 0) >= oldest
-    return kept & (window <= spec.capacity) & (lengths + counts <= _LONGEST_RING)
+    window_is_held = jnp.maximum(lengths - window + 1, 0) >= oldest
+    return window_is_held & (window <= spec.capacity) & (lengths + counts <= LONGEST_ROW)
 
 
 def evicts_own_window(spec: Spec, tokens: int) -> bool:
-    """Whether writing this many tokens to a ring could overwrite keys that the first of them sees."""
+    """Whether writing this many tokens to a ring could overwrite keys that the first new token sees."""
     return spec.ring and spec.capacity + tokens - 1 > spec.slots
 
 
@@ -122,20 +122,21 @@ def encoded(
 ) -> tuple[Encoded, Array | None]:
     """Keys and values `[B, T, K, D]` as the cache holds them, `[B, planes, K, T, D]`, real tokens first.
 
-    Also returns the cache's `offsets`, with new ones for the rows whose `lengths` in this layer are 0.
+    Also returns the cache's key `offsets` (see `formats.py`). A row whose `lengths` in this layer is 0 gets
+    its first new key as its offset.
     """
     key, value = jax.tree.map(chunk.real_first, (key, value))
-    own = None
+    token_offsets = None
     if offsets is not None:
         first_keys = key[:, 0] if chunk.packing is None else key[0].at[chunk.packing.starts].get(mode="clip")
         old = lax.dynamic_index_in_dim(offsets, layer, keepdims=False)
-        own = jnp.where((lengths == 0)[:, None, None], entries.as_offsets(spec, first_keys), old)
-        offsets = lax.dynamic_update_index_in_dim(offsets, own, layer, 0)
+        updated = jnp.where((lengths == 0)[:, None, None], entries.as_offsets(spec, first_keys), old)
+        offsets = lax.dynamic_update_index_in_dim(offsets, updated, layer, 0)
         # Read back, so that nothing needs the old offsets, and XLA updates them without a copy.
-        own = chunk.for_tokens(
+        token_offsets = chunk.for_tokens(
             lax.dynamic_index_in_dim(lax.optimization_barrier(offsets), layer, keepdims=False)
         )
-    new = entries.pack(spec, key, value, own)
+    new = entries.pack(spec, key, value, token_offsets)
     return jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), offsets
 
 
@@ -157,7 +158,7 @@ def write_tokens(
     new: Encoded,
 ) -> Encoded:
     """Stores each row's first `counts` of the `encoded` tokens after its `lengths`."""
-    if table is None and chunk.packing is None:
+    if table is None and chunk.packing is None:  # Contiguous writes are cheaper than a scatter.
         if chunk.tokens <= (1 if spec.ring else spec.slots - spec.capacity):
             return storage.write_unused(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
         if not spec.ring:
@@ -165,5 +166,6 @@ def write_tokens(
     nth = jnp.arange(chunk.tokens, dtype=jnp.int32)[None] if chunk.packing is None else chunk.ranks
     rows, lengths, counts = map(chunk.for_tokens, (jnp.arange(chunk.batch, dtype=jnp.int32), lengths, counts))
     places = addressing.locate(table, rows, lengths + nth, spec.slots)
+    # Of a chunk that is longer than its ring, only the last tokens are stored.
     kept = (nth < counts) & (nth >= jnp.maximum(counts - spec.slots * spec.pages_a_row, 0))
     return storage.scatter(stored, layer, places, jax.tree.map(lambda x: jnp.moveaxis(x, 3, 1), new), kept)

@@ -1,6 +1,7 @@
-"""A *chunk* is the new tokens of one call: which are real, whose they are, and which others each one sees.
+"""A *chunk* is the new tokens of one call: which are real, their rows, and which tokens each may see.
 
-It is *padded*, `[B, T]` with a row of the cache in each row, or *packed*, `[1, N]` with the rows end to end.
+A chunk is *padded*, `[B, T]` with a line for each row of the cache, or *packed*, `[1, N]` with the rows end
+to end.
 """
 
 import dataclasses
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.cache import padding, ragged
@@ -23,13 +25,13 @@ class Packing(NamedTuple):
     valid: Array  # bool [B]: the row's offsets made sense
 
     @classmethod
-    def checked(cls, name: str, offsets: Any, batch: int | str, total: int) -> "Packing":
+    def checked(cls, name: str, offsets: checks.Values, batch: int, total: int) -> "Packing":
         """From flash-attn's `cu_seqlens`, int `[B + 1]`.
 
-        Each offset builds on those before it. So when they are traced, every row from the first bad offset on
-        is invalid, and the first of those rows gets all the tokens that are left.
+        Traced offsets cannot raise. They are cumulative, so every row from the first bad offset on is marked
+        invalid, and the first invalid row gets all the tokens that are left.
         """
-        offsets = checks.integers(name, offsets, (f"{batch} + 1" if isinstance(batch, str) else batch + 1,))
+        offsets = checks.integers(name, offsets, (batch + 1,))
         if (known := checks.concrete(offsets)) is not None:
             if len(known) < 2 or known[0] or (np.diff(known) < 0).any() or known[-1] > total:
                 raise ValueError(
@@ -43,6 +45,7 @@ class Packing(NamedTuple):
         return cls(bounds[:-1], jnp.diff(bounds), valid)
 
     def owners(self, total: int) -> ragged.Owners:
+        """The row of each of the `total` packed tokens, and its rank in that row."""
         return ragged.owners(jnp.asarray(self.starts), jnp.asarray(self.counts), total)
 
 
@@ -64,10 +67,10 @@ class Chunk:
         shape: tuple[int, ...],
         cache_rows: int | None,
         *,
-        mask: Any = None,
-        chunk_mask: Any = None,
-        segment_ids: Any = None,
-        cu_seqlens: Any = None,
+        mask: ArrayLike | None = None,
+        chunk_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        cu_seqlens: checks.Values | None = None,
     ) -> "Chunk":
         """From a caller's arguments, for inputs `[B, T, ...]`. Without a cache, `cache_rows` is None."""
         batch, tokens = shape[:2]
@@ -79,7 +82,7 @@ class Chunk:
         if cu_seqlens is not None:
             if cache_rows is None:
                 raise ValueError(
-                    "cu_seqlens deals tokens to a cache's rows. With cache=None, use segment_ids."
+                    "cu_seqlens assigns tokens to a cache's rows. With cache=None, use segment_ids."
                 )
             if mask is not None or chunk_mask is not None:
                 raise ValueError(
@@ -98,23 +101,22 @@ class Chunk:
                 f"The inputs have {batch} rows, but the cache has {cache_rows}. Make it with that "
                 "batch_size, or pass cu_seqlens if the inputs are packed."
             )
+        square = batch, tokens, tokens
         return cls(
             batch,
             tokens,
             None if mask is None else checks.mask(mask, batch, tokens),
-            None
-            if chunk_mask is None
-            else checks.array("chunk_mask", chunk_mask, "bool", (batch, tokens, tokens)),
+            None if chunk_mask is None else checks.array("chunk_mask", chunk_mask, "bool", square),
             None if segment_ids is None else _checked_ids(segment_ids, batch, tokens),
         )
 
     def of_rows(self, rows: Array) -> "Chunk":
-        """The chunk of these rows alone. A packed one keeps its shape: the others' tokens become padding."""
+        """The chunk of these rows alone. In a packed chunk, the other rows' tokens become padding."""
         return dataclasses.replace(jax.tree.map(lambda array: array[rows], self), batch=len(rows))
 
     @property
     def real(self) -> Array:
-        """bool, like the tokens: those that are not padding."""
+        """bool, like the tokens: True where a token is not padding."""
         if self.packing is not None:
             return self.ranks >= 0
         return (
@@ -123,14 +125,14 @@ class Chunk:
 
     @property
     def counts(self) -> Array:
-        """int32 `[B]`: the real tokens. Bad offsets count as one, so that their row is flagged."""
+        """int32 `[B]`: each row's real tokens. A row with bad offsets counts 1, so that it is flagged."""
         if self.packing is not None:
             return jnp.where(self.packing.valid, self.packing.counts, 1)
         return self.real.sum(1, dtype=jnp.int32)
 
     @property
     def valid(self) -> Array:
-        """bool `[B]`: the rows whose description makes sense. A traced one could not raise when checked."""
+        """bool `[B]`: the rows whose mask or offsets are valid. Traced arguments could not raise."""
         if self.packing is not None:
             return self.packing.valid
         if self.mask is None or self.mask.dtype == bool:
@@ -150,7 +152,7 @@ class Chunk:
         return self.mask is not None and self.tokens > 1
 
     def for_tokens(self, per_row: Array) -> Array:
-        """An array `[B, ...]`, as one that broadcasts to the tokens."""
+        """An array `[B, ...]`, reshaped or gathered so that it broadcasts to the tokens."""
         return (
             per_row[:, None] if self.packing is None else per_row[self.packing.owners(self.tokens).rows][None]
         )
@@ -177,12 +179,12 @@ class Chunk:
         return padding.reorder(array, padding.real_first(self.real)) if self.scattered else array
 
     def back_in_place(self, array: Array) -> Array:
-        """Undoes `real_first`, but for the padding."""
+        """Undoes `real_first`. What lands at padding is arbitrary."""
         return padding.reorder(array, self.ranks) if self.scattered else array
 
     @property
     def depths(self) -> Array:
-        """int32, like the tokens: the number of earlier real tokens of the chunk that each real one sees.
+        """int32, like the tokens: how many earlier real tokens of the chunk each real token sees.
 
         That is its rank in a sequence, its depth in a tree, or its place in a segment.
         """
@@ -199,14 +201,14 @@ class Chunk:
         return self.ranks
 
     def positions(self, lengths: Array | None) -> Array:
-        """int32, like the tokens: where they stand after each row's `lengths` earlier ones; 0 at padding."""
+        """int32, like the tokens: their positions in rows that hold `lengths` tokens; 0 at padding."""
         return jnp.where(
             self.real, self.depths if lengths is None else self.for_tokens(lengths) + self.depths, 0
         )
 
 
-def _checked_ids(ids: Any, batch: int, tokens: int) -> Any:
-    ids = checks.array("segment_ids", ids, "int", (batch, tokens))
+def _checked_ids(segment_ids: ArrayLike, batch: int, tokens: int) -> Any:
+    ids = checks.array("segment_ids", segment_ids, "int", (batch, tokens))
     if isinstance(ids, np.ndarray):  # Numbered afresh, as JAX would cut 64 bits to 32 and so join segments.
         return np.unique(ids, return_inverse=True)[1].reshape(ids.shape).astype(np.int32)
     return ids

@@ -15,6 +15,7 @@ Options = dict[str, Any]
 
 
 def options_of(spec: Spec) -> Options:
+    """The arguments of `KVCache.create` that give this spec, all but `batch_size`."""
     return {
         "capacity": spec.capacity,
         "num_kv_heads": spec.num_kv_heads,
@@ -32,7 +33,7 @@ def options_of(spec: Spec) -> Options:
 
 
 def spec_from(options: Options) -> Spec:
-    """The reverse of `options_of`, not yet `checked`."""
+    """The reverse of `options_of`. The spec is unchecked."""
     fields = dict(options)
     return Spec(other_value_dim=fields.pop("value_dim"), **fields)
 
@@ -42,7 +43,7 @@ def to_json(spec: Spec) -> str:
 
 
 def from_json(text: str | bytes) -> Spec:
-    """The reverse of `to_json`, not yet `checked`. With too few devices, the sharding's mesh is abstract."""
+    """The reverse of `to_json`, unchecked. With too few devices, the sharding's mesh is abstract."""
     options = json.loads(text)
     sharding = options["sharding"] and _rebuild(**options["sharding"])
     return spec_from(options | {"dtype": np.dtype(options["dtype"]), "sharding": sharding})

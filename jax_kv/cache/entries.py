@@ -1,4 +1,4 @@
-"""Between a token's key and value, and the *entry* that storage holds for it: `[planes, K, stored_dim]`.
+"""Converting a token's key and value to and from its *entry* in storage, `[planes, K, stored_dim]`.
 
 The *parts* of an entry are its key and its value, each `[K, dim]` and unpadded. MLA's only part is the key.
 """
@@ -14,7 +14,7 @@ from jax_kv.cache.spec import Spec
 
 
 def as_offsets(spec: Spec, first_keys: Array) -> Array:
-    """The offsets of rows that begin with these keys `[..., K, D]`: float32, finite and padded."""
+    """The key offsets of rows that begin with these keys `[..., K, D]`: float32, finite and padded."""
     keys = lax.stop_gradient(first_keys).astype(jnp.float32)
     return _padded(spec, jnp.where(jnp.isfinite(keys), keys, 0))
 
@@ -27,9 +27,9 @@ def pack(spec: Spec, key: Array, value: Array | None, offsets: Array | None = No
     value = _padded(spec, value.astype(spec.dtype))
     if spec.joined:
         return assemble(spec, [encode(key, spec.quantize, offsets), encode(value, spec.quantize)])
-    if offsets is not None:  # No value is near an offset of 0.
+    if offsets is not None:  # Values get an offset of 0, which `encode` never subtracts.
         offsets = jnp.stack([offsets, jnp.zeros_like(offsets)], axis=-3)
-    return encode(jnp.stack([key, value], axis=-3), spec.quantize, offsets)  # Both in one GPU launch.
+    return encode(jnp.stack([key, value], axis=-3), spec.quantize, offsets)  # Stacked, for one GPU launch.
 
 
 def unpack(spec: Spec, entries: Encoded, offsets: Array | None) -> tuple[Array, Array]:

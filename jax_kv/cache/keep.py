@@ -10,7 +10,7 @@ from jax_kv.cache.state import State
 
 
 def keep(spec: Spec, state: State, mask: Array) -> State:
-    """`mask` `[B, T]` ends at each row's last token, in each layer. A row that cannot do it is flagged."""
+    """`mask` `[B, T]` ends at each row's last token, in each layer. A row short of pages is flagged."""
     stored, metadata, tokens = state.storage, state.metadata, mask.shape[1]
     oldest, pool = rows.oldest_of(metadata)[..., None], metadata.pool
     positions = addressing.counting_from(metadata.lengths - tokens, tokens)  # [L, B, T]
@@ -29,7 +29,7 @@ def keep(spec: Spec, state: State, mask: Array) -> State:
     old, new = (addressing.locate(metadata.table, each_row, at, spec.slots) for at in (positions, targets))
     stored = storage.scatter(stored, layers, new, storage.gather(spec, stored, layers, old), moved)
 
-    if metadata.oldest is not None:  # Dropping a token that a ring has evicted moves all the live ones down.
+    if metadata.oldest is not None:  # Dropping a token that a ring has evicted shifts all the live tokens.
         evicted = (dropped & (positions < oldest)).sum(-1, dtype=jnp.int32)
         metadata = metadata._replace(oldest=metadata.oldest - evicted)
     metadata = rows.shorten(spec, metadata, metadata.lengths - dropped.sum(-1, dtype=jnp.int32))

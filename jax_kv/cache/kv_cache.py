@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks
-from jax_kv.cache import migration, programs, state
+from jax_kv.cache import description, migration, programs
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Quantize
@@ -74,20 +74,23 @@ class KVCache:
         """An empty cache of `batch_size` rows that hold `capacity` tokens each.
 
         Args:
-            dtype: That of the queries, keys and values: float32, bfloat16 or float16.
+            dtype: The dtype of the queries, keys and values: float32, bfloat16 or float16.
             num_layers: Stacks that many layers; `attend` then takes `layer=`.
             ring: Keeps each row's last `capacity` tokens instead of overflowing.
             quantize: Stores 8 bits a number, with one scale for each token and head.
             page_size: Makes the rows draw pages of this many tokens from one pool, and share them.
             num_pages: The pool's size. By default there are enough for every row to be full.
             sharding: Splits the rows or heads of `[B, capacity, K, D]` over a mesh. With more devices than
-                heads, each holds a copy of one head.
+                heads, each device holds a copy of one head.
             value_dim: The width of the values, and so of the output. The default is `head_dim`.
             values_in_keys: The values are the keys' first `value_dim` features, and are stored once (MLA).
         """
         batch_size = checks.size("batch_size", batch_size)
-        options: Any = (
-            dtype,
+        given = Spec(
+            capacity,
+            num_kv_heads,
+            head_dim,
+            checks.float_dtype("dtype", dtype),
             num_layers,
             ring,
             quantize,
@@ -97,7 +100,7 @@ class KVCache:
             value_dim,
             values_in_keys,
         )
-        spec = checked(Spec(capacity, num_kv_heads, head_dim, *options), batch_size)
+        spec = checked(given, batch_size)
         return cls(programs.allocate(spec, batch_size), spec)
 
     @property
@@ -107,7 +110,7 @@ class KVCache:
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the queries, keys and values, however they are stored."""
+        """The dtype of the queries, keys and values, however they are stored."""
         return self._spec.dtype
 
     @property
@@ -127,8 +130,8 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        """The size of its arrays."""
-        return state.nbytes(self._state)
+        """The size of the cache's arrays, in bytes."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._state))
 
     @property
     def free_pages(self) -> Array | None:
@@ -197,11 +200,11 @@ class KVCache:
 
     def reset(self, rows: Values | None = None) -> "KVCache":
         """Empties the rows marked in bool `[B]`, or all."""
-        return with_metadata(self, row_ops.reset, self._marked(rows))
+        return with_metadata(self, row_ops.reset, self._checked_marks(rows))
 
     def resume(self, rows: Values | None = None) -> "KVCache":
         """Clears `overflowed` in the rows marked in bool `[B]`, or all, and keeps their tokens."""
-        return with_metadata(self, row_ops.resume, self._marked(rows))
+        return with_metadata(self, row_ops.resume, self._checked_marks(rows))
 
     def rewind(self, n: Values) -> "KVCache":
         """Forgets each row's last `n` tokens (an int, or int32 `[B]`), at most all of them."""
@@ -209,7 +212,7 @@ class KVCache:
 
     def take(self, indices: Values) -> "KVCache":
         """A cache whose row `i` is row `indices[i]`: reorder, drop or fork. Forks share pages."""
-        indices = self._indices(indices, "rows")
+        indices = self._checked_indices(indices, "rows")
         self._spec.check_rows(len(indices))
         stored, metadata, offsets = with_metadata(self, row_ops.take, indices)._state
         if not self._spec.page_size:
@@ -225,8 +228,8 @@ class KVCache:
         for name in ("num_kv_heads", "head_dim", "value_dim", "values_in_keys", "layers"):
             if (ours := getattr(self._spec, name)) != (theirs := getattr(other._spec, name)):
                 raise ValueError(f"other must match this cache in {name}: it has {theirs}, not {ours}.")
-        target, source = state_of(self), self._fetched(other)
-        indices = self._indices(indices, other.batch_size)
+        target, source = state_of(self), self._state_on_own_devices(other)
+        indices = self._checked_indices(indices, other.batch_size)
         known = checks.concrete(indices)
         if known is not None and len(set(known)) < len(known):
             raise ValueError(f"indices must name each row at most once, got {known.tolist()}.")
@@ -236,14 +239,13 @@ class KVCache:
             hint = " Once it has evicted tokens, a ring fits only another ring." * other._spec.ring
             raise CacheOverflowError(
                 f"Row {row} of other, at length {checks.on_host(other.lengths)[row]}, does not fit "
-                f"{describe_room(self)}.{hint}"
+                f"{_describe_room(self)}.{hint}"
             )
         return KVCache(new, self._spec)
 
     def __repr__(self) -> str:
-        fields = dataclasses.fields(self._spec)
-        options = {field.name.removeprefix("other_"): getattr(self._spec, field.name) for field in fields}
-        rows = getattr(self._state.metadata.lengths, "shape", ("?",))[-1]
+        options = description.options_of(self._spec)
+        rows = getattr(self._state.metadata.lengths, "shape", ("?",))[-1]  # A pytree may hold any leaves.
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
 
@@ -251,8 +253,8 @@ class KVCache:
         arrays, spec = migration.upgraded(fields["_state"], fields["_spec"])
         vars(self).update(_state=arrays, _spec=spec)
 
-    def _fetched(self, other: "KVCache") -> State:
-        """The other's arrays on this cache's devices, where a compiled program can read both."""
+    def _state_on_own_devices(self, other: "KVCache") -> State:
+        """The arrays of `other`, on this cache's devices, so that one program can read both caches."""
         ours, theirs = (cache._spec.sharding and cache._spec.sharding.mesh for cache in (self, other))
         if ours == theirs or checks.is_traced(self, other):
             return state_of(other)
@@ -260,18 +262,18 @@ class KVCache:
             state_of(other), NamedSharding(ours, P()) if ours else self._state.storage.data.sharding
         )
 
-    def _marked(self, rows: Values | None) -> Array:
+    def _checked_marks(self, rows: Values | None) -> Array:
         if rows is None:
             rows = np.ones(self.batch_size, bool)
         return checks.array("rows (a mark for each row, not indices)", rows, "bool", (self.batch_size,))
 
-    def _indices(self, indices: Values, count: int | str) -> Array:
+    def _checked_indices(self, indices: Values, count: int | str) -> Array:
         if not checks.is_traced(indices) and np.size(indices) == 0:
             raise ValueError("indices must name at least one row.")
         return checks.integers("indices", indices, (count,), least=0, below=self.batch_size)
 
 
-# The package's own way in. These are functions so that the class shows users only what is theirs.
+# For the rest of the package. These are functions, so that the class has only public members.
 
 
 def spec_of(cache: KVCache) -> Spec:
@@ -279,7 +281,7 @@ def spec_of(cache: KVCache) -> Spec:
 
 
 def state_of(cache: KVCache) -> State:
-    """The arrays, once it is known that they still belong together."""
+    """The cache's arrays. Raises if a caller has sliced or stacked them."""
     spec, (stored, metadata, _) = cache._spec, cache._state
     expected = (spec.layers, cache.batch_size), spec.num_pages or cache.batch_size
     if (metadata.lengths.shape, len(stored.data)) != expected:
@@ -291,7 +293,7 @@ def state_of(cache: KVCache) -> State:
 
 
 def with_metadata(cache: KVCache, operation: Callable[..., CacheMetadata], argument: object) -> KVCache:
-    """Applies one of `rows`' operations. Storage stays out of the compiled call, which would copy it."""
+    """Applies an operation of `rows.py`. Storage stays out of the compiled call, which would copy it."""
     before = state_of(cache)
     metadata = programs.update_metadata(cache._spec, operation, before.metadata, argument)
     return KVCache(before._replace(metadata=metadata), cache._spec)
@@ -316,16 +318,16 @@ def raise_if_refused(before: KVCache, after: KVCache, chunk: Chunk, stores: bool
         )
     else:
         cause = (
-            f"they do not fit {describe_room(before)}. Make room with rewind() or reset(), or use a larger "
+            f"they do not fit {_describe_room(before)}. Make room with rewind() or reset(), or use a larger "
             "cache"
         )
-    wish = f"take {counts[row]} more tokens" if stores else f"serve {counts[row]} queries"
+    action = f"take {counts[row]} more tokens" if stores else f"serve {counts[row]} queries"
     raise CacheOverflowError(
-        f"Row {row}, at length {checks.on_host(before.lengths)[row]}, cannot {wish}: {cause}."
+        f"Row {row}, at length {checks.on_host(before.lengths)[row]}, cannot {action}: {cause}."
     )
 
 
-def describe_room(cache: KVCache) -> str:
+def _describe_room(cache: KVCache) -> str:
     if cache.free_pages is None or checks.is_traced(cache):
         return f"capacity {cache.capacity}"
     return f"capacity {cache.capacity} with {cache.free_pages} free pages of {cache._spec.page_size} tokens"

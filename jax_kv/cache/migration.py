@@ -1,6 +1,6 @@
 """Opening the caches that release 0.1.0 pickled, whose layers had a pool each and whose keys had no offsets.
 
-Every array of such a pool has an axis `L`. In a stack of caches, further axes come before it.
+Every array of such a pool has a layer axis `L`. In a stack of caches, as for `vmap`, further axes come first.
 """
 
 import dataclasses
@@ -17,12 +17,12 @@ from jax_kv.cache.state import State, offsets_shape
 
 
 def upgraded(state: State, spec: Spec) -> tuple[State, Spec]:
-    """An unpickled cache in today's layout. One that has that layout already is returned as it is."""
+    """An unpickled cache in the current layout. A cache that has that layout is returned unchanged."""
     return _with_one_pool(_with_offsets(state, spec), spec)
 
 
 def _with_offsets(state: State, spec: Spec) -> State:
-    """Offsets of 0, from which no key is stored as a difference."""
+    """Gives a quantised cache key offsets of 0, which are never subtracted from a key."""
     lengths = state.metadata.lengths
     if not spec.quantize or state.key_offsets is not None or getattr(lengths, "ndim", 0) < 2:
         return state
@@ -34,11 +34,12 @@ def _with_offsets(state: State, spec: Spec) -> State:
 
 
 def _with_one_pool(state: State, spec: Spec) -> tuple[State, Spec]:
+    """Merges the layers' pools into the one pool that all layers share."""
     stored, metadata, offsets = state
     pools, stack_axes = metadata.pool, getattr(metadata.lengths, "ndim", 0) - 2
     if pools is None or stack_axes < 0 or getattr(pools.free_count, "ndim", 0) != stack_axes + 1:
         return state, spec
-    if isinstance(pools.table, jax.ShapeDtypeStruct) or _agree(np.asarray(pools.table)):
+    if isinstance(pools.table, jax.ShapeDtypeStruct) or _same_in_all_layers(np.asarray(pools.table)):
         pool = jax.tree.map(lambda array: _first_layer(array, stack_axes), pools)
     else:
         stored, pool = _laid_out_afresh(stored, np.asarray(pools.table))
@@ -48,7 +49,7 @@ def _with_one_pool(state: State, spec: Spec) -> tuple[State, Spec]:
     return State(stored, metadata._replace(pool=pool), offsets), spec
 
 
-def _agree(tables: np.ndarray) -> bool:
+def _same_in_all_layers(tables: np.ndarray) -> bool:
     return bool((tables == tables[..., :1, :, :]).all())
 
 
@@ -68,7 +69,7 @@ def _laid_out_afresh(stored: Encoded, tables: np.ndarray) -> tuple[Encoded, Pool
         new = np.zeros((*stack, num_pages, *array.shape[-4:]), array.dtype)
         planes = np.arange(array.shape[-4])
         for cache, (_, sources) in layouts.items():
-            # A layer without a page here reads the last one, whose contents lie past its length.
+            # A layer without a page here reads the last page, whose contents lie past its length.
             new[cache][: len(sources)] = array[cache][sources[:, planes // 2], planes]
         return new
 

@@ -18,7 +18,8 @@ def real_first(real: Array) -> Array:
 
 
 def reorder(array: Array, order: Array) -> Array:
-    """The barriers make a CPU copy whole tokens, where a fused gather would go number by number."""
+    """The tokens of `array` `[B, T, ...]`, gathered by `order` `[B, T]`. A negative index reads token 0."""
+    # The barriers make a CPU copy whole tokens, where a fused gather would go number by number.
     tokens = lax.optimization_barrier(array.reshape(*order.shape, -1))
     tokens = jnp.take_along_axis(tokens, order[..., None].clip(0), axis=1, mode="clip")
     return lax.optimization_barrier(tokens).reshape(array.shape)

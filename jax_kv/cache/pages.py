@@ -1,4 +1,4 @@
-"""The pool of pages: who holds which, and how they are taken, shared and given back.
+"""PagedAttention's pool: the page table, the reference counts, and how pages are taken, shared and freed.
 
 One pool serves all layers, like vLLM's block table. A page has every layer's keys and values for its
 positions, and a row holds pages for its longest layer.
@@ -19,7 +19,7 @@ class Pool(NamedTuple):
     table: Array  # int32 [B, pages a row]: each row's pages in order, then NO_PAGE
     references: Array  # int32 [P]: the number of rows that hold each page
     free: Array  # int32 [P]: a stack of the pages that nobody holds
-    free_count: Array  # int32 []: its height
+    free_count: Array  # int32 []: the height of that stack
 
 
 class PageCopies(NamedTuple):
@@ -52,12 +52,13 @@ def extend(
 ) -> tuple[Pool, Array, PageCopies]:
     """Lets each row write `counts` tokens after its `lengths` in one layer.
 
-    Each row has at most `tokens`, or all rows together if they are `packed`.
+    `tokens` bounds each row's count, or the sum of the counts if the rows are `packed`.
 
-    A column of the table that the tokens touch needs a page if it has none, or shares it with another row.
-    Rows are served in order, and all or nothing. So the first layer of a step allocates, and the others skip
-    the work. Returns the pool, which rows were served, and the copies to make. The work does not grow with
-    the pool.
+    A table entry that the tokens touch needs a new page if it has no page, or shares its page with another
+    row. So the first layer of a step allocates, and the other layers find their pages there. Rows are served
+    in order, all or nothing. The work does not grow with the pool.
+
+    Returns the pool, which rows were served, and the copies to make.
     """
     batch, width = pool.table.shape
     first = lengths // page_size
@@ -71,10 +72,10 @@ def extend(
         columns, touched = first[:, None] + nth, nth < spans[:, None]
     held = pool.table[rows, jnp.minimum(columns, width - 1)]
     fresh = touched & (held == NO_PAGE)
-    others = jnp.where(touched & ~fresh, pool.references[held] - 1, 0)
+    other_holders = jnp.where(touched & ~fresh, pool.references[held] - 1, 0)
 
     def allocate(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
-        served, taking = _take_turns(batch, rows, held, fresh, others, pool.free_count)
+        served, taking = _take_turns(batch, rows, held, fresh, other_holders, pool.free_count)
         taken_before = sum_before(taking.ravel()).reshape(taking.shape)
         ids, copied = _from_stack(pool, taken_before), taking & ~fresh
         table = table.at[rows, jnp.where(taking, columns, width)].set(ids, mode="drop")
@@ -82,37 +83,44 @@ def extend(
         free_count = pool.free_count - taking.sum(dtype=jnp.int32)
         return table, references, free_count, served, _listed(held.ravel(), ids.ravel(), copied.ravel())
 
-    def leave(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
-        # Made like the others, so that in a caller's `shard_map` they vary over the same mesh axes.
-        unused = jnp.zeros_like(others, shape=held.size)
-        copies = PageCopies(unused, unused, jnp.zeros_like(others, shape=()))
+    def no_allocation(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
+        # `zeros_like`, so that in a caller's `shard_map` both branches' results vary over the same mesh axes.
+        unused = jnp.zeros_like(other_holders, shape=held.size)
+        copies = PageCopies(unused, unused, jnp.zeros_like(other_holders, shape=()))
         return table, references, pool.free_count, jnp.ones_like(fresh, shape=batch), copies
 
     table, references, free_count, served, copies = lax.cond(
-        (fresh | (others > 0)).any(), allocate, leave, pool.table, pool.references
+        (fresh | (other_holders > 0)).any(), allocate, no_allocation, pool.table, pool.references
     )
     return Pool(table, references, pool.free, free_count), served, copies
 
 
 def _take_turns(
-    batch: int, owners: Array, held: Array, fresh: Array, others: Array, free_count: Array
+    batch: int, owners: Array, held: Array, fresh: Array, other_holders: Array, free_count: Array
 ) -> tuple[Array, Array]:
     """What would happen if the rows took pages one after another, worked out for all rows at once.
 
-    The arrays are matrices of table entries, in which a line belongs to one of the `owners` `[lines, 1]`: the
-    page in each entry, whether its row writes where it has no page, and how many `others` hold a page that it
-    writes to. Returns bool `[B]`, the rows that are served, and a matrix of the entries that take a page.
+    Args:
+        batch: The number of rows.
+        owners: `[lines, 1]`: the row that owns each line of the next three, which are matrices of entries.
+        held: The page in each entry.
+        fresh: Whether the row writes to the entry, and has no page there.
+        other_holders: How many other rows hold the entry's page, if the row writes to it.
+        free_count: The free pages.
+
+    Returns:
+        bool `[B]`, the rows that are served, and a bool matrix of the entries that take a page.
     """
     rows = jnp.arange(batch, dtype=jnp.int32)
     count_earlier_sharers = counter_of_earlier_equals(held.ravel())
 
     def demand(served: Array) -> Array:
-        """A row writes in place once all the other sharers have left with their copies."""
-        left = count_earlier_sharers(((others > 0) & served[owners]).ravel()).reshape(held.shape)
-        return (fresh | (others > left)) & served[owners]
+        """The entries that take a page. The last holder of a page writes in place, and takes none."""
+        left = count_earlier_sharers(((other_holders > 0) & served[owners]).ravel()).reshape(held.shape)
+        return (fresh | (other_holders > left)) & served[owners]
 
     def refuse(turns: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Refuses the first row that does not fit, and each later one that needs more than is left there."""
+        """Refuses the first row that does not fit, and each later row that needs more than was left."""
         served, taking = turns
         need = jnp.zeros_like(rows).at[owners[:, 0]].add(taking.sum(1, dtype=jnp.int32))
         available = free_count - sum_before(need)
@@ -136,10 +144,10 @@ def _listed(sources: Array, targets: Array, needed: Array) -> PageCopies:
 
 
 def replace(pool: Pool, rows: Array, wanted: Array, lengths: Array, page_size: int) -> tuple[Pool, Array]:
-    """Gives each `wanted` row, in row order, pages of its own for `lengths` tokens in place of those it has.
+    """Gives each `wanted` row, in row order, pages of its own for `lengths` tokens in place of its old pages.
 
     `rows` is sorted and names each wanted row once; its other entries are passed over. Returns the pool and
-    bool `[B]`, the rows that were served. The others keep their pages. The work is linear in the pool.
+    bool `[B]`, the rows that were served. Other rows keep their pages. The work is linear in the pool.
     """
     need = pages_for(lengths, page_size)
 
@@ -168,5 +176,6 @@ def _from_stack(pool: Pool, depths: Array) -> Array:
 
 
 def _add(references: Array, pages: Array, where: Array, amount: int) -> Array:
+    """Adds `amount` to the reference counts of the `pages` that `where` marks."""
     # Index -1 would be the last page, even with mode="drop".
     return references.at[jnp.where(where, pages, len(references))].add(amount, mode="drop")

@@ -1,4 +1,4 @@
-"""Where the arrays of a sharded cache lie, and how functions of them are run on either kind of mesh."""
+"""Where the arrays of a sharded cache lie, and how programs run on automatic or explicit mesh axes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +10,12 @@ from jax.sharding import NamedSharding
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import Pool
-from jax_kv.cache.spec import Spec, axis_names
+from jax_kv.cache.spec import MeshAxes, Spec, axis_names
 from jax_kv.cache.state import CacheMetadata, State
 
 
-def stored_rows(spec: Spec) -> Any:
-    """The mesh axes that split stored rows. A pool serves every row, so it is repeated over them instead."""
+def stored_rows(spec: Spec) -> MeshAxes:
+    """The mesh axes that split stored rows. A pool serves every row, so a pool is replicated instead."""
     return None if spec.page_size else spec.mesh_axes(0)
 
 
@@ -33,27 +33,27 @@ def partition(spec: Spec) -> State:
 
 
 def of_chunk(spec: Spec, chunk: Chunk) -> Chunk:
-    """A `PartitionSpec` for each of its arrays: a device is told of the rows that it stores."""
+    """A `PartitionSpec` for each array of the chunk: a device gets the rows that it stores."""
     return jax.tree.map(lambda _: P(stored_rows(spec)), chunk)
 
 
 def of_queries(spec: Spec, chunk: Chunk) -> P:
-    """For the chunk's `[B, T, H, ...]`. Packed tokens cannot be split by row, so each device has all."""
+    """The split of queries `[B, T, H, ...]`. Packed tokens are never split by row."""
     return P(spec.mesh_axes(0) if chunk.packing is None else None, None, spec.mesh_axes(2))
 
 
 def of_keys(spec: Spec, chunk: Chunk) -> P:
-    """Likewise for its keys and values, from which a device picks its `own_heads`."""
+    """The split of new keys and values `[B, T, K, D]`, from which a device picks its `own_heads`."""
     return P(stored_rows(spec) if chunk.packing is None else None, None, kv_heads(spec))
 
 
-def kv_heads(spec: Spec) -> Any:
-    """The mesh axes that split keys and values outside storage. They cannot if there are too few heads."""
+def kv_heads(spec: Spec) -> MeshAxes:
+    """The mesh axes that split the heads of keys and values outside storage: none, if heads are copied."""
     return spec.mesh_axes(2) if spec.head_copies == 1 else None
 
 
 def own_heads(spec: Spec, new: Any) -> Any:
-    """On one device, the heads that it stores of keys and values that were split by `of_keys`."""
+    """Inside `shard_map`: the heads that this device stores, from keys and values split by `of_keys`."""
     if spec.head_copies == 1:
         return new
     head = lax.axis_index(spec.mesh_axes(2)) // spec.head_copies
@@ -61,7 +61,9 @@ def own_heads(spec: Spec, new: Any) -> Any:
 
 
 def shardings(spec: Spec, partition: Any) -> Any:
-    assert spec.sharding is not None
+    """A tree of `PartitionSpec`s as shardings on the cache's mesh, or None if the cache has no mesh."""
+    if spec.sharding is None:
+        return None
     mesh = spec.sharding.mesh
     return jax.tree.map(lambda axes: NamedSharding(mesh, axes), partition)
 
@@ -88,7 +90,7 @@ def on_each_shard(spec: Spec, function: Callable[..., Any], inputs: Any, out: An
 
 
 def _unsplit(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The arguments of a cache that has no sharding, unless an explicit mesh axis splits one of them."""
+    """For a cache that has no sharding: the same arguments. Raises if an explicit mesh axis splits any."""
     for array in jax.tree.leaves(args):
         if any((layout := jax.typeof(array)).sharding.spec):
             raise ValueError(
@@ -100,11 +102,11 @@ def _unsplit(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _over(spec: Spec, partition: Any, *, explicit: bool) -> Any:
-    """The shardings, over only the mesh's explicit axes or only its automatic ones."""
+    """The shardings, over only the mesh's explicit axes or only its automatic axes."""
     assert spec.sharding is not None
     kept = spec.sharding.mesh.explicit_axes if explicit else spec.sharding.mesh.auto_axes
 
-    def among(entry: Any) -> tuple[str, ...] | None:
+    def among(entry: MeshAxes) -> tuple[str, ...] | None:
         return tuple(name for name in axis_names(entry) if name in kept) or None
 
     return shardings(spec, jax.tree.map(lambda axes: P(*map(among, axes)), partition))

@@ -10,12 +10,12 @@ from jax import Array, P
 
 from jax_kv.cache import append as append_ops
 from jax_kv.cache import keep as keep_ops
-from jax_kv.cache import placement, state
+from jax_kv.cache import placement
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import CacheMetadata, State
+from jax_kv.cache.state import CacheMetadata, State, empty
 
 _MOST_BYTES = 2**56  # More than any machine addresses. XLA aborts on a shape whose size overflows.
 
@@ -40,9 +40,9 @@ def _too_large(spec: Spec, batch_size: int, size: int) -> MemoryError:
 
 @functools.lru_cache(maxsize=64)
 def _allocator(spec: Spec, batch_size: int) -> Callable[[], State]:
-    """Each device makes its own part, so a cache need not fit one of them."""
-    layout = None if spec.sharding is None else placement.shardings(spec, placement.partition(spec))
-    return jax.jit(lambda: state.empty(spec, batch_size), out_shardings=layout)
+    """Each device makes its own part, so the whole cache need not fit on one device."""
+    layout = placement.shardings(spec, placement.partition(spec))
+    return jax.jit(lambda: empty(spec, batch_size), out_shardings=layout)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -55,9 +55,8 @@ def update_metadata(
 
 @functools.partial(jax.jit, static_argnums=0)
 def take_storage(spec: Spec, stored: Encoded, indices: Array) -> Encoded:
-    return placement.automatically(spec, row_ops.take_storage, placement.partition(spec).storage)(
-        stored, indices
-    )
+    layout = placement.partition(spec).storage
+    return placement.automatically(spec, row_ops.take_storage, layout)(stored, indices)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -67,23 +66,22 @@ def take_offsets(spec: Spec, offsets: Array, indices: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def append(spec: Spec, ours: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
-    def on_shard(ours: State, layer: Array, chunk: Chunk, new: tuple[Array, Array | None]) -> State:
-        chunk = dataclasses.replace(chunk, batch=ours.metadata.lengths.shape[1])
-        return append_ops.append(spec, ours, layer, chunk, *placement.own_heads(spec, new))
+def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
+    def on_shard(state: State, layer: Array, chunk: Chunk, new: tuple[Array, Array | None]) -> State:
+        chunk = dataclasses.replace(chunk, batch=state.metadata.lengths.shape[1])
+        return append_ops.append(spec, state, layer, chunk, *placement.own_heads(spec, new))
 
     layout, new = placement.partition(spec), (key, value)
     tokens = placement.of_keys(spec, chunk)
     inputs = layout, P(), placement.of_chunk(spec, chunk), jax.tree.map(lambda _: tokens, new)
-    return placement.on_each_shard(spec, on_shard, inputs, layout)(ours, layer, chunk, new)
+    return placement.on_each_shard(spec, on_shard, inputs, layout)(state, layer, chunk, new)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def keep(spec: Spec, ours: State, mask: Array) -> State:
+def keep(spec: Spec, state: State, mask: Array) -> State:
     layout, on_shard = placement.partition(spec), functools.partial(keep_ops.keep, spec)
-    return placement.on_each_shard(spec, on_shard, (layout, P(placement.stored_rows(spec))), layout)(
-        ours, mask
-    )
+    inputs = layout, P(placement.stored_rows(spec))
+    return placement.on_each_shard(spec, on_shard, inputs, layout)(state, mask)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -93,14 +91,14 @@ def positions(spec: Spec, chunk: Chunk, lengths: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def put(spec: Spec, ours: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
-    def copy(ours: State, indices: Array, other: State) -> tuple[State, Array]:
-        return row_ops.put(spec, ours, indices, other_spec, other)
+def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
+    def copy(state: State, indices: Array, other: State) -> tuple[State, Array]:
+        return row_ops.put(spec, state, indices, other_spec, other)
 
-    return placement.automatically(spec, copy, (placement.partition(spec), P()))(ours, indices, other)
+    return placement.automatically(spec, copy, (placement.partition(spec), P()))(state, indices, other)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def read(spec: Spec, ours: State, layer: Array) -> tuple[Array, Array]:
+def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
     axes = P(spec.mesh_axes(0), None, placement.kv_heads(spec))
-    return placement.automatically(spec, functools.partial(row_ops.read, spec), (axes, axes))(ours, layer)
+    return placement.automatically(spec, functools.partial(row_ops.read, spec), (axes, axes))(state, layer)

@@ -10,12 +10,12 @@ _FEW_IDS = 32  # Up to this many, comparing every pair is one small fusion, and 
 
 
 class Owners(NamedTuple):
-    rows: Array  # int32 [N]: the run that each item is in. It is in range even for an item that is in none.
+    rows: Array  # int32 [N]: the run that each item is in; some valid run for an item that is in none
     ranks: Array  # int32 [N]: the items before it in that run, or -1 if it is in none
 
 
 def owners(starts: Array, counts: Array, total: int) -> Owners:
-    """Of items `0 .. total - 1`, when run `b` has `counts[b]` from `starts[b]` on. The runs are in order."""
+    """The runs of items `0 .. total - 1`. Run `b` has `counts[b]` from `starts[b]` on; runs are in order."""
     items = jnp.arange(total, dtype=jnp.int32)
     rows = jnp.searchsorted((starts + counts)[:-1], items, side="right", method="scan_unrolled")
     ranks = items - starts[rows]
@@ -28,6 +28,7 @@ def end_to_end(counts: Array, total: int) -> Owners:
 
 
 def sum_before(values: Array) -> Array:
+    """The exclusive prefix sum, in int32."""
     return jnp.cumsum(values, dtype=jnp.int32) - values.astype(jnp.int32)
 
 

@@ -17,7 +17,7 @@ def reset(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
 
 
 def resume(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
-    """Layers that took the tokens of a step before a later one refused them give them back."""
+    """Clears the rows' flags. Layers that took a step's tokens before another layer refused drop them."""
     refused_at = jnp.where(metadata.overflowed, metadata.lengths, 0).max(0, keepdims=True)
     lengths = jnp.where(rows & metadata.frozen, jnp.minimum(metadata.lengths, refused_at), metadata.lengths)
     return shorten(spec, metadata, lengths)._replace(overflowed=metadata.overflowed & ~rows[None])
@@ -29,17 +29,18 @@ def rewind(spec: Spec, metadata: CacheMetadata, n: Array) -> CacheMetadata:
 
 
 def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Chunk, Array]) -> CacheMetadata:
-    """Rewinds the rows that can then take their real tokens with that window, and flags the others."""
+    """Rewinds by `n` the rows that can then take the `chunk` under the `window`, and flags the others."""
     n, chunk, window = step
 
     def refuse(n: Array) -> Array:
+        """`n`, with -1 in the rows that would be refused after this rewind."""
         rewound = rewind(spec, metadata, n)
         last, wanted = rewound.of_layer(spec.layers - 1), jnp.where(rewound.frozen, 0, chunk.counts)
         plan = append.plan(spec, last, wanted, chunk, window, chunk.valid)
         return jnp.where(plan.counts < wanted, -1, n)
 
     checked = refuse(n)
-    if spec.page_size:  # A refused row keeps its pages, so there may be too few for another.
+    if spec.page_size:  # A refused row keeps its pages, which may leave too few for another row.
         _, checked = lax.while_loop(
             lambda ns: (ns[0] != ns[1]).any(), lambda ns: (ns[1], refuse(ns[1])), (n, checked)
         )
@@ -47,18 +48,19 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Chu
 
 
 def flagged(metadata: CacheMetadata, rows: Array) -> Array:
-    """A row that is frozen already keeps its flags, which tell `resume` the layer that refused it."""
+    """`overflowed`, set for `rows`. A frozen row keeps its flags, which tell `resume` which layer refused."""
     return metadata.overflowed | (rows & ~metadata.frozen)[None]
 
 
 def steps_back(lengths: Array, positions: Array, chunk: Chunk) -> Array:
     """How far to rewind each row so that its real tokens get these positions; negative if they cannot."""
-    starts = positions - chunk.depths  # A row's tokens must agree on it.
+    starts = positions - chunk.depths  # All of a row's tokens must give the same start.
     start, lowest = chunk.row_max(starts), -chunk.row_max(-starts)
     return jnp.where(chunk.counts > 0, jnp.where((start == lowest) & (start >= 0), lengths - start, -1), 0)
 
 
 def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadata:
+    """Cuts the rows to `lengths` `[L, B]`, and frees the pages that no layer needs."""
     oldest, pool = metadata.oldest, metadata.pool
     if oldest is not None:
         oldest = jnp.minimum(oldest, lengths)
@@ -68,7 +70,7 @@ def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadat
 
 
 def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
-    """The metadata of the rows at `indices`. Paged rows share their pages; others need `take_storage`."""
+    """The metadata of the rows at `indices`. Paged rows share pages; unpaged rows need `take_storage`."""
     lengths, overflowed, oldest, pool = metadata
     valid = (indices >= 0) & (indices < lengths.shape[1])
 
@@ -93,12 +95,13 @@ def take_offsets(offsets: Array, indices: Array) -> Array:
 
 
 def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
-    """Returns the state, and which of the other's rows were refused. A row is put in all layers or none."""
+    """Returns the state, and which rows of `other` were refused. A row is put in all layers or none."""
     metadata, theirs = state.metadata, other.metadata
     batch = metadata.lengths.shape[1]
     in_range, indices = (indices >= 0) & (indices < batch), indices.clip(0, batch - 1)
     zeros, sources = jnp.zeros(batch, jnp.int32), jnp.arange(len(indices), dtype=jnp.int32)
-    named = zeros.at[indices].add(in_range.astype(jnp.int32))  # How often each of our rows is a target.
+    # For each row of this cache: how often `indices` names it, and the row of `other` that it is to take.
+    named = zeros.at[indices].add(in_range.astype(jnp.int32))
     source = zeros.at[indices].max(jnp.where(in_range, sources, 0))
 
     first = oldest_of(theirs)
@@ -116,7 +119,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         pool,
     )
 
-    copied = in_range & served[indices]  # For each row of the other.
+    copied = in_range & served[indices]  # For each row of `other`.
     layers = jnp.arange(spec.layers, dtype=jnp.int32)[:, None, None]
     positions = addressing.counting_from(first, min(spec.capacity, other_spec.capacity))
     tokens, offsets = _converted(
@@ -140,7 +143,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
 def _converted(
     spec: Spec, other_spec: Spec, tokens: Encoded, offsets: Array | None
 ) -> tuple[Encoded, Array | None]:
-    """The other's entries `[L, B, T, ...]` and offsets `[L, B, 1, K, D]`, in this cache's format."""
+    """Entries `[L, B, T, ...]` and key offsets `[L, B, 1, K, D]`, from `other_spec`'s format to `spec`'s."""
     if (spec.dtype, spec.quantize) == (other_spec.dtype, other_spec.quantize):
         if offsets is not None:  # The two caches may pad a head differently.
             offsets = entries.as_offsets(spec, offsets[..., : spec.head_dim])
@@ -151,12 +154,11 @@ def _converted(
 
 
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
+    """As `KVCache.read`. A traced layer that does not exist gives NaN."""
     metadata = state.metadata.of_layer(layer)
     positions = addressing.counting_from(oldest_of(metadata), spec.capacity)
-    live, exists = (
-        (positions < metadata.lengths[:, None])[..., None, None],
-        (layer >= 0) & (layer < spec.layers),
-    )
+    live = (positions < metadata.lengths[:, None])[..., None, None]
+    exists = (layer >= 0) & (layer < spec.layers)
     offsets = _offsets(spec, state)
     if offsets is not None:
         offsets = lax.dynamic_index_in_dim(offsets, layer, keepdims=False)
@@ -165,10 +167,12 @@ def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
 
 
 def oldest_of(metadata: CacheMetadata) -> Array:
+    """Each row's first live position, which is 0 unless a ring has evicted tokens."""
     return jnp.zeros_like(metadata.lengths) if metadata.oldest is None else metadata.oldest
 
 
 def _tokens(spec: Spec, stored: Encoded, layers: Array, metadata: CacheMetadata, positions: Array) -> Encoded:
+    """The entries at each row's `positions`, without the copies of heads."""
     rows = jnp.arange(metadata.lengths.shape[-1], dtype=jnp.int32)[:, None]
     places = addressing.locate(metadata.table, rows, positions, spec.slots)
     tokens = storage.gather(spec, stored, layers, places)
@@ -176,7 +180,7 @@ def _tokens(spec: Spec, stored: Encoded, layers: Array, metadata: CacheMetadata,
 
 
 def _offsets(spec: Spec, state: State) -> Array | None:
-    """`[L, B, 1, K, D]`, to broadcast over a row's tokens. As in `_tokens`, copies of a head are left out."""
+    """The key offsets as `[L, B, 1, K, D]`, to broadcast over tokens, without the copies of heads."""
     if state.key_offsets is None:
         return None
     return lax.slice_in_dim(state.key_offsets, 0, None, spec.head_copies, axis=2)[:, :, None]

@@ -13,18 +13,20 @@ from jax_kv import checks
 from jax_kv.cache.addressing import pages_for
 from jax_kv.cache.formats import Joined, Quantize, storage_dtype
 
-_SLOT_MULTIPLE = 64  # The kernel's tile of keys.
-_SMALLEST_PAGE = 16  # The keys of one copy in the GPU kernel, which does not cross a page's or a ring's end.
-_SPARE_SLOTS = 16
+_SLOT_MULTIPLE = 64  # The GPU kernel's tile of keys.
+_SMALLEST_PAGE = 16  # The GPU kernel copies this many keys at once, never across a page's or a ring's end.
+_SPARE_SLOTS = 16  # Past an unpaged row's capacity: see `Spec.slots`.
 _LARGEST_SIZE = 2**29  # Sums of positions and windows stay within int32.
+
+MeshAxes = str | tuple[str, ...] | None  # One entry of a `PartitionSpec`.
 
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def axis_names(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
+def axis_names(entry: MeshAxes) -> tuple[str, ...]:
+    """The names in the entry, always as a tuple."""
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
@@ -55,7 +57,7 @@ class Spec:
 
     @property
     def head_copies(self) -> int:
-        """With more devices than heads each device holds one head, so neighbours hold copies of the same."""
+        """How often storage holds each head. With more devices than heads, each device holds one copy."""
         return max(self.shards(2) // self.num_kv_heads, 1)
 
     @property
@@ -64,10 +66,10 @@ class Spec:
 
     @property
     def slots(self) -> int:
-        """The slots of a page. An unpaged row has spare ones, so a decode step can always write."""
+        """The slots of a page. An unpaged row has spare slots, so a decode step can always write."""
         if self.page_size or not self.values_in_keys:
             return self.page_size or round_up(self.capacity + _SPARE_SLOTS, _SLOT_MULTIPLE)
-        spare = min(max(self.capacity // 32, 1), _SPARE_SLOTS)  # MLA is chosen to save memory.
+        spare = min(max(self.capacity // 32, 1), _SPARE_SLOTS)  # Fewer for MLA, whose purpose is memory.
         return round_up(self.capacity + spare, _SMALLEST_PAGE if self.ring else 1)
 
     @property
@@ -75,13 +77,13 @@ class Spec:
         return pages_for(self.capacity, self.slots)
 
     def padded(self, dim: int) -> int:
-        """Up to the width of the kernel's copies: 32 bytes, or 64 for the smallest pages."""
+        """`dim`, rounded up to the GPU kernel's copies: 32 bytes wide, or 64 for the smallest pages."""
         width = 64 if self.page_size == _SMALLEST_PAGE else 32
         return round_up(dim, width if self.quantize else width // 2)
 
     @property
     def joined(self) -> Joined | None:
-        """None in the usual layout, in which a layer has one *plane* of keys and another of values."""
+        """How a key and its value share one stored vector. None if each has a vector of its own."""
         if not self.values_in_keys and self.other_value_dim is None:
             return None
         widths = self.padded(self.head_dim), self.padded(self.value_dim)
@@ -89,7 +91,7 @@ class Spec:
 
     @property
     def planes(self) -> int:
-        """Of one layer."""
+        """The `[K, slots, D]` arrays that a layer has in a page: keys and values, or one of both joined."""
         return 1 if self.joined else 2
 
     @property
@@ -108,7 +110,7 @@ class Spec:
         return self.num_pages or batch_size, self.planes * self.layers, self.stored_heads, self.slots
 
     def storage_bytes(self, batch_size: int) -> int:
-        """Of the stored vectors, their scales and the page table."""
+        """The bytes of the stored vectors, their scales and the page table."""
         vector = self.stored_dim * storage_dtype(self.dtype, self.quantize).itemsize
         scales = 4 * len(self.joined_dims) * bool(self.quantize)
         table = 4 * batch_size * self.pages_a_row * bool(self.page_size)
@@ -124,7 +126,9 @@ class Spec:
             )
         return checks.integers("layer", 0 if layer is None else layer, (), least=0, below=self.layers)
 
-    def checked_tokens(self, key: Any, value: Any, shape: checks.Shape) -> tuple[Array, Array | None]:
+    def checked_tokens(
+        self, key: ArrayLike, value: ArrayLike | None, shape: checks.Shape
+    ) -> tuple[Array, Array | None]:
         """A caller's keys and values, whose first two axes are to be of this `shape`."""
         heads = *shape, self.num_kv_heads
         key = checks.array("key, to match the cache,", key, "float", (*heads, self.head_dim))
@@ -139,11 +143,12 @@ class Spec:
         checks.same_dtype(self.dtype, "the cache", value=value)
         return key, value
 
-    def mesh_axes(self, axis: int) -> Any:
+    def mesh_axes(self, axis: int) -> MeshAxes:
         """The mesh axes that split this axis of `[B, capacity, K, D]`, if any."""
         return None if self.sharding is None else (*self.sharding.spec, None, None, None, None)[axis]
 
     def shards(self, axis: int) -> int:
+        """The number of parts into which this axis of `[B, capacity, K, D]` is split."""
         sizes = {} if self.sharding is None else self.sharding.mesh.shape
         return math.prod(sizes[name] for name in axis_names(self.mesh_axes(axis)))
 
@@ -156,20 +161,16 @@ class Spec:
 
 
 def checked(given: Spec, batch_size: int) -> Spec:
-    """The options in canonical form, or the reason that they make no cache."""
+    """The options in canonical form. Raises if they make no cache."""
     optional = {name: getattr(given, name) for name in ("num_layers", "page_size", "num_pages")}
     sizes: dict[str, Any] = {name: getattr(given, name) for name in ("capacity", "num_kv_heads", "head_dim")}
     sizes |= {name: value for name, value in optional.items() if value is not None}
-    sizes = {name: checks.size(name, value) for name, value in sizes.items()}
+    sizes = {name: checks.size(name, value, most=_LARGEST_SIZE) for name, value in sizes.items()}
+    checks.size("batch_size", batch_size, most=_LARGEST_SIZE)
     if given.other_value_dim is not None:
-        value_dim = checks.size("value_dim", given.other_value_dim)
+        value_dim = checks.size("value_dim", given.other_value_dim, most=_LARGEST_SIZE)
         sizes["other_value_dim"] = None if value_dim == sizes["head_dim"] else value_dim
     spec = dataclasses.replace(given, dtype=checks.float_dtype("dtype", given.dtype), **sizes)
-    for name, size in (sizes | {"batch_size": batch_size}).items():
-        if size and size > _LARGEST_SIZE:
-            raise ValueError(
-                f"{name.removeprefix('other_')} must be at most {_LARGEST_SIZE:,}, got {size:,}."
-            )
     checks.flags(ring=spec.ring, values_in_keys=spec.values_in_keys)
     if spec.values_in_keys and spec.value_dim > spec.head_dim:
         raise ValueError(

@@ -36,7 +36,7 @@ class CacheMetadata(NamedTuple):
         return own._replace(pool=self.pool)
 
     def with_layer(self, layer: Array, new: "CacheMetadata") -> "CacheMetadata":
-        """Puts back what `of_layer` gave, once it has been changed."""
+        """This metadata with one layer and the pool replaced. `new` has the form that `of_layer` gives."""
         layers = jax.tree.map(
             lambda array, part: lax.dynamic_update_index_in_dim(array, part, layer, 0),
             self._replace(pool=None),
@@ -45,7 +45,7 @@ class CacheMetadata(NamedTuple):
         return layers._replace(pool=new.pool)
 
 
-Ledger = CacheMetadata  # Its name in older pickles.
+Ledger = CacheMetadata  # The name in pickles of release 0.1.0.
 
 
 class State(NamedTuple):
@@ -75,7 +75,3 @@ def empty(spec: Spec, batch_size: int) -> State:
     metadata = CacheMetadata(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)
     offsets = jnp.zeros(offsets_shape(spec, batch_size), jnp.float32) if spec.quantize else None
     return State(Encoded(data, scales), metadata, offsets)
-
-
-def nbytes(state: State) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))

@@ -15,12 +15,12 @@ from jax_kv.errors import CacheOverflowError
 
 
 def next_positions(cache: KVCache, chunk: Chunk) -> Array:
-    """As `KVCache.positions`."""
+    """`KVCache.positions`, for a chunk that is checked already."""
     return programs.positions(spec_of(cache), chunk, cache.lengths)
 
 
 def positions_in_layer(cache: KVCache, layer: ArrayLike | None, chunk: Chunk, stores: bool) -> Array:
-    """Where the chunk's tokens stand: after their row's tokens if the step `stores` them, else at its end."""
+    """The chunk's positions in a layer: after a row's tokens if the step `stores`, else the row's last."""
     spec = spec_of(cache)
     lengths = jnp.take(state_of(cache).metadata.lengths, spec.layer_index(layer), axis=0, mode="clip")
     return programs.positions(spec, chunk, lengths if stores else lengths - chunk.counts)
@@ -49,5 +49,5 @@ def seek(cache: KVCache, input_pos: ArrayLike | None, chunk: Chunk, window: int)
             f"row's length. Row {row} has length {on_host(cache.lengths)[row]} and got "
             f"{np.array2string(given, threshold=12)}."
         )
-    # A step that is not traced raises if it must, and the caller keeps the cache that it passed.
+    # No row needs flagging ahead: outside `jit` a refusal raises, and the caller keeps its cache.
     return with_metadata(cache, row_ops.rewind, back)

@@ -13,7 +13,7 @@ from jax_kv.cache.spec import Spec
 
 
 def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
-    """Writes all tokens from `slots` on. Those must exist and be unused, so the tokens need not be real."""
+    """Writes all tokens, padding included, from each row's slot on. The slots must exist and be unused."""
     zero = jnp.int32(0)
 
     def write_row(row: Array, tokens: Array, slot: Array) -> Array:
@@ -46,7 +46,7 @@ def write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, counts
 
 
 def _each_row(write: Callable[..., Array], *arrays: Array) -> Array:
-    """Under vmap an update is a scatter, and a GPU checks that of a single row in a launch of its own."""
+    """`vmap(write)`. One row skips the `vmap`, whose scatter would cost a GPU a launch to check bounds."""
     if len(arrays[0]) == 1:
         return write(*(array[0] for array in arrays))[None]
     return jax.vmap(write)(*arrays)
@@ -68,13 +68,13 @@ def scatter_slot_major(array: Array, places: Places, tokens: Array, where: Array
 
 
 def scatter_own_rows(array: Array, slots: Array, tokens: Array, where: Array) -> Array:
-    """Likewise, from row `b` of `tokens` to page `b`. Devices that split the rows then exchange nothing."""
+    """`scatter_slot_major` from row `b` to page `b`. Devices that split the rows exchange nothing."""
     slots = jnp.where(where, slots, array.shape[1])
     return jax.vmap(lambda page, slots, tokens: page.at[slots].set(tokens, mode="drop"))(array, slots, tokens)
 
 
 def _only(where: Array, places: Places, num_pages: int) -> Places:
-    """Sends the other tokens past the last page, where a scatter drops them. Page -1 would be the last."""
+    """Moves unmarked places past the last page, where a scatter drops them. Page -1 would wrap around."""
     return places._replace(pages=jnp.where(where, places.pages, num_pages))
 
 

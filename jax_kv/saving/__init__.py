@@ -1,1 +1,1 @@
-"""A cache in a file: its format, and the way of its live tokens between the devices and the disk."""
+"""A cache in a file: the format, and copying the live tokens between the devices and the disk."""

@@ -46,7 +46,8 @@ def load_cache(path: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> 
 
     Args:
         options: Arguments of `KVCache.create` that replace the saved ones: `capacity`, `ring`, `page_size`,
-            `num_pages`, `quantize`, `dtype` or `sharding`. None turns one off. The rest must match the file.
+            `num_pages`, `quantize`, `dtype` or `sharding`. None turns an option off. The other
+            arguments must match the file.
 
     Raises:
         CacheOverflowError: The tokens do not fit these options.

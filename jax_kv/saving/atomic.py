@@ -1,4 +1,4 @@
-"""Replacing a file so that a reader, even after a crash, finds all of the old one or all of the new."""
+"""Replacing a file so that a reader, even after a crash, finds either the whole old file or the whole new."""
 
 import contextlib
 import errno
@@ -12,7 +12,7 @@ from pathlib import Path
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[Path]:
     """A temporary file to write, which takes the place of `path` if the block ends without an exception."""
-    target = Path(os.path.realpath(path))  # A symbolic link stays one.
+    target = Path(os.path.realpath(path))  # A symbolic link is followed, not replaced.
     temporary = target.parent / f".{target.name[:40]}.{secrets.token_hex(6)}.tmp"
     try:
         if target.is_dir() or path.endswith(os.sep):
@@ -21,7 +21,7 @@ def replacing(path: str) -> Iterator[Path]:
             raise OSError(errno.EINVAL, "Not a regular file")
         temporary.touch(exist_ok=False)
         try:
-            # Read now, and set afterwards: the writer may put a private file of its own in this one's place.
+            # The mode is set after writing, since the writer may replace the file with a private file.
             mode = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
             temporary.chmod(0o600)
             yield temporary

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jax_kv.cache import description, formats
+from jax_kv.cache.append import LONGEST_ROW
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.errors import UnsupportedError
@@ -22,8 +23,7 @@ VERSION = 2  # Version 2 adds the key offsets of a quantised cache. Other caches
 
 # The only key of the metadata: safetensors writes several in random order, and equal caches would differ.
 _VERSION_KEY = "jax_kv_format_version"
-_LENGTH_LIMIT = 2**30
-_LONGEST_TEXT = 1 << 20
+_LONGEST_TEXT = 1 << 20  # Bytes of JSON in one tensor.
 _PARTS = ("keys", "key_scales"), ("values", "value_scales")
 # The bits of fp8 are stored as U8, since safetensors cannot read its own fp8 into NumPy.
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "int8": "I8", "fp8": "U8"}
@@ -66,9 +66,9 @@ def opened(path: str) -> Iterator["SavedCache"]:
 
 
 class SavedCache:
-    """An open file. Making one reads and checks all but the tokens, which `read_contents` does."""
+    """An open file. The constructor reads and checks all but the tokens, which `read_contents` reads."""
 
-    def __init__(self, path: str, file: Any) -> None:
+    def __init__(self, path: str, file: safe_open) -> None:
         self._path, self._file = path, file
         self._names = set(file.keys())
         self._version = self._checked_version(file.metadata() or {})
@@ -117,7 +117,7 @@ class SavedCache:
         lengths = self._read("lengths", "I32", *rows).astype(np.int64)
         oldest = self._read("oldest", "I32", *rows).astype(np.int64) if spec.ring else np.zeros_like(lengths)
         live = lengths - oldest
-        valid = (oldest >= 0) & (live >= 0) & (live <= spec.capacity) & (lengths < _LENGTH_LIMIT)
+        valid = (oldest >= 0) & (live >= 0) & (live <= spec.capacity) & (lengths <= LONGEST_ROW)
         self._require(valid.all(), f"its lengths are impossible at capacity {spec.capacity}")
         if not spec.page_size:
             return TokenOrder.unpaged(lengths, oldest)

@@ -18,7 +18,7 @@ from jax_kv.saving.token_order import TokenOrder
 
 
 def refit(path: str, saved: Spec, order: TokenOrder, named: Options) -> tuple[Spec, TokenOrder]:
-    """The cache to make and the tokens that it is to hold, or the reason that there is none."""
+    """The spec of the cache to make, and the tokens that it is to hold. Raises if they do not fit."""
     batch_size = order.lengths.shape[1]
     spec = _merged(path, saved, batch_size, named)
     if spec.ring:
@@ -43,7 +43,7 @@ def refit(path: str, saved: Spec, order: TokenOrder, named: Options) -> tuple[Sp
 
 
 def _merged(path: str, saved: Spec, batch_size: int, named: Options) -> Spec:
-    """The saved options under the named ones. The pool has `create`'s default size unless it is named."""
+    """The saved options, overridden by the `named`. Unless named, `num_pages` is `create`'s default."""
     options = description.options_of(saved) | {"num_pages": None, "batch_size": batch_size}
     if unknown := sorted(named.keys() - options.keys()):
         raise TypeError(f"load_cache has no option {unknown[0]!r}. It takes {', '.join(sorted(options))}.")
@@ -64,18 +64,18 @@ def _merged(path: str, saved: Spec, batch_size: int, named: Options) -> Spec:
         options["ring"] = False
     rows = checks.size("batch_size", options.pop("batch_size"))
     spec = checked(description.spec_from(options), batch_size)
-    theirs, ours = _shape(saved, batch_size), _shape(spec, rows)
-    for name in theirs:
-        if theirs[name] != ours[name]:
+    in_file, wanted = _fixed_options(saved, batch_size), _fixed_options(spec, rows)
+    for name in in_file:
+        if in_file[name] != wanted[name]:
             hint = " Then select rows with take(), or put() them in a larger cache." * (name == "batch_size")
             raise ValueError(
-                f"{path} has {name}={theirs[name]}, so it cannot be loaded with {name}={named.get(name)}. "
+                f"{path} has {name}={in_file[name]}, so it cannot be loaded with {name}={named.get(name)}. "
                 f"Leave that option out.{hint}"
             )
     return spec
 
 
-def _shape(spec: Spec, batch_size: int) -> dict[str, int]:
+def _fixed_options(spec: Spec, batch_size: int) -> dict[str, int]:
     """The options that the tokens themselves fix."""
     fixed = {
         name: getattr(spec, name) for name in ("num_kv_heads", "head_dim", "value_dim", "values_in_keys")
@@ -98,17 +98,21 @@ def _check_whole_rows_fit(path: str, spec: Spec, order: TokenOrder) -> None:
 
 
 def _pool_like(saved: Spec, spec: Spec, batch_size: int) -> int:
-    """A default pool stays so. Another keeps its size in tokens, and room for every row if it had that."""
-    default_then, default_now = batch_size * saved.pages_a_row, batch_size * spec.pages_a_row
-    if not saved.num_pages or saved.num_pages == default_then:
-        return default_now
+    """The `num_pages` that corresponds to the saved pool.
+
+    A pool of the default size gets the new default. Any other pool keeps its size in tokens, and keeps room
+    for every row if it had that room.
+    """
+    saved_default, new_default = batch_size * saved.pages_a_row, batch_size * spec.pages_a_row
+    if not saved.num_pages or saved.num_pages == saved_default:
+        return new_default
     same_tokens = pages_for(saved.num_pages * saved.slots, spec.slots)
-    return max(same_tokens, default_now) if saved.num_pages > default_then else same_tokens
+    return max(same_tokens, new_default) if saved.num_pages > saved_default else same_tokens
 
 
 def _check_memory(path: str, spec: Spec, batch_size: int) -> None:
-    """A host may grant any allocation, and kill the process only once the memory is touched."""
-    if (size := spec.storage_bytes(batch_size)) > (memory := _memory(spec)):
+    """Checked ahead, since a host may grant any allocation and kill the process when it is touched."""
+    if (size := spec.storage_bytes(batch_size)) > (memory := _device_memory(spec)):
         raise ValueError(
             f"{path} would make a cache of {size // 2**30:,} GiB ({batch_size} rows of {spec.capacity:,} "
             f"tokens), too large for the {memory // 2**30:,} GiB of memory here. Name a smaller capacity or "
@@ -116,7 +120,7 @@ def _check_memory(path: str, spec: Spec, batch_size: int) -> None:
         )
 
 
-def _memory(spec: Spec) -> int:
+def _device_memory(spec: Spec) -> int:
     """The bytes of all the devices that are to hold the cache. CPU devices share their host's."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit * (spec.sharding.mesh.size if spec.sharding else 1)

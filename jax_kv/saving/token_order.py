@@ -15,7 +15,7 @@ from jax_kv.cache.pages import NO_PAGE
 
 
 class Tokens(NamedTuple):
-    """Some tokens, each named by three integers. A shared token has the longest row that holds its page."""
+    """Some tokens, each named by three integers. A token on a shared page names its longest row."""
 
     layers: np.ndarray
     rows: np.ndarray
@@ -37,7 +37,10 @@ class TokenOrder:
 
     @classmethod
     def paged(cls, lengths: np.ndarray, page_size: int, identities: np.ndarray) -> "TokenOrder":
-        """`identities` has a line for each of the `held_entries`. Equal lines in a column are one page."""
+        """`identities` names the page of each of the `held_entries`, by an integer or a line of integers.
+
+        Entries in the same column of the table that have equal identities share a page.
+        """
         _, columns = held_entries(lengths, page_size)
         lines = np.column_stack([columns, identities])
         _, first, inverse = np.unique(lines, axis=0, return_index=True, return_inverse=True)
@@ -76,7 +79,7 @@ class TokenOrder:
         return table
 
     def repaged(self, page_size: int) -> "TokenOrder":
-        """On pages of this size. Rows share a new page if they shared all the old ones that it overlaps."""
+        """With this page size. Rows share a new page if they shared all the old pages that it covers."""
         rows, columns = held_entries(self.lengths, page_size)
         if not self.page_size:
             return TokenOrder.paged(self.lengths, page_size, rows)
@@ -99,7 +102,7 @@ class TokenOrder:
     def _longest_holders(self) -> np.ndarray:
         """`[L, runs]`: where each run stands in `pages`, in the row that is longest in that layer.
 
-        A shorter holder may have none of the page's tokens in that layer, and other key offsets.
+        A shorter row may have none of the page's tokens in that layer, so its key offsets may not apply.
         """
         rows, _ = self._entries
         firsts = np.searchsorted(np.sort(self.pages), np.arange(self.num_runs))
@@ -107,7 +110,7 @@ class TokenOrder:
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:
-        """`[L * runs + 1]`: the index of each run's first token. A shared page serves its longest holder."""
+        """`[L * runs + 1]`: each run's first index. A shared page has the tokens of its longest row."""
         counts = self.lengths - self.oldest
         if self.page_size:
             rows, columns = self._entries
@@ -119,7 +122,7 @@ class TokenOrder:
 
 
 def pages_held(lengths: np.ndarray, page_size: int) -> np.ndarray:
-    """`[B]`: a row has pages for its longest layer."""
+    """`[B]`: the number of pages that each row holds, which is enough for its longest layer."""
     return pages_for(lengths.max(0), page_size)
 
 

@@ -1,7 +1,4 @@
-"""Copying live tokens between a cache and the host, a few megabytes at a time.
-
-On the host they are `Contents`.
-"""
+"""Copying live tokens between a cache and the host, a few megabytes at a time."""
 
 import functools
 import math
@@ -23,10 +20,12 @@ from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.saving.token_order import TokenOrder, Tokens
 
 _BATCH_BYTES = 4 << 20
-_FEWEST_TOKENS = 256  # Small caches of one kind share a compilation.
+_FEWEST_TOKENS = 256  # In a batch, so that small caches of one kind share a compilation.
 
-_Where = tuple[Array | None, Tokens, Array]  # The page table, some tokens, and which of them are real.
-_Change = tuple[Array | None, Array | None]  # Each token's key offset in the file, and in the new cache.
+# Where a batch is to be stored: the page table, the tokens, and which of those are not filler.
+_Destination = tuple[Array | None, Tokens, Array]
+# For tokens that are encoded afresh: each token's key offset in the file, and in the new cache.
+_Conversion = tuple[Array | None, Array | None]
 
 _pool_of = jax.jit(pages.pool_of, static_argnums=1)
 
@@ -39,6 +38,7 @@ class Contents(NamedTuple):
 
 
 def part_dims(spec: Spec) -> tuple[int, ...]:
+    """The width of each of `Contents.parts`."""
     return (spec.head_dim,) if spec.values_in_keys else (spec.head_dim, spec.value_dim)
 
 
@@ -77,14 +77,14 @@ def upload(
         source_spec.dtype != spec.dtype and not spec.quantize
     )
     if converts:
-        offsets = _first_keys(spec, order, source_spec, source_order, source) if spec.quantize else None
+        offsets = _new_offsets(spec, order, source_spec, source_order, source) if spec.quantize else None
     for start, tokens in _batches(spec, order):
         indices, rows = source_order.indices(tokens), (tokens.layers, tokens.rows)
         parts = jax.tree.map(functools.partial(np.take, indices=indices, axis=0), source.parts)
-        change = None
+        conversion = None
         if converts:
-            change = jax.tree.map(operator.itemgetter(rows), (source.key_offsets, offsets))
-        batch = jax.tree.map(lambda array: array.repeat(spec.head_copies, axis=1), (parts, change))
+            conversion = jax.tree.map(operator.itemgetter(rows), (source.key_offsets, offsets))
+        batch = jax.tree.map(lambda array: array.repeat(spec.head_copies, axis=1), (parts, conversion))
         real = np.arange(start, start + len(tokens.rows)) < order.num_tokens
         where = metadata.table, jax.tree.map(np.int32, tokens), real
         # Waiting keeps the batches from piling up in the device's queue.
@@ -92,18 +92,17 @@ def upload(
     if offsets is None:
         return State(stored, metadata)
     padding = [(0, 0)] * 3 + [(0, spec.padded(spec.head_dim) - spec.head_dim)]
-    layout = spec.sharding and placement.shardings(spec, placement.partition(spec).key_offsets)
-    return State(
-        stored, metadata, jax.device_put(np.pad(offsets.repeat(spec.head_copies, 2), padding), layout)
-    )
+    offsets = np.pad(offsets.repeat(spec.head_copies, 2), padding)
+    layout = placement.shardings(spec, placement.partition(spec).key_offsets)
+    return State(stored, metadata, jax.device_put(offsets, layout))
 
 
-def _first_keys(
+def _new_offsets(
     spec: Spec, order: TokenOrder, source_spec: Spec, source_order: TokenOrder, source: Contents
 ) -> np.ndarray:
-    """The offsets that appending the tokens of `order` would give its rows, as `Contents` has them."""
-    live = np.nonzero(order.lengths > order.oldest)
-    indices = source_order.indices(Tokens(*live, order.oldest[live]))
+    """`Contents.key_offsets` for a conversion: each row's first live key, as an append would set it."""
+    layers, rows = live = np.nonzero(order.lengths > order.oldest)
+    indices = source_order.indices(Tokens(layers, rows, order.oldest[live]))
     part, old = jax.tree.map(operator.itemgetter(indices), source.parts[0]), source.key_offsets
     keys = formats.decode(part, source_spec.dtype, jax.tree.map(operator.itemgetter(live), old))
     offsets = np.zeros((*order.lengths.shape, spec.num_kv_heads, spec.head_dim), np.float32)
@@ -123,7 +122,7 @@ def _metadata(spec: Spec, order: TokenOrder, overflowed: np.ndarray) -> CacheMet
     pool = jax.device_get(_pool_of(order.table(spec.pages_a_row), spec.num_pages)) if spec.page_size else None
     oldest = order.oldest.astype(np.int32) if spec.ring else None
     metadata = CacheMetadata._make((order.lengths.astype(np.int32), overflowed, oldest, pool))
-    layout = spec.sharding and placement.shardings(spec, placement.partition(spec).metadata)
+    layout = placement.shardings(spec, placement.partition(spec).metadata)
     return jax.device_put(metadata, layout)
 
 
@@ -147,26 +146,31 @@ def _gather(spec: Spec, stored: Encoded, table: Array | None, tokens: Tokens) ->
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _scatter(
-    spec: Spec, dtype: np.dtype, stored: Encoded, where: _Where, parts: list[Encoded], change: _Change | None
+    spec: Spec,
+    dtype: np.dtype,
+    stored: Encoded,
+    where: _Destination,
+    parts: list[Encoded],
+    conversion: _Conversion | None,
 ) -> Encoded:
-    """Stores the parts, which came from a cache of `dtype`. With a `change`, they are encoded afresh."""
+    """Stores the parts, which came from a cache of `dtype`. A `conversion` encodes them afresh."""
 
     def on_shard(
-        stored: Encoded, where: _Where, tokens_of_heads: tuple[list[Encoded], _Change | None]
+        stored: Encoded, where: _Destination, parts: list[Encoded], conversion: _Conversion | None
     ) -> Encoded:
-        (table, tokens, real), (parts, change) = where, tokens_of_heads
-        if change is not None:
+        table, tokens, real = where
+        if conversion is not None:
             parts = [
                 formats.encode(formats.decode(part, dtype, old).astype(spec.dtype), spec.quantize, new)
-                for part, (old, new) in zip(parts, [change, (None, None)], strict=False)
+                for part, (old, new) in zip(parts, [conversion, (None, None)], strict=False)
             ]
         places, here = _local_places(spec, stored, table, tokens)
         new = entries.assemble(spec, parts)
         return storage.scatter(stored, jnp.asarray(tokens.layers), places, new, real & here)
 
     layout = placement.partition(spec).storage
-    inputs = layout, P(), jax.tree.map(lambda _: P(None, spec.mesh_axes(2)), (parts, change))
-    return placement.on_each_shard(spec, on_shard, inputs, layout)(stored, where, (parts, change))
+    inputs = layout, P(), *jax.tree.map(lambda _: P(None, spec.mesh_axes(2)), (parts, conversion))
+    return placement.on_each_shard(spec, on_shard, inputs, layout)(stored, where, parts, conversion)
 
 
 def _local_places(spec: Spec, stored: Encoded, table: Array | None, tokens: Tokens) -> tuple[Places, Array]:
