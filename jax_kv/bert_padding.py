@@ -20,7 +20,7 @@ def unpad_input(x: ArrayLike, mask: ArrayLike) -> tuple[Array, Array, Array, int
     Returns:
         `packed` `[B * T, ...]`: the real tokens in order, then zeros.
         `indices`, int32 `[B * T]`: where each entry lay in the flattened batch, and `B * T` after the last.
-        `cu_seqlens`, int32 `[B + 1]`: where each row begins in `packed`, and where the last one ends.
+        `cu_seqlens`, int32 `[B + 1]`: where each row begins in `packed`, and where the last row ends.
         `max_seqlen`: `T`, which is known while tracing.
         `seqlens`, int32 `[B]`: the number of real tokens in each row.
     """
@@ -67,7 +67,7 @@ def _pad(packed: Array, indices: Array, batch: int, seqlen: int) -> Array:
         padded = padded.at[indices].set(packed, mode="drop", wrap_negative_indices=False)
         return padded.reshape(batch, seqlen, *packed.shape[1:])
 
-    # The rows are split over the devices that split the tokens, if each device gets as many.
+    # The rows are split over the devices that split the tokens, if they divide evenly.
     tokens, *features = split_of(packed)
     mesh = jax.typeof(packed).sharding.mesh
     devices = math.prod(mesh.shape[name] for name in jax.tree.leaves(tokens))

@@ -54,7 +54,7 @@ def size(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
 
 
 def flags(**values: Any) -> None:
-    """Options that decide the program, and so cannot be traced."""
+    """Requires Python bools. These options decide the program, so they cannot be traced."""
     for name, value in values.items():
         if not isinstance(value, bool):
             hint = " Under jit, make it a static argument." * is_traced(value)
@@ -100,6 +100,7 @@ def integers(
 
 
 def floats(name: str, value: Any, *shapes: Shape) -> Array:
+    """A float32 array."""
     return array(name, value, "float int", *shapes).astype(np.float32)
 
 
@@ -143,7 +144,7 @@ def in_vocabulary(name: str, ids: np.ndarray, vocab_size: int, real: np.ndarray 
 
 
 def heads(query: Any, key: Any, names: tuple[str, str] = ("query", "key")) -> None:
-    """Query heads come in equal groups, one for each key/value head."""
+    """Requires an equal group of query heads for each key/value head."""
     if 0 in query.shape[2:] or not key.shape[2] or query.shape[2] % key.shape[2]:
         raise ValueError(
             f"{names[0]} has {query.shape[2]} heads and {names[1]} has {key.shape[2]}: the first must be a "

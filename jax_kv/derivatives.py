@@ -44,7 +44,7 @@ mlir.register_lowering(_mark, lambda _, tangent, **params: [_evaluate(tangent, *
 
 
 def marked(tree: Tree, reason: str, *, forward: bool = False) -> Tree:
-    """The same float arrays, but no derivative may pass through them, unless in `forward` mode."""
+    """The same float arrays, but a derivative through them raises. `forward=True` allows forward mode."""
 
     @jax.custom_jvp
     def identity(array: Array) -> Array:
@@ -63,24 +63,26 @@ def refusing(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _following(reason: str, result: Array, source: Array) -> Array:
+def _refusing_source(reason: str, result: Array, source: Array) -> Array:
+    """`result`, whose derivative with respect to `source` raises."""
     return result
 
 
-@_following.defjvp
+@_refusing_source.defjvp
 def _(reason: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     cause = _mark.bind(tangents[1].sum(), reason=reason, forward=False)
-    return _following(reason, *primals), tangents[0] + cause.astype(tangents[0].dtype)
+    return _refusing_source(reason, *primals), tangents[0] + cause.astype(tangents[0].dtype)
 
 
 def through_integers(function: Callable[[Tree], Any], reason: str, inputs: Tree) -> tuple[Any, Any]:
-    """For a `function` that hides `inputs` in integers, where no tangent can follow.
+    """`function(inputs)`, for a function that bitcasts its inputs to integers, which carry no tangent.
 
-    It returns a list of float results and a state. The results have no derivative with respect to the inputs.
+    `function` returns a list of float results and a state. A derivative of those results with respect to the
+    inputs raises, where JAX would give zero.
     """
     results, state = function(lax.stop_gradient(inputs))
     for source in jax.tree.leaves(inputs):
-        results = [_following(reason, result, source) for result in results]
+        results = [_refusing_source(reason, result, source) for result in results]
     return results, state
 
 

@@ -22,7 +22,7 @@ __all__ = ["CachedAttention"]
 class CachedAttention(nn.Module):
     """The twin of `jax_kv.nnx.CachedAttention`, with the same arguments, parameters and results.
 
-    The parameters are those of `flax.linen.MultiHeadDotProductAttention`. The cache is an argument and a
+    The parameters match those of `flax.linen.MultiHeadDotProductAttention`. The cache is an argument and a
     result, not a variable collection, so nothing has to be mutable.
     """
 

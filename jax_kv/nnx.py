@@ -36,13 +36,13 @@ class CachedAttention(nnx.Module):
         scale: As in `attend`, like `window` and `softcap`.
         qk_norm: Puts each query and key head through an RMS norm, before `rope`.
         use_bias: Whether the four projections have a bias.
-        dtype: The dtype of the computation. Default: that of the input and the parameters together.
+        dtype: The dtype of the computation. Default: promoted from the input and the parameters.
         param_dtype: The dtype of the parameters.
-        precision: That of the projections and of the attention's own products.
+        precision: The precision of the projections and of the attention's own products.
         kernel_init: For the kernels. Like the other initialisers, it may carry a partitioning annotation.
         out_kernel_init: For the kernel of `out`. Default: `kernel_init`.
         bias_init: For the four biases.
-        implementation: As in `attend`, for calls with a cache. Calls without one run on XLA.
+        implementation: As in `attend`, for calls with a cache. Other calls run on XLA.
         rngs: For the initial parameters.
     """
 

@@ -107,9 +107,9 @@ def attend(
         causal: With False each query sees all of its row, the new tokens included.
         chunk_mask: bool `[B, T, T]`: whether new token `i` sees new token `j`, in place of the causal rule. A
             token always sees itself and what was stored before, and never padding.
-        segment_ids: int `[B, T]`, with `cache=None`: a token sees only those with its own id.
+        segment_ids: int `[B, T]`, with `cache=None`: a token sees only tokens with its own id.
         cu_seqlens: int `[B + 1]`, which may be traced. The inputs are packed as `[1, N, ...]`, and row `b`
-            has tokens `cu_seqlens[b]:cu_seqlens[b + 1]`. What follows the last is padding.
+            has tokens `cu_seqlens[b]:cu_seqlens[b + 1]`. Later tokens are padding.
         return_lse: Also returns each softmax's log-sum-exp, float32 `[B, T, H]`.
         batch_invariant: At the same shapes, a row's bits do not depend on the other rows.
 
@@ -132,7 +132,7 @@ def attend(
     )
     if not causal:
         ring = cache is not None and spec_of(cache).ring
-        _refuse_if_not_causal(ring, window=window, alibi_slopes=alibi_slopes, chunk_mask=chunk_mask)
+        _refuse_causal_options(ring, window=window, alibi_slopes=alibi_slopes, chunk_mask=chunk_mask)
     scoring = checked_scoring((chunk.batch, *query.shape[1:]), scale, softcap, alibi_slopes)
     if window is not None:
         window = checks.integers("window", window, (), least=1)
@@ -184,8 +184,10 @@ def _with_cache(
         return step(spec, backend, return_lse, before, index, call._replace(key=new[0], value=new[1]))
 
     new = call.key, call.value
-    hidden = before.storage.data.dtype == np.uint16 and checks.is_traced(new)
-    results, state = derivatives.through_integers(run, BF16_AS_INTEGERS, new) if hidden else run(new)
+    if before.storage.data.dtype == np.uint16 and checks.is_traced(new):
+        results, state = derivatives.through_integers(run, BF16_AS_INTEGERS, new)
+    else:
+        results, state = run(new)
     after = KVCache(state, spec)
     raise_if_refused(cache, after, call.chunk, stores=call.key is not None)
     return results, after
@@ -200,7 +202,7 @@ def _no_results(query: Array, value_dim: int) -> Attended:
 def backend_for(
     cache: KVCache,
     implementation: Implementation | None,
-    query: Any = None,
+    query: Array | jax.ShapeDtypeStruct | None = None,
     *,
     packed: bool = False,
     batch_invariant: bool = False,
@@ -219,9 +221,13 @@ def backend_for(
 
 
 def checked_scoring(
-    shape: tuple[int, ...], scale: Any, softcap: Any, slopes: Any, scale_name: str = "scale"
+    shape: tuple[int, ...],
+    scale: ArrayLike | None,
+    softcap: ArrayLike | None,
+    slopes: ArrayLike | None,
+    scale_name: str = "scale",
 ) -> Scoring:
-    """For queries of this `shape`, whose first axis is the number of rows."""
+    """The caller's scoring options, checked, for queries of `shape` `[B, T, H, D]`."""
     batch, _, heads, dim = shape
     if slopes is not None:
         slopes = _for_each_head("alibi_slopes", slopes, (heads,), (batch, heads))
@@ -231,9 +237,9 @@ def checked_scoring(
     return Scoring(scale, softcap, slopes)
 
 
-def _for_each_head(name: str, value: Any, *shapes: checks.Shape) -> Array:
-    """In a form that costs a GPU no launch: 16 bits are not widened, and a constant is not repeated."""
-    value = checks.array(name, value, "float int", *shapes)
+def _for_each_head(name: str, given: ArrayLike, *shapes: checks.Shape) -> Array:
+    """Checked slopes or sinks. To spare a GPU launch, 16 bits stay 16, and equal values become a scalar."""
+    value = checks.array(name, given, "float int", *shapes)
     if isinstance(value, np.ndarray) and len(np.unique(value)) == 1:
         value = value.ravel()[0]
     return value if value.dtype in (jnp.bfloat16, jnp.float16) else value.astype(np.float32)
@@ -273,7 +279,8 @@ def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array
     return query, key, value
 
 
-def _refuse_if_not_causal(ring: bool, **options: Any) -> None:
+def _refuse_causal_options(ring: bool, **options: object) -> None:
+    """For `causal=False`."""
     given = [name for name, value in options.items() if value is not None] + ["a ring"] * ring
     if given:
         raise ValueError(
@@ -282,7 +289,8 @@ def _refuse_if_not_causal(ring: bool, **options: Any) -> None:
         )
 
 
-def _ring_window(window: Any, capacity: int) -> Any:
+def _ring_window(window: Array | None, capacity: int) -> Any:
+    """A ring's window defaults to its capacity, and may not exceed it."""
     if window is None:
         return np.int32(capacity)
     if (known := checks.concrete(window)) is not None and known > capacity:

@@ -51,7 +51,7 @@ def flash_attn_with_kvcache(
 ) -> tuple[Array, ...]:
     """flash-attn's function of this name, with the caches returned instead of changed in place.
 
-    Donate the caches to your `jit` and they are updated where they lie. The arguments mean what they do
+    Donate the caches to your `jit` and they are updated in place. The arguments mean what they do
     in flash-attn 2, except for `num_splits`: 1 means that a row's bits do not depend on the other rows, and
     any other value leaves the work to be balanced on the device.
 
@@ -186,7 +186,7 @@ def _unfused(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
 
 
 def _write(store: Store, positions: Array, k: Array, v: Array, fits: Array) -> tuple[Store, Array]:
-    """Stores the new tokens of the rows that fit. Two rows that would write one slot no longer fit."""
+    """Stores the new tokens of the rows that fit. Rows that would write the same slot are refused."""
     pairs = (store.keys, k), (store.values, v)
     if store.table is None and len(store.keys) == len(k):
         keys, values = (storage.scatter_own_rows(old, positions, new, fits[:, None]) for old, new in pairs)

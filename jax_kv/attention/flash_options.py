@@ -35,7 +35,7 @@ def checked_flash_scoring(
     softcap: ArrayLike | None,
     alibi_slopes: ArrayLike | None,
 ) -> Scoring:
-    """For queries of `shape` `[B, T, H, D]`.
+    """`checked_scoring` with flash-attn's conventions, for queries of `shape` `[B, T, H, D]`.
 
     A softcap of 0 means none. A traced 0 becomes a cap too high to change any score, and a traced
     negative cap becomes NaN.

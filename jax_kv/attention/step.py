@@ -44,7 +44,7 @@ def step(
 def _with_even_groups(
     spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
 ) -> tuple[list[Array], State]:
-    """Repeats some query heads, so that the devices that hold copies of one head all get as many."""
+    """Repeats some query heads, so that they divide evenly among the copies of a key/value head."""
     heads = np.arange(call.query.shape[2], dtype=np.int32).reshape(spec.num_kv_heads, -1)
     repeated = np.pad(heads, [(0, 0), (0, -heads.shape[1] % spec.head_copies)], mode="edge").ravel()
     _, originals = np.unique(repeated, return_index=True)
@@ -68,12 +68,12 @@ def _step(
     spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
 ) -> tuple[list[Array], State]:
     """The step on one device's rows and heads."""
-    row_axes, own = spec.mesh_axes(0), call.chunk.batch // spec.shards(0)
+    row_axes, own_rows = spec.mesh_axes(0), call.chunk.batch // spec.shards(0)
     key, value = placement.own_heads(spec, (call.key, call.value))
     chunk = dataclasses.replace(call.chunk, batch=state.metadata.lengths.shape[1])
     call = call._replace(key=key, value=value, chunk=chunk)
-    if own < call.chunk.batch:
-        call = call._replace(rows=lax.axis_index(row_axes) * own + jnp.arange(own, dtype=jnp.int32))
+    if own_rows < call.chunk.batch:  # A pool is replicated over the devices that split the rows.
+        call = call._replace(rows=lax.axis_index(row_axes) * own_rows + jnp.arange(own_rows, dtype=jnp.int32))
     if isinstance(backend, WholeSteps):
         (out, lse), state = backend.step(spec, state, layer, call, functools.partial(_unfused, spec))
     else:
@@ -87,14 +87,12 @@ def _step(
 
 
 def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Attended, State]:
+    """The step around a back end's `attend`: admit the rows, write the new tokens, then attend."""
     if call.key is None:
         state, counts = call.admitted_queries(spec, state, layer)
         layer = layer.clip(0, spec.layers - 1)
-        plan, new, offsets = (
-            append.Plan(state.metadata.of_layer(layer), counts, None),
-            None,
-            state.key_offsets,
-        )
+        plan = append.Plan(state.metadata.of_layer(layer), counts, None)
+        new, offsets = None, state.key_offsets
     else:
         layer, plan = append.admit(spec, state.metadata, layer, call.chunk, call.window, call.valid)
         new, offsets = append.encoded(
@@ -128,7 +126,7 @@ def _attend_before_writing(
     past = backend.attend(query, ring, key_range._replace(end=before, origin=before), scoring)
     if starts is None:
         return past.merge(backend.attend(query, new, key_range._replace(end=key_range.queries), scoring))
-    new = dataclasses.replace(new, table=jnp.zeros_like(starts)[:, None])  # The rows share its one page.
+    new = dataclasses.replace(new, table=jnp.zeros_like(starts)[:, None])  # All rows read the one page.
     own = key_range._replace(start=starts, end=starts + key_range.queries)
     return past.merge(backend.attend(query, new, own, scoring))
 
@@ -136,7 +134,7 @@ def _attend_before_writing(
 def _write_after(
     read: Attended, spec: Spec, ring: Encoded, layer: Array, plan: append.Plan, chunk: Chunk, new: Encoded
 ) -> Encoded:
-    """XLA copies the ring unless the write waits for the read."""
+    """`append.write`, made to wait for the `read`. Otherwise XLA copies the ring."""
     if compat.DROPS_BARRIERS_EARLY:
         plan = plan._replace(counts=_waiting_for(read, plan.counts))
     else:
@@ -145,13 +143,14 @@ def _write_after(
 
 
 def _ready_for_keep(read: Attended, plan: append.Plan) -> append.Plan:
-    """A `keep` may follow and move tokens, and XLA copies the cache unless that waits for the read.
+    """The plan, with lengths that wait for the `read`.
 
-    It needs the lengths, so those are made to wait.
+    A `keep` may follow and move tokens, and XLA copies the cache unless `keep` waits for the read. `keep`
+    needs the lengths, so it then does.
     """
     lengths = _waiting_for(read, plan.after.lengths)
     if jax.typeof(lengths) != jax.typeof(plan.after.lengths):
-        return plan  # In a caller's `shard_map` they would start to vary over the heads' axes.
+        return plan  # In a caller's `shard_map` the lengths would start to vary over the heads' axes.
     return plan._replace(after=plan.after._replace(lengths=lengths))
 
 

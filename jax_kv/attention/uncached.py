@@ -60,7 +60,7 @@ def _attend(call: Call) -> Attended:
         return Attended(out.reshape(batch, heads, -1), lse.reshape(batch, heads))
 
     def stage(first: int, stop: int) -> Attended:
-        """For tokens `first .. stop - 1`, with the token axis first."""
+        """The results for tokens `first .. stop - 1`, with the token axis first."""
         xs = jax.tree.map(lambda x: x[:, first:stop].swapaxes(0, 1), (query, positions, ids, sees))
         return lax.map(jax.checkpoint(lambda x: one_token(stop, *x)), xs, batch_size=_QUERY_BLOCK)
 

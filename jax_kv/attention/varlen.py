@@ -140,7 +140,7 @@ def _packing(name: str, offsets: checks.Values, batch: int, total: int) -> Packi
 
 
 def _paged_keys(cu_seqlens_k: checks.Values, batch: int) -> Packing:
-    """These offsets index no array, so their total has no limit."""
+    """With `block_table` the offsets index no array, so their total has no limit."""
     offsets = checks.integers("cu_seqlens_k", cu_seqlens_k, (batch + 1,))
     if (known := checks.concrete(offsets)) is not None and (known[0] or (known[1:] < known[:-1]).any()):
         raise ValueError(
@@ -158,5 +158,5 @@ def _check_longest(name: str, max_seqlen: int | Array, packing: Packing) -> None
 
 
 def _as_one_row(tokens: Array) -> Array:
-    """`[1, N, ...]`. Back ends take no empty array, so an array with no tokens gets one of padding."""
+    """`[1, N, ...]`. Back ends take no empty array, so an array with no tokens gets a padding token."""
     return (tokens if len(tokens) else jnp.pad(tokens, ((0, 1), (0, 0), (0, 0))))[None]

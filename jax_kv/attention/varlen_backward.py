@@ -34,7 +34,7 @@ class _Queries(NamedTuple):
     query: Array  # [N, H, D]
     d_out: Array  # [N, H, D]
     lse: Array  # float32 [N, H]
-    delta: Array  # float32 [N, H]: what the softmax's normalisation takes from each probability's gradient
+    delta: Array  # float32 [N, H]: FlashAttention's D, rowsum(d_out * out), less the lse's cotangent
 
 
 class _Block(NamedTuple):

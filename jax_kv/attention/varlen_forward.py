@@ -1,4 +1,4 @@
-"""Attention within packed sequences on any back end, and what differentiating it does."""
+"""Attention within packed sequences on any back end, and its custom derivative."""
 
 import functools
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from jax_kv.cache.chunk import Packing
 
 
 class Sequences(NamedTuple):
+    """Where each sequence's queries and keys lie, and the window that they share."""
+
     queries: Packing
     keys: Packing
     reach: Array  # int32 [2]: the keys that a query sees before its own position, and after it
@@ -27,7 +29,7 @@ class Sequences(NamedTuple):
         return self.queries.valid & self.keys.valid
 
     def key_range(self, served: Array, start: Array | None) -> KeyRange:
-        """The rows that are not `served` get no queries and no keys."""
+        """What each query sees. Sequences that are not `served` get no queries and no keys."""
         queries, keys = (jnp.where(served, each.counts, 0) for each in (self.queries, self.keys))
         return KeyRange(
             keys if start is None else start + keys,

@@ -1,4 +1,4 @@
-"""The checked arguments of one call of `attend` or of flash-attn's function."""
+"""The checked arguments of one call of `attend` or of `flash_attn_with_kvcache`."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -16,11 +16,13 @@ from jax_kv.cache.state import State
 
 
 class Call(NamedTuple):
+    """A call of `attend`."""
+
     query: Array  # [B, T, H, D], or [1, N, H, D] if the chunk is packed
-    key: Array | None  # [B, T, K, D]. None stores nothing: the chunk is then the last of each row already.
+    key: Array | None  # [B, T, K, D]. None only reads: the queries are then their row's last tokens.
     value: Array | None  # [B, T, K, value_dim]. None if there is no key, or if the keys hold the values.
     chunk: Chunk
-    scoring: Scoring  # Not yet `normalised`.
+    scoring: Scoring  # Before `normalised`.
     window: Array | None  # int32 []
     ahead: Array | None  # int32 [1]: as in `KeyRange`. None is causal.
     sinks: Array | None  # [H], or a scalar for all heads
@@ -34,7 +36,7 @@ class Call(NamedTuple):
         return lax.dynamic_slice_in_dim(array, self.rows[0], len(self.rows))
 
     def own_offsets(self, offsets: Array | None, layer: Array) -> Array | None:
-        """A `Store`'s key offsets, from those of all layers and rows."""
+        """`Store.key_offsets`: this layer's `own` rows of the cache's key offsets `[L, B, K, D]`."""
         return None if offsets is None else self.own(lax.dynamic_index_in_dim(offsets, layer, keepdims=False))
 
     @property
@@ -43,7 +45,7 @@ class Call(NamedTuple):
 
     @property
     def valid(self) -> Array:
-        """bool `[B]`: the rows whose arguments make sense. Traced ones could not raise when checked."""
+        """bool `[B]`: the rows whose arguments are valid. Traced arguments could not raise."""
         valid = self.chunk.valid
         for positive in (self.window, self.scoring.softcap):
             if positive is not None:
@@ -56,7 +58,7 @@ class Call(NamedTuple):
 
     def admitted_queries(self, spec: Spec, state: State, layer: Array) -> tuple[State, Array]:
         """`append.admit_queries`, for a call with no key."""
-        # Only these options, one of which every ring has, can refuse a read whose write was accepted.
+        # Only a window, which every ring has, or a soft cap can refuse a read whose write was accepted.
         mid_step = self.causal and (self.window is not None or self.scoring.softcap is not None)
         metadata, counts = append.admit_queries(
             spec, state.metadata, layer, self.chunk, self.window, self.valid, mid_step
@@ -83,13 +85,13 @@ class Call(NamedTuple):
         """What the caller gets, from a back end's results for the rows that were `served`, bool `[B]`."""
         chunk = self.own_chunk
         out, lse = map(chunk.back_in_place, attended)
-        if self.sinks is not None:  # What a back end left at padding must not reach their gradient.
+        if self.sinks is not None:  # What a back end left at padding must not reach the sinks' gradient.
             known = (chunk.real & chunk.for_tokens(served))[..., None]
             out, lse = jnp.where(known[..., None], out, 0), jnp.where(known, lse, 0)
         return self.blanked(Attended(out, lse).with_sinks(self.sinks), served)
 
     def blanked(self, attended: Attended, served: Array) -> Attended:
-        """With 0 and -inf at padding, and NaN in the rows that were not `served`."""
+        """The results with 0 and -inf at padding, and NaN in the rows that were not `served`."""
         chunk, (out, lse) = self.own_chunk, attended
         real, served = chunk.real[..., None], chunk.for_tokens(served)[..., None]
         out = jnp.where(real[..., None], jnp.where(served[..., None], out, jnp.nan), 0)
@@ -99,12 +101,14 @@ class Call(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FlashCall:
+    """A call of `flash_attn_with_kvcache`."""
+
     query: Array  # [B, T, H, D]
     new: tuple[Array, Array] | None  # Keys and values [B, added, K, D]
     lengths: Array  # int32 [B], before the append, left padding included
     leftpad: Array | None  # int32 [B]
     rotary: tuple[Array, Array] | None  # Cosines and sines [positions, pairs]
-    scoring: Scoring  # Not yet `normalised`.
+    scoring: Scoring  # Before `normalised`.
     # The keys that a query sees before its own position, and after it.
     reach: tuple[int, int] = dataclasses.field(metadata={"static": True})
     # Whether each query is rotated by its own position, rather than by the first query's.
@@ -113,6 +117,7 @@ class FlashCall:
 
     @property
     def added(self) -> int:
+        """The new tokens of each row."""
         return 0 if self.new is None else self.new[0].shape[1]
 
     def longest(self, store: Store) -> int:
@@ -120,10 +125,8 @@ class FlashCall:
         room = store.slots_a_row - self.added
         if self.rotary is None:
             return room
-        return min(
-            room,
-            self.rotary[0].shape[0] - max(self.added, self.query.shape[1] if self.queries_advance else 1),
-        )
+        rotated = max(self.added, self.query.shape[1] if self.queries_advance else 1)
+        return min(room, self.rotary[0].shape[0] - rotated)
 
     def key_range(self, end: Array, queries: Any) -> KeyRange:
         window_size, ahead = (

@@ -1,4 +1,4 @@
-"""Choosing a back end. A named one runs or says why not; only `None` falls back."""
+"""Choosing a back end. A back end that is named runs or says why not; only `None` falls back."""
 
 import logging
 from typing import NamedTuple, cast, get_args
@@ -27,7 +27,7 @@ def _by_preference() -> list[Backend]:
 
 
 def checked(implementation: object) -> Implementation | None:
-    """Also lets a `Backend` through, which the public signatures do not advertise."""
+    """A valid `implementation` argument. A `Backend` instance passes too, for tests and benchmarks."""
     if not isinstance(implementation, Backend) and implementation not in (None, *get_args(Implementation)):
         raise ValueError(
             f"implementation must be None or one of {get_args(Implementation)}, got {implementation!r}."

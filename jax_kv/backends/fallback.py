@@ -1,8 +1,8 @@
 """Calling native code where it can run, and its equal in plain JAX everywhere else.
 
-A kernel has no derivative and cannot be split over devices, and the CPU's cannot be exported either. Whether
-that matters is not known while a function is traced, and `jit` reuses the trace. So a primitive holds both
-functions until it is lowered.
+A kernel has no derivative and cannot be split over devices, and the CPU kernel cannot be exported either.
+Whether that matters is not known while a function is traced, and `jit` reuses the trace. So a primitive holds
+both functions until it is lowered.
 """
 
 import functools
@@ -27,9 +27,9 @@ _either.multiple_results = True
 def native_where(
     runs: Runs, native: Callable[..., Result], portable: Callable[..., Result], *args: Any
 ) -> Result:
-    """`native(*args)` in a module for one device that it `runs` in, and otherwise `portable(*args)`.
+    """`native(*args)` if the program is for one device and `runs` accepts its module; else `portable(*args)`.
 
-    Neither may close over a traced array.
+    Neither function may close over a traced array.
     """
     leaves, structure = jax.tree.flatten(args)
     precision = jax.config.jax_default_matmul_precision  # The caller's setting has lapsed by lowering time.
@@ -69,7 +69,8 @@ def _batch(
 
 def _lower(context: mlir.LoweringRuleContext, *args: Any, runs: Runs, native: Flat, portable: Flat) -> Any:
     module = context.module_context
-    # As with `jit(in_shardings=...)`: every device would gather the whole cache. `shard_map` has no count.
+    # In a program that the compiler splits, as under `jit(in_shardings=...)`, every device would gather the
+    # whole cache for a kernel. Inside `shard_map` the axis context has no `num_devices`.
     split = getattr(module.axis_context, "num_devices", 1) > 1
     return mlir.lower_fun(native if runs(module) and not split else portable)(context, *args)
 

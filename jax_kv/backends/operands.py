@@ -11,7 +11,7 @@ from jax_kv.cache.addressing import page_in_range
 from jax_kv.cache.formats import Encoded, Joined
 from jax_kv.cache.spec import Spec
 
-HIGHEST_CAP = 2.0**60  # A soft cap that changes no score. Much higher, and a score over it underflows.
+HIGHEST_CAP = 2.0**60  # A soft cap that changes no score. With a much higher cap, score / cap underflows.
 FLOOR = -1e38  # The running maximum of a softmax starts here: finite, so that no inf - inf arises.
 UNBOUNDED = 2**30  # A window at least this wide hides nothing.
 
@@ -21,16 +21,16 @@ UNBOUNDED = 2**30  # A window at least this wide hides nothing.
 class Store:
     """Keys and values where they lie, in `P` pages of `S` slots.
 
-    There are two layouts. Ours is one array `[P, 2 * layers, K, S, D]`, given as both `keys` and `values`,
-    in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values; if they are `joined`,
-    plane `layer` holds both. flash-attn's is two arrays `[P, S, K, D]`, with no `layer`.
+    There are two layouts. A `KVCache` has one array `[P, 2 * layers, K, S, D]`, given as both `keys` and
+    `values`, in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values; if they are
+    `joined`, plane `layer` holds both. flash-attn has two arrays `[P, S, K, D]`, with no `layer`.
 
     Position `p` lies in slot `p % S`. Without a `table`, row `b` has page `b` alone, which may be a ring.
     """
 
     keys: Array
     values: Array
-    scales: Array | None = None  # float32, when quantised: like the keys, but for `Encoded`'s last axis
+    scales: Array | None = None  # when quantised: `Encoded.scales`, with the leading axes of `keys`
     layer: Array | None = None  # int32 []
     table: Array | None = None  # int32 [B, pages a row]; entries past a row's end may hold anything
     joined: Joined | None = dataclasses.field(default=None, metadata={"static": True})
@@ -45,6 +45,7 @@ class Store:
         table: Array | None = None,
         key_offsets: Array | None = None,
     ) -> "Store":
+        """One layer of a `KVCache`'s storage."""
         return cls(encoded.data, encoded.data, encoded.scales, layer, table, spec.joined, key_offsets)
 
     @property
@@ -57,11 +58,12 @@ class Store:
 
     @property
     def planes(self) -> int:
-        """Of one layer."""
+        """As `Spec.planes`."""
         return 1 if self.joined else 2
 
     @property
     def slot_major(self) -> bool:
+        """Whether the layout is flash-attn's."""
         return self.layer is None
 
     @property
@@ -109,7 +111,7 @@ class ChunkMask(NamedTuple):
     """
 
     depths: Array  # int32 [B, T]
-    stops: Array  # int32 [B, T]: a query sees none of the chunk's keys from this one on
+    stops: Array  # int32 [B, T]: a query sees none of the chunk's keys from this index on
     words: Array  # int32 [B, T, ceil(T / 32)]: a query sees key `j` if bit `j % 32` of word `j // 32` is set
 
     @classmethod
@@ -135,9 +137,9 @@ class KeyRange(NamedTuple):
     start: Array | None = None  # int32 [B]; None is 0
     origin: Array | None = None  # int32 [B]: the position of its first query; None is end - queries
     window_size: Array | None = None  # int32 [1]: a query sees so many keys, its own the last; None is all
-    ahead: Array | None = None  # int32 [1]: and this many after it; None is none
+    ahead: Array | None = None  # int32 [1]: a query also sees so many keys after its own; None is 0
     chunk_mask: ChunkMask | None = None  # Its `depths` replace the consecutive positions.
-    # int32 [B]: the queries are packed as [1, N, H, D], and a row's begin here. The rows do not overlap.
+    # int32 [B]: the queries are packed as [1, N, H, D], and each row starts here. The rows do not overlap.
     packed_at: Array | None = None
 
     def position(self, row: Any) -> Array:
@@ -169,7 +171,7 @@ class Scoring(NamedTuple):
     slopes: Array | None = None  # float32 [B, H]
 
     def normalised(self, batch: int, heads: int) -> "Scoring":
-        """As back ends take it. A caller's cap may be any size, and slopes may broadcast or have 16 bits."""
+        """In the form that back ends take: the cap at most `HIGHEST_CAP`, and slopes float32 `[B, H]`."""
         softcap = None if self.softcap is None else jnp.minimum(self.softcap, HIGHEST_CAP)
         slopes = (
             None if self.slopes is None else jnp.broadcast_to(self.slopes, (batch, heads)).astype(jnp.float32)
@@ -187,13 +189,13 @@ class Scoring(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """A back end's result. A query that sees no key has 0 and -inf; one that is not real has anything."""
+    """A back end's result. A query that sees no key has 0 and -inf. Padding may hold anything."""
 
     out: Array  # [B, T, H, value_dim], in the query's dtype
     lse: Array  # float32 [B, T, H]: the log of the softmax's denominator
 
     def merge(self, other: "Attended") -> "Attended":
-        """The result over the keys of both."""
+        """The result over the keys of both parts, merged by their log-sum-exp."""
         lse = jnp.logaddexp(self.lse, other.lse)
         out = sum(
             part.out.astype(jnp.float32) * jnp.exp(part.lse - jnp.maximum(lse, FLOOR))[..., None]

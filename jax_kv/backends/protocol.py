@@ -28,14 +28,14 @@ class Request(NamedTuple):
     batch_invariant: bool = False
 
     def device_kinds(self) -> set[str]:
-        """The kinds of device that the arrays are known to lie on, or else that of the default device."""
+        """The kinds of device that the arrays are known to lie on, or else the default device's kind."""
         kinds = {mesh.abstract_device.device_kind for mesh in self._meshes() if mesh.abstract_device}
         if isinstance(keys := self.store.keys, Array) and not checks.is_traced(keys):
             kinds |= {device.device_kind for device in keys.devices()}
         return kinds or {get_default_device().device_kind}
 
     def unsplittable(self) -> str | None:
-        """The compiler cannot split a kernel over devices. Says so, if this call would need that."""
+        """A reason to decline, if the compiler would have to split a kernel over devices, which it cannot."""
         sizes = [mesh.shape[axis] for mesh in self._meshes() for axis in mesh.auto_axes + mesh.explicit_axes]
         if self.mesh is None and any(size > 1 for size in sizes):
             return (
@@ -66,7 +66,7 @@ class Backend(Protocol):
         """Why this back end cannot serve the request, or None if it can."""
 
     def batch_invariant(self) -> "Backend":
-        """Itself, with any setting changed that lets a row's bits depend on the other rows."""
+        """This back end, without any setting that lets a row's bits depend on the other rows."""
 
     def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
         """Attention of `query` `[B, T, H, D]` over the stored keys that `key_range` shows it."""
@@ -76,7 +76,7 @@ class Backend(Protocol):
 class WholeSteps(Protocol):
     """A back end that also does a step's bookkeeping and its append, to save launches.
 
-    It hands a step that it has no shorter way for to `unfused`, whose result it must always equal.
+    A step that it cannot fuse goes to `unfused`. A fused step must give the same result as `unfused`.
     """
 
     def step(

@@ -17,7 +17,7 @@ mlir.register_lowering(_forget, lambda _, array: [array])
 
 
 def alike(operands: Tree) -> Tree:
-    """The arrays, each varying over every axis that any does, as an FFI call requires."""
+    """The arrays, each varying over every axis that any of them varies over, as an FFI call requires."""
 
     def axes(array: Any) -> frozenset:
         return jax.typeof(array).manual_axis_type.varying
@@ -27,7 +27,7 @@ def alike(operands: Tree) -> Tree:
 
 
 def typed_like(reference: Callable[..., Any], kernels: Callable[..., Any], *operands: Any) -> Any:
-    """`kernels(*operands)`, with results that vary as those of `reference` do.
+    """`kernels(*operands)`, with results that vary like the results of `reference`.
 
     Pallas refuses to update a varying array in place, and types its results as if they did not vary.
     """

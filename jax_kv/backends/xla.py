@@ -21,7 +21,9 @@ _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class _Softmax(NamedTuple):
-    position: Array  # The keys before it are done.
+    """The state of the online softmax. `G` is the query heads for each key/value head."""
+
+    position: Array  # The first key that is still to be read.
     acc: Array  # [K, G * T, value_dim]
     row_max: Array  # [K, G * T]
     row_sum: Array  # [K, G * T]
@@ -37,9 +39,9 @@ class Tiles:
     block_q: int = 256  # Tokens.
     block_bytes: int = 2**21  # Of float32 keys or scores: a block is used while it is in the chip's cache.
     short_block_k: int = 128  # Finishes a row without reading far past its end.
-    few_queries: int = 64
+    few_queries: int = 64  # Up to this many queries, a block is treated as decode rather than prefill.
     short_block_q: int = 16  # Tokens, for the packed rows that have no more than `few_queries`.
-    rows_in_turn: bool = False  # Each for its own length, rather than side by side.
+    rows_in_turn: bool = False  # Takes the rows one after another, rather than side by side.
     keys_first: bool = False  # Makes few queries the right operand of their product, which a CPU repacks.
     barriers: bool = False  # Keeps XLA's CPU compiler from fusing steps into loops that it cannot vectorise.
 
@@ -74,6 +76,7 @@ def _attend_on_platform(
 
 
 def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
+    """`lax.map`, with no loop for a single item."""
     if jax.tree.leaves(xs)[0].shape[0] > 1:
         return lax.map(function, xs)
     return jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], xs)))
@@ -161,19 +164,19 @@ def _attend_block(
     scoring: Scoring,
     loop: Callable[..., _Softmax] = lax.while_loop,
 ) -> Attended:
-    """`query` `[T, H, D]` is a row's queries from the `first` on."""
+    """Attention for one block of queries: `query` `[T, H, D]` has the row's queries from `first` on."""
     tokens, heads, dim = query.shape
     kv_heads = store.num_kv_heads
     group = heads // kv_heads
-    packed = query.swapaxes(0, 1).reshape(kv_heads, group * tokens, dim)
+    grouped = query.swapaxes(0, 1).reshape(kv_heads, group * tokens, dim)
     nth = first + jnp.tile(jnp.arange(tokens, dtype=jnp.int32), group)
-    (low, high), distances_to = _sight(key_range, row, first, tokens, nth)
+    (low, high), distances_to = _visibility(key_range, row, first, tokens, nth)
     slopes = scoring.slopes
     if slopes is not None:
         slopes = jnp.repeat(slopes[row], tokens).reshape(kv_heads, -1, 1)
-    settle: Callable[[Array], Array] = lax.optimization_barrier if tiles.barriers else jnp.asarray
+    barrier: Callable[[Array], Array] = lax.optimization_barrier if tiles.barriers else jnp.asarray
     keys_first = tiles.keys_first and group * tokens <= tiles.few_queries
-    columns = settle(packed.swapaxes(1, 2).astype(jnp.float32))
+    columns = barrier(grouped.swapaxes(1, 2).astype(jnp.float32))
 
     def step(size: int, state: _Softmax) -> _Softmax:
         begin, keys, values = _load(store, row, state.position, size, query)
@@ -185,48 +188,51 @@ def _attend_block(
         key_positions = begin + jnp.arange(size, dtype=jnp.int32)
         live = (key_positions >= state.position) & (key_positions < high)
         if keys_first:
-            products = settle(settle(keys.astype(jnp.float32)) @ columns).swapaxes(1, 2)
+            products = barrier(barrier(keys.astype(jnp.float32)) @ columns).swapaxes(1, 2)
         else:
-            products = _einsum("kqd,ksd->kqs", packed, keys)
+            products = _einsum("kqd,ksd->kqs", grouped, keys)
         distance, seen = distances_to(key_positions)
         logits = scoring.logits(products, distance[None], slopes)
-        logits = settle(jnp.where(live[None] & seen, logits, -jnp.inf))
+        logits = barrier(jnp.where(live[None] & seen, logits, -jnp.inf))
         row_max = jnp.maximum(state.row_max, logits.max(-1))
         decay, weights = jnp.exp(state.row_max - row_max), jnp.exp(logits - row_max[..., None])
         added = _einsum("kqs,ksd->kqd", weights.astype(values.dtype), _zero_unless(live[:, None], values))
         acc, row_sum = state.acc * decay[..., None] + added, state.row_sum * decay + weights.sum(-1)
         return _Softmax(begin + size, acc, row_max, row_sum)
 
-    def remain(least: int, state: _Softmax) -> Array:
+    def enough_keys_left(least: int, state: _Softmax) -> Array:
         return high - state.position >= least
 
-    zeros = jnp.zeros_like(packed, jnp.float32, (*packed.shape[:2], store.value_dim(dim)))
+    zeros = jnp.zeros_like(grouped, jnp.float32, (*grouped.shape[:2], store.value_dim(dim)))
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
     for size, least in _block_sizes(tiles, store, query):
-        state = loop(functools.partial(remain, least), functools.partial(step, size), state)
-    blind = state.row_sum == 0
-    total = jnp.where(blind, 1, state.row_sum)  # The log of 0 would make every tangent NaN in a later merge.
-    out, lse = state.acc / total[..., None], jnp.where(blind, -jnp.inf, state.row_max + jnp.log(total))
+        state = loop(functools.partial(enough_keys_left, least), functools.partial(step, size), state)
+    sees_nothing = state.row_sum == 0
+    # The log of 0 would make every tangent NaN in a later merge.
+    row_sum = jnp.where(sees_nothing, 1, state.row_sum)
+    out = state.acc / row_sum[..., None]
+    lse = jnp.where(sees_nothing, -jnp.inf, state.row_max + jnp.log(row_sum))
     return Attended(
         out.astype(query.dtype).reshape(heads, tokens, -1).swapaxes(0, 1), lse.reshape(heads, tokens).T
     )
 
 
-def _sight(
+def _visibility(
     key_range: KeyRange, row: Array, first: Array, tokens: int, nth: Array
 ) -> tuple[tuple[Array, Array], Callable[[Array], tuple[Array, Array]]]:
-    """What the row's `nth` queries see, which are among the `tokens` from the `first` on.
+    """What a block of `tokens` queries sees. The block starts at `first`, and `nth` indexes its queries.
 
-    Returns the range of their keys, and a function from some keys to how far back each is and if it is seen.
+    Returns the range of key positions to read, and a function from key positions to two matrices: each key's
+    distance behind each query, and whether the query sees that key.
     """
     origin, window = key_range.position(row), key_range.window()
     if key_range.chunk_mask is None:
 
-        def in_a_line(keys: Array) -> tuple[Array, Array]:
+        def consecutive(keys: Array) -> tuple[Array, Array]:
             distance = (origin + nth)[:, None] - keys[None]
             return distance, window.covers(distance)
 
-        return key_range.visible(row, first, first + tokens), in_a_line
+        return key_range.visible(row, first, first + tokens), consecutive
     every_depth = key_range.chunk_mask.depths[row]
     depths, stops, words = (array.at[row, nth].get(mode="clip") for array in key_range.chunk_mask)
 
@@ -237,14 +243,16 @@ def _sight(
         return distance, jnp.where(own < 0, distance <= window.left, marked)
 
     real = nth < key_range.queries[row]
-    return key_range.visible(
-        row, jnp.where(real, depths, UNBOUNDED).min(), jnp.where(real, stops, 0).max()
-    ), masked
+    least_depth, last_stop = jnp.where(real, depths, UNBOUNDED).min(), jnp.where(real, stops, 0).max()
+    return key_range.visible(row, least_depth, last_stop), masked
 
 
 @jax.custom_jvp
 def _zero_unless(live: Array, values: Array) -> Array:
-    """A zero weight does not cancel a NaN in an unused slot. Selecting bits spares a CPU widening them."""
+    """`values`, with 0 in the slots that are not `live`, since a zero weight does not cancel a NaN.
+
+    The select is done on the bits, because a CPU would first widen 16-bit floats.
+    """
     bits = lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")
     return lax.bitcast_convert_type(jnp.where(live, bits, 0), values.dtype)
 
@@ -255,7 +263,7 @@ _zero_unless.defjvps(None, lambda tangent, _, live, __: jnp.where(live, tangent,
 def _block_sizes(tiles: Tiles, store: Store, query: Array) -> list[tuple[int, int]]:
     """Each loop's block size, and the fewest keys that must be left for it to take one.
 
-    Long blocks spread the cost of an iteration. Short ones finish a row without reading far past its end.
+    Long blocks spread the cost of an iteration. Short blocks finish a row without reading far past it.
     """
     tokens, heads, dim = query.shape
     bytes_a_key = 4 * max(store.num_kv_heads * dim, heads * tokens)
@@ -268,7 +276,7 @@ def _block_sizes(tiles: Tiles, store: Store, query: Array) -> list[tuple[int, in
 
 
 def _load(store: Store, row: Array, position: Array, size: int, query: Array) -> tuple[Array, Array, Array]:
-    """Where a run of about `size` keys that includes `position` begins, then its keys and values."""
+    """A block of about `size` keys that includes `position`: its first position, its keys and its values."""
     slots = store.slots
     index, slot = jnp.divmod(position, slots)
     pages = min(max(size // slots, 1), store.pages_a_row)
