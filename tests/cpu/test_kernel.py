@@ -31,7 +31,7 @@ def scaled(scale):
 
 
 def our_layout(keys, values, scales=None):
-    """From `[B, S, K, D]` each, and `[B, 2, K, S, 1]`."""
+    """A `KVCache`'s layout, from keys and values `[B, S, K, D]` and scales `[B, 2, K, S, 1]`."""
     data = np.stack([keys, values], axis=1).swapaxes(2, 3)
     return Store(data, data, scales, np.int32(0))
 
@@ -62,7 +62,7 @@ def test_every_remainder_of_queries(native, queries):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, BF16])
 @pytest.mark.parametrize("dim", [1, 7, 20, 80, 520])
 def test_any_width_in_flash_attns_layout(native, dim, dtype):
-    """It has no padding, so the last value ends where the array does."""
+    """That layout has no padding, so the last value ends where the array does."""
     query, keys, values = tokens(np.random.default_rng(0), 2, 70, 6, 2, dim, dtype)
     check(native, query[:, :1], keys, values, [33, 70], layout=Store, scale=dim**-0.5)
 
@@ -75,7 +75,7 @@ def test_rows_of_every_length_are_split_and_merged(native, few_queries, options)
     check(backend, query[:, :2], keys, values, [*range(2, 142)], **options)
 
 
-def test_long_rows_whose_heads_are_taken_abreast(native):
+def test_long_rows_whose_heads_are_interleaved(native):
     query, keys, values = tokens(np.random.default_rng(0), 3, 3000, 12, 6, 16, jnp.float32)
     check(native, query[:, :2], keys, values, [3000, 40, 1700], layout=Store)
 
@@ -135,25 +135,8 @@ def test_a_rows_bits_depend_on_that_row_alone(native):
 def test_wild_lengths_pages_and_layers_stay_inside_the_cache(native, kind, count):
     """Every value is 3, so any mean of stored values is 3. The sanitizers see a stray read that hits a 3."""
     rng, rows = np.random.default_rng(0), 16
-    extremes = [
-        -(2**31),
-        1 - 2**31,
-        -(2**30),
-        -17,
-        -1,
-        0,
-        1,
-        2,
-        15,
-        16,
-        17,
-        63,
-        64,
-        65,
-        2**30,
-        2**31 - 2,
-        2**31 - 1,
-    ]
+    near_edges = [-17, -1, 0, 1, 2, 15, 16, 17, 63, 64, 65]
+    extremes = [-(2**31), 1 - 2**31, -(2**30), *near_edges, 2**30, 2**31 - 2, 2**31 - 1]
 
     def wild(*shape):
         return rng.choice(integers(*extremes), shape)

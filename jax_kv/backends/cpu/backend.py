@@ -21,7 +21,7 @@ from jax_kv.cache import ragged
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """How the work is cut up. What depends on the registers is fixed when the kernel is compiled."""
+    """How the work is cut up. Sizes that depend on the registers are fixed in the C++."""
 
     few_queries: int = 16  # The most queries in a tile that takes the decode loop. Above 16 counts as 16.
     split_keys: int = 256  # The fewest keys that are split off a row for another thread.
@@ -60,7 +60,7 @@ def _runs_in(module: mlir.ModuleContext) -> bool:
 def _call(
     instruction_set: str, tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
 ) -> Attended:
-    """The operands are in the order of `native/handler.cc`, and an empty one stands for None."""
+    """The operands are in the order of `native/handler.cc`, and an empty array stands for None."""
     stored = store.keys, store.values, store.scales, store.key_offsets, store.layer, store.table
     starts, mask = key_range.packed_at, key_range.chunk_mask
     runs = None if starts is None else jnp.stack([starts, key_range.queries], axis=-1)

@@ -13,7 +13,7 @@ _CURE = "reinstall jax-kv with a C++17 compiler (g++ or clang++) on the PATH, an
 
 class Library(NamedTuple):
     instruction_sets: tuple[str, ...] = ()  # Those that this processor has, fastest first.
-    obstacle: str | None = None  # Why there are none, and the cure.
+    obstacle: str | None = None  # Why the kernel cannot run, and the cure.
 
 
 def _load() -> Library:
@@ -30,5 +30,5 @@ def _load() -> Library:
     return Library(tuple(name.decode() for name in names))
 
 
-# When `attend` is imported, so that a program that was compiled in another process finds its target too.
+# Loaded on import, so that a program that was compiled in another process finds its FFI target too.
 LIBRARY = _load()

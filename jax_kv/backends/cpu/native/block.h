@@ -71,8 +71,8 @@ struct Block {
   }
 };
 
-// Calls `step(block, next)` for each `size` keys of the split. `next` is for prefetching; the last is its
-// own.
+// Calls `step(block, next)` for each `size` keys of the split. `next` is for prefetching. The last block
+// is its own `next`.
 template <class Step>
 void for_each_block(const Split& split, int size, Step step) {
   std::array<Block, 2> blocks;

@@ -42,7 +42,7 @@ class ChunkMask {
  private:
   const Tile& tile_;
   const Problem& problem_;
-  int64_t first_ = INT64_MAX;
+  int64_t first_ = INT64_MAX;  // The chunk's first key. Without a mask, no key reaches it.
 };
 
 }  // namespace jax_kv::JAX_KV_ISA

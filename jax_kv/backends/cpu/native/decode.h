@@ -47,7 +47,7 @@ class Decode {
     for (int64_t q = 0; q < count_; ++q, scratch += vectors_ * kLanes) {
       const Query query = split.query(q);
       queries_[q] = QueryLanes::all(query);
-      scoring_.admit(query);
+      scoring_.add_query(query);
       for (int64_t d = 0; d < split.tile.problem->dim; ++d) scratch[d] = query.features[d] * scoring_.scale();
       std::fill_n(partial.acc(q), value_vectors_ * kLanes, 0.F);
       row_max_[q] = kFloor;
@@ -78,13 +78,12 @@ class Decode {
 
  private:
   static constexpr int64_t kVectorBytes = kLanes * Stored::kBytes;
-  // Keys read side by side share each load of a query. float32 comes faster than memory can follow, so some
-  // prefetches are dropped; its keys are read one by one, and the processor's own prefetcher makes up for
-  // them.
+  // Keys read side by side share each load of a query. float32 keys are consumed faster than memory can
+  // deliver, so some prefetches are dropped. Read one by one, they get the processor's own prefetcher too.
   static constexpr int kKeyStrip = Stored::kBytes == 4 ? 1 : kDecodeStrip;
 
-  // How many steps of `vectors` a loop takes at a turn: enough to pay for prefetching and counting.
-  static constexpr int a_turn(int vectors) { return std::max(1, 8 / vectors); }
+  // How far to unroll a loop whose steps read `vectors` vectors: enough to pay for prefetching and counting.
+  static constexpr int unroll(int vectors) { return std::max(1, 8 / vectors); }
 
   // One block, for `Group` queries from `query` on.
   template <int Group>
@@ -111,7 +110,7 @@ class Decode {
     for (int strip = 0; strip < kStrips; ++strip) {
       const std::byte* const* keys = &block.keys.data[first_key + strip * kKeyStrip];
       Floats sums[Group][kKeyStrip] = {};
-      in_strips<a_turn(kKeyStrip)>(vectors_, [&](auto width, int64_t first) JAX_KV_INLINE {
+      in_strips<unroll(kKeyStrip)>(vectors_, [&](auto width, int64_t first) JAX_KV_INLINE {
         ahead.advance<kKeyStrip * width * kVectorBytes>();
         for (int64_t v = 0; v < width; ++v) {
           Floats stored[kKeyStrip];
@@ -127,7 +126,7 @@ class Decode {
     for (int q = 0; q < Group; ++q) products[q] = fold<kStrips, kKeyStrip>(folded[q]);
   }
 
-  // Turns those products into the weights of the values. Scales are applied here, once for a whole entry.
+  // Turns the products into the weights of the values. Scales are applied here, once for a whole entry.
   template <int Group>
   void weigh(Floats (&scores)[Group], const Block& block, int64_t query, int key) {
     if constexpr (Stored::kQuantised) {
@@ -184,7 +183,7 @@ class Decode {
   template <int Group, int Width>
   void add_values(const Block& block, int64_t query, int64_t first_vector, Prefetcher& ahead) {
     Floats sums[Group][Width] = {};
-    in_strips<a_turn(Width)>(block.count, [&](auto keys, int64_t first_key) JAX_KV_INLINE {
+    in_strips<unroll(Width)>(block.count, [&](auto keys, int64_t first_key) JAX_KV_INLINE {
       ahead.advance<keys * Width * kVectorBytes>();
       for (int k = 0; k < keys; ++k) {
         const std::byte* value = block.values.data[first_key + k] + first_vector * kVectorBytes;

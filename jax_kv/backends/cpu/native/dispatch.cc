@@ -6,7 +6,7 @@
 
 namespace jax_kv {
 
-// CMakeLists.txt builds those that the architecture has.
+// CMakeLists.txt builds the instruction sets that the target architecture has.
 namespace avx512 {
 extern const Kernel kKernel;
 }

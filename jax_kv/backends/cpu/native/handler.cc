@@ -1,5 +1,5 @@
-// What the library exports: an XLA FFI handler, which turns buffers into problems. backend.py is its caller,
-// and answers for the shapes. The numbers in the buffers are not trusted.
+// What the library exports: an XLA FFI handler, which turns buffers into problems. Its caller, backend.py,
+// guarantees the shapes. The numbers in the buffers are not trusted.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -64,8 +64,8 @@ std::optional<Format> format_of(ffi::DataType type) {
   }
 }
 
-// `Store` in operands.py describes the arrays and their layouts. `value_start` is negative unless they are
-// joined.
+// `Store` in operands.py describes the arrays and their layouts. `value_start` is negative unless keys and
+// values are joined.
 Store store_of(const Instance& instance, Format format, ffi::AnyBuffer keys, ffi::AnyBuffer values,
                ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer layer, ffi::AnyBuffer table,
                int64_t value_start) {

@@ -24,7 +24,7 @@ constexpr int kPrefillStrip = kRegisters / 4;
 
 using FloatEntries = std::array<const float*, kMostBlockKeys>;
 
-// Entries as float32: where they lie if they are that already, or else widened and scaled into `scratch`.
+// Points `floats` at the entries as float32. Other formats are decoded into `scratch`, key offset included.
 template <class Stored>
 void as_floats(const Entries& entries, int count, int64_t dim, const float* offset, float* scratch,
                FloatEntries& floats) {
@@ -82,7 +82,7 @@ class Prefill {
     for (int lane = 0; lane < Vectors * kLanes; ++lane) {
       const Query query = split.query(std::min<int64_t>(lane, count_ - 1));
       queries_[lane / kLanes].set(lane % kLanes, query);
-      scoring_.admit(query);
+      scoring_.add_query(query);
       for (int64_t d = 0; d < dim_; ++d)
         scratch[d * Vectors * kLanes + lane] = query.features[d] * scoring_.scale();
     }

@@ -33,7 +33,7 @@ struct Store {
   int64_t page_stride, head_stride, slot_stride;  // In entries.
 };
 
-// A query at `position` sees the keys at low .. high - 1. The numbers may have been traced, so be anything.
+// A query at `position` sees the keys at low .. high - 1. Traced numbers may be anything.
 struct QueryRange {
   int32_t low, high, position;
 };
@@ -45,7 +45,7 @@ struct Run {
 
 // The arrays have B rows of T tokens. If the rows are packed, they have T tokens in all.
 struct Problem {
-  int64_t batch, tokens, heads, kv_heads, dim, value_dim;  // B, T, H, K, D, and the output's D
+  int64_t batch, tokens, heads, kv_heads, dim, value_dim;  // B, T, H, K, D, and the output's width
   Store store;
   const float* query;        // [B, T, H, D]
   const QueryRange* ranges;  // [B, T]
@@ -55,7 +55,7 @@ struct Problem {
   const float* slopes;       // [B, H]; null without ALiBi.
   float scale;
   float softcap;  // 0 for none.
-  float* out;     // [B, T, H, D]
+  float* out;     // [B, T, H, value_dim]
   float* lse;     // [B, T, H]
 
   int64_t group() const { return heads / kv_heads; }
@@ -67,7 +67,7 @@ struct Problem {
   }
 };
 
-// Queries that read the same keys. A key/value head has `group` for each of its row's tokens, in their order.
+// Queries that read the same keys. A key/value head has `group` queries for each token, token by token.
 struct Tile {
   const Problem* problem;
   int64_t row, first_token, kv_head, first_query, queries;
@@ -111,7 +111,7 @@ struct Split {
   }
 };
 
-// The state in which a split leaves its online softmax. It views `floats(tile)` numbers that begin a line.
+// The state in which a split leaves its online softmax. It views `floats(tile)` aligned numbers.
 class Partial {
  public:
   static int64_t floats(const Tile& tile) { return tile.queries * stride(tile); }
@@ -120,7 +120,7 @@ class Partial {
 
   float& row_max(int64_t nth) const { return memory_[nth * stride_]; }
   float& row_sum(int64_t nth) const { return memory_[nth * stride_ + 1]; }
-  float* acc(int64_t nth) const { return memory_ + nth * stride_ + kLineFloats; }  // Whole lines.
+  float* acc(int64_t nth) const { return memory_ + nth * stride_ + kLineFloats; }  // Padded to cache lines.
 
  private:
   static int64_t stride(const Tile& tile) {

@@ -17,15 +17,15 @@ namespace {
 constexpr int64_t kSplitsAThread = 4;  // For one row, so that threads that start late still finish together.
 constexpr int64_t kFewQueries = 16;    // Up to this many, a tile is bound by memory.
 constexpr int64_t kMemoryPageBytes = 4096;
-constexpr int64_t kAbreastKeys = 512;
+constexpr int64_t kInterleavedKeys = 512;  // The length of a split when heads are interleaved.
 
-struct alignas(kLineBytes) Line {
+struct alignas(kLineBytes) CacheLine {
   float floats[kLineFloats];
 };
 
 struct Task {
   Split split;
-  int64_t tile, nth, splits;  // It is the nth of that tile's splits.
+  int64_t tile, nth, splits;  // The split is the nth of the tile's `splits`.
   int64_t partials;           // Where the tile's partial results begin, if there are several.
 };
 
@@ -51,18 +51,18 @@ Split visible(const Tile& tile) {
 }
 
 // With small pages, and in flash-attn's layout, neighbouring heads share pages of memory. Decode then takes
-// the heads abreast, a short split of each in turn, while those pages are still translated and prefetched.
-bool heads_go_abreast(const Problem& problem, int64_t tokens) {
+// a short split of each head in turn, while those pages are still in the TLB and prefetched.
+bool interleaves_heads(const Problem& problem, int64_t tokens) {
   return problem.kv_heads > 1 && tokens * problem.group() <= kFewQueries &&
          problem.store.head_stride * problem.store.entry_bytes <= kMemoryPageBytes;
 }
 
 // A tile's splits depend on its own keys alone, so the bits of a row do not depend on the other rows.
-void add_splits(Plan& plan, const Tile& tile, const Tiles& tiles, int64_t most, bool abreast) {
+void add_splits(Plan& plan, const Tile& tile, const Tiles& tiles, int64_t most, bool interleaved) {
   const Split whole = visible(tile);
-  const int64_t fewest_keys =
-      tiles.split_keys * ceil_div(tile.queries, kFewQueries);  // Keeps partials small.
-  if (abreast) most = std::max(most, whole.keys / kAbreastKeys);
+  // More queries need longer splits, to keep the partial results small beside the keys.
+  const int64_t fewest_keys = tiles.split_keys * ceil_div(tile.queries, kFewQueries);
+  if (interleaved) most = std::max(most, whole.keys / kInterleavedKeys);
   const int64_t count = std::clamp<int64_t>(whole.keys / fewest_keys, 1, most);
   const auto boundary = [&](int64_t nth) {
     return std::min(round_up(whole.keys * nth / count, 16), whole.keys);
@@ -76,7 +76,8 @@ void add_splits(Plan& plan, const Tile& tile, const Tiles& tiles, int64_t most, 
   plan.work += (whole.keys + 16) * round_up(tile.queries, 4) * tile.problem->dim;
 }
 
-// A head's tiles stay together, which keeps its keys in the chip's cache. The last see most, and go first.
+// A head's tiles stay together, which keeps its keys in the processor's cache. Later tiles see more keys,
+// so they go first.
 void add_tiles(Plan& plan, const Problem& problem, const Kernel& kernel, const Tiles& tiles,
                int64_t threads) {
   for (int64_t row = 0; row < problem.batch; ++row) {
@@ -86,17 +87,17 @@ void add_tiles(Plan& plan, const Problem& problem, const Kernel& kernel, const T
     const int64_t tiles_a_head = ceil_div(queries, kernel.tile_queries);
     const int64_t most_splits =
         threads > 1 ? ceil_div(kSplitsAThread * threads, tiles_a_head * problem.kv_heads) : 1;
-    const bool abreast = heads_go_abreast(problem, run.count);
+    const bool interleaved = interleaves_heads(problem, run.count);
     const auto earlier_rows = static_cast<int64_t>(plan.tasks.size());
     for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
       for (int64_t nth = tiles_a_head - 1; nth >= 0; --nth) {
         const int64_t first = nth * kernel.tile_queries;
         add_splits(plan,
                    {&problem, row, run.first, kv_head, first, std::min(kernel.tile_queries, queries - first)},
-                   tiles, most_splits, abreast);
+                   tiles, most_splits, interleaved);
       }
     }
-    if (abreast) {
+    if (interleaved) {
       std::sort(plan.tasks.begin() + earlier_rows, plan.tasks.end(), [](const Task& a, const Task& b) {
         return std::tie(a.nth, a.tile) < std::tie(b.nth, b.tile);
       });
@@ -142,13 +143,13 @@ void attend(const std::vector<Problem>& problems, const Kernel& kernel, const Ti
   const int64_t scratch_floats =
       round_up(kernel.scratch_floats(std::max(shapes.dim, shapes.value_dim)), kLineFloats);
   const int64_t worker_floats = scratch_floats + Partial::floats({&shapes, 0, 0, 0, 0, kernel.tile_queries});
-  const std::unique_ptr<Line[]> memory(
-      new Line[(workers * worker_floats + plan.partial_floats) / kLineFloats]);
+  const std::unique_ptr<CacheLine[]> memory(
+      new CacheLine[(workers * worker_floats + plan.partial_floats) / kLineFloats]);
   auto* const floats = reinterpret_cast<float*>(memory.get());
   std::vector<std::atomic<int64_t>> finished(plan.tiles);
 
-  // Heads that go abreast stay on one thread, if there are enough tasks to go round.
-  const int64_t grain = heads_go_abreast(shapes, shapes.tokens)
+  // Interleaved heads stay on one thread, if there are enough tasks to go round.
+  const int64_t grain = interleaves_heads(shapes, shapes.tokens)
                             ? std::clamp<int64_t>(count / (kSplitsAThread * workers), 1, shapes.kv_heads)
                             : 1;
   in_parallel(pool, workers, count, grain, [&](int64_t worker, int64_t index) {

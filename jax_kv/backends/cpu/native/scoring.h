@@ -35,13 +35,13 @@ class Scoring {
   // Queries are multiplied by this beforehand.
   float scale() const { return scale_; }
 
-  // Takes note of a query that will be scored.
-  void admit(const Query& query) {
+  // Every query that will be scored must be added, for `changes_nothing`.
+  void add_query(const Query& query) {
     all_see_from_ = std::max(all_see_from_, query.low);
     all_see_until_ = std::min(all_see_until_, query.high);
   }
 
-  // Whether every admitted query's products with the keys at first .. stop - 1 are its logits already.
+  // Whether every query's products with the keys at first .. stop - 1 are its logits already.
   bool changes_nothing(int64_t first, int64_t stop) const {
     return cap_ == 0 && !alibi_ && all_see_from_ <= first && stop <= all_see_until_;
   }

@@ -107,7 +107,7 @@ struct Terms {
 };
 
 // Packs `Count` vectors, each with the terms of `Sums` sums, into one by adding terms together.
-// When that one holds as many sums as it has lanes, they are complete and in order.
+// When the result holds as many sums as it has lanes, they are complete and in order.
 template <int Count, int Sums = 1>
 JAX_KV_INLINE inline Floats fold(const Floats* vectors) {
   if constexpr (Count == 1) {
