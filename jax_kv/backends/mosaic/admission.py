@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     layer: Ref
     window: Ref
     softcap: Ref
-    mask: Ref  # [B, T], for at most 16 tokens. For more, the next two stand for it.
+    mask: Ref  # [B, T], for at most 16 tokens. For more, `counts` and `valid` replace it.
     counts: Ref = None  # int32 [B]: the real tokens
     valid: Ref = None  # bool [B]
     table: Ref = None
@@ -55,13 +55,13 @@ def admit(
     spec: Spec,
     tokens: int,
     warp: Warp,
-    turn: Any,
+    turn: Array,
     turns: int,
     inputs: Inputs,
     updated: Updated,
     out: Admitted,
 ) -> None:
-    """A `SideJob` for the warp that has no keys, since pages are taken in row order."""
+    """A `SideJob`. The warp that has no keys does it all, because rows must take their pages in order."""
     pl.when(turn == 0)(functools.partial(_admit, spec, tokens, warp, inputs, updated, out))
 
 
@@ -113,6 +113,7 @@ def _admit(spec: Spec, tokens: int, warp: Warp, inputs: Inputs, updated: Updated
 
 
 def _frozen(warp: Warp, overflowed: Ref, rows: Array) -> Array:
+    """Whether each row is flagged in any layer."""
     layers, batch = overflowed.shape
     at_once = min(layers, _LAYERS_AT_ONCE)
 

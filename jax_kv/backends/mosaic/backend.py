@@ -78,7 +78,7 @@ class _Kernels(abc.ABC):
 
     @abc.abstractmethod
     def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
-        """`program(machine, settings, *static, *operands)`."""
+        """Calls `program(machine, settings, *static, *operands)`. `unfused` runs it on another back end."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax_kv.backends.mosaic import softmax
 from jax_kv.backends.mosaic.machine.buffers import PIECE, Stages
 from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
+from jax_kv.backends.mosaic.machine.lanes import Ref
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.pipeline import Pipeline, Sums
 from jax_kv.backends.mosaic.problem import Problem, Reader, real_tokens
@@ -24,26 +25,27 @@ from jax_kv.backends.mosaic.schedule import FixedSplitSchedule, Schedule, Segmen
 from jax_kv.backends.mosaic.softmax import Scorer, Softmax
 from jax_kv.backends.mosaic.tiles import DecodeTiles, Gpu, Settings
 
-_WAVES = (
-    2  # With fixed splits, warps are launched for this many times the card: those of short rows end early.
-)
+# With fixed splits, the grid fills the card this many times over, because the warps of short rows end early.
+_WAVES = 2
 
 
 class Partials(NamedTuple):
-    """A *part* is the result of one segment over one stretch. Its index is the sum of theirs.
+    """A *part* is the result of one segment over one stretch. `schedule.py` defines stretches.
 
-    From one part to the next, the stretch or the segment goes up and neither goes down, so no two collide.
+    A part's index is its segment's number plus its stretch's. From one part to the next, one number
+    goes up and neither goes down, so no two parts collide.
     """
 
-    out: Any  # float32 [parts, packed queries, D]
-    lse: Any  # float32 [parts, packed queries]
-    spans: Any  # int32 [segments, 2]: each segment's first and last part. No others are written.
+    out: Ref  # float32 [parts, packed queries, D]
+    lse: Ref  # float32 [parts, packed queries]
+    spans: Ref  # int32 [segments, 2]: each segment's first and last part. Other parts are unwritten.
 
 
 class SideJob(NamedTuple):
     """Work that needs no launch of its own. It is done while the first keys are on their way.
 
-    Every warp calls `body(warp, turn, turns, inputs, updated, outputs)`. The warp of turn 0 has no keys.
+    Every warp calls `body(warp, turn, turns, inputs, updated, outputs)`. `turn` numbers the `turns` warps.
+    The warp of turn 0 has no keys.
     """
 
     body: Callable[..., None] = lambda *_: None
@@ -52,32 +54,34 @@ class SideJob(NamedTuple):
     outputs: Any = None
 
 
-class _Shape(NamedTuple):
+class _LaunchShape(NamedTuple):
     tiles: DecodeTiles
     blocks: int
-    query_tiles: int  # Neighbouring warps take these over the same stretch, so that L2 serves all but one.
+    # Of one segment. Neighbouring warps take them over the same stretch, so that they share loads in L2.
+    query_tiles: int
     splits: int | None  # The stretches of each segment, or None for Stream-K.
 
     @property
     def stretches(self) -> int:
+        """One warp is kept spare for the `SideJob`."""
         return (4 * self.blocks - 1) // self.query_tiles
 
 
-def _shape(gpu: Gpu, settings: Settings, problem: Problem) -> _Shape:
+def _launch_shape(gpu: Gpu, settings: Settings, problem: Problem) -> _LaunchShape:
     sizes = settings.for_decode(gpu, problem.query, problem.store)
     query_tiles, at_once = -(-problem.packed // sizes.queries), gpu.multiprocessors * sizes.resident
     if not settings.fixed_splits:
-        return _Shape(sizes, max(at_once, query_tiles // 4 + 1), query_tiles, None)
+        return _LaunchShape(sizes, max(at_once, query_tiles // 4 + 1), query_tiles, None)
     unsplit, longest = problem.segments * query_tiles, -(-problem.store.slots_a_row // sizes.keys)
     splits = min(-(-_WAVES * 4 * at_once // unsplit), -(-longest // sizes.smallest_share))
-    return _Shape(sizes, unsplit * splits // 4 + 1, query_tiles, splits)
+    return _LaunchShape(sizes, unsplit * splits // 4 + 1, query_tiles, splits)
 
 
 def partial_results(
     machine: Machine, settings: Settings, problem: Problem, job: SideJob
 ) -> tuple[Partials, Any, Any]:
-    """Returns what the job updated and what it wrote, too."""
-    shape = _shape(machine.gpu, settings, problem)
+    """The partial results, then the job's `updated` arrays and its `outputs`."""
+    shape = _launch_shape(machine.gpu, settings, problem)
     parts = (shape.stretches + problem.segments, problem.packed)
     partials = Partials(
         jax.ShapeDtypeStruct((*parts, problem.out_dim), jnp.float32),
@@ -86,7 +90,11 @@ def partial_results(
     )
     shared = shape.tiles.buffers(problem.query, problem.store)
     kernel = Kernel(
-        "decode", functools.partial(_decode, shape, job.body), shape.blocks, shared=shared, leads=True
+        "decode",
+        functools.partial(_decode, shape, job.body),
+        shape.blocks,
+        shared=shared,
+        launches_dependents=True,
     )
     updated, (partials, written) = machine.launch(
         kernel, (problem, job.inputs), job.updated, (partials, job.outputs)
@@ -95,7 +103,7 @@ def partial_results(
 
 
 def _decode(
-    shape: _Shape,
+    shape: _LaunchShape,
     job: Callable[..., None],
     warp: Warp,
     inputs: Any,
@@ -108,10 +116,8 @@ def _decode(
     grid, features, dim = pipeline.scores_grid, pipeline.features_grid, stages.keys.shape.columns
     schedule: Schedule
     if shape.splits is None:  # Blocks vary fastest, so that a little work is still spread over the card.
-        worker, schedule = (
-            warp.index * shape.blocks + warp.block,
-            StreamKSchedule(warp, reader, sizes, shape.stretches),
-        )
+        worker = warp.index * shape.blocks + warp.block
+        schedule = StreamKSchedule(warp, reader, sizes, shape.stretches)
     else:  # A block's warps have stretches of one length, so that none waits for the others to end.
         worker, schedule = 4 * warp.block + warp.index, FixedSplitSchedule(reader, sizes, shape.splits)
     stretch, query_tile = lax.div(worker, shape.query_tiles), lax.rem(worker, shape.query_tiles)
@@ -124,7 +130,7 @@ def _decode(
         return (unit == segment.end - 1) & (reader.new is not None)
 
     def fetch(unit: Array, segment: Segment) -> Segment:
-        """Starts the copies for a unit, if it is this warp's, and returns the segment of the next."""
+        """Starts the copies for a unit, if it is this warp's, and returns the next unit's segment."""
         row, copy = segment.row, functools.partial(pipeline.fetch, stage_of(unit))
 
         @pl.when((unit < stop) & ~holds_new_keys(segment, unit))
@@ -146,6 +152,7 @@ def _decode(
         return lax.cond(unit + 1 < segment.end, lambda: segment, lambda: schedule.after(segment))
 
     def walk_segment(carry: tuple[Segment, Segment]) -> tuple[Segment, Segment]:
+        """Attends over this warp's units of `segment`. `ahead` is the segment that is being prefetched."""
         segment, ahead = carry
         packed = grid.range(sizes.queries) + query_tile * sizes.queries
         queries = reader.queries(grid, segment.row, segment.head, packed)
@@ -167,12 +174,12 @@ def _decode(
             return sums, state, fetch(unit + sizes.stages, ahead)
 
         units = jnp.maximum(segment.origin, start), jnp.minimum(segment.end, stop)
-        sums = pipeline.no_sums(sizes.queries, query.dtype, problem.store.values_have_offsets)
+        sums = pipeline.empty_sums(sizes.queries, query.dtype, problem.store.values_have_offsets)
         sums, state, ahead = lax.fori_loop(*units, take_unit, (sums, scorer.empty(), ahead))
 
         part = stretch + segment.number
         index = part * problem.packed + packed
-        out = pipeline.times(
+        out = pipeline.output(
             sums, softmax.normaliser(state.row_sum), reader.stored, (segment.row.number, segment.head)
         )
         features.store(partials.out, index, queries.exist, out)

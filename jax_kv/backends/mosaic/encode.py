@@ -14,7 +14,7 @@ from jax_kv.backends.mosaic.problem import read_mask, real_tokens
 from jax_kv.cache.formats import LARGEST, Encoded, Quantize, offset_scales, storage_dtype
 from jax_kv.cache.spec import Spec
 
-_HEADS_A_WARP = 4  # A line of eight lanes takes one head of one token.
+_HEADS_A_WARP = 4  # Eight lanes take one head of one token.
 
 
 class NewTokens(NamedTuple):
@@ -32,7 +32,7 @@ def encoded(machine: Machine, spec: Spec, new: NewTokens, offsets: Array) -> tup
     data = jax.ShapeDtypeStruct((*shape, spec.stored_dim), storage_dtype(spec.dtype, spec.quantize))
     scales = jax.ShapeDtypeStruct((*shape, len(spec.joined_dims)), jnp.float32)
     blocks = -(-batch * tokens * heads // (4 * _HEADS_A_WARP))
-    kernel = Kernel("encode", functools.partial(_encode, spec), blocks, leads=True)
+    kernel = Kernel("encode", functools.partial(_encode, spec), blocks, launches_dependents=True)
     offsets, results = machine.launch(kernel, new, offsets, Encoded._make([data, scales]))
     return results, offsets
 
@@ -47,10 +47,9 @@ def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, 
     key_index, key_width = (spec.planes * row * heads + head) * tokens + token, spec.padded(spec.head_dim)
 
     def store(vectors: Array, scales: Array, index: Array, nth: int) -> None:
-        """As the `nth` part of the stored vectors at `index`."""
-        codes = _codes(
-            spec.quantize, vectors / grid.per_row(jnp.where(jnp.abs(scales) > 0, scales, 1), vectors.shape[1])
-        )
+        """Quantises and stores at `index`. `nth` is 1 for a value that is joined to its key, or else 0."""
+        scaled = vectors / grid.per_row(jnp.where(jnp.abs(scales) > 0, scales, 1), vectors.shape[1])
+        codes = jnp.round(scaled).astype(jnp.int32) if spec.quantize == "int8" else _fp8_bits(scaled)
         grid.store(out.data, index, exists, codes, jnp.int32(nth * key_width))
         grid.scatter(out.scales, index * len(spec.joined_dims) + nth, scales, exists)
 
@@ -75,9 +74,9 @@ def _offsets(
     segment: tuple[Array, Array],
     writes: Array,
 ) -> Array:
-    """The offset of each line's row and head. In an empty row it is the first real key, and is stored.
+    """Each key's offset. An empty row's is its first real key, which the lanes marked by `writes` store.
 
-    Only the offsets of empty rows are written, and only the others are read, so warps need not take turns.
+    Only empty rows' offsets are written, and only other rows' offsets are read, so warps cannot race.
     """
     (row, head), (batch, tokens, heads, _), width = segment, new.key.shape, offsets.shape[-1]
     row_of_layer = jnp.clip(warp.lanes.gather(new.layer, 0), 0, spec.layers - 1) * batch + row
@@ -95,20 +94,11 @@ def _scales(quantize: Quantize, vectors: Array) -> Array:
     return jnp.where(largest < jnp.inf, largest * (1 / LARGEST[quantize]), jnp.nan)
 
 
-def _codes(quantize: Quantize | None, scaled: Array) -> Array:
-    return jnp.round(scaled).astype(jnp.int32) if quantize == "int8" else _fp8_bits(scaled)
-
-
 def _fp8_bits(x: Array) -> Array:
     """float8_e4m3fn, rounded to even, for `|x| <= 448`. Cards before sm_89 have no instruction for it."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     exponent = jnp.maximum((bits >> 23) & 0xFF, 121)  # Below 2^-6, fp8 is subnormal.
-    # Added to 2^20 times its power of two, a number is rounded to three bits, which land at the very end.
-    offset = (exponent + 20) << 23
-    rounded = jnp.abs(x) + lax.bitcast_convert_type(offset, jnp.float32)
-    return (
-        ((bits >> 24) & 0x80)
-        + ((exponent - 121) << 3)
-        + lax.bitcast_convert_type(rounded, jnp.int32)
-        - offset
-    )
+    # Added to 2^20 times its power of two, a number is rounded to three bits, which end up lowest.
+    rounder = (exponent + 20) << 23
+    rounded = lax.bitcast_convert_type(jnp.abs(x) + lax.bitcast_convert_type(rounder, jnp.float32), jnp.int32)
+    return ((bits >> 24) & 0x80) + ((exponent - 121) << 3) + rounded - rounder

@@ -1,7 +1,7 @@
 """A decode step of `flash_attn_with_kvcache`.
 
-It takes the two launches of `attend`, and a third before them if keys are appended with rotation or through a
-table. That one stores them, since rows may share pages, and one may then read a slot that another writes.
+It takes the decode and merge launches of `attend`. Keys that are appended with rotation or through a table
+are stored by an earlier launch: rows may share pages, so one row may read a slot that another writes.
 """
 
 from typing import Any
@@ -89,10 +89,8 @@ def _rotate_and_append(warp: Warp, inputs: Any, caches: tuple[Ref, Ref], outputs
             _rotated(lanes, call, key, vector, length + token),
             lanes.gather(value, vector * dim + feature, feature < dim),
         )
-        target, fits = (
-            Vectors(warp, store).key_index(lanes, row, head, length + token),
-            admitted(lanes, store, call, row),
-        )
+        target = Vectors(warp, store).key_index(lanes, row, head, length + token)
+        fits = admitted(lanes, store, call, row)
         for cache, numbers in zip(caches, new, strict=True):
             lanes.scatter(cache, feature, numbers, fits & (feature < dim), row=target)
         lanes.scatter(ends, row, length + call.added, within == 0)

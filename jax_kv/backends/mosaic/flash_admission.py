@@ -20,7 +20,7 @@ def admitted(lanes: Lanes, store: Store, call: FlashCall, row: Array) -> Array:
 
 
 def _fits(lanes: Lanes, store: Store, call: FlashCall, row: Array) -> Array:
-    """The row's old and new tokens all have an angle and a slot, on a page that exists."""
+    """Whether all of the row's tokens have a rotary angle, if needed, and a slot on a page that exists."""
     length = lanes.gather(call.lengths, row)
     inside = (length >= 0) & (length <= call.longest(store))
     if call.leftpad is not None:
@@ -40,7 +40,7 @@ def _fits(lanes: Lanes, store: Store, call: FlashCall, row: Array) -> Array:
 
 
 def _collides(lanes: Lanes, store: Store, call: FlashCall, row: Array) -> Array:
-    """Another row that fits writes to one of this row's new slots."""
+    """Whether another row that fits writes to one of this row's new slots."""
     batch = call.lengths.shape[0]
     own, at_once = _new_slots(lanes, store, call, row), min(round_up(batch, 32), 128)
 

@@ -45,7 +45,7 @@ def _prefilled(machine: Machine, sizes: tiles.PrefillTiles, problem: Problem) ->
 
 
 def _packed_results(machine: Machine, settings: Settings, problem: Problem) -> Results:
-    """Rows whose queries fit one warp are a decode step. The prefill kernel takes the others."""
+    """The decode kernel takes the rows whose queries fit one warp, and the prefill kernel the others."""
     query, key_range = problem.query, problem.key_range
     starts, counts, total = key_range.packed_at, key_range.queries, query.shape[1]
     assert starts is not None

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax_kv.backends.mosaic import softmax
 from jax_kv.backends.mosaic.decode import Partials
 from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
+from jax_kv.backends.mosaic.machine.lanes import Ref
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.problem import Problem, Reader, Results, real_tokens, result_shapes
 from jax_kv.backends.mosaic.softmax import LOG2_E, Softmax
@@ -22,27 +23,27 @@ from jax_kv.backends.operands import FLOOR, Store
 from jax_kv.cache.spec import round_up
 
 
-class _Shape(NamedTuple):
-    """A warp merges one *strip* of a query's features. Few queries have many parts, so take many strips."""
+class _MergeShape(NamedTuple):
+    """A warp merges one *strip* of a query's features. With few queries, narrow strips fill the card."""
 
     width: int  # Of a strip.
     strips: int
-    parts: int  # Loaded at once, so that their latencies overlap.
+    parts: int  # The parts that are loaded at once, so that their latencies overlap.
 
 
-def _shape(machine: Machine, problem: Problem) -> _Shape:
+def _merge_shape(machine: Machine, problem: Problem) -> _MergeShape:
     dim, queries = problem.out_dim, problem.segments * problem.packed
     for width in (16, 32, 64):
         if queries * -(-dim // width) <= 16 * machine.gpu.multiprocessors:
-            return _Shape(width, -(-dim // width), 2048 // width)
-    return _Shape(round_up(dim, 64), 1, 8)
+            return _MergeShape(width, -(-dim // width), 2048 // width)
+    return _MergeShape(round_up(dim, 64), 1, 8)
 
 
 def merged(
-    machine: Machine, problem: Problem, partials: Partials, lengths: Any = None
-) -> tuple[Results, Store, Any]:
+    machine: Machine, problem: Problem, partials: Partials, lengths: Ref = None
+) -> tuple[Results, Store, Ref]:
     """The results, the store with the new keys of the rows that have `queries`, and the new `lengths`."""
-    shape, store = _shape(machine, problem), problem.store
+    shape, store = _merge_shape(machine, problem), problem.store
     mergers = problem.segments * problem.packed * shape.strips
     blocks = -(-(mergers + problem.segments * (problem.new is not None)) // 4)
     written: dict[str, Any] = {}
@@ -63,7 +64,7 @@ def merged(
 
 
 def _merge_and_append(
-    shape: _Shape, warp: Warp, inputs: Any, updated: Any, results: Results, _: None
+    shape: _MergeShape, warp: Warp, inputs: Any, updated: Any, results: Results, _: None
 ) -> None:
     (problem, partials), (written, lengths) = inputs, updated
     problem = problem._replace(store=dataclasses.replace(problem.store, **written))
@@ -76,7 +77,7 @@ def _merge_and_append(
 
 
 def _merge(
-    shape: _Shape, warp: Warp, reader: Reader, task: Array, partials: Partials, results: Results
+    shape: _MergeShape, warp: Warp, reader: Reader, task: Array, partials: Partials, results: Results
 ) -> None:
     problem, heads = reader.problem, reader.problem.store.num_kv_heads
     query, column = lax.div(task, shape.strips), lax.rem(task, shape.strips) * shape.width
@@ -100,11 +101,12 @@ def _merge(
     empty = grid.zeros(grid.down, shape.width), Softmax(jnp.float32(FLOOR), jnp.float32(0))
     acc, state = lax.fori_loop(0, lax.div(last - first, shape.parts) + 1, take_parts, empty)
     out = acc * softmax.conclude(reader, warp.lanes, row, queries, state, results, first=column == 0)
-    line = grid.range(grid.down)  # Each of the lines holds the same output.
-    grid.store(results.out, line + queries.vector, line == 0, jnp.where(queries.real, out, 0), column)
+    copy = grid.range(grid.down)  # Every row of `out` holds the same output, so only the first is stored.
+    grid.store(results.out, copy + queries.vector, copy == 0, jnp.where(queries.real, out, 0), column)
 
 
-def _append(warp: Warp, reader: Reader, segment: Array, lengths: Any) -> None:
+def _append(warp: Warp, reader: Reader, segment: Array, lengths: Ref) -> None:
+    """Stores a segment's new keys and values, unless its row was refused, and the row's new length."""
     stored, new, heads = reader.stored, reader.new, reader.problem.store.num_kv_heads
     assert new is not None
     row, head = reader.row(lax.div(segment, heads)), lax.rem(segment, heads)
@@ -115,8 +117,8 @@ def _append(warp: Warp, reader: Reader, segment: Array, lengths: Any) -> None:
     target, real = stored.key_index(grid, row.number, head, row.stored + nth), nth < count
     for plane in PLANES:
         if plane < stored.store.planes:
-            here, there = source + new.offset(plane), target + stored.offset(plane)
-            grid.store(stored.matrix(plane), there, real, grid.load(new.matrix(plane), here, real, columns))
+            vectors = grid.load(new.matrix(plane), source + new.plane_shift(plane), real, columns)
+            grid.store(stored.matrix(plane), target + stored.plane_shift(plane), real, vectors)
         if stored.store.scales is not None:
             scales = grid.gather(new.store.scales, new.scale_index(source, plane), real)
             grid.scatter(stored.store.scales, stored.scale_index(target, plane), scales, real)

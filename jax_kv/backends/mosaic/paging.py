@@ -1,6 +1,6 @@
 """`cache.pages.extend` and copy-on-write, in kernels.
 
-Pages are granted while other warps read the table, so a launch of its own enters them, and makes the copies.
+Pages are granted while other warps read the table, so a later launch enters them and makes the copies.
 """
 
 import functools
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jax_kv.backends.mosaic.loops import each_marked, picked, take_turns
 from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
+from jax_kv.backends.mosaic.machine.lanes import Ref
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.cache.addressing import most_pages_touched
 from jax_kv.cache.chunk import Chunk
@@ -23,12 +24,14 @@ _ROWS_A_COPY = 16
 
 
 class Grants(NamedTuple):
-    pages: Any  # int32 [N, 2]: an index into the flattened table, and the page that goes there
-    copies: Any  # int32 [N, 2]: a shared page, and the page that it must be copied to
-    counts: Any  # int32 [2]: the lengths of those two lists
+    pages: Ref  # int32 [N, 2]: an index into the flattened table, and the page that goes there
+    copies: Ref  # int32 [N, 2]: a shared page, and the page that it must be copied to
+    counts: Ref  # int32 [2]: the lengths of those two lists
 
 
 class _Tally(NamedTuple):
+    """The number of free pages left, and the lengths of the two lists in `Grants` so far."""
+
     free: Array
     pages: Array
     copies: Array
@@ -41,7 +44,7 @@ def grant_shapes(spec: Spec, chunk: Chunk) -> Grants:
 
 
 class Allocator:
-    """One warp's work. Rows that need a page take turns, which happens in one layer of a step at most."""
+    """Grants pages, in one warp. Rows are served one by one, but only a step's first layer needs any page."""
 
     def __init__(self, spec: Spec, warp: Warp, pool: Pool, grants: Grants):
         self._warp, self._lanes, self._page_size, self._grants = warp, warp.lanes, spec.slots, grants
@@ -64,7 +67,7 @@ class Allocator:
             for at in (lengths, lengths + counts - 1)
         )
         needy = counts > 0
-        if tokens <= self._page_size + 1:  # They touch no page between those two.
+        if tokens <= self._page_size + 1:  # The new tokens touch no page between `first` and `last`.
             needy = self._look_up(first, needy)[0] | self._look_up(last, needy)[0]
 
         def serve(this: Array, carry: tuple[Array, _Tally]) -> tuple[Array, _Tally]:
@@ -74,12 +77,13 @@ class Allocator:
         return each_marked(self._lanes, needy, serve, (counts, tally))
 
     def _look_up(self, entries: Array, touched: Array) -> tuple[Array, Array, Array]:
-        """Which of these entries of the table need a page, the pages that they have, and who holds those."""
+        """For entries of the table: whether each needs a new page, its page, and that page's references."""
         held = self._lanes.gather(self._table, entries, touched)
         holders = self._lanes.gather(self._references, held, touched & (held != NO_PAGE))
         return touched & (holders != 1), held, holders
 
     def _serve(self, tally: _Tally, first: Array, last: Array) -> tuple[Array, _Tally]:
+        """Grants all the pages that the entries `first .. last` need, or none. Returns whether it did."""
         lanes, chunks = self._lanes, lax.div(last - first, 32) + 1
 
         def look_up(chunk: Array) -> tuple[Array, ...]:
@@ -125,7 +129,7 @@ def _enter(turns: int, warp: Warp, grants: Grants, updated: Any, *_: None) -> No
         entry, page = (lanes.gather(grants.pages, 2 * nth + side, nth < pages) for side in (0, 1))
         lanes.scatter(table, entry, page, nth < pages)
 
-    def copy(array: Any, page_rows: int, chunks: int, task: Array) -> None:
+    def copy(array: Ref, page_rows: int, chunks: int, task: Array) -> None:
         source, target = (lanes.gather(grants.copies, 2 * lax.div(task, chunks) + side) for side in (0, 1))
         grid = warp.grid(4, 16 // array.dtype.itemsize)
         rows = grid.range(_ROWS_A_COPY) + lax.rem(task, chunks) * _ROWS_A_COPY

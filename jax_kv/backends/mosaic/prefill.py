@@ -1,7 +1,7 @@
 """Prefill in one launch: a block takes a tile of a segment's packed queries over all the keys that they see.
 
 This form, like FlashAttention-2, runs on every card. Each warp owns whole queries, so the weights stay in its
-registers between the two products. The form for sm_90 shares the two classes here.
+registers between the two products. `prefill_hopper.py` shares `Block` and `OwnQueries`.
 """
 
 import functools
@@ -24,20 +24,21 @@ from jax_kv.backends.mosaic.tiles import PrefillTiles
 from jax_kv.backends.mosaic.vectors import PLANES
 from jax_kv.backends.operands import UNBOUNDED
 
-_HEADS_ABREAST = 8  # Blocks run for so few key/value heads at a time that many share each load from L2.
+# Consecutive blocks cycle through at most this many key/value heads, so that many share each load in L2.
+_INTERLEAVED_HEADS = 8
 
 
 def query_tiles(problem: Problem, sizes: PrefillTiles) -> int:
-    """Those of one segment, or of one head in all the rows if they are packed."""
+    """The number of query tiles in one segment or, if rows are packed, in one head of all the rows."""
     return -(-problem.packed // sizes.queries) if problem.tiles is None else problem.tiles.rows.shape[0]
 
 
 def _task(warp: Warp, problem: Problem, sizes: PrefillTiles) -> tuple[Array, Array, Array]:
     """A block's row, key/value head and tile of queries. The tile is -1 if packed rows need fewer blocks."""
     heads, tiles = problem.store.num_kv_heads, query_tiles(problem, sizes)
-    abreast = math.gcd(heads, _HEADS_ABREAST)
-    rest = lax.div(warp.block, abreast)
-    segment = lax.div(rest, tiles) * abreast + lax.rem(warp.block, abreast)
+    interleaved = math.gcd(heads, _INTERLEAVED_HEADS)
+    rest = lax.div(warp.block, interleaved)
+    segment = lax.div(rest, tiles) * interleaved + lax.rem(warp.block, interleaved)
     # Late queries see the most keys, so they start first, and the short blocks fill the gaps at the end.
     tile = tiles - 1 - lax.rem(rest, tiles)
     if problem.tiles is None:
@@ -48,6 +49,7 @@ def _task(warp: Warp, problem: Problem, sizes: PrefillTiles) -> tuple[Array, Arr
 def unless_idle(
     body: Callable[..., None], sizes: PrefillTiles, warp: Warp, problem: Problem, *refs: Any
 ) -> None:
+    """Runs a kernel's `body`, except in the spare blocks of a packed call."""
     needed = problem.tiles is None or _task(warp, problem, sizes)[2] >= 0
     pl.when(needed)(functools.partial(body, sizes, warp, problem, *refs))
 
@@ -64,10 +66,10 @@ class Block:
         self._low = jnp.minimum(jnp.where(queries.high > 0, queries.low, UNBOUNDED).min(), self._high)
         self.tiles = jnp.maximum(lax.div(self._high - self.position(0) + sizes.keys - 1, sizes.keys), 1)
 
-    def queries(self, lanes: Lanes, first: Any, count: int) -> Queries:
+    def queries(self, lanes: Lanes, first: Array | int, count: int) -> Queries:
         return self.reader.queries(lanes, self.row, self.head, lanes.range(count) + self._first_query + first)
 
-    def position(self, tile: Any) -> Array:
+    def position(self, tile: Array | int) -> Array:
         return self.reader.piece_of(self.row, self._low) + tile * self.sizes.keys
 
     def fetch(self, stage: Array, tile: Array, piece: Array, planes: Sequence[int] = PLANES) -> None:
@@ -78,8 +80,10 @@ class Block:
 
 
 class OwnQueries:
-    """One warp's queries. They pass through shared memory, to move 16 bytes at a time, as does an output
-    of their width.
+    """One warp's queries.
+
+    They pass through `staging` in shared memory, so that each thread loads 16 bytes at a time. The output
+    takes the same way back if it is as wide as the queries.
     """
 
     def __init__(self, warp: Warp, block: Block, staging: Any):
@@ -96,7 +100,7 @@ class OwnQueries:
         loaded = self._wide.load(source, queries.vector, queries.real, self._staging.shape.columns)
         self._staging.store(self._warp.index, self.scorer.signed(loaded), self._wide)
 
-    def weigh(self, state: Softmax, products: Array, tile: Any) -> tuple[Softmax, Array, Array]:
+    def weigh(self, state: Softmax, products: Array, tile: Array | int) -> tuple[Softmax, Array, Array]:
         """As `Scorer.weigh`. Only a tile that some query does not see whole is masked."""
         first, (low, high) = self._block.position(tile), self._seen_by_all
         whole = (first >= low) & (first + products.shape[1] <= high)
@@ -106,18 +110,14 @@ class OwnQueries:
         )
 
     def finish(self, sums: Sums, state: Softmax, results: Results) -> None:
-        warp, block, grid, dim = (
-            self._warp,
-            self._block,
-            self._block.pipeline.features_grid,
-            sums.acc.shape[1],
-        )
-        index = warp.afresh(warp.index)
+        warp, block, dim = self._warp, self._block, sums.acc.shape[1]
+        grid = block.pipeline.features_grid
+        index = warp.opaque(warp.index)
         queries = block.queries(grid, index * self.count, self.count)
         factor = softmax.conclude(
             block.reader, grid, block.row, queries, self.scorer.finished(state), results
         )
-        out = block.pipeline.times(sums, factor, block.reader.stored, (block.row.number, block.head))
+        out = block.pipeline.output(sums, factor, block.reader.stored, (block.row.number, block.head))
         if block.reader.problem.ranks is not None:
             out = jnp.where(grid.per_row(queries.real, dim), out, 0)
         if dim != self._staging.shape.columns:
@@ -163,6 +163,6 @@ def prefill(
         state, weights, decay = own.weigh(state, products, tile)
         return pipeline.accumulate(stage, sums, decay, weights, problem.query.dtype), state
 
-    sums = pipeline.no_sums(own.count, problem.query.dtype, problem.store.values_have_offsets)
+    sums = pipeline.empty_sums(own.count, problem.query.dtype, problem.store.values_have_offsets)
     sums, state = lax.fori_loop(0, block.tiles, take_tile, (sums, own.scorer.empty()))
     own.finish(sums, state, results)

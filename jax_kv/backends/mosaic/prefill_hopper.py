@@ -22,7 +22,8 @@ from jax_kv.backends.mosaic.softmax import Softmax
 from jax_kv.backends.mosaic.tiles import PrefillTiles
 from jax_kv.backends.mosaic.vectors import KEYS, VALUES
 
-_REGISTERS = {8: (232, 40), 12: (160, 32)}  # To compute and to copy, by the number of warps that compute.
+# For each number of computing warps: the registers of a thread that computes, and of one that copies.
+_REGISTERS = {8: (232, 40), 12: (160, 32)}
 
 
 def prefill(
@@ -54,20 +55,17 @@ def prefill(
 
     def compute() -> None:
         plgpu.set_max_registers(_REGISTERS[computing][0], action="increase")
-        own, grid, dim = (
-            OwnQueries(warp, block, staging),
-            block.pipeline.scores_grid,
-            stages.values.shape.columns,
-        )
+        own = OwnQueries(warp, block, staging)
+        grid, dim = block.pipeline.scores_grid, stages.values.shape.columns
         own.stage()
         wgmma.fence()
         warp.sync_warpgroup()
 
-        def receive(step: Any) -> None:
+        def receive(step: Array | int) -> None:
             filled.wait(step)
             wgmma.fence()
 
-        def start_scores(step: Any) -> Array:
+        def start_scores(step: Array) -> Array:
             return wgmma.start_scores(staging, warp.index & -4, stages.keys, lax.rem(step, sizes.stages))
 
         def start_values(step: Array, acc: Array, weights: Array) -> Array:
@@ -91,6 +89,6 @@ def prefill(
         acc, weights, state = lax.fori_loop(1, block.tiles, take_step, carry)
         acc = wgmma.wait(start_values(block.tiles, acc, weights))
         warp.sync_warpgroup()  # No product reads the queries any more, so the output may take their place.
-        own.finish(Sums(acc, None), state, results)
+        own.finish(Sums(acc), state, results)
 
     lax.cond(warp.index < computing, compute, copy)

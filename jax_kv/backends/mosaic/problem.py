@@ -16,24 +16,22 @@ from jax_kv.cache.spec import round_up
 
 
 class Problem(NamedTuple):
-    """Arrays outside a kernel, and refs inside one. To save launches, it allows more than a back end must.
+    """The operands of a call: arrays outside a kernel, and refs inside one.
 
-    `key_range.end` and `store.key_offsets` may have a leading axis of layers, as in a cache. If
-    `key_range.queries` is None, `mask` says which queries are real. Real queries need not come first. The
-    slopes may broadcast.
+    To save launches, they may be less prepared than `Backend.attend`'s. `key_range.end` and
+    `store.key_offsets` may have a leading axis of layers, as in a cache. If `key_range.queries` is None,
+    `mask` says which queries are real. Real queries need not come first. The slopes may broadcast.
     """
 
     query: Array  # [B, T, H, D]
     store: Store
     key_range: KeyRange
     scoring: Scoring
-    new: Store | None = (
-        None  # At most 16 keys a row that follow `end` but are not stored yet. `mask` applies.
-    )
-    mask: Array | None = None  # [B, T], for at most 16 tokens
-    ranks: Array | None = None  # int32 [B, T], for any number: the real tokens before each, or -1 at padding
+    new: Store | None = None  # Up to 16 keys a row that follow `end` and are still to be stored.
+    mask: Array | None = None  # [B, T], for at most 16 tokens: marks the real queries and `new` keys
+    ranks: Array | None = None  # int32 [B, T]: the real tokens before each token, or -1 at padding
     sinks: Array | None = None  # [H], or a scalar
-    # For packed rows, which only the prefill kernel takes: each tile of queries' row, and its place there.
+    # For packed rows, which only the prefill kernel takes: each query tile's row, and its rank there.
     tiles: Owners | None = None
 
     @property
@@ -46,7 +44,7 @@ class Problem(NamedTuple):
 
     @property
     def packed(self) -> int:
-        """The queries that share a row's key/value head. They are numbered token by token."""
+        """The number of queries that share a row's key/value head. They are numbered token by token."""
         return self.query.shape[1] * self.group
 
     @property
@@ -56,10 +54,10 @@ class Problem(NamedTuple):
 
 
 class Results(NamedTuple):
-    """A real query has NaN if its row has no `queries`, which means that it was refused. Padding has 0."""
+    """Padding has 0. A real query has NaN if its row was refused, which `key_range.queries` shows by a 0."""
 
-    out: Any  # [B, T, H, out_dim]
-    lse: Any  # float32 [B, H, T]; -inf where no key was seen
+    out: Ref  # [B, T, H, out_dim]
+    lse: Ref  # float32 [B, H, T]; -inf where no key was seen
 
 
 def result_shapes(problem: Problem) -> Results:
@@ -84,21 +82,21 @@ class Row(NamedTuple):
 class Queries(NamedTuple):
     """Packed queries of one segment."""
 
-    exist: Array  # False past the last.
-    real: Array
+    exist: Array  # False past the segment's last query.
+    real: Array  # False at padding too.
     head: Array
-    vector: Array  # Its index among the query's `B * T * H` vectors.
+    vector: Array  # The index among the `B * T * H` vectors of `Problem.query`.
     lse_index: Array
     position: Array
-    low: Array  # Each sees the positions low .. high - 1.
+    low: Array  # A query sees the positions low .. high - 1.
     high: Array
-    mask_row: Array | None  # Its index among the rows of the chunk mask.
+    mask_row: Array | None  # The index among the rows of the chunk mask.
 
 
 class Mask(NamedTuple):
     marks: Array  # Bit `t` is set if token `t` is real.
-    total: Array
-    valid: Array  # It holds only 0 and 1.
+    total: Array  # The number of real tokens.
+    valid: Array  # Whether the row of the mask holds only 0 and 1.
 
 
 def read_mask(lanes: Lanes, mask: Ref, row: Array) -> Mask:
@@ -137,7 +135,7 @@ class Reader:
         return None if ref is None else [self._lanes.gather(ref, index)]
 
     def row(self, number: Array) -> Row:
-        """Whatever the arrays hold, the positions that it gives are safe to read."""
+        """Whatever the arrays hold, the row's positions are safe to read."""
         problem, lanes = self.problem, self._lanes
         tokens, store, given = problem.query.shape[1], problem.store, problem.key_range
         first_of_layer = self.stored.layer * given.end.shape[-1] * (given.end.ndim == 2)
@@ -160,7 +158,8 @@ class Reader:
     def piece_of(self, row: Row, position: Array) -> Array:
         """Where the piece of keys that holds `position` begins. No piece crosses the end of a page or a ring.
 
-        Packed keys have neither, and their pieces count from the row's start, wherever other rows put that.
+        Rows with a `start` and no pages count their pieces from that start. So in a packed batch, a row's
+        tiles and its rounding do not depend on the rows before it.
         """
         if self.problem.key_range.start is None or self.problem.store.pages_a_row > 1:
             return position & -PIECE

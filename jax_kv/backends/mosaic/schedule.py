@@ -1,16 +1,18 @@
 """How the batch's live keys are shared among the GPU's warps.
 
 A segment takes one *unit* for every tile of stored keys that its queries see, and one more for its new keys;
-an empty segment takes a unit all the same. Each warp takes a *stretch* of consecutive units. It works out
-which from the lengths, so one program serves all, and no launch plans.
+an empty segment takes a unit all the same. Each warp takes a *stretch* of consecutive units. The warp finds
+its stretch from the lengths, so one compiled program serves any lengths, and no launch is spent on planning.
 """
 
 import abc
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv.backends.mosaic.loops import Carry
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.problem import Reader, Row
 from jax_kv.backends.mosaic.tiles import DecodeTiles
@@ -29,7 +31,7 @@ class Segment(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    first: Segment  # Holds the first unit. If there is none, it is of no use but safe.
+    first: Segment  # Holds the first unit. In an empty stretch it is arbitrary, but safe to read.
     start: Array  # Its units are start .. stop - 1.
     stop: Array
 
@@ -46,7 +48,7 @@ class Schedule(abc.ABC):
         return self._segment(segment.number + 1, segment.end)
 
     def position(self, segment: Segment, unit: Array) -> Array:
-        """Of the first key in a unit of stored keys."""
+        """The position of the first key in a unit of stored keys."""
         return self._reader.piece_of(segment.row, segment.low) + (unit - segment.origin) * self._tiles.keys
 
     def _segment(self, index: Array, origin: Array) -> Segment:
@@ -55,6 +57,7 @@ class Schedule(abc.ABC):
         return Segment(index, lax.rem(index, self._heads), row, low, high, origin, origin + cost)
 
     def _extent(self, row: Row) -> tuple[Array, Array, Array]:
+        """The stored positions `low .. high - 1` that the row's queries see, and the units of one segment."""
         low, high = row.key_range.visible(0, 0, row.queries)
         high, keys = jnp.minimum(high, row.stored), self._tiles.keys
         tiles = jnp.where(low < high, lax.div(high - self._reader.piece_of(row, low) + keys - 1, keys), 0)
@@ -67,7 +70,7 @@ class Schedule(abc.ABC):
 class FixedSplitSchedule(Schedule):
     """Flash-Decoding: every segment is cut into the same number of stretches.
 
-    A row's own length says where, which makes it batch invariant. But the longest row sets the time.
+    The cuts depend only on the row's own length, which gives batch invariance. The longest row sets the time.
     """
 
     def __init__(self, reader: Reader, tiles: DecodeTiles, splits: int):
@@ -83,7 +86,7 @@ class FixedSplitSchedule(Schedule):
 
 
 class StreamKSchedule(Schedule):
-    """Stream-K: the segments are laid end to end on a *line*, row by row, and it is cut into equal stretches.
+    """Stream-K: the segments are laid end to end, row by row, and their units cut into equal stretches.
 
     So a long row is split over many warps, and short rows share a warp.
     """
@@ -101,6 +104,8 @@ class StreamKSchedule(Schedule):
         return Stretch(self._seek(start), start, stop)
 
     def _seek(self, unit: Array) -> Segment:
+        """The segment that holds `unit`."""
+
         def count(found: tuple[Array, Array, Array], costs: Array) -> tuple[Array, Array, Array]:
             rows, origin, total = found
             before = total + self._lanes.cumsum(costs) <= unit
@@ -114,13 +119,14 @@ class StreamKSchedule(Schedule):
         origin += head * cost
         return first._replace(number=first.number + head, head=head, origin=origin, end=origin + cost)
 
-    def _costs(self, chunk: Any) -> Array:
+    def _costs(self, chunk: Array | int) -> Array:
         """The units of each row in a chunk of rows."""
         rows = self._lanes.range(self._chunk) + chunk * self._chunk
         _, _, cost = self._extent(self._reader.row(jnp.minimum(rows, self._batch - 1)))
         return jnp.where(rows < self._batch, cost * self._heads, 0)
 
-    def _fold(self, step: Any, value: Any) -> Any:
+    def _fold(self, step: Callable[[Carry, Array], Carry], value: Carry) -> Carry:
+        """Folds `step` over the costs of each chunk of rows."""
         value, chunks = step(value, self._first_costs), -(-self._batch // self._chunk)
         if chunks == 1:
             return value

@@ -24,8 +24,8 @@ class Softmax(NamedTuple):
 class Scorer:
     """Turns the products of a warp's queries and a tile of keys into weights.
 
-    Plain products are scaled only after their maximum is subtracted, which saves a multiplication. That needs
-    a positive scale, so its sign goes to the queries, by `signed`.
+    Without a soft cap or ALiBi, the scale is *deferred*: it is applied after the maximum is subtracted, which
+    saves a multiplication. That needs a positive scale, so `signed` moves the scale's sign to the queries.
     """
 
     def __init__(self, reader: Reader, grid: Grid, row: Row, queries: Queries):
@@ -36,10 +36,10 @@ class Scorer:
         softcap = reader.softcap and [jnp.minimum(reader.softcap[0], HIGHEST_CAP)]
         self._scoring = Scoring._make([[size], softcap, slopes])
         self._plain = softcap is None and slopes is None
-        self._unit = size if self._plain else 1.0
+        self._deferred_scale = size if self._plain else 1.0
         self._slopes = None
         if slopes is not None:
-            self._slopes = _of_heads(grid, slopes, row, queries)
+            self._slopes = _per_head(grid, slopes, row, queries)
 
     def signed(self, queries: Array) -> Array:
         return lax.cond(
@@ -68,7 +68,7 @@ class Scorer:
         return Softmax(self._grid.full(rows, jnp.float32(FLOOR)), self._grid.full(rows, jnp.float32(0)))
 
     def logits(self, products: Array, first: Array) -> Array:
-        """Over `_unit`. The keys are those from position `first` on."""
+        """The logits, divided by the deferred scale. The keys are those from position `first` on."""
         if self._plain:
             return products
         grid, (rows, keys) = self._grid, products.shape
@@ -80,7 +80,7 @@ class Scorer:
             distance -= grid.per_column(self._key_positions(first, keys), rows)
         return self._scoring.logits(products, distance, slopes)
 
-    def masked(self, logits: Array, first: Array, stop: Any = None) -> Array:
+    def masked(self, logits: Array, first: Array, stop: Array | None = None) -> Array:
         """Hides the keys that a query does not see, and all from position `stop` on."""
         high = self._queries.high if stop is None else jnp.minimum(self._queries.high, stop)
         logits = self._grid.keep_columns(logits, self._queries.low - first, high - first)
@@ -94,7 +94,7 @@ class Scorer:
         return low, high if self._chunk_mask is None else jnp.minimum(high, self._row.key_range.position(0))
 
     def _key_positions(self, first: Array, keys: int) -> Array:
-        """Where the keys stand, less `first`. A masked chunk's stand at their depths."""
+        """Where the keys stand, less `first`. Under a chunk mask, new keys stand at their depths."""
         columns = self._grid.column_range(keys)
         if self._chunk_mask is None:
             return columns
@@ -106,15 +106,12 @@ class Scorer:
         """The chunk mask's bits for these keys, in words of 32. Keys from before the chunk are all marked."""
         assert self._chunk_mask is not None
         assert self._queries.mask_row is not None
-        ref, rows, own = (
-            self._chunk_mask.words,
-            self._queries.mask_row,
-            first - self._row.key_range.position(0),
-        )
-        count, shift = ref.shape[-1], own & 31
+        ref, rows = self._chunk_mask.words, self._queries.mask_row
+        first_bit = first - self._row.key_range.position(0)
+        count, shift = ref.shape[-1], first_bit & 31
         words = [
             self._grid.gather(ref, rows * count + nth, (nth >= 0) & (nth < count)) | nth >> 31
-            for nth in ((own >> 5) + step for step in range(-(-keys // 32) + 1))
+            for nth in ((first_bit >> 5) + step for step in range(-(-keys // 32) + 1))
         ]
         return [
             lax.shift_right_logical(low, shift) | high << 1 << 31 - shift
@@ -123,17 +120,17 @@ class Scorer:
 
     def weigh(self, softmax: Softmax, logits: Array) -> tuple[Softmax, Array, Array]:
         """The softmax with these logits in it, their weights, and the factor for all earlier weights."""
-        row_max, factor = jnp.maximum(softmax.row_max, logits.max(axis=1)), self._unit * LOG2_E
+        row_max, factor = jnp.maximum(softmax.row_max, logits.max(axis=1)), self._deferred_scale * LOG2_E
         decay = jnp.exp2((softmax.row_max - row_max) * factor)
         weights = jnp.exp2((logits - self._grid.per_row(row_max, logits.shape[1])) * factor)
         return Softmax(row_max, softmax.row_sum * decay + weights.sum(axis=1)), weights, decay
 
     def finished(self, softmax: Softmax) -> Softmax:
-        """With the maximum as a true logit."""
-        return softmax._replace(row_max=softmax.row_max * self._unit)
+        """The softmax with the deferred scale applied to its maximum."""
+        return softmax._replace(row_max=softmax.row_max * self._deferred_scale)
 
 
-def _of_heads(lanes: Lanes, ref: Ref, row: Row, queries: Queries) -> Array:
+def _per_head(lanes: Lanes, ref: Ref, row: Row, queries: Queries) -> Array:
     """Each query's entry of an array that broadcasts to `[B, H]`."""
     row_stride, head_stride = ref.shape[1] if ref.ndim == 2 else 0, 1 if ref.ndim else 0
     index = row.number * row_stride + queries.head * head_stride
@@ -156,11 +153,14 @@ def conclude(
     queries: Queries,
     softmax: Softmax,
     results: Results,
-    first: Any = True,
+    first: Array | bool = True,
 ) -> Array:
-    """Stores the log-sum-exp, if this is the `first` warp to have it. Returns the factor for the output."""
+    """Stores the log-sum-exp, and returns the factor that normalises the output: NaN for a refused row.
+
+    Where several warps share a query, only the one for which `first` is true stores.
+    """
     refused, row_sum = jnp.where(row.queries == 0, jnp.nan, 0.0), softmax.row_sum
     lanes.scatter(results.lse, queries.lse_index, log_sum_exp(softmax) + refused, queries.exist & first)
     if (sinks := reader.problem.sinks) is not None:
-        row_sum += jnp.exp2((_of_heads(lanes, sinks, row, queries) - softmax.row_max) * LOG2_E)
+        row_sum += jnp.exp2((_per_head(lanes, sinks, row, queries) - softmax.row_max) * LOG2_E)
     return normaliser(row_sum) + refused

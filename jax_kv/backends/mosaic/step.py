@@ -1,9 +1,11 @@
 """A whole step of `attend` on the GPU: the lengths, flags and pages, the append, and the attention.
 
 Up to 16 tokens take two launches: `decode`, which also admits the rows, and `merge`, which also appends. A
-quantised cache has `encode` before them, and a paged one has `paging` between them. More tokens are admitted,
-then written by XLA, then attended to. So are packed tokens, and few if a device stores other rows than it has
-queries for. A call that only reads is admitted by XLA.
+quantised cache has `encode` before them, and a paged one has `paging` between them.
+
+Other calls take three stages: an `admit` launch, a write by XLA, and attention. Those are the calls with more
+tokens or with packed rows, and the calls in which a device stores more rows than it has queries for. A call
+that only reads is admitted by XLA.
 """
 
 import functools
@@ -80,7 +82,7 @@ def _decode_step(
     before = problem(state, state.metadata.lengths, None)
     job = _admission(spec, state.metadata, layer, call, mask)
     partials, updated, admitted = decode.partial_results(machine, settings, before, job)
-    state = _carried_out(machine, state, updated, admitted)
+    state = _with_admission(machine, state, updated, admitted)
     after = problem(state, admitted.lengths, admitted.counts)
     results, store, lengths = merge.merged(machine, after, partials, state.metadata.lengths)
     metadata = state.metadata._replace(lengths=lengths)
@@ -90,7 +92,7 @@ def _decode_step(
 def _new_tokens(
     machine: Machine, spec: Spec, state: State, layer: Array, call: Call, mask: Array | None
 ) -> tuple[Store, State]:
-    """The keys and values in the cache's format and their given order, and the state with new offsets."""
+    """The keys and values in the cache's format, padding included, and the state with new key offsets."""
     assert call.key is not None
     if spec.joined and not spec.quantize:
         new = entries.pack(spec, call.key, call.value)
@@ -112,7 +114,7 @@ def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Ca
         inputs = inputs._replace(counts=chunk.counts, valid=chunk.valid)
     kernel = Kernel("admit", lambda warp, *refs: job.body(warp, warp.index, 4, *refs[:3]), blocks=1)
     updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
-    stored, metadata, offsets = _carried_out(machine, state, updated, admitted)
+    stored, metadata, offsets = _with_admission(machine, state, updated, admitted)
     layer = layer.clip(0, spec.layers - 1)
     new, offsets = append.encoded(spec, offsets, layer, admitted.lengths, chunk, call.key, call.value)
     stored = append.write_tokens(
@@ -133,8 +135,8 @@ def _admission(
     return decode.SideJob(body, inputs, updated, admission.admitted_shapes(spec, call.chunk))
 
 
-def _carried_out(machine: Machine, state: State, updated: admission.Updated, admitted: Admitted) -> State:
-    """The state with all that the admission decided, but for the lengths."""
+def _with_admission(machine: Machine, state: State, updated: admission.Updated, admitted: Admitted) -> State:
+    """The state with the flags and pages that the admission decided. The caller updates the lengths."""
     stored, pool = state.storage, state.metadata.pool
     if pool is not None and admitted.grants is not None:
         table, stored = paging.enter_pages(machine, admitted.grants, pool.table, stored)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax_kv.backends.operands import Store
 from jax_kv.backends.protocol import Request
 from jax_kv.cache.spec import round_up
 
-NEW_TOKENS = PIECE  # The most that the decode kernels append themselves.
+NEW_TOKENS = PIECE  # The most tokens a row that the decode kernels append themselves.
 _ARCHITECTURES = {(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)}
 # These two are estimates, not measurements.
 _PREFILL_SPEEDUP = 6  # About how much faster than decode a multiprocessor computes in the prefill kernel.
@@ -69,7 +69,7 @@ class PrefillTiles:
     queries: int  # The packed queries of a block: 8, 16 or 32 for each warp, and 16 if it is specialised.
     keys: int  # In a tile: a multiple of 16.
     stages: int  # At least 2.
-    warps: int  # Those that compute: a multiple of 4.
+    warps: int  # The warps that compute: a multiple of 4.
     specialised: bool = False  # Four more warps do the copying, and the products are `wgmma`.
 
     resident = 1
@@ -78,6 +78,9 @@ class PrefillTiles:
         staging = Matrices(self.warps, self.queries // self.warps, _widths(store)[0], np.dtype(query.dtype))
         barriers = [Barriers(self.stages, 32 * warps) for warps in (4, self.warps)] * self.specialised
         return staging, _stages(store, self.stages, self.keys), *barriers
+
+
+_Tiles = TypeVar("_Tiles", DecodeTiles, PrefillTiles)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,13 +128,13 @@ def shared_bytes(buffers: Any) -> int:
 
 
 def few_packed_tokens(query: Any, store: Store) -> int:
-    """A packed row with up to this many tokens takes the decode kernel, since they cost no more than one."""
+    """A packed row with up to this many tokens takes the decode kernel, at the cost of one token."""
     _, total, heads, _ = query.shape
     return max(1, min(_most_decode_queries(store) * store.num_kv_heads // heads, NEW_TOKENS, total))
 
 
 def needs_padding(store: Store) -> bool:
-    """A thread copies 16 bytes, which must be aligned. Our own caches comply."""
+    """Whether keys are unaligned for a thread's copy of 16 bytes. A `KVCache`'s never are."""
     return store.keys.shape[-1] % 8 != 0
 
 
@@ -164,7 +167,7 @@ def obstacle(gpu: Gpu, settings: Settings, request: Request) -> str | None:
     return None
 
 
-def _first_fit(gpu: Gpu, query: Any, store: Store, choices: list[Any]) -> Any:
+def _first_fit(gpu: Gpu, query: Any, store: Store, choices: list[_Tiles]) -> _Tiles:
     return next((tiles for tiles in choices if _fits(gpu, query, store, tiles)), choices[-1])
 
 
@@ -176,7 +179,7 @@ def _fits(gpu: Gpu, query: Any, store: Store, tiles: DecodeTiles | PrefillTiles)
 
 
 def _most_decode_queries(store: Store) -> int:
-    """For one warp. More would spill registers."""
+    """The most packed queries that one warp takes. More would spill registers."""
     return 8 if _dim(store) > 128 else 16 if _dim(store) > 64 else 32
 
 
@@ -188,7 +191,7 @@ def _stages(store: Store, stages: int, keys: int) -> Stages:
 
 
 def _widths(store: Store) -> tuple[int, int]:
-    """Of a key and of a value, in shared memory."""
+    """The widths of a key and of a value in shared memory."""
     width = round_up(store.keys.shape[-1], 16)
     return (width, width) if store.joined is None else store.joined.widths
 

@@ -1,7 +1,5 @@
 """Finding a store's keys and values from inside a kernel."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,15 +27,17 @@ class Vectors:
     def __init__(self, warp: Warp, store: Store):
         self.store = store
         self._planes = 2 if store.slot_major else store.keys.shape[1]
-        self.layer: Any = 0
+        self.layer: Array | int = 0
         if (layers := self._planes // store.planes) > 1:
             self.layer = jnp.clip(warp.lanes.gather(store.layer, 0), 0, layers - 1)
-        self.stride = store.num_kv_heads if store.slot_major else 1  # From one slot to the next.
+        self.stride = store.num_kv_heads if store.slot_major else 1  # The matrix rows between two slots.
 
     def matrix(self, plane: int) -> Ref:
+        """The array that holds the keys (plane 0) or the values (plane 1)."""
         return self.store.values if plane == VALUES and self.store.slot_major else self.store.keys
 
     def key_index(self, lanes: Lanes, row: Array, head: Array, position: Array) -> Array:
+        """The row of `matrix(KEYS)` that holds the key at `position`."""
         store, heads = self.store, self.store.num_kv_heads
         page, slot = row, lax.rem(position, store.slots)
         if store.table is not None:
@@ -48,8 +48,8 @@ class Vectors:
             return (page * store.slots + slot) * heads + head
         return ((page * self._planes + store.planes * self.layer) * heads + head) * store.slots + slot
 
-    def offset(self, plane: Any) -> Any:
-        """From a key's index to its own (plane 0) or its value's (plane 1)."""
+    def plane_shift(self, plane: Array | int) -> Array | int:
+        """What is added to a key's index to reach the key (plane 0) or its value (plane 1)."""
         store = self.store
         return 0 if store.slot_major or store.joined else plane * (store.num_kv_heads * store.slots)
 
@@ -58,15 +58,17 @@ class Vectors:
         return self.store.joined.value_start if self.store.joined and plane == VALUES else 0
 
     def key_offset(
-        self, grid: Grid, row: Array, head: Array, shape: tuple[int, int], first: Any = 0
+        self, grid: Grid, row: Array, head: Array, shape: tuple[int, int], first: Array | int = 0
     ) -> Array:
-        """A matrix with the segment's offset in each of its rows, from feature `first` on."""
+        """A matrix with the segment's key offset in each of its rows, from feature `first` on."""
         offsets = self.store.key_offsets
         assert offsets is not None
         batch, heads = offsets.shape[-3:-1]
         index = (self.layer * batch * (offsets.ndim == 4) + row) * heads + head
         return grid.load(offsets, grid.full(shape[0], index), True, shape[1], first)
 
-    def scale_index(self, key_index: Array, plane: Any) -> Array:
+    def scale_index(self, key_index: Array, plane: Array | int) -> Array:
         assert self.store.scales is not None
-        return 2 * key_index + plane if self.store.scales.shape[-1] == 2 else key_index + self.offset(plane)
+        if self.store.scales.shape[-1] == 2:
+            return 2 * key_index + plane
+        return key_index + self.plane_shift(plane)

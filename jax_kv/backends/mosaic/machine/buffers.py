@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 PIECE = 16  # The keys of one copy, and of one `mma`. No page is smaller, so a piece lies in one page.
-# By its storage dtype: what an 8-bit number comes out divided by, when bit operations widen it.
+# Widening an 8-bit number by bit operations divides it by this. The key is the storage dtype; uint8 is fp8.
 WIDENED_OVER = {"int8": 64.0, "uint8": 256.0}
 
 
@@ -25,12 +25,12 @@ class Matrices:
 
     @property
     def swizzle(self) -> int:
-        """The bytes of a row that lie together."""
+        """The width of the swizzle: the bytes of a row that lie together in shared memory."""
         return next(width for width in (128, 64, 32) if self.row_bytes % width == 0)
 
     @property
     def lanes(self) -> tuple[int, int]:
-        """The grid in which each lane moves 16 bytes, and neighbours move neighbouring ones."""
+        """`down` and `run` of the `Grid` in which each lane moves 16 bytes, next to its neighbour's."""
         return 32 * 16 // self.swizzle, 16 // self.dtype.itemsize
 
     @property

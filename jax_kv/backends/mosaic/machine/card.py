@@ -95,7 +95,7 @@ class _Launch(NamedTuple):
     def _body(self, *refs: Any) -> None:
         if self.gpu.overlaps_launches:  # A kernel may start early, so it touches no array before this.
             plgpu.griddepcontrol_wait()
-            if self.kernel.leads:
+            if self.kernel.launches_dependents:
                 plgpu.griddepcontrol_launch_dependents()
         block, places = lax.axis_index("block"), []
         for axis in self.axes:

@@ -17,10 +17,9 @@ from jax.experimental import pallas as pl
 from jax_kv.backends.mosaic.machine import buffers
 from jax_kv.backends.mosaic.machine.buffers import PIECE, WIDENED_OVER
 from jax_kv.backends.mosaic.machine.kernel import Kernel
+from jax_kv.backends.mosaic.machine.lanes import Ref
 from jax_kv.backends.mosaic.tiles import Gpu
 from jax_kv.cache.formats import widen
-
-Ref = Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,13 +79,12 @@ class Grid:
 
     def _places(self, ref: Ref, rows: Array, where: Any, count: int, first: Any) -> tuple[Array, Array]:
         columns = self.range(count) + first
-        return rows[:, None] * ref.shape[-1] + columns, jnp.asarray(where)[..., None] & (
-            columns < ref.shape[-1]
-        )
+        inside = jnp.asarray(where)[..., None] & (columns < ref.shape[-1])
+        return rows[:, None] * ref.shape[-1] + columns, inside
 
 
 def _unravel(index: Any, shape: tuple[int, ...]) -> tuple[Array, ...]:
-    """Unlike `jnp.unravel_index`, this leaves an index that is out of range so."""
+    """Unlike `jnp.unravel_index`, this does not clip an index that is out of range."""
     indices = []
     for size in shape[:0:-1]:
         index, within = jnp.divmod(index, size)
@@ -151,7 +149,7 @@ class Warp:
         """The block's other warps are not running, so this one does their part too."""
         pl.loop(0, tasks)(task)
 
-    def afresh(self, number: Array) -> Array:
+    def opaque(self, number: Array) -> Array:
         return number
 
     def _nothing(self, later: int = 0) -> None: ...

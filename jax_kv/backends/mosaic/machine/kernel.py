@@ -1,4 +1,4 @@
-"""A kernel, as a card and the interpreter are both given it."""
+"""The description of a kernel, and the protocol by which a card or the interpreter launches it."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -20,9 +20,9 @@ class Kernel(NamedTuple):
     blocks: int
     warps: int = 4  # In a block.
     shared: Any = None  # A pytree of `buffers`.
-    # Lets the next launch start early, and wait on the card. It is for kernels that one of ours follows:
-    # XLA's read through the non-coherent cache, and ptxas is free to move such a load above the wait.
-    leads: bool = False
+    # Lets the next kernel start early and wait on the card (programmatic dependent launch). Set it only if
+    # that kernel is ours: XLA's kernels use non-coherent loads, which ptxas may move above the wait.
+    launches_dependents: bool = False
 
 
 class Machine(Protocol):

@@ -58,7 +58,7 @@ class Lanes:
         return values.astype(jnp.int32) != 0 if ref.dtype == bool else values
 
     def scatter(self, ref: Ref, index: Any, values: Any, where: Any = True, row: Any = 0) -> None:
-        """The reverse of `gather`. Counting from a `row` of the last axis reaches past 2^31 elements."""
+        """The reverse of `gather`. `index` counts from the start of `row`, to reach past 2^31 elements."""
         values = jnp.asarray(values)
         values = values.astype(jnp.int32).astype(jnp.uint8) if ref.dtype == bool else values.astype(ref.dtype)
         size, width = values.dtype.itemsize, ref.shape[-1] if ref.shape else 0
@@ -72,7 +72,7 @@ class Lanes:
         ptx.inline(emit, (ref, WRITTEN), (jnp.int32(row), SCALAR), *operands)
 
     def cumsum(self, values: Array) -> Array:
-        """Of int32 or bool, when `down` is 32."""
+        """The inclusive prefix sums of an int32 or bool vector. `down` must be 32."""
 
         def shuffle(mode: str, register: Register, lane: int, then: str = "") -> Register:
             clamp = 0 if mode == "up" else 31
@@ -180,9 +180,8 @@ class Grid(Lanes):
 
         def emit(base: Register, index: np.ndarray) -> list[Register]:
             def load(at: Register) -> Register:
-                return ptx.split(ptx.load("global", ptx.element(base, at, 4), 0, ptx.vector_of(1, np.int32)))[
-                    0
-                ]
+                loaded = ptx.load("global", ptx.element(base, at, 4), 0, ptx.vector_of(1, np.int32))
+                return ptx.split(loaded)[0]
 
             return [ptx.join(*map(load, ptx.split(register))) for register in index]
 
@@ -193,7 +192,7 @@ class Grid(Lanes):
     def load(self, ref: Ref, rows: Array, where: Any, columns: int, first: Any = 0) -> Array:
         """Rows of `ref`, taken as a matrix of its last axis, from column `first` on.
 
-        What lies past its last column, or in a row that is not `where`, is 0.
+        The result is 0 past the last column of `ref`, and in the rows for which `where` is false.
         """
 
         def emit(*operands: Any) -> list[Register]:
@@ -218,7 +217,10 @@ class Grid(Lanes):
     def places(
         self, ref: Ref, columns: int, from_start: bool, base: Register, rows: Any, where: Any, first: Register
     ) -> list[tuple[Register, int, Register]]:
-        """Each register's address, as a register and an offset, and whether it lies in the matrix."""
+        """Each register's address, as a register and an offset, and whether it lies in the matrix.
+
+        `from_start` promises that `first` is 0, which spares most of the checks on columns.
+        """
         width, size = ref.shape[-1], ref.dtype.itemsize
         column, places = arith.addi(self.corner()[1], first), []
         for row, wanted in zip(scalars(rows), scalars(where), strict=True):
@@ -232,7 +234,7 @@ class Grid(Lanes):
 
 
 def scalars(registers: Any) -> list[Register]:
-    """Of a scalar, or of a vector that has one element in each register."""
+    """A thread's elements of a scalar, or of a vector that has one element in each register."""
     if not isinstance(registers, np.ndarray):
         return [registers]
     return [ptx.split(register)[0] for register in registers]

@@ -3,7 +3,7 @@
 Eight-bit numbers are widened in registers, between the two instructions. `ldmatrix` gives a lane four
 neighbouring features of them rather than two, so the queries and the output then have runs of four.
 
-An `mma` has 16 rows. For 8 queries, the spare rows are put to use in ways that halve the registers.
+An `mma` has 16 rows. With 8 queries, the other 8 rows take other features, which halves the registers.
 """
 
 import functools
@@ -44,7 +44,7 @@ def scores(queries: Array, keys: Matrices, stage: Array) -> Array:
 
 
 def staged_scores(queries: Matrices, which: Array, keys: Matrices, stage: Array) -> Array:
-    """The same for queries in shared memory, which are loaded as they are needed."""
+    """`scores` for queries in shared memory, which are loaded as they are needed."""
     rows, grid = queries.shape.rows, features(keys)
 
     def emit(start: Register, first: Register) -> list[Register]:
@@ -128,7 +128,7 @@ def _ldmatrix(address: Register, offset: int, modifier: str) -> list[Register]:
 
 
 def _mma(sums: np.ndarray, left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> None:
-    """Adds to `sums` in place. It and `left` have two registers for each 8 rows."""
+    """Adds to `sums` in place. `sums` and `left` have two registers for each 8 rows."""
     name, operands = type_name(dtype), (ptx.operands(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {', '.join(operands)};"
     for rows in (slice(top, top + 2) for top in range(0, len(sums), 2)):
@@ -147,7 +147,8 @@ def _pairs(register: Register) -> list[Register]:
 def _widened(word: Register, stored: np.dtype, dtype: np.dtype) -> list[Register]:
     """16-bit numbers as they are. Of four bytes, the pair 0 and 2, then the pair 1 and 3.
 
-    They come out exact but over `WIDENED_OVER`, by bit operations: conversions are far slower.
+    Bytes are widened by bit operations, since conversions are far slower. The result is exact, but divided by
+    `WIDENED_OVER`.
     """
     if stored.itemsize == 2:
         return [word]

@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import arith
 from jax_kv.backends.mosaic.machine import buffers, ptx
 from jax_kv.backends.mosaic.machine.buffers import PIECE
 from jax_kv.backends.mosaic.machine.lanes import Grid, Lanes, Ref, scalars
-from jax_kv.backends.mosaic.machine.ptx import READ, SCALAR, Register
+from jax_kv.backends.mosaic.machine.ptx import READ, SCALAR, Layout, Register
 
 Addresses = Callable[[int, int], tuple[Register, int]]
 
@@ -24,7 +24,7 @@ def _address(ref: Ref) -> Array:
 
 
 def _copy(target: Register, offset: int, source: Register, shift: int, size: int, wanted: Register) -> None:
-    """Unless it is `wanted`, nothing is read, and zeros are written."""
+    """A `cp.async` of `size` bytes. If `wanted` is false, nothing is read, and zeros are written."""
     count = arith.select(wanted, ptx.constant(size), ptx.constant(0))
     form = "cg.shared.global.L2::128B" if size == 16 else "ca.shared.global"
     ptx.asm(f"cp.async.{form} [$0+{offset}], [$1+{shift}], {size}, $2;", target, source, count)
@@ -40,14 +40,14 @@ class Matrices:
     def __init__(self, shape: buffers.Matrices, ref: Ref):
         self.shape, self._base = shape, _address(ref)
 
-    def start(self, stage: Any, row: Any = 0) -> tuple[Array, Any]:
+    def start(self, stage: Array, row: Array | int = 0) -> tuple[Array, Layout]:
         """The address of a row that is a multiple of 8, as an operand of `ptx.inline`."""
         return self._base + (stage * self.shape.rows + row) * self.shape.row_bytes, SCALAR
 
     def addresses(self, start: Register, row: Register, byte: Register) -> Addresses:
         """While lowering: a function from a step down and across to the address of this thread's bytes.
 
-        The thread begins at `row` and `byte`. They share no bit with any step, so that XOR adds them.
+        The thread begins at `row` and `byte`. Neither shares a bit with any step, so XOR can add a step.
         """
         width, row_bytes = self.shape.swizzle, self.shape.row_bytes
         chunks = (width // 16 - 1) << 4
@@ -59,16 +59,15 @@ class Matrices:
 
         def address(down: int, across: int) -> tuple[Register, int]:
             inside = down % 8 * width + across % width
-            return moved(
-                inside ^ ((inside >> 3) & chunks)
-            ), down // 8 * 8 * row_bytes + across // width * 8 * width
+            atom_offset = down // 8 * 8 * row_bytes + across // width * 8 * width
+            return moved(inside ^ ((inside >> 3) & chunks)), atom_offset
 
         return address
 
     def copy(self, stage: Any, first: Any, source: Ref, rows: Array, where: Array, column: int) -> None:
         """Starts to copy `rows` of `source` to the rows from `first` on, with zeros as in `Grid.load`.
 
-        If it begins at a later `column` than 0, the source must have all the columns that it takes.
+        The copy begins at `column` of `source`. If that is not 0, columns are not checked against its width.
         """
         grid, size = Grid(*self.shape.lanes), self.shape.dtype.itemsize
 

@@ -32,8 +32,11 @@ class Warp:
             nth = self.index + first
             pl.when(first + self.count <= tasks or nth < tasks)(functools.partial(task, nth))
 
-    def afresh(self, number: Array) -> Array:
-        """Hides where it came from, so that what follows from it is not kept in registers from earlier."""
+    def opaque(self, number: Array) -> Array:
+        """The same number, hidden from the compiler, which then recomputes what depends on it.
+
+        That frees the registers that would have held those results through a loop.
+        """
         result = (), np.int32, ptx.SCALAR
         return ptx.inline(
             lambda register: ptx.asm("", updated=[register])[0], (number, ptx.SCALAR), result=result
