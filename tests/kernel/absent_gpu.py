@@ -22,7 +22,7 @@ class Build:
     thunks: list  # What XLA's runtime does, in order. A CUDA graph is one "kCommandBuffer".
     aliased_bytes: int
     temporary_bytes: int
-    ptx: dict  # For each kernel's name. One that this process compiled before is left out.
+    ptx: dict  # By kernel name. A kernel that this process compiled before is left out.
     spilled_bytes: int
     registers: int
     warnings: list  # ptxas says here that it has serialised wgmma or ignored setmaxnreg.

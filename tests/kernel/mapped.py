@@ -15,7 +15,7 @@ from tests.core.helpers import assert_close, poisoned, tokens
 
 
 def steps(implementation, query, keys, masks, cache):
-    """Two axes, each of which some of the arguments lack."""
+    """Two steps under two `vmap`s: one over the keys alone, and one over the masks alone."""
 
     def twice(key, mask, cache):
         attend = functools.partial(jax_kv.attend, query, mask=mask, implementation=implementation)

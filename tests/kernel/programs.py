@@ -106,15 +106,11 @@ def step(
         cache = dataclasses.replace(
             cache, _state=jax.tree.map(lambda x, s: shaped(x.shape, x.dtype, s), cache._state, layout)
         )
-    lines, widths = (
-        1 if form == "packed" else batch,
-        [(32, dim), (kv_heads, dim), (kv_heads, kind.get("value_dim", dim))],
-    )
-    query, key, value = (shaped((lines, tokens, *each), dtype, sharding) for each in widths)
-    key, value = (
-        None if form == "read" else key,
-        None if form == "read" or "values_in_keys" in kind else value,
-    )
+    rows = 1 if form == "packed" else batch
+    widths = [(32, dim), (kv_heads, dim), (kv_heads, kind.get("value_dim", dim))]
+    query, key, value = (shaped((rows, tokens, *each), dtype, sharding) for each in widths)
+    key = None if form == "read" else key
+    value = None if form == "read" or "values_in_keys" in kind else value
     extras = {"mask": shaped((batch, tokens), bool)} if masked or form == "keep" else {}
     if form == "chunk_mask":
         extras["chunk_mask"] = shaped((batch, tokens, tokens), bool)

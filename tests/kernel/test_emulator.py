@@ -1,14 +1,10 @@
 """The PTX emulator itself: short pieces of PTX whose results and hazards are known, and its selfcheck."""
 
-import os
-import subprocess
-import sys
-
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.kernel import process
 from tests.ptxsim import CARDS, InFlight, Misuse, OutOfRange, Race, Unsupported, cards, decoder, launch
 from tests.ptxsim.global_memory import GlobalMemory, address_of
 from tests.ptxsim.host import LaunchConfig
@@ -376,8 +372,7 @@ def test_devices_describe_their_card(card):
     )
 
 
-# A process compiles for one architecture. Words choose among the checks.
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="`emulate` needs JAX 0.12")
+# `words` choose among the checks, by their names.
 @pytest.mark.parametrize(
     ("card", "words"),
     [
@@ -386,9 +381,5 @@ def test_devices_describe_their_card(card):
     ],
 )
 def test_selfcheck(card, words):
-    command = [sys.executable, "-m", "tests.ptxsim.selfcheck", card, *words]
-    result = subprocess.run(
-        command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
-    assert all(word in result.stdout for word in words)
+    printed = process.run("tests.ptxsim.selfcheck", card, *words)
+    assert all(word in printed for word in words)

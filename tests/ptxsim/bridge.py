@@ -36,9 +36,9 @@ class Emulated:
     """What `emulate` returns. Call it like the function; it compiles once for each set of shapes."""
 
     def __init__(self, function: Callable[..., Any], card: cards.Card):
-        self.launches: list[launch.Launch] = []  # Those of the last call.
+        self.launches: list[launch.Launch] = []  # The launches of the last call.
         self.edit: Callable[[str], str] = lambda ptx: ptx  # Applied to each kernel just before it runs.
-        self.seed = 0  # Of the order in which blocks run.
+        self.seed = 0  # Draws the order in which blocks run.
         self._card, self._device = card, cards.devices(card)[0]
         self._errors: list[Exception] = []
 

@@ -26,7 +26,7 @@ _LOOPS = {
 
 
 def launches(case: Case, card: str, past: int) -> list[Launch]:
-    """Those of a call that gave the right result."""
+    """The launches of one call, which must give the right result."""
     trial = Trial(dataclasses.replace(case, past=(past,)), card)
     verdict = trial.judge()
     if verdict.status != "ok":

@@ -21,7 +21,7 @@ Site = tuple[str, Statement]  # A kernel's PTX, and a statement of it.
 class Edit(NamedTuple):
     pattern: str
     replacement: str | Callable[[re.Match[str]], str] = ""
-    kernels: str = ""  # It is a fault only in kernels whose PTX holds this.
+    kernels: str = ""  # The edit is a fault only in kernels whose PTX holds this.
 
 
 def _plus(amount: int) -> Callable[[re.Match[str]], str]:
@@ -79,7 +79,7 @@ def _without(pattern: str, sites: list[Site], ptx: str) -> str:
 
 
 def _thin_out(trial: Trial, pattern: str, sites: list[Site]) -> str:
-    """Drops each in turn, for good if nothing is found, so that no spare one can stand in for the next."""
+    """Drops each site in turn. A site that is not missed stays dropped, so it cannot cover for the next."""
     spare: list[Site] = []
     needed: list[Site] = []
     for site in sites:
