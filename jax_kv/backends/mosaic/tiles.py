@@ -116,6 +116,8 @@ class Settings:
         # Wide heads take nearly every register. These are the largest tiles with which ptxas spills none.
         elif wide and gpu.capability >= (12, 0) and store.scales is not None:
             choices = [PrefillTiles(64, 32, stages=3, warps=8)]
+        elif wide and gpu.capability >= (10, 0) and store.scales is not None:
+            choices = [PrefillTiles(64, 16, stages=3, warps=4)]
         elif wide and gpu.capability >= (9, 0):
             choices = [PrefillTiles(64, 16, stages=4, warps=4)]
         else:
