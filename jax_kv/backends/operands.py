@@ -82,14 +82,11 @@ class Store:
     def slots_a_row(self) -> int:
         return self.slots * self.pages_a_row
 
-    def page(self, row: Any, index: Any, table: Any = None) -> Array:
-        """The row's `index`-th page, always in range, since a GPU copy does not check.
-
-        A kernel passes its reference to the `table`.
-        """
+    def page(self, row: Any, index: Any) -> Array:
+        """The row's `index`-th page, always in range."""
         if self.table is None:
             return row
-        return page_in_range(self.table if table is None else table, row, index, len(self.keys))
+        return page_in_range(self.table, row, index, len(self.keys))
 
 
 class Window(NamedTuple):

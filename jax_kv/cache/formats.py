@@ -1,12 +1,13 @@
 """How keys and values are encoded in storage: as they are, or in 8 bits with one scale a token and head.
 
 In some models all of a head's keys lie close to one large vector, and 8 bits would lose what tells them
-apart. So each row has an *offset* for each head, which is its first key. A key near the offset is stored as
-its difference from the offset, and a negative scale marks it:
+apart. So each row has an *offset* for each head, which is its first key. A key is stored as its difference
+from the offset whenever that is smaller than the key, and a negative scale marks such a key:
 
     number = code * scale + (offset if scale < 0 else 0)
 """
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -16,10 +17,11 @@ from jax import Array, lax
 from jax_kv import compat, derivatives
 
 Quantize = Literal["int8", "fp8"]
+Spread = Callable[[Array], Array]  # From one number for each vector, to one for each of its features.
 
 LARGEST = {"int8": 127.0, "fp8": 448.0}
-LEAST_GAIN = 2.0  # The offset is subtracted from a key only if that makes the key this many times smaller.
 SMALLEST_SCALE = 1e-30  # The first key is its own offset, and a scale of 0 could not mark that.
+_NUDGES = 1 / 8, 1 / 16, 1 / 32, 1 / 64, 1 / 128  # The steps of a bisection, as fractions of one code.
 BF16_AS_INTEGERS = "before JAX 0.11, a bfloat16 cache holds its bits as integers"
 
 
@@ -59,29 +61,55 @@ def encode(vectors: Array, quantize: Quantize | None, offsets: Array | None = No
         return Encoded(_as(vectors, stored))
     vectors = derivatives.marked(vectors.astype(jnp.float32), "quantised keys and values are rounded")
     # Eight bits hold no NaN or infinity. A scale of NaN shows wherever a back end applies it.
-    largest = _largest(vectors)
-    scales = jnp.where(jnp.isfinite(vectors).all(-1, keepdims=True), largest / LARGEST[quantize], jnp.nan)
+    scales = jnp.where(jnp.isfinite(vectors).all(-1), _largest(vectors) / LARGEST[quantize], jnp.nan)
     if offsets is not None:
-        differences = vectors - offsets
-        near, marked_scales = offset_scales(scales, _largest(differences), quantize)
-        vectors, scales = jnp.where(near, differences, vectors), jnp.where(near, marked_scales, scales)
-    scaled = vectors / jnp.where(jnp.abs(scales) > 0, scales, 1)
+        offsets = jnp.broadcast_to(offsets, vectors.shape)
+    scaled, scales = to_scale(vectors, scales, offsets, quantize, lambda each: each[..., None])
     if quantize == "int8":
-        return Encoded(jnp.round(scaled).astype(stored), scales)
-    return Encoded(lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), stored), scales)
+        return Encoded(jnp.round(scaled).astype(stored), scales[..., None])
+    return Encoded(lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), stored), scales[..., None])
 
 
-def offset_scales(scales: Array, distances: Array, quantize: Quantize) -> tuple[Array, Array]:
-    """Which keys are stored less their offset, and their scales if so. A GPU kernel calls this too.
+def to_scale(
+    vectors: Array, scales: Array, offsets: Array | None, quantize: Quantize, spread: Spread
+) -> tuple[Array, Array]:
+    """The numbers to round to codes, and the scales to store. The GPU's `encode` kernel calls this too.
 
-    `scales` are those of the keys as they are, and `distances` their largest differences from the offset.
+    `scales` `[...]` are those of the `vectors` `[..., D]` with no offset subtracted.
     """
-    smaller = distances * (1 / LARGEST[quantize])
-    return smaller * LEAST_GAIN < scales, -jnp.maximum(smaller, SMALLEST_SCALE)
+    if offsets is None:
+        return vectors / spread(jnp.where(scales > 0, scales, 1)), scales
+    differences = vectors - offsets
+    smaller = jnp.maximum(_largest(differences) * (1 / LARGEST[quantize]), SMALLEST_SCALE)
+    near = (_largest(differences) < _largest(vectors)) & (smaller < scales)
+    stored_scales = jnp.where(near, -smaller, scales)
+    vectors = jnp.where(spread(near), differences, vectors)
+    scaled = vectors / spread(jnp.where(jnp.abs(stored_scales) > 0, stored_scales, 1))
+    if quantize == "int8":
+        # Nudged no further than this, a number is still within half a code of the scale without an offset.
+        limit = jnp.where(near, 0.5 * (scales / smaller - 1), 0)
+        scaled = _nudged(scaled, offsets, limit, spread)
+    return scaled, stored_scales
+
+
+def _nudged(scaled: Array, offsets: Array, limit: Array, spread: Spread) -> Array:
+    """Moves each key by a fraction of a code along its offset, so that its rounding errors cancel there.
+
+    Where keys share a large offset, queries are large in the same direction, and would multiply that part of
+    the error. This is noise shaping, and reading the codes needs no knowledge of it.
+    """
+    direction = offsets / spread(jnp.maximum(_largest(offsets), SMALLEST_SCALE))
+    nudge, moved = limit * 0, scaled
+    for step in _NUDGES:
+        # Whole numbers have the same sum in any order, so the codes do not depend on the chunk's shape.
+        error = jnp.round((jnp.round(moved) - scaled) * direction * 1024).sum(-1)
+        nudge = jnp.clip(nudge - jnp.clip(error, -step, step), -limit, limit)
+        moved = scaled + spread(nudge) * direction
+    return moved
 
 
 def _largest(vectors: Array) -> Array:
-    return jnp.abs(vectors).max(-1, keepdims=True)
+    return jnp.abs(vectors).max(-1)
 
 
 def _as(array: Array, dtype: np.dtype) -> Array:

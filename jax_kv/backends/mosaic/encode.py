@@ -1,4 +1,4 @@
-"""`cache.append.encoded` for the few new tokens of a quantised decode step, in one launch."""
+"""Quantises new tokens in one launch, as `cache.append.encoded` does in many."""
 
 import functools
 from typing import NamedTuple
@@ -11,34 +11,37 @@ from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
 from jax_kv.backends.mosaic.machine.lanes import Grid, Ref
 from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.problem import read_mask, real_tokens
-from jax_kv.cache.formats import LARGEST, Encoded, Quantize, offset_scales, storage_dtype
+from jax_kv.cache.formats import LARGEST, Encoded, Quantize, storage_dtype, to_scale
 from jax_kv.cache.spec import Spec
 
 _HEADS_A_WARP = 4  # Eight lanes take one head of one token.
 
 
 class NewTokens(NamedTuple):
-    key: Ref  # [B, T, K, D]
-    value: Ref  # [B, T, K, value_dim], or None if the keys hold the values
-    mask: Ref  # [B, T], or None
-    lengths: Ref  # int32 [L, B], before the append
+    key: Ref  # [B, T, K, D], or [1, N, K, D] if packed
+    value: Ref  # Like `key`, with `value_dim` features, or None if the keys hold the values
+    lengths: Ref  # int32 [B], or [L, B] for all layers: before the append
     layer: Ref
+    mask: Ref = None  # [B, T], for a decode step. Without it, each row's real tokens come first.
+    packed_rows: Ref = None  # int32 [N]: each packed token's row
+    packed_starts: Ref = None  # int32 [B]: each row's first packed token
 
 
-def encoded(machine: Machine, spec: Spec, new: NewTokens, offsets: Array) -> tuple[Encoded, Array]:
+def encoded(
+    machine: Machine, spec: Spec, new: NewTokens, offsets: Array, *, before_decode: bool
+) -> tuple[Encoded, Array]:
     """The tokens as `[B, planes, K, T, D]`, in their given order, and the cache's updated `offsets`."""
     batch, tokens, heads, _ = new.key.shape
     shape = batch, spec.planes, heads, tokens
     data = jax.ShapeDtypeStruct((*shape, spec.stored_dim), storage_dtype(spec.dtype, spec.quantize))
     scales = jax.ShapeDtypeStruct((*shape, len(spec.joined_dims)), jnp.float32)
     blocks = -(-batch * tokens * heads // (4 * _HEADS_A_WARP))
-    kernel = Kernel("encode", functools.partial(_encode, spec), blocks, launches_dependents=True)
+    kernel = Kernel("encode", functools.partial(_encode, spec), blocks, launches_dependents=before_decode)
     offsets, results = machine.launch(kernel, new, offsets, Encoded._make([data, scales]))
     return results, offsets
 
 
 def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, shared: None) -> None:
-    assert spec.quantize
     (batch, tokens, heads, _), grid = new.key.shape, warp.grid(_HEADS_A_WARP, 4)
     vector = (4 * warp.block + warp.index) * _HEADS_A_WARP + grid.range(_HEADS_A_WARP)
     exists, vector = vector < batch * tokens * heads, jnp.minimum(vector, batch * tokens * heads - 1)
@@ -46,46 +49,42 @@ def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, 
     token = lax.rem(lax.div(vector, heads), tokens)
     key_index, key_width = (spec.planes * row * heads + head) * tokens + token, spec.padded(spec.head_dim)
 
-    def store(vectors: Array, scales: Array, index: Array, nth: int) -> None:
+    def store(vectors: Array, offsets: Array | None, index: Array, nth: int) -> None:
         """Quantises and stores at `index`. `nth` is 1 for a value that is joined to its key, or else 0."""
-        scaled = vectors / grid.per_row(jnp.where(jnp.abs(scales) > 0, scales, 1), vectors.shape[1])
+        assert spec.quantize
+        spread = functools.partial(grid.per_row, columns=vectors.shape[1])
+        scaled, scales = to_scale(vectors, _scales(spec.quantize, vectors), offsets, spec.quantize, spread)
         codes = jnp.round(scaled).astype(jnp.int32) if spec.quantize == "int8" else _fp8_bits(scaled)
         grid.store(out.data, index, exists, codes, jnp.int32(nth * key_width))
         grid.scatter(out.scales, index * len(spec.joined_dims) + nth, scales, exists)
 
     key = grid.load(new.key, vector, exists, key_width).astype(jnp.float32)
-    differences = key - _offsets(spec, warp, grid, new, offsets, (row, head), exists & (token == 0))
-    scales = _scales(spec.quantize, key)
-    near, marked_scales = offset_scales(scales, jnp.abs(differences).max(axis=1), spec.quantize)
-    key = jnp.where(grid.per_row(near, key_width), differences, key)
-    store(key, jnp.where(near, marked_scales, scales), key_index, 0)
+    store(key, _offsets(warp, grid, new, offsets, (row, token, head), exists), key_index, 0)
     if new.value is not None:
         value = grid.load(new.value, vector, exists, spec.padded(spec.value_dim)).astype(jnp.float32)
         place = (key_index, 1) if spec.joined else (key_index + heads * tokens, 0)
-        store(value, _scales(spec.quantize, value), *place)
+        store(value, None, *place)
 
 
 def _offsets(
-    spec: Spec,
-    warp: Warp,
-    grid: Grid,
-    new: NewTokens,
-    offsets: Ref,
-    segment: tuple[Array, Array],
-    writes: Array,
+    warp: Warp, grid: Grid, new: NewTokens, offsets: Ref, place: tuple[Array, Array, Array], exists: Array
 ) -> Array:
-    """Each key's offset. An empty row's is its first real key, which the lanes marked by `writes` store.
+    """The offset of the key at `place` in `new.key`. An empty row's is its first real key, which is stored.
 
     Only empty rows' offsets are written, and only other rows' offsets are read, so warps cannot race.
     """
-    (row, head), (batch, tokens, heads, _), width = segment, new.key.shape, offsets.shape[-1]
-    row_of_layer = jnp.clip(warp.lanes.gather(new.layer, 0), 0, spec.layers - 1) * batch + row
-    empty, index = grid.gather(new.lengths, row_of_layer) == 0, row_of_layer * heads + head
-    marks = None if new.mask is None else read_mask(grid, new.mask, row).marks
-    first_token = real_tokens(marks, row * 0, tokens)
+    (row, token, head), tokens, (layers, batch, heads, width) = place, new.key.shape[1], offsets.shape
+    if new.packed_rows is None:
+        marks = None if new.mask is None else read_mask(grid, new.mask, row).marks
+        cache_row, first_token = row, real_tokens(marks, row * 0, tokens)
+    else:
+        cache_row = grid.gather(new.packed_rows, token)
+        first_token = jnp.minimum(grid.gather(new.packed_starts, cache_row), tokens - 1)
+    row_of_layer = jnp.clip(warp.lanes.gather(new.layer, 0), 0, layers - 1) * batch + cache_row
+    empty = grid.gather(new.lengths, row_of_layer if new.lengths.ndim == 2 else cache_row) == 0
     first = grid.load(new.key, (row * tokens + first_token) * heads + head, empty, width).astype(jnp.float32)
-    first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
-    grid.store(offsets, index, empty & writes, first)
+    first, index = jnp.where(jnp.abs(first) < jnp.inf, first, 0), row_of_layer * heads + head
+    grid.store(offsets, index, exists & empty & (token == first_token), first)
     return first + grid.load(offsets, index, ~empty, width)
 
 

@@ -3,9 +3,9 @@
 Up to 16 tokens take two launches: `decode`, which also admits the rows, and `merge`, which also appends. A
 quantised cache has `encode` before them, and a paged one has `paging` between them.
 
-Other calls take three stages: an `admit` launch, a write by XLA, and attention. Those are the calls with more
-tokens or with packed rows, and the calls in which a device stores more rows than it has queries for. A call
-that only reads is admitted by XLA.
+Other calls take an `admit` launch, `encode` if the cache is quantised, a write by XLA, and attention. Those
+are the calls with more tokens or with packed rows, and the calls in which a device stores more rows than it
+has queries for. A call that only reads is admitted by XLA.
 """
 
 import functools
@@ -100,14 +100,13 @@ def _new_tokens(
     key, value = jax.tree.map(launch.aligned, (call.key, call.value))
     if state.key_offsets is None:
         return Store(key, value), state
-    tokens = encode.NewTokens(key, value, mask, state.metadata.lengths, layer)
-    new, offsets = encode.encoded(machine, spec, tokens, state.key_offsets)
+    tokens = encode.NewTokens(key, value, state.metadata.lengths, layer, mask)
+    new, offsets = encode.encoded(machine, spec, tokens, state.key_offsets, before_decode=True)
     return Store.of(spec, new, layer), state._replace(key_offsets=offsets)
 
 
 def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Admitted]:
     """The state with the call's tokens in it, and what each row took."""
-    assert call.key is not None
     job, chunk = _admission(spec, state.metadata, layer, call, mask=None), call.chunk
     inputs, updated = job.inputs._replace(lengths=None), job.updated._replace(lengths=state.metadata.lengths)
     if chunk.mask is not None or chunk.packing is not None:
@@ -116,11 +115,27 @@ def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Ca
     updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
     stored, metadata, offsets = _with_admission(machine, state, updated, admitted)
     layer = layer.clip(0, spec.layers - 1)
-    new, offsets = append.encoded(spec, offsets, layer, admitted.lengths, chunk, call.key, call.value)
+    new, offsets = _encoded(machine, spec, offsets, layer, admitted.lengths, call)
     stored = append.write_tokens(
         spec, stored, layer, metadata.table, admitted.lengths, admitted.counts, chunk, new
     )
     return State(stored, metadata._replace(lengths=updated.lengths), offsets), admitted
+
+
+def _encoded(
+    machine: Machine, spec: Spec, offsets: Array | None, layer: Array, lengths: Array, call: Call
+) -> tuple[Encoded, Array | None]:
+    """`append.encoded`, by the `encode` kernel if the cache is quantised."""
+    assert call.key is not None
+    chunk = call.chunk
+    if offsets is None:
+        return append.encoded(spec, offsets, layer, lengths, chunk, call.key, call.value)
+    key, value = jax.tree.map(lambda array: launch.aligned(chunk.real_first(array)), (call.key, call.value))
+    tokens = encode.NewTokens(key, value, lengths, layer)
+    if (packing := chunk.packing) is not None:
+        rows = packing.owners(chunk.tokens).rows
+        tokens = tokens._replace(packed_rows=rows, packed_starts=jnp.asarray(packing.starts))
+    return encode.encoded(machine, spec, tokens, offsets, before_decode=False)
 
 
 def _admission(
