@@ -133,4 +133,6 @@ def decode(encoded: Encoded, dtype: np.dtype, offsets: Array | None = None) -> A
     vectors = widen(encoded.data) * encoded.scales
     if offsets is not None:
         vectors += jnp.where(encoded.scales < 0, offsets, 0)
+        if dtype == np.float16:  # Rounding a difference can carry a key past the largest number.
+            vectors = vectors.clip(np.finfo(dtype).min, np.finfo(dtype).max)
     return vectors.astype(dtype)

@@ -8,8 +8,8 @@ import pytest
 
 import jax_kv
 from tests.core.helpers import BF16, assert_close, jitted, poisoned, spoil_padding
+from tests.marks import exhaustive
 
-exhaustive = pytest.mark.exhaustive
 DIM, TOKENS = 32, 24
 LARGEST = {"int8": 127 / 128, "fp8": 7 / 8}  # With this as its largest number, a vector's scale is 2^-n.
 SCORING = {"softcap": 50.0, "sinks": np.float32([1, -1, 0, 2]), "scale": -0.25}
@@ -56,8 +56,8 @@ def held(cache, layer=None):
     "options",
     [
         {"page_size": 16, "num_layers": 2},
-        pytest.param({"ring": True, "capacity": 8, "quantize": "fp8"}, marks=exhaustive),
-        pytest.param({"values_in_keys": True, "value_dim": 16}, marks=exhaustive),
+        exhaustive({"ring": True, "capacity": 8, "quantize": "fp8"}),
+        exhaustive({"values_in_keys": True, "value_dim": 16}),
     ],
     ids=["paged", "ring", "mla"],
 )
@@ -90,6 +90,42 @@ def test_what_is_stored_owes_nothing_to_the_chunks_or_to_an_earlier_use_of_the_r
     np.testing.assert_array_equal(held(cache.reset().append(*packed, cu_seqlens=[0, 24, 48])), key)
 
 
+@pytest.mark.exhaustive
+def test_each_packed_row_gets_its_own_first_key(implementation):
+    query, key, value = inputs()
+    cache = create()
+    for counts, places in (
+        ([0, 0, 20], np.s_[[1] * 20, np.arange(20)]),
+        ([0, 18, 20], np.s_[[0] * 18 + [1] * 2, [*range(18), 20, 21]]),
+    ):
+        new = (array[places][None] for array in (query, key, value))
+        _, cache = jitted(*new, cache, cu_seqlens=np.array(counts), implementation=implementation)
+    np.testing.assert_array_equal(held(cache)[0, :18], key[0, :18])
+    np.testing.assert_array_equal(held(cache)[1, :22], key[1, :22])
+
+
+@pytest.mark.parametrize("count", [8, exhaustive(20)])
+def test_int8_rounding_errors_cancel_along_the_offset(implementation, count, tmp_path):
+    """Rounded to the nearest code, a key's errors would add up to 1.6 codes there, as a root mean square."""
+    rng = np.random.default_rng(0)
+    signs = rng.choice([-1, 1], (2, 1, 2, DIM))
+    differences = rng.normal(size=(2, count, 2, DIM)) * (np.arange(count) > 0)[:, None, None]
+    key = (4 * signs + differences).astype(np.float16)
+    _, cache = jitted(key, key, key, create(dtype=np.float16), implementation=implementation)
+    jax_kv.save_cache(tmp_path / "cache", cache)  # Read as float16, the keys would be rounded again.
+    stored = held(jax_kv.load_cache(tmp_path / "cache", dtype=np.float32))[:, 1:count]
+    errors = (stored - key[:, 1:]) / (np.abs(differences[:, 1:]).max(-1, keepdims=True) / 127)
+    assert np.abs(errors).max() < 0.75
+    assert np.sqrt(np.mean((errors * signs).sum(-1) ** 2)) < 1
+
+
+def test_the_largest_float16_key_stays_finite():
+    key = np.full((2, 2, 2, DIM), 40_000, np.float16)
+    key[:, 1, :, :2] = 65_504, 10_000  # The first difference is rounded up.
+    cache = create(dtype=np.float16, quantize="fp8").append(key, key)
+    np.testing.assert_array_equal(held(cache)[:, :2], key)
+
+
 @pytest.mark.parametrize("first", [1e4, np.inf, np.nan])
 def test_a_first_key_unlike_the_others_does_them_no_harm(first):
     _, _, key = inputs()
@@ -109,7 +145,7 @@ def test_offsets_move_with_their_rows(other, tmp_path):
     np.testing.assert_array_equal(held(jax_kv.load_cache(tmp_path / "cache", quantize="int8")), key)
 
 
-@exhaustive
+@pytest.mark.exhaustive
 def test_a_shared_page_is_converted_with_the_offsets_of_a_row_that_has_its_tokens(tmp_path):
     _, key, value = inputs()
     cache = create(page_size=16, num_layers=2).append(key, value, layer=0)
@@ -120,7 +156,7 @@ def test_a_shared_page_is_converted_with_the_offsets_of_a_row_that_has_its_token
     )
 
 
-@exhaustive
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("options", [{}, {"page_size": 16}], ids=["plain", "paged"])
 @pytest.mark.parametrize("sizes", [(2, 2), (1, 4)])
 def test_sharded(sizes, options, tmp_path):

@@ -18,7 +18,7 @@ LAUNCHES = {
     **dict.fromkeys(["int8", "int8 sixteen tokens", "fp8", "flash paged", "flash indexed"], 3),
     **dict.fromkeys(["paged", "paged stack", "sixteen narrow tokens", "x64"], 3),
     **dict.fromkeys(["paged int8", "prefill", "prefill rows", "prefill paged", "prefill wide"], 4),
-    **dict.fromkeys(["prefill int8", "prefill wide fp8"], 9),
+    **dict.fromkeys(["prefill int8", "prefill wide fp8"], 7),
     **dict.fromkeys(["chunk", "prefill options"], 10),
     **{"sharded rows, paged": 7},
     **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 8, "mla int8": 3},

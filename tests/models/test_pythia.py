@@ -40,9 +40,9 @@ def exact(perplexity, model):
 
 
 @pytest.mark.parametrize("quantize", ["int8", "fp8"])
-def test_an_8_bit_cache_raises_perplexity_by_under_10_percent(perplexity, model, exact, quantize):
+def test_an_8_bit_cache_raises_perplexity_by_under_3_percent(perplexity, model, exact, quantize):
     """Keys stored with their offset would raise it by a third in int8, and double it in fp8."""
-    assert exact != perplexity(model, quantize) < 1.1 * exact
+    assert exact != perplexity(model, quantize) < 1.03 * exact
 
 
 def test_the_checkpoints_own_dtype_raises_perplexity_by_under_3_percent(perplexity, exact):
