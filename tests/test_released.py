@@ -320,7 +320,7 @@ def test_the_packages_command_extras_and_markers(pytestconfig):
     ("line", "expected"),
     [
         ("run ARGS=--json EXTRA=cuda13", ['generate "$PROMPT" --json', "[cuda13]"]),
-        ("test MARKS=some_marks ARGS=some/tests", ["pytest", "some_marks", "some/tests"]),
+        ("test MARKS=some_marks ARGS=some/tests", ["scripts/run-tests", "some_marks", "some/tests"]),
         ("lint", ["ruff check", "mypy"]),
         ("bench ARGS=--short", ["-m benchmarks --short"]),
         ("gpu-check PYTHON=my-python ARGS=--workers=2", ["my-python -m parity_tests.gpu_check --workers=2"]),

@@ -16,7 +16,6 @@ from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import ragged
 from jax_kv.cache.formats import Encoded, decode
 
-_ROWS = "jax_kv_rows"  # The axis of the `vmap` that takes rows side by side.
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -82,15 +81,22 @@ def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
     return jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], xs)))
 
 
+@jax.custom_batching.custom_vmap
+def _in_any_row(condition: Array) -> Array:
+    """Under `vmap`, one answer for all the rows. `lax.pmax` cannot give it inside a caller's `shard_map`."""
+    return condition
+
+
+_in_any_row.def_vmap(lambda _size, _batched, conditions: (conditions.any(), False))
+
+
 def _while_any_row(unfinished: Callable[[_Softmax], Array], step: _Step, state: _Softmax) -> _Softmax:
     """`lax.while_loop` under the `vmap` over rows, with one condition for all rows, as checkify needs."""
 
     def step_if_unfinished(state: _Softmax) -> _Softmax:
         return jax.tree.map(functools.partial(jnp.where, unfinished(state)), step(state), state)
 
-    return lax.while_loop(
-        lambda state: lax.pmax(unfinished(state).astype(jnp.int32), _ROWS) > 0, step_if_unfinished, state
-    )
+    return lax.while_loop(lambda state: _in_any_row(unfinished(state)), step_if_unfinished, state)
 
 
 def _attend_rows(tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
@@ -109,7 +115,7 @@ def _attend_rows(tiles: Tiles, query: Array, store: Store, key_range: KeyRange, 
         )
 
     rows = jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim)
-    results = _in_turn(row, rows) if tiles.rows_in_turn else jax.vmap(row, axis_name=_ROWS)(rows)
+    results = _in_turn(row, rows) if tiles.rows_in_turn else jax.vmap(row)(rows)
     return jax.tree.map(lambda array: array.reshape(batch, -1, *array.shape[3:])[:, :tokens], results)
 
 

@@ -60,13 +60,19 @@ class AttendRun:
 
     def _quantised(self) -> tuple[Tensor, ...]:
         """Keys and values as a plain quantised cache stores them, which is what attention must read."""
-        k, v = to_jax(self.k), to_jax(self.v)
+        keys = self.k.clone()
+        # A row's first real key is its offset. Here nothing is masked, so that key replaces leading padding.
+        keys[:, 0] = keys[range(BATCH), self.script.mask.int().argmax(1)]
+        k, v = to_jax(keys), to_jax(self.v)
         write = jax.jit(lambda k, v, cache: jax_kv.attend(k, k, v, cache, implementation="xla")[1].read())
         stored = tuple(map(to_torch, write(k, v, self._create(capacity=k.shape[1]))))
-        for kept, given in zip(stored, (self.k.double(), self.v.double()), strict=True):
-            largest = given.abs().amax(-1, keepdim=True)
+        for kept, given, offset in zip(
+            stored, (keys.double(), self.v.double()), (keys[:, :1], 0), strict=True
+        ):
+            largest, difference = given.abs().amax(-1, keepdim=True), (given - offset).abs()
+            rounded = torch.where(difference.amax(-1, keepdim=True) < largest, difference, given.abs())
             # int8 has 127 steps up to a head's largest number, and fp8 has three mantissa bits.
-            half_step = largest / 254 if self.case.quantize == "int8" else given.abs() / 16
+            half_step = largest / 254 if self.case.quantize == "int8" else rounded / 16
             if (errors(kept, given) > half_step + largest * torch.finfo(kept.dtype).eps).any():
                 raise ParityError(f"{self.case.quantize} lost more than half a step.")
         return stored
