@@ -38,10 +38,10 @@ def poisoned(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32, dtype=BF16
 def tokens(rng, batch, count, heads, kv_heads, dim, dtype=BF16, quantize=None, value_dim=None):
     """Sharp queries, so that every key matters, and keys and values that `quantize` holds exactly."""
 
-    def vectors(dim):
+    def vectors(dim, extremes):
         x = rng.uniform(-1, 1, (batch, count, kv_heads, dim))
         if quantize:
-            x[..., 0] = 1
+            x[..., :extremes] = np.sign(x[..., :extremes])
             x = (
                 np.round(x * 127) / 128
                 if quantize == "int8"
@@ -52,8 +52,9 @@ def tokens(rng, batch, count, heads, kv_heads, dim, dtype=BF16, quantize=None, v
 
     return (
         (rng.normal(size=(batch, count, heads, dim)) * 4).astype(dtype),
-        vectors(dim),
-        vectors(value_dim or dim),
+        # Two keys then all but surely have opposite extremes, so neither is stored less the other.
+        vectors(dim, extremes=20),
+        vectors(value_dim or dim, extremes=1),
     )
 
 
