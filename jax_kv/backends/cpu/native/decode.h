@@ -126,14 +126,18 @@ class Decode {
     for (int q = 0; q < Group; ++q) products[q] = fold<kStrips, kKeyStrip>(folded[q]);
   }
 
+  // From products with the keys' codes to products with the keys. A negative scale calls for the offset.
+  template <int Group>
+  void dequantise(Floats (&products)[Group], Floats stored_scales, int64_t query) const {
+    const Floats scales = stored_scales * Stored::kUnit;
+    for (int q = 0; q < Group; ++q)
+      products[q] = products[q] * scales + (scales < 0 ? splat(offset_score_[query + q]) : Floats{});
+  }
+
   // Turns the products into the weights of the values. Scales are applied here, once for a whole entry.
   template <int Group>
   void weigh(Floats (&scores)[Group], const Block& block, int64_t query, int key) {
-    if constexpr (Stored::kQuantised) {
-      const Floats scales = load<Floats>(&block.keys.scales[key]) * Stored::kUnit;
-      for (int q = 0; q < Group; ++q)
-        scores[q] = scores[q] * scales + (scales < 0 ? splat(offset_score_[query + q]) : Floats{});
-    }
+    if constexpr (Stored::kQuantised) dequantise(scores, load<Floats>(&block.keys.scales[key]), query);
     if (const int64_t first = int64_t{block.first} + key; chunk_mask_.applies_before(first + kLanes)) {
       for (int q = 0; q < Group; ++q) scores[q] = masked_logits(scores[q], query + q, first);
     } else if (!scoring_.changes_nothing(first, first + kLanes)) {
