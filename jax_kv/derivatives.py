@@ -9,11 +9,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import jax
-from jax import Array, lax
+import jax.numpy as jnp
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_kv import checks
 from jax_kv.errors import UnsupportedError
 
 Tree = TypeVar("Tree")
@@ -62,28 +64,41 @@ def refusing(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
     return lambda *args: function(*guard(*args))
 
 
+def _transpose_tie(cotangent: Any, *_: Any, reason: str) -> list[None]:
+    return [None, None] if isinstance(cotangent, ad.Zero) else refuse(reason)
+
+
+# A tangent of the first operand's type that depends on the second operand too. It raises if it is needed.
+_tie = Primitive("jax_kv_lost_derivative")
+_tie.def_impl(lambda *_, reason: refuse(reason))
+_tie.def_abstract_eval(lambda aval, _, reason: aval)
+ad.deflinear2(_tie, _transpose_tie)
+batching.primitive_batchers[_tie] = lambda args, axes, reason: (_tie.bind(*args, reason=reason), axes[0])
+mlir.register_lowering(_tie, lambda *_, reason: refuse(reason))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _refusing_source(reason: str, result: Array, source: Array) -> Array:
-    """`result`, whose derivative with respect to `source` raises."""
+def _tied(reason: str, result: Array, source: Array) -> Array:
     return result
 
 
-@_refusing_source.defjvp
-def _(reason: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    cause = _mark.bind(tangents[1].sum(), reason=reason, forward=False)
-    return _refusing_source(reason, *primals), tangents[0] + cause.astype(tangents[0].dtype)
+@functools.partial(_tied.defjvp, symbolic_zeros=True)
+def _(reason: str, primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    result, (own, of_source) = _tied(reason, *primals), tangents
+    if isinstance(of_source, SymbolicZero):
+        return result, own
+    own = jnp.zeros_like(result) if isinstance(own, SymbolicZero) else own
+    return result, _tie.bind(own, of_source, reason=reason)
 
 
-def through_integers(function: Callable[[Tree], Any], reason: str, inputs: Tree) -> tuple[Any, Any]:
-    """`function(inputs)`, for a function that bitcasts its inputs to integers, which carry no tangent.
+def tied(results: Tree, sources: Any, reason: str) -> Tree:
+    """The same float arrays, but their derivative with respect to `sources` raises, where JAX would give 0.
 
-    `function` returns a list of float results and a state. A derivative of those results with respect to the
-    inputs raises, where JAX would give zero.
+    It is for results that were computed from the sources in a way that carries no tangent.
     """
-    results, state = function(lax.stop_gradient(inputs))
-    for source in jax.tree.leaves(inputs):
-        results = [_refusing_source(reason, result, source) for result in results]
-    return results, state
+    for source in filter(checks.is_traced, jax.tree.leaves(sources)):
+        results = jax.tree.map(lambda result, source=source: _tied(reason, result, source), results)
+    return results
 
 
 def jvp_of_nonzero(function: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_kv import checks, derivatives
+from jax_kv import checks
 from jax_kv.attention.step import step
 from jax_kv.attention.uncached import uncached_attention
 from jax_kv.backends import dispatch
@@ -18,10 +18,8 @@ from jax_kv.backends.operands import UNBOUNDED, Attended, Scoring, Store
 from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import KVCache, spec_of, state_of
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.formats import BF16_AS_INTEGERS
-from jax_kv.cache.kv_cache import raise_if_refused
+from jax_kv.cache.kv_cache import carrying_tangents, raise_if_refused, read_from, with_state
 from jax_kv.cache.spec import round_up
-from jax_kv.cache.state import State
 from jax_kv.errors import UnsupportedError
 
 CacheOrNone = TypeVar("CacheOrNone", bound=KVCache | None)
@@ -180,17 +178,11 @@ def _with_cache(
     if not call.chunk.tokens:
         return _no_results(call.query, spec.value_dim), cache
 
-    def run(new: tuple[Array | None, Array | None]) -> tuple[list[Array], State]:
-        return step(spec, backend, return_lse, before, index, call._replace(key=new[0], value=new[1]))
-
-    new = call.key, call.value
-    if before.storage.data.dtype == np.uint16 and checks.is_traced(new):
-        results, state = derivatives.through_integers(run, BF16_AS_INTEGERS, new)
-    else:
-        results, state = run(new)
-    after = KVCache(state, spec)
+    cache, (key, value) = carrying_tangents(cache, (call.key, call.value))
+    results, state = step(spec, backend, return_lse, before, index, call._replace(key=key, value=value))
+    after = with_state(cache, state)
     raise_if_refused(cache, after, call.chunk, stores=call.key is not None)
-    return results, after
+    return read_from(after, results), after
 
 
 def _no_results(query: Array, value_dim: int) -> Attended:

@@ -15,7 +15,7 @@ def register() -> None:
         serialized_name="jax_kv.KVCache",
         serialize_auxdata=lambda static: description.to_json(*static).encode(),
         deserialize_auxdata=lambda text: (description.from_json(text),),
-        from_children=lambda static, children: KVCache(*children, *static),
+        from_children=lambda static, children: KVCache(children[0], static[0], children[1]),
     )
     parts = {"state": State, "storage": Encoded, "metadata": CacheMetadata, "pool": Pool}
     for name, part in parts.items():

@@ -7,18 +7,19 @@ from typing import TypedDict
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, P
+from jax import Array, P, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_kv import checks
+from jax_kv import checks, derivatives
 from jax_kv.cache import description, migration, programs
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.formats import Quantize
+from jax_kv.cache.formats import BF16_AS_INTEGERS, Quantize
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.checks import Values
+from jax_kv.derivatives import Tree
 from jax_kv.errors import CacheOverflowError
 
 
@@ -52,6 +53,9 @@ class KVCache:
 
     _state: State
     _spec: Spec = dataclasses.field(metadata={"static": True})
+    # Zeros if bfloat16 is stored as integers, or else None. Integers have no tangent, so this array's tangent
+    # stands in for theirs, and a derivative from one call's keys to a later call's output is not a silent 0.
+    _tangent_carrier: Array | None = None
 
     @classmethod
     def create(
@@ -101,7 +105,8 @@ class KVCache:
             values_in_keys,
         )
         spec = checked(given, batch_size)
-        return cls(programs.allocate(spec, batch_size), spec)
+        state = programs.allocate(spec, batch_size)
+        return cls(state, spec, new_carrier(state))
 
     @property
     def batch_size(self) -> int:
@@ -158,7 +163,7 @@ class KVCache:
 
     def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array]:
         """A layer's keys and values, each `[B, capacity, K, dim]`: oldest first, then zeros."""
-        return programs.read(self._spec, state_of(self), self._spec.layer_index(layer))
+        return read_from(self, programs.read(self._spec, state_of(self), self._spec.layer_index(layer)))
 
     def append(
         self,
@@ -175,7 +180,8 @@ class KVCache:
         chunk = Chunk.checked(key.shape, self.batch_size, mask=mask, cu_seqlens=cu_seqlens)
         if not chunk.tokens:
             return self
-        after = KVCache(programs.append(spec, before, index, chunk, key, value), spec)
+        cache, (key, value) = carrying_tangents(self, (key, value))
+        after = with_state(cache, programs.append(spec, before, index, chunk, key, value))
         raise_if_refused(self, after, chunk)
         return after
 
@@ -188,7 +194,7 @@ class KVCache:
         mask = checks.array("mask (a mark for each token, not indices)", mask, "bool", (self.batch_size, "T"))
         if not np.size(mask):
             return self
-        after = KVCache(programs.keep(self._spec, state_of(self), mask), self._spec)
+        after = with_state(self, programs.keep(self._spec, state_of(self), mask))
         if checks.is_traced(after):
             return after
         if (refused := checks.on_host(after.overflowed) & ~checks.on_host(self.overflowed)).any():
@@ -219,7 +225,8 @@ class KVCache:
             stored = programs.take_storage(self._spec, stored, indices)
         if offsets is not None:
             offsets = programs.take_offsets(self._spec, offsets, indices)
-        return KVCache(State(stored, metadata, offsets), self._spec)
+        taken = State(stored, metadata, offsets)
+        return KVCache(taken, self._spec, read_from(self, new_carrier(taken)))
 
     def put(self, indices: Values, other: "KVCache") -> "KVCache":
         """Copies row `i` of `other` over row `indices[i]`. Heads must match; kind and capacity may differ."""
@@ -241,7 +248,9 @@ class KVCache:
                 f"Row {row} of other, at length {checks.on_host(other.lengths)[row]}, does not fit "
                 f"{_describe_room(self)}.{hint}"
             )
-        return KVCache(new, self._spec)
+        # The tangents of the other's tokens may have to pass through any float array of the new cache.
+        after = with_state(self, new)
+        return jax.tree.map(lambda leaf: read_from(other, leaf) if _is_float(leaf) else leaf, after)
 
     def __repr__(self) -> str:
         options = description.options_of(self._spec)
@@ -251,7 +260,7 @@ class KVCache:
 
     def __setstate__(self, fields: _Pickled) -> None:
         arrays, spec = migration.upgraded(fields["_state"], fields["_spec"])
-        vars(self).update(_state=arrays, _spec=spec)
+        vars(self).update(_state=arrays, _spec=spec, _tangent_carrier=new_carrier(arrays))
 
     def _state_on_own_devices(self, other: "KVCache") -> State:
         """The arrays of `other`, on this cache's devices, so that one program can read both caches."""
@@ -292,11 +301,42 @@ def state_of(cache: KVCache) -> State:
     return cache._state
 
 
+def with_state(cache: KVCache, state: State) -> KVCache:
+    return dataclasses.replace(cache, _state=state)
+
+
+def new_carrier(state: State) -> Array | None:
+    """`KVCache._tangent_carrier` for these arrays. It has the shape and the placement of their lengths."""
+    lengths = state.metadata.lengths
+    if getattr(state.storage.data, "dtype", None) != np.uint16:
+        return None
+    if isinstance(lengths, jax.ShapeDtypeStruct):
+        return lengths.update(dtype=np.float32)
+    return (lengths - lengths).astype(np.float32)  # `zeros_like` would trip JAX's transfer guard.
+
+
+def carrying_tangents(cache: KVCache, tokens: Tree) -> tuple[KVCache, Tree]:
+    """Before a write: moves the tangents of the new keys and values to the cache's carrier, if it has one."""
+    if cache._tangent_carrier is None:
+        return cache, tokens
+    carrier = derivatives.tied(cache._tangent_carrier, tokens, BF16_AS_INTEGERS)
+    return dataclasses.replace(cache, _tangent_carrier=carrier), lax.stop_gradient(tokens)
+
+
+def read_from(cache: KVCache, results: Tree) -> Tree:
+    """Float arrays that were computed from the cache's tokens, tied to its carrier if it has one."""
+    return derivatives.tied(results, cache._tangent_carrier, BF16_AS_INTEGERS)
+
+
+def _is_float(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
 def with_metadata(cache: KVCache, operation: Callable[..., CacheMetadata], argument: object) -> KVCache:
     """Applies an operation of `rows.py`. Storage stays out of the compiled call, which would copy it."""
     before = state_of(cache)
     metadata = programs.update_metadata(cache._spec, operation, before.metadata, argument)
-    return KVCache(before._replace(metadata=metadata), cache._spec)
+    return with_state(cache, before._replace(metadata=metadata))
 
 
 def raise_if_refused(before: KVCache, after: KVCache, chunk: Chunk, stores: bool = True) -> None:

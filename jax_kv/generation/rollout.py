@@ -160,10 +160,10 @@ def _without_derivative(program: Any, weights: list, buffers: list, *others: Any
 
     # A new function for each call, so that JAX keeps no trace of a `logits_fn` that closes over tracers.
     leaves, tree = jax.tree.flatten(jax.jit(rollout)(*lax.stop_gradient((weights, buffers, *others))))
-    floats, _ = derivatives.through_integers(
-        lambda _: ([leaf for leaf in leaves if is_float(leaf)], None),
-        "rollout gives none. Score its tokens with model(tokens, None)",
+    floats = derivatives.tied(
+        [leaf for leaf in leaves if is_float(leaf)],
         _depending_on([leaf for leaf in (*weights, *buffers) if checks.is_traced(leaf) and is_float(leaf)]),
+        "rollout gives none. Score its tokens with model(tokens, None)",
     )
     guarded = iter(floats)
     return jax.tree.unflatten(tree, [next(guarded) if is_float(leaf) else leaf for leaf in leaves])

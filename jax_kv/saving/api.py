@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from jax_kv import checks
-from jax_kv.cache.kv_cache import CacheOptions, KVCache, spec_of, state_of
+from jax_kv.cache.kv_cache import CacheOptions, KVCache, new_carrier, spec_of, state_of
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata
 from jax_kv.saving import atomic, file_format, refitting, transfer
@@ -58,7 +58,8 @@ def load_cache(path: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> 
     with file_format.opened(path) as saved:
         spec, order = refitting.refit(path, saved.spec, saved.order, dict(options))
         contents = saved.read_contents()
-    return KVCache(transfer.upload(spec, order, saved.overflowed, saved.spec, saved.order, contents), spec)
+    state = transfer.upload(spec, order, saved.overflowed, saved.spec, saved.order, contents)
+    return KVCache(state, spec, new_carrier(state))
 
 
 def _check_savable(cache: KVCache) -> None:

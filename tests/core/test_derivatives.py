@@ -10,6 +10,7 @@ import pytest
 import jax_kv
 from jax_kv import UnsupportedError, compat
 from tests.core.helpers import BF16, poisoned, tokens
+from tests.marks import only
 
 refused = functools.partial(pytest.raises, UnsupportedError, match="cache=None")
 DEFAULT = pytest.param(None, marks=pytest.mark.native)
@@ -128,6 +129,38 @@ def test_bfloat16_values_have_a_derivative_unless_they_are_stored_as_integers():
     for function in (cached, lambda value: poisoned().append(given["key"], value).read()[1]):
         with refused():
             forward(function, given["value"])
+
+
+LATER = {
+    "attend": lambda cache: cache,
+    "row operations": lambda cache: cache.take([1, 0]).rewind(1).keep(np.ones((2, 1), bool)),
+    "put": lambda cache: poisoned().put([0, 1], cache),
+    "put into float32": lambda cache: poisoned(dtype=jnp.float32).put([0, 1], cache),
+}
+
+
+@pytest.mark.parametrize("then", only(["attend"], LATER))
+def test_a_later_call_has_no_silent_zero_for_what_an_earlier_call_stored(then):
+    """As in prefix tuning: the earlier call's own output is not used."""
+    given = point(BF16)
+
+    def later(value):
+        cache = LATER[then](jax_kv.attend(**given | {"value": value}, cache=poisoned())[1])
+        return jax_kv.attend(given["query"].astype(cache.dtype), None, None, cache)[0].astype(jnp.float32)
+
+    with refused():
+        backward(later, given["value"])
+    if compat.WIDENS_BF16_TO_UPDATE:
+        with refused():
+            forward(later, given["value"])
+
+
+def test_queries_have_a_derivative_in_a_bfloat16_cache():
+    def tangent(cache, given):
+        return forward(attended(cache, "query", given), given["query"])
+
+    got, expected = (jax.jit(tangent)(cache, point(BF16)) for cache in (poisoned(), None))
+    np.testing.assert_allclose(got, expected, atol=2**-6)
 
 
 @pytest.mark.parametrize(
