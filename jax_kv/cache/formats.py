@@ -80,8 +80,9 @@ def to_scale(
     if offsets is None:
         return vectors / spread(jnp.where(scales > 0, scales, 1)), scales
     differences = vectors - offsets
-    smaller = jnp.maximum(_largest(differences) * (1 / LARGEST[quantize]), SMALLEST_SCALE)
-    near = (_largest(differences) < _largest(vectors)) & (smaller < scales)
+    distance = _largest(differences)
+    smaller = jnp.maximum(distance * (1 / LARGEST[quantize]), SMALLEST_SCALE)
+    near = (distance < _largest(vectors)) & (smaller < scales)
     stored_scales = jnp.where(near, -smaller, scales)
     vectors = jnp.where(spread(near), differences, vectors)
     scaled = vectors / spread(jnp.where(jnp.abs(stored_scales) > 0, stored_scales, 1))

@@ -25,7 +25,6 @@ def _penalise(
     only_cached: jax.Array, penalty: jax.Array, logits: jax.Array, tokens: jax.Array, step: jax.Array
 ) -> jax.Array:
     written = jnp.where(jnp.arange(tokens.shape[1]) < step, tokens[0], logits.shape[1])
-    unpenalised = only_cached.at[written].set(
-        False, mode="drop"
-    )  # `stream` penalises the reply's own tokens.
+    # `stream` penalises the reply's own tokens.
+    unpenalised = only_cached.at[written].set(False, mode="drop")
     return penalised(logits, unpenalised[None], penalty)
