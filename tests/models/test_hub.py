@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from jax_kv import UnsupportedError, load_model, load_tokenizer
 from jax_kv.models.hub import Source
 from tests.checkpoints import write_checkpoint
+from tests.marks import exhaustive
 from tests.product.tokenizer_files import byte_ids, write_tokenizer
 
 NAME = "owner/tiny"
@@ -195,7 +196,7 @@ def test_no_hub_and_no_earlier_download(hub, cut_off, waits):
     assert not hub.down or "network" not in str(caught.value)
 
 
-@pytest.mark.parametrize("status", [pytest.param(429, marks=pytest.mark.exhaustive), 503])
+@pytest.mark.parametrize("status", [exhaustive(429), 503])
 def test_one_fault_passes_at_whichever_request_of_a_first_load(hub, tmp_path, status):
     write_tokenizer(hub.revisions["main"])
 

@@ -10,6 +10,7 @@ from flax import nnx
 
 import jax_kv
 from tests import dense
+from tests.marks import exhaustive
 from tests.models.test_layers import assert_close, make_shaken
 
 OPTIONS = {
@@ -60,7 +61,7 @@ class Twin:
         return self.append(poisoned(PAST, PAST_MASK), self.init_cache(3, 16), mask=PAST_MASK)
 
 
-@pytest.fixture(scope="module", params=["nnx", pytest.param("linen", marks=pytest.mark.exhaustive)])
+@pytest.fixture(scope="module", params=["nnx", exhaustive("linen")])
 def twin(request):
     return Twin(request.param)
 

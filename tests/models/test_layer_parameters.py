@@ -13,6 +13,7 @@ from jax.lax import DotAlgorithmPreset, Precision
 from jax.sharding import AxisType
 
 import jax_kv
+from tests.marks import exhaustive
 from tests.models.test_layers import CAUSAL, X, assert_close, call, make
 
 KEY = jax.random.key(0)
@@ -63,9 +64,7 @@ def annotated(wrap, axis):
     }
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(AxisType.Auto, marks=pytest.mark.exhaustive), AxisType.Explicit]
-)
+@pytest.mark.parametrize("kind", [exhaustive(AxisType.Auto), AxisType.Explicit])
 def test_nnx_annotations_split_the_layer_over_a_mesh(kind):
     def run(layer, cache):
         y, cache = layer(X[:, :3], layer.append(X[:, 3:], cache))
@@ -88,7 +87,7 @@ def test_nnx_annotations_split_the_layer_over_a_mesh(kind):
     ("wrap", "axis"),
     [
         (nn.with_partitioning, "model"),
-        pytest.param(nn.with_logical_partitioning, "heads", marks=pytest.mark.exhaustive),
+        exhaustive(nn.with_logical_partitioning, "heads"),
     ],
 )
 def test_linen_annotations_split_the_layer_over_a_mesh(wrap, axis):

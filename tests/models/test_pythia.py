@@ -1,23 +1,21 @@
 """Precision in pythia-70m, which was trained in float16, and whose keys share a large offset."""
 
-import pydoc_data.topics
-
 import jax
 import numpy as np
 import pytest
 
 import jax_kv
+from benchmarks.pretrained import PYTHIA, prose
 
 pytestmark = [pytest.mark.download, pytest.mark.extra]
 
-NAME, COUNT, CHUNK = "EleutherAI/pythia-70m", 512, 128
+COUNT, CHUNK = 512, 128
 
 
 @pytest.fixture(scope="module")
 def perplexity():
     """Over a chapter of the Python language reference, read into the cache in chunks."""
-    text = " ".join(pydoc_data.topics.topics["objects"].split())
-    ids = np.array(jax_kv.load_tokenizer(NAME).encode(text)[: COUNT + 1])
+    ids = np.array(prose(PYTHIA)[: COUNT + 1])
 
     def perplexity(model, quantize=None):
         cache, logprobs = model.init_cache(1, COUNT, quantize=quantize), []
@@ -31,7 +29,7 @@ def perplexity():
 
 @pytest.fixture(scope="module")
 def model():
-    return jax_kv.load_model(NAME, dtype="float32")
+    return jax_kv.load_model(PYTHIA, dtype="float32")
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +44,6 @@ def test_an_8_bit_cache_raises_perplexity_by_under_3_percent(perplexity, model, 
 
 
 def test_the_checkpoints_own_dtype_raises_perplexity_by_under_3_percent(perplexity, exact):
-    model = jax_kv.load_model(NAME, dtype="auto")
+    model = jax_kv.load_model(PYTHIA, dtype="auto")
     assert model.dtype == np.float16
     assert perplexity(model) < 1.03 * exact

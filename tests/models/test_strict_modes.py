@@ -15,6 +15,7 @@ from jax_kv.models.hub import Source
 from jax_kv.models.modules import blank_modules
 from jax_kv.models.placement import Placement
 from tests.checkpoints import CONFIG, write_checkpoint
+from tests.marks import exhaustive
 
 TOKENS = np.array([[5, 6, 7], [8, 9, 10]], np.int32)
 FLOAT32 = np.dtype("float32")
@@ -23,7 +24,7 @@ FLOAT32 = np.dtype("float32")
 @pytest.mark.parametrize(
     "family",
     [
-        name if name in ("gemma3_text", "gpt_neox") else pytest.param(name, marks=pytest.mark.exhaustive)
+        name if name in ("gemma3_text", "gpt_neox") else exhaustive(name)
         for name in FAMILIES
         if not FAMILIES[name].multimodal
     ],
@@ -43,7 +44,7 @@ def test_no_rank_is_promoted(tmp_path, family):
         assert jax.eval_shape(cached, blank_modules(config, FLOAT32)).shape == (2, 1, 96)
 
 
-@pytest.mark.parametrize("implementation", ["xla", pytest.param(None, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("implementation", ["xla", exhaustive(None)])
 def test_a_step_under_checkify_with_no_rank_promoted(tmp_path, implementation):
     def step(model, cache):
         logits, cache = model(TOKENS, cache)

@@ -7,6 +7,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jax_kv
 from tests.checkpoints import write_checkpoint
+from tests.marks import exhaustive
 from tests.product.models import Table, assert_follows_model, listed, random_prompts, scanned, stored_tokens
 
 PROMPTS = random_prompts(2, 11)
@@ -65,7 +66,7 @@ def test_a_pool_that_runs_out_ends_only_the_rows_that_need_a_page():
     assert stored_tokens(result.cache) == [list(range(1, 20)), [1, 2, 3]]
 
 
-@pytest.mark.parametrize("size", [1, 15, 16, pytest.param(17, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("size", [1, 15, 16, exhaustive(17)])
 def test_a_pool_runs_out_at_the_right_token(size):
     model = Table.counting()
     cache = model.init_cache(2, 64, page_size=16, num_pages=6)

@@ -11,6 +11,7 @@ from flax import struct
 import jax_kv
 from jax_kv.generation.model import kv_caches
 from tests import hlo
+from tests.marks import exhaustive
 from tests.product.models import (
     VOCAB,
     Careless,
@@ -69,9 +70,7 @@ def ring_and_quantised_pages():
     return listed(), lambda: [listed().layers[0].init_cache(2, **kind) for kind in (ring, pages)]
 
 
-@pytest.mark.parametrize(
-    "make", [stacked, pytest.param(ring_and_quantised_pages, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("make", [stacked, exhaustive(ring_and_quantised_pages)])
 def test_it_gives_what_generate_gives(make):
     (model, new_cache), options = make(), {"max_new_tokens": 12, **SAMPLING}
     options["stop_tokens"] = jax_kv.generate(model, PROMPTS, cache=new_cache(), **options).tokens[0][4:5]

@@ -10,6 +10,7 @@ import pytest
 from scipy import special
 
 import jax_kv
+from tests.marks import exhaustive
 from tests.product.models import VOCAB, Table, compilations, padded, rows
 
 PROMPTS = [[1, 2], [7]]
@@ -37,9 +38,7 @@ def rbg_key(seed):
 
 both = pytest.mark.parametrize("run", [by_generate, by_rollout])
 # For a test with a `logits_fn` of its own, which compiles all of `rollout` again.
-both_in_ci = pytest.mark.parametrize(
-    "run", [by_generate, pytest.param(by_rollout, marks=pytest.mark.exhaustive)]
-)
+both_in_ci = pytest.mark.parametrize("run", [by_generate, exhaustive(by_rollout)])
 
 
 @pytest.mark.parametrize(

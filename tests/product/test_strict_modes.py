@@ -11,6 +11,7 @@ import jax_kv
 from jax_kv.generation.model import flatten
 from jax_kv.generation.runner import Runner
 from tests.checkpoints import write_checkpoint
+from tests.marks import exhaustive
 from tests.product.models import Table, assert_same
 
 PROMPTS = [[1], [5]]
@@ -52,9 +53,9 @@ def by_row(axis_type):
     "kind",
     [
         pytest.param(dict, id="plain"),
-        pytest.param(lambda: {"ring": True}, id="ring", marks=pytest.mark.exhaustive),
-        pytest.param(lambda: {"page_size": 16, "quantize": "int8"}, id="pages", marks=pytest.mark.exhaustive),
-        pytest.param(lambda: by_row(AxisType.Auto), id="sharded", marks=pytest.mark.exhaustive),
+        exhaustive(lambda: {"ring": True}, id="ring"),
+        exhaustive(lambda: {"page_size": 16, "quantize": "int8"}, id="pages"),
+        exhaustive(lambda: by_row(AxisType.Auto), id="sharded"),
     ],
 )
 def test_every_option_with_a_passed_cache(kind):
