@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from benchmarks.race import Race, Results, Wanted, reason
+from benchmarks.text import spell_line
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU too.
 
@@ -95,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             results.perplexities.update(perplexity.tables(wanted))
     except (OSError, ImportError) as error:
         results.notes.append(f"The pretrained models' benchmarks did not run: {reason(error)}")
-        print(results.notes[-1])
+        print(spell_line(results.notes[-1]))
 
     if results == Results():
         print("No race was selected: see --only and --match. 'decoder' needs a GPU.", file=sys.stderr)

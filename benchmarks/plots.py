@@ -41,7 +41,7 @@ def _lines(races: list[Race], height: Callable[[Race, str], float]) -> Axes:
     lengths = [race.live_tokens for race in races]
     axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
     axes.set(xlabel="Live tokens in each row", xlim=(lengths[0] / 1.2, lengths[-1] * 1.9))
-    axes.set_title(f"Decode attention on {machine()['device']}", fontsize=10, loc="left")
+    axes.set_title(f"Decode attention on {machine()['device']}", fontsize=10, loc="left", parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
     return axes

@@ -12,6 +12,7 @@ import re
 import jax
 
 from benchmarks.race import Race, Results
+from benchmarks.text import escape
 
 
 @functools.cache
@@ -28,12 +29,15 @@ def machine() -> dict[str, str]:
     }
 
 
+def _row(cells: list[str]) -> str:
+    return f"| {' | '.join(map(escape, cells))} |"
+
+
 def _cpu_table(race: Race) -> list[str]:
     lines = ["| Contestant | ms | Share of bandwidth |", "|---|---:|---:|"]
     for name, seconds in race.seconds.items():
-        lines.append(
-            f"| {name} | {1e3 * seconds:.4g} | {f'{race.share(name):.0%}' if race.live_bytes else ''} |"
-        )
+        share = f"{race.share(name):.0%}" if race.live_bytes else ""
+        lines.append(_row([name, f"{1e3 * seconds:.4g}", share]))
     return lines
 
 
@@ -47,7 +51,7 @@ def _gpu_table(race: Race) -> list[str]:
         cells.append(f"{race.flops / seconds / 1e12:.0f}" if race.flops else share)
         seen = race.device.get(name)
         cells += [f"{1e6 * seen.seconds:.1f}", f"{seen.launches:.3g}", seen.cuda_graph] if seen else [""] * 3
-        lines.append(f"| {' | '.join(cells)} |")
+        lines.append(_row(cells))
     return lines
 
 
@@ -56,14 +60,14 @@ def _verdict_line(verdict: dict) -> str:
     lower, upper = verdict["at_least"], verdict["at_most"]
     bound = f"at least {lower}" if upper is None else f"at most {upper}"
     outcome = "at the bandwidth" if verdict["by_bandwidth"] else "yes" if verdict["holds"] else "NO"
-    return f"- {ratio} ({bound}: {outcome})"
+    return f"- {escape(ratio)} ({bound}: {outcome})"
 
 
 def markdown(race: Race) -> str:
-    lines = [f"### {race.title}", "", *(_gpu_table if race.appends else _cpu_table)(race), ""]
+    lines = [f"### {escape(race.title)}", "", *(_gpu_table if race.appends else _cpu_table)(race), ""]
     lines += map(_verdict_line, race.verdicts())
-    lines += [f"- {name} did not run: {reason}" for name, reason in race.absent.items()]
-    lines += [f"- {note}" for note in race.notes]
+    lines += [f"- {escape(name)} did not run: {escape(reason)}" for name, reason in race.absent.items()]
+    lines += [f"- {escape(note)}" for note in race.notes]
     return "\n".join(lines) + "\n"
 
 
@@ -82,10 +86,11 @@ def write(folder: pathlib.Path, results: Results) -> None:
     _replace(folder / "benchmarks.json", json.dumps(whole, indent=1))
     parts = [
         "## Benchmarks\n",
-        ", ".join(f"{name}: {value}" for name, value in about.items()) + "\n",
-        *(f"{note}\n" for note in results.notes),
+        escape(", ".join(f"{name}: {value}" for name, value in about.items())) + "\n",
+        *(f"{escape(note)}\n" for note in results.notes),
         *map(markdown, races),
     ]
     for title, values in results.perplexities.items():
-        parts += [f"### {title}\n", *(f"- {name}: {value:.4f}" for name, value in values.items()), ""]
+        lines = [f"- {escape(name)}: {value:.4f}" for name, value in values.items()]
+        parts += [f"### {escape(title)}\n", *lines, ""]
     _replace(folder / "benchmarks.md", "\n".join(parts) + "\n")

@@ -3,10 +3,11 @@
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from benchmarks.text import escape, table
 
 
 class Comparison(NamedTuple):
@@ -17,14 +18,6 @@ class Comparison(NamedTuple):
     backend: str
     share: float
     provider_share: float
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """A Markdown table that reads well in a terminal too."""
-    lines = [[str(cell) for cell in line] for line in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
 @dataclass
@@ -54,7 +47,7 @@ class Report:
         header = ("Level", "Provider", "Back end", "Cases", "Failed", "jax_kv / bound", "Provider / bound")
         rows = [[f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in self.summary()]
         environment = ", ".join(f"{name} {value}" for name, value in self.environment.items())
-        return f"{environment}\n\n{table(header, rows)}\n\n{self.counts()}"
+        return f"{escape(environment)}\n\n{table(header, rows)}\n\n{self.counts()}"
 
     def counts(self) -> str:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in sorted(self.outcomes.items()))

@@ -108,7 +108,7 @@ def test_the_sweep_names_its_best_setting_as_source():
         seconds = {sweep.AS_CHOSEN: 3.0, **dict.fromkeys(plan.peers, 4.0), best: 2.0}
         race = Race(plan.title, seconds | {MEMORY: 1.0}, appends=dict.fromkeys(seconds, True))
         plan.conclude(race)
-        text, source, _ = race.notes[0].split("`")
+        text, source = race.notes[0].split(": ")
         assert "1.50 times" in text
         backend = plan.peers[best].keywords["implementation"]
         assert eval(source, dict(vars(tiles))) in vars(backend).values()

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.gpu import jax_side, profiler, torch_side
 from benchmarks.gpu.chain import Chain, Contestant, large_array_size, on_card
 from benchmarks.race import MEMORY, Race, reason
+from benchmarks.text import spell_lines
 from benchmarks.workload import Workload
 
 _PROGRAMS_AT_ONCE = 5  # Races are gathered until they have this many programs to compile at once.
@@ -57,7 +59,7 @@ def _recording_failure(plan: Plan, race: Race, name: str) -> Iterator[None]:
         race.absent[name] = reason(error)
         if name in plan.ours:
             race.failed = True
-            traceback.print_exc()
+            print(spell_lines(traceback.format_exc()), file=sys.stderr)
 
 
 def _prepare(plan: Plan) -> tuple[Plan, Race, dict[str, Contestant]]:

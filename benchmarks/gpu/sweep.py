@@ -36,7 +36,7 @@ def name_the_best(race: Race) -> None:
     if alternatives := [name for name in race.appends if name != AS_CHOSEN]:
         best = min(alternatives, key=race.seconds.get)
         gain = race.seconds.get(AS_CHOSEN, float("nan")) / race.seconds[best]
-        race.notes.append(f"Best, at {gain:.2f} times the speed of the tiles as chosen: `{best}`")
+        race.notes.append(f"Best, at {gain:.2f} times the speed of the tiles as chosen: {best}")
 
 
 def plans() -> list[Plan]:
