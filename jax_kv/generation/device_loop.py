@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     mask: Array  # bool [B, T]
     sampler: Sampler
     stops: Array  # bool [vocab]
+    history: Array | None  # int32 [B, S]: the ids that the cache holds, padded with -1
 
 
 class _Carry(NamedTuple):
@@ -53,7 +54,7 @@ def run(
 
     `budget` is `max_new_tokens`. `static_fn` and `arrays` are the two parts of `logits_fn`.
     """
-    tokens, mask, sampler, stops = inputs
+    tokens, mask, sampler, stops, cached_ids = inputs
     batch, vocab_size = len(tokens), len(stops)
     rows = meshes.rows_of(tokens)
 
@@ -63,7 +64,8 @@ def run(
 
     old_lengths = [kv_cache.lengths for kv_cache in structure.caches(buffers)]
     context = checks.INT32_MAX if max_length is None else min(max_length, checks.INT32_MAX)
-    room = context - functools.reduce(jnp.maximum, old_lengths)
+    held = functools.reduce(jnp.maximum, old_lengths)
+    room = context - held
 
     sizes = mask.sum(axis=1, dtype=jnp.int32)
     refused = (sizes > room) | (mask & ((tokens < 0) | (tokens >= vocab_size))).any(axis=1)
@@ -74,9 +76,23 @@ def run(
         stored_padding = kv_cache.lengths > before + sizes
         refused |= kv_cache.overflowed | stored_padding
 
-    def start_history(tokens: Array, mask: Array) -> History:
-        empty = History(jnp.zeros((batch, vocab_size), bool), jnp.zeros((batch, budget), jnp.int32))
-        return empty.having_seen(tokens, mask)
+    def start_history(tokens: Array, mask: Array, cached_ids: Array | None) -> History:
+        history = History(jnp.zeros((batch, vocab_size), bool), jnp.zeros((batch, budget), jnp.int32))
+        if cached_ids is not None:
+            history = history.having_seen(cached_ids, cached_ids >= 0)
+        return history.having_seen(tokens, mask)
+
+    def check_history(penalty: Array, held: Array, cached_ids: Array | None) -> Array:
+        """Gives the penalty, or NaN to fail a row whose history would have been refused outside `jit`."""
+        if cached_ids is None:
+            wrong = (held > 0) & (penalty != 1)
+        else:
+            wrong = ((cached_ids < -1) | (cached_ids >= vocab_size)).any(axis=1)
+            wrong |= (cached_ids >= 0).sum(axis=1, dtype=jnp.int32) > held
+        return jnp.where(wrong, jnp.nan, penalty)
+
+    penalty = meshes.by_row(check_history, logits)(sampler.repetition_penalty, held, cached_ids)
+    sampler = sampler._replace(repetition_penalty=penalty)
 
     def choose(sampler: Sampler, arrays: list, stops: Array, *state: Any) -> tuple[Choice, Array]:
         choice = sampling.choose(sampler, static_fn.with_arrays(arrays), *state)
@@ -110,7 +126,7 @@ def run(
         stored=jnp.where(refused, 0, sizes),
         lengths=jnp.zeros(batch, jnp.int32),
         logprobs=jnp.zeros((batch, budget), jnp.float32),
-        history=meshes.by_row(start_history, logits)(tokens, mask),
+        history=meshes.by_row(start_history, logits)(tokens, mask, cached_ids),
         logits=jnp.where(refused[:, None], jnp.nan, logits),
         buffers=buffers,
     )

@@ -203,6 +203,7 @@ def stream(
     logits_fn: LogitsFn | None = None,
     stop_tokens: Iterable[int] | None = None,
     cache: Cache | None = None,
+    history: Iterable[Sequence[int]] | None = None,
 ) -> Stream[Cache]:
     """Like `generate`, with the same arguments and tokens, but gives each step as it is made.
 
@@ -212,7 +213,7 @@ def stream(
     """
     check_model(model)
     _check_not_traced(cache, key, temperature, top_k, top_p, repetition_penalty, logits_fn)
-    request = Request(prompts, max_new_tokens)
+    request = Request(prompts, max_new_tokens, history)
     batch = len(request.prompts)
     sampler = checked_sampler(batch, temperature, top_k, top_p, repetition_penalty, key)
     max_length = getattr(model, "max_length", None)
@@ -221,8 +222,10 @@ def stream(
     structure, weights, buffers = flatten(model, cache)
     _check_not_traced(weights)
     runner = Runner(structure, weights, buffers)
-    for state in runner.states():
+    states = runner.states()
+    for state in states:
         request.check_room(state, max_length)
+    request.check_history(states, sampler.repetition_penalty)
     vocab_size = runner.vocab_size(batch)
     request.check_vocabulary(vocab_size)
     stops = stop_table(stop_tokens, model, vocab_size)
@@ -242,6 +245,7 @@ def generate(
     logits_fn: LogitsFn | None = None,
     stop_tokens: Iterable[int] | None = None,
     cache: Cache | None = None,
+    history: Iterable[Sequence[int]] | None = None,
 ) -> Result[Cache]:
     """Continues each prompt until it stops or has `max_new_tokens` new tokens.
 
@@ -258,12 +262,13 @@ def generate(
       top_p: Then from the fewest best tokens whose probabilities reach this.
       key: A JAX random key. The same key gives the same tokens.
       repetition_penalty: Divides the positive logits, and multiplies the negative ones, of the ids in the
-        row's prompt and new tokens.
+        row's history, prompt and new tokens.
       logits_fn: `(logits [B, vocab], tokens so far [B, max_new_tokens], step) -> logits`. It is compiled,
         and runs after the penalty and before the temperature.
       stop_tokens: Ids that end a row. Default: the model's. `()` never stops early.
       cache: A cache to go on from, with a row for each prompt. It is consumed, unless the call is refused.
         The default cache is sized for this call alone. To keep a cache through Ctrl-C, use `stream`.
+      history: For each row, the ids that `cache` already holds. `repetition_penalty` needs them.
 
     Raises:
       CacheOverflowError: The request does not fit the cache.
@@ -282,6 +287,7 @@ def generate(
         logits_fn=logits_fn,
         stop_tokens=stop_tokens,
         cache=cache,
+        history=history,
     )
     for _ in steps:
         pass

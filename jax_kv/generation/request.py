@@ -1,5 +1,7 @@
 """What a call to `generate` asks for: its checks, and the buckets that its sizes are rounded up to."""
 
+import numbers
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -24,13 +26,14 @@ def _bucket(size: int, smallest: int, largest: int) -> int:
 class Request:
     """Prompts and a *budget*, the most new tokens of a row. Every refusal comes before a cache is touched."""
 
-    def __init__(self, prompts: Iterable[Sequence[int]], max_new_tokens: int) -> None:
-        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-            raise TypeError(
-                f"prompts is a {type(prompts).__name__}; expected a list of token-id lists, "
-                "such as [tokenizer.encode(text)]."
-            )
-        self.prompts = [_token_ids(f"prompts[{row}]", prompt) for row, prompt in enumerate(prompts)]
+    def __init__(
+        self,
+        prompts: Iterable[Sequence[int]],
+        max_new_tokens: int,
+        history: Iterable[Sequence[int]] | None = None,
+    ) -> None:
+        self.prompts = _id_rows("prompts", prompts)
+        self.history = None if history is None else _id_rows("history", history)
         self.sizes = np.array([len(prompt) for prompt in self.prompts])
         self.budget = checks.size("max_new_tokens", max_new_tokens, least=0)
         if not self.prompts:
@@ -40,10 +43,21 @@ class Request:
                 f"prompts[{self.sizes.argmin()}] is empty; expected at least one token. To go on with "
                 "nothing new, pass cache.rewind(1) and the row's last token."
             )
+        if self.history is not None and len(self.history) != len(self.prompts):
+            raise ValueError(
+                f"history has {len(self.history)} rows but there are {len(self.prompts)} prompts; expected a "
+                "list of ids for each row, which is [] if the cache holds none."
+            )
 
     def check_vocabulary(self, vocab_size: int) -> None:
         for row, prompt in enumerate(self.prompts):
             checks.in_vocabulary(f"prompts[{row}]", prompt, vocab_size)
+        for row, ids in enumerate(self.history or ()):
+            checks.in_vocabulary(f"history[{row}]", ids, vocab_size)
+
+    def check_history(self, states: list[CacheState], penalty: Array) -> None:
+        counts = None if self.history is None else np.array([len(ids) for ids in self.history])
+        check_history(states, counts, penalty, self.budget)
 
     def capacity(self, max_length: int | None) -> int:
         """The default cache's capacity. Similar requests share it, since each capacity compiles anew."""
@@ -88,10 +102,12 @@ class Request:
             yield tokens[:, start : start + PREFILL_CHUNK], mask[:, start : start + PREFILL_CHUNK]
 
     def seen(self, vocab_size: int) -> np.ndarray:
-        """bool `[B, vocab]`: the ids in each prompt."""
+        """bool `[B, vocab]`: the ids in each row's history and prompt."""
         seen = np.zeros((len(self.prompts), vocab_size), bool)
         for row, prompt in zip(seen, self.prompts, strict=True):
             row[prompt] = True
+        for index, ids in enumerate(self.history or ()):
+            seen[index, ids] = True
         return seen
 
 
@@ -100,6 +116,22 @@ def check_context(held: np.ndarray, sizes: np.ndarray, budget: int, max_length: 
     if max_length is not None and (excess := _excess(held, sizes, budget, max_length)):
         raise ValueError(
             f"{excess}, but the model's context is {max_length}. Shorten the prompt or lower max_new_tokens."
+        )
+
+
+def check_history(states: list[CacheState], counts: np.ndarray | None, penalty: Array, budget: int) -> None:
+    """Refuses a penalty that would miss cached ids, or too many ids. `counts` is each history's size."""
+    held = np.max([state.lengths for state in states], axis=0)
+    if counts is None:
+        if budget and (rows := np.flatnonzero((held > 0) & (penalty != 1))).size:
+            raise ValueError(
+                f"repetition_penalty needs the ids of the {held[rows[0]]} tokens that row {rows[0]} of the "
+                "cache already holds. Pass each row's cached ids as history=."
+            )
+    elif (rows := np.flatnonzero(counts > held)).size:
+        raise ValueError(
+            f"history[{rows[0]}] has {counts[rows[0]]} ids, but that row of the cache holds {held[rows[0]]} "
+            "tokens; expected only ids that are cached. The model reads the prompt, not the history."
         )
 
 
@@ -137,14 +169,44 @@ def stop_table(stop_tokens: Iterable[int] | Array | None, model: object, vocab_s
     return np.isin(np.arange(vocab_size), ids)
 
 
-def _token_ids(name: str, values: Any) -> np.ndarray:
+def refuse_text(name: str, values: object) -> None:
+    """Refuses text where ids belong, however deep in lists it stands."""
     if isinstance(values, str | bytes):
-        raise TypeError(f"{name} is text; expected a list of token ids, such as tokenizer.encode(text).")
+        raise TypeError(
+            f"{name} is text, {reprlib.repr(values)}; expected token ids. tokenizer.encode(text) gives them."
+        )
+    if isinstance(values, list | tuple):
+        for index, value in enumerate(values):
+            if not isinstance(value, int):
+                refuse_text(f"{name}[{index}]", value)
+
+
+def _id_rows(name: str, rows: Any) -> list[np.ndarray]:
+    if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
+        raise TypeError(
+            f"{name} is a {type(rows).__name__}; expected a list of token-id lists, "
+            "such as [tokenizer.encode(text)]."
+        )
+    return [_token_ids(f"{name}[{index}]", row) for index, row in enumerate(rows)]
+
+
+def _token_ids(name: str, values: Any) -> np.ndarray:
+    refuse_text(name, values)
     if not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         raise TypeError(f"{name} is {values}; expected a list of token ids. Is a pair of brackets missing?")
-    ids = np.asarray(values if hasattr(values, "ndim") else list(values))
+    if not hasattr(values, "ndim"):
+        values = list(values)
+        refuse_text(name, values)
+        for index, value in enumerate(values):
+            if not isinstance(value, numbers.Number) and getattr(value, "ndim", None) != 0:
+                raise TypeError(
+                    f"{name}[{index}] is {reprlib.repr(value)}; expected a flat list of integer token ids."
+                )
+            if isinstance(value, int) and abs(value) >= 2**63:
+                raise ValueError(f"{name}[{index}] is {value}, which is outside any vocabulary.")
+    ids = np.asarray(values)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(
             f"{name} holds {ids.dtype}{list(ids.shape)}; expected a flat list of integer token ids."
         )
-    return ids
+    return ids if ids.size else np.zeros(0, np.int32)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any, Generic
 
 import jax
@@ -15,7 +15,14 @@ from jax_kv import checks, derivatives
 from jax_kv.generation import device_loop
 from jax_kv.generation.logits_fn import StaticLogitsFn, split
 from jax_kv.generation.model import Cache, Model, Structure, check_model, flatten
-from jax_kv.generation.request import check_budget, check_context, check_rows, stop_table
+from jax_kv.generation.request import (
+    check_budget,
+    check_context,
+    check_history,
+    check_rows,
+    refuse_text,
+    stop_table,
+)
 from jax_kv.generation.runner import Programs, Runner
 from jax_kv.generation.sampling import LogitsFn
 from jax_kv.generation.settings import Keys, Setting, checked_sampler
@@ -55,6 +62,7 @@ def rollout(
     logits_fn: LogitsFn | None = None,
     stop_tokens: Iterable[int] | Array | None = None,
     cache: Cache | None = None,
+    history: checks.Values | None = None,
 ) -> Rollout[Cache]:
     """`generate` on arrays, as one program that can run inside `jit` or `scan`.
 
@@ -67,11 +75,13 @@ def rollout(
       mask: `[B, T]`, true at real tokens. Padding may stand anywhere and hold any id.
       cache: A cache to go on from. Outside `jit`, `vmap` and `grad` it is consumed, unless the call is
         refused. The default one holds `T + max_new_tokens` tokens in each row.
+      history: The ids that `cache` already holds, `[B, S]`, padded with -1. `repetition_penalty` needs them.
     """
     check_model(model)
     budget = checks.size("max_new_tokens", max_new_tokens, least=0)
     tokens, mask = _checked_prompts(tokens, mask)
     batch, count = tokens.shape
+    history = None if history is None else _checked_history(history, batch)
     sampler = checked_sampler(batch, temperature, top_k, top_p, repetition_penalty, key)
     static_fn, arrays = split(logits_fn)
     max_length = getattr(model, "max_length", None)
@@ -86,18 +96,23 @@ def rollout(
         check_rows(kv_cache.batch_size, batch)
 
     runner = None  # Stays None under a transformation, where the loop joins the caller's program.
-    if checks.under_transformation(weights, buffers, tokens, mask, sampler, arrays, stop_tokens):
+    if checks.under_transformation(weights, buffers, tokens, mask, sampler, arrays, stop_tokens, history):
         check_context(np.zeros_like(sizes), sizes, budget, max_length)
         vocab_size = _vocab_size(structure, weights, buffers, batch)
     else:
         runner = Runner(structure, weights, buffers)
-        for state in runner.states():
+        states = runner.states()
+        for state in states:
             check_context(state.lengths, sizes, budget, max_length)
+        counts = None if history is None else np.sum(history != -1, axis=1)
+        check_history(states, counts, sampler.repetition_penalty, budget)
         vocab_size = runner.vocab_size(batch)
     if not checks.is_traced(tokens, mask):
         checks.in_vocabulary("tokens", tokens, vocab_size, real=mask)
+    if isinstance(history, np.ndarray):
+        checks.in_vocabulary("history", np.where(history == -1, 0, history), vocab_size)
     ids = checks.integers("tokens", tokens, tokens.shape)
-    inputs = device_loop.Inputs(ids, mask, sampler, _stops(stop_tokens, model, vocab_size))
+    inputs = device_loop.Inputs(ids, mask, sampler, _stops(stop_tokens, model, vocab_size), history)
 
     if runner is None:
         program = functools.partial(device_loop.run, structure, static_fn, budget, max_length)
@@ -113,6 +128,7 @@ def rollout(
 
 def _checked_prompts(tokens: Any, mask: Any) -> tuple[Any, Any]:
     """The tokens and a bool mask, each on the host unless it is traced."""
+    refuse_text("tokens", tokens)
     tokens = checks.token_rows(tokens, "int", ("B", "T"))
     mask = np.ones(tokens.shape, bool) if mask is None else checks.mask(mask, *tokens.shape)
     tokens, mask = (array if checks.is_traced(array) else checks.on_host(array) for array in (tokens, mask))
@@ -122,6 +138,19 @@ def _checked_prompts(tokens: Any, mask: Any) -> tuple[Any, Any]:
             "new, pass cache.rewind(1) and the row's last token."
         )
     return tokens, mask.astype(bool)
+
+
+def _checked_history(history: Any, batch: int) -> Any:
+    """int32 `[B, S]`, on the host unless it is traced."""
+    refuse_text("history", history)
+    if isinstance(history, list | tuple):
+        widths = {len(row) if isinstance(row, Sized) else None for row in history}
+        if len(widths) > 1:
+            raise ValueError("history has rows of different lengths. Pad them with -1.")
+        if widths == {0}:  # NumPy would take empty lists for floats.
+            history = np.zeros((len(history), 0), np.int32)
+    history = checks.integers("history", history, (batch, "S"))
+    return history if checks.is_traced(history) else checks.on_host(history)
 
 
 def _stops(stop_tokens: Any, model: object, vocab_size: int) -> Any:

@@ -37,7 +37,7 @@ class Sampler(NamedTuple):
 class History(NamedTuple):
     """What sampling remembers of this call's tokens. A part that nothing reads may be None."""
 
-    seen: Array | None  # bool [B, vocab]: the ids among the row's prompt and new tokens
+    seen: Array | None  # bool [B, vocab]: the ids among the row's history, prompt and new tokens
     tokens: Array | None  # int32 [B, max_new_tokens]: the new tokens, then zeros
 
     def having_seen(self, tokens: Array, mask: Array) -> Self:

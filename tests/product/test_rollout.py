@@ -89,12 +89,12 @@ def test_an_eager_call_consumes_its_cache_and_compiles_once():
 
     cache, other = Table.counting().init_cache(2, 64), Table(Table.counting().logits.T)
     committed, keys = jax.device_put(other, jax.devices()[0]), jax.random.split(jax.random.key(1))
-    first = run(Table.counting(), cache=cache, key=keys)
+    first = run(Table.counting(), cache=cache, key=keys, history=np.full((2, 1), -1))
     with pytest.raises(ValueError, match="consumed by an earlier call"):
         run(other, cache=cache)
     options = {"temperature": [0.5, 2], "top_k": 9, "top_p": 0.8, "repetition_penalty": 2, "key": keys}
     with compilations() as compiled:
-        second = run(committed, cache=first.cache, stop_tokens=[1, 2], **options)
+        second = run(committed, cache=first.cache, stop_tokens=[1, 2], history=[[-1], [-1]], **options)
     assert compiled == []
     assert_same(second, jax_kv.generate(other, PROMPTS, max_new_tokens=6, stop_tokens=[1, 2], **options))
     turns = zip(PROMPTS, first.tokens.tolist(), rows(second.tokens, second.lengths), strict=True)
@@ -197,6 +197,16 @@ def test_a_traced_argument_that_is_wrong_fails_its_row(name, value):
     out = traced(**arguments)
     assert rows(out.tokens, out.lengths) == [[2, 3, 4, 5], [0], [2, 3, 4, 5]]
     assert failed(out) == [False, True, False]
+
+
+def test_a_traced_history_counts_and_one_that_is_missing_or_wrong_fails_its_row():
+    model = Table(np.tile(np.float32([0, 0, 0, 10, 9.7, 9.4] + [0] * (VOCAB - 6)), (VOCAB, 1)))
+    cache = jax_kv.generate(model, [[3]] * 3, max_new_tokens=0, cache=model.init_cache(3, 5)).cache
+    arguments = three_rows(model, cache=cache, stop_tokens=np.array([3, 4]))
+    arguments["repetition_penalty"][:2] = 1.1
+    assert failed(traced(**arguments)) == [True, True, False]
+    out = traced(**arguments, history=np.array([[-1, 3], [VOCAB, -1], [3, 3]]))
+    assert (out.tokens[0, 0], failed(out)) == (4, [False, True, True])
 
 
 def test_a_traced_row_ends_at_the_models_context_in_a_ring_too():

@@ -97,6 +97,29 @@ def test_the_penalty_moves_on_from_a_token_that_was_written(run):
 
 
 @both
+def test_the_penalty_is_the_same_whatever_part_of_the_text_is_cached(run):
+    logits = np.zeros((VOCAB, VOCAB), np.float32)
+    logits[:, 3:6] = 10, 9.7, 9.4
+    model = Table(logits)
+    whole, _ = run(model, [[3, 4, 2], [4, 2]], repetition_penalty=1.1)
+    assert [row[0] for row in whole] == [5, 3]
+
+    cache = jax_kv.generate(model, [[3, 4], [4]], max_new_tokens=0).cache
+    with pytest.raises(ValueError, match=r"2 tokens that row 0 .* history="):
+        run(model, [[2], [2]], repetition_penalty=1.1, cache=cache)
+    history = [[3, 4], [4] if run is by_generate else [-1, 4]]
+    assert run(model, [[2], [2]], repetition_penalty=1.1, cache=cache, history=history)[0] == whole
+
+
+def test_only_a_penalised_row_with_cached_tokens_needs_a_history():
+    cache = jax_kv.generate(RANDOM, PROMPTS, max_new_tokens=0).cache
+    cache = jax_kv.generate(RANDOM, PROMPTS, max_new_tokens=0, repetition_penalty=2, cache=cache).cache
+    cache = {"kv": cache["kv"].reset(np.array([False, True]))}
+    options = {"repetition_penalty": [None, 2]}
+    assert by_generate(RANDOM, PROMPTS, cache=cache, **options) == by_generate(RANDOM, PROMPTS, **options)
+
+
+@both
 @pytest.mark.parametrize("shift", [0, -9], ids=["positive logits", "negative logits"])
 def test_the_penalty_comes_before_logits_fn_and_spares_id_0(run, shift):
     logits = RANDOM.logits + np.float32(shift) + 2 * np.eye(VOCAB, dtype=np.float32)[:1]

@@ -63,8 +63,8 @@ def test_every_option_with_a_passed_cache(kind):
     with strict():
         steps = jax_kv.stream(model, PROMPTS, cache=model.init_cache(2, 64, **kind()), **options)
         first = next(steps)
-        result = jax_kv.generate(model, PROMPTS, cache=steps.result().cache, **options)
-        out = jax_kv.rollout(model, PROMPTS, cache=result.cache, **options)
+        result = jax_kv.generate(model, PROMPTS, cache=steps.result().cache, history=[[1], [5]], **options)
+        out = jax_kv.rollout(model, PROMPTS, cache=result.cache, history=[[1], [5]], **options)
     assert (first.tokens, result.tokens) == ([2, 6], [[2, 3, 4], [6]])
     assert_same(out, result)
     assert out.cache["kv"].lengths.tolist() == [10, 6]
