@@ -1,5 +1,6 @@
 """Every family and RoPE scaling beside transformers, on small random checkpoints that it saved."""
 
+import dataclasses
 import json
 
 import jax
@@ -29,6 +30,7 @@ SIZES = {
 GQA = {"num_key_value_heads": 2}
 WINDOW = {"sliding_window": 5}
 UPPER_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+MIXED = WINDOW | {"layer_types": ["full_attention", "sliding_attention"]}
 ORIGINAL = {"original_max_position_embeddings": 64}
 
 
@@ -51,6 +53,7 @@ CASES = {
     "llama-linear": ("llama", GQA | scaled("linear")),
     "llama-llama3": ("llama", GQA | scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "mistral": ("mistral", GQA | WINDOW | {"head_dim": 32}),
+    "ministral": ("ministral", GQA | MIXED | {"head_dim": 32}),
     "qwen2-window": ("qwen2", GQA | UPPER_WINDOW),
     "qwen2-window-off-yarn": ("qwen2", GQA | WINDOW | {"max_window_layers": 0} | scaled("yarn", **ORIGINAL)),
     "qwen3": ("qwen3", GQA | UPPER_WINDOW | {"head_dim": 32, "rms_norm_eps": 0.1}),
@@ -145,6 +148,62 @@ def test_the_spelling_of_transformers_4(tmp_path, case):
     assert read_config(Source(tmp_path), None) == expected
 
 
+def longrope(name, pairs):
+    factors = 1 + np.arange(pairs) / 2
+    return {"type": name, "short_factor": factors.tolist(), "long_factor": (4 * factors).tolist()}
+
+
+YARN = {"rope_type": "yarn", "factor": 2.0}
+EXACT_FIT = {"original_max_position_embeddings": TOKENS.shape[1]}
+# Each has a family, the keys that are written into its config.json, and the context that results.
+EDITS = {
+    "foreign-spellings": ("llama", {"rope_theta": 100.0, "rotary_emb_base": 5.0, "rotary_pct": 0.5}, 256),
+    "original-twice": ("llama", {"rope_scaling": YARN | ORIGINAL} | EXACT_FIT, 256),
+    "attn_factor": ("llama", {"rope_scaling": YARN | {"attn_factor": 0.9352}}, 512),
+    "null-truncate": ("llama", {"rope_scaling": YARN | ORIGINAL | {"truncate": None}}, 256),
+    "dynamic": (
+        "llama",
+        {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "max_position_embeddings": 24},
+        24,
+    ),
+    "longrope": ("llama", {"rope_scaling": longrope("longrope", 8) | EXACT_FIT | {"factor": 3.0}}, 24),
+    "phi4-mini": (
+        "phi3",
+        {"rope_scaling": longrope("longrope", 6), "partial_rotary_factor": 0.75} | EXACT_FIT,
+        24,
+    ),
+    "phi3-su": (
+        "phi3",
+        {"rope_scaling": longrope("su", 8) | ORIGINAL, "max_position_embeddings": 8192},
+        4096,
+    ),
+    "gemma3-original": ("gemma3_text", {"rope_scaling": YARN, "sliding_window_pattern": 2} | EXACT_FIT, 256),
+    "neox-spellings": ("gpt_neox", {"rope_theta": 5.0, "partial_rotary_factor": 0.5}, 256),
+}
+
+
+@pytest.mark.parametrize("case", only(["original-twice", "attn_factor", "dynamic", "phi4-mini"], EDITS))
+def test_an_edited_config_means_what_it_means_to_transformers(tmp_path, case):
+    family, keys, context = EDITS[case]
+    sizes = SIZES | {"pad_token_id": 0, "num_key_value_heads": 4, "head_dim": 16}
+    saved_model(tmp_path, family, sizes)
+    (tmp_path / "config.json").write_text(json.dumps(sizes | keys | {"model_type": family}))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    model = jax_kv.load_model(tmp_path, dtype="float32")
+    assert model.max_length == context
+    assert_close(model(TOKENS, None)[0], logits_of(reference))
+
+
+def test_a_mistral_with_layer_types_that_transformers_saved_again(tmp_path):
+    saved_model(tmp_path / "first", "mistral", SIZES | GQA | MIXED)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "first")
+    reference.save_pretrained(tmp_path / "again")
+    for name, model_type in (("first", "mistral"), ("again", "ministral")):
+        assert json.loads((tmp_path / name / "config.json").read_text())["model_type"] == model_type
+        model = jax_kv.load_model(tmp_path / name, dtype="float32")
+        assert_close(model(TOKENS, None)[0], logits_of(reference))
+
+
 def test_gemma3_out_of_a_multimodal_checkpoint(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = SIZES | GEMMA3 | {"final_logit_softcapping": 3.0}
@@ -225,3 +284,32 @@ def test_omitted_keys_take_the_defaults_of_transformers(tmp_path, family):
         return read_config(Source(tmp_path), None)
 
     assert read({"model_type": family}) == read(transformers.AutoConfig.for_model(family).to_dict())
+
+
+# A value that is no family's default, for each key that some family reads and another does not.
+ODD_VALUES = {
+    "num_key_value_heads": 1,
+    "hidden_act": "relu",
+    "hidden_activation": "relu",
+    "sliding_window_pattern": 3,
+    "no_rope_layer_interval": 3,
+    "max_window_layers": 3,
+    "query_pre_attn_scalar": 3,
+    **dict.fromkeys(["attention_bias", "mlp_bias", "use_sliding_window"], True),
+    **dict.fromkeys(["use_bias", "use_parallel_residual"], False),
+    **dict.fromkeys(["rms_norm_eps", "norm_epsilon", "layer_norm_eps", "rotary_pct"], 0.5),
+    **dict.fromkeys(["rope_theta", "rotary_emb_base", "rope_local_base_freq"], 7.0),
+    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping"], 7.0),
+}
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not FAMILIES[name].multimodal])
+def test_a_key_counts_only_if_transformers_reads_it_for_the_family(tmp_path, family):
+    def read(values):
+        (tmp_path / "config.json").write_text(json.dumps(values | {"model_type": family}))
+        return read_config(Source(tmp_path), None)[0]
+
+    fields = [field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[family])]
+    for key, value in ODD_VALUES.items():
+        theirs = transformers.AutoConfig.for_model(family, **{key: value})
+        assert read({key: value}) == read({name: getattr(theirs, name) for name in fields}), key

@@ -89,7 +89,23 @@ class YaRNScaling:
         return np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0.0, 1.0)
 
 
-Scaling = LinearScaling | Llama3Scaling | YaRNScaling
+@dataclasses.dataclass(frozen=True)
+class LongRoPEScaling:
+    """LongRoPE as it is for a text of at most `original_length` tokens.
+
+    Each pair's frequency is divided by its own entry of `factor`, and the rotated features are multiplied by
+    `attention_factor`. In a longer text LongRoPE turns every position by other factors, cached keys included.
+    """
+
+    factor: tuple[float, ...]
+    original_length: int
+    attention_factor: float
+
+    def _ramp(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        return np.ones_like(frequencies)
+
+
+Scaling = LinearScaling | Llama3Scaling | YaRNScaling | LongRoPEScaling
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
@@ -148,13 +164,18 @@ def rotation_at(rope: RoPE, positions: jax.Array, head_dim: int) -> Rotation:
     frequencies = float(rope.theta) ** (-np.arange(pairs) / pairs)
     if rope.scaling is not None:
         ramp = rope.scaling._ramp(frequencies, rope.theta)
-        frequencies *= 1 - ramp + ramp / rope.scaling.factor
+        frequencies *= 1 - ramp + ramp / np.asarray(rope.scaling.factor)
     angles = _angles(positions, frequencies)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    if isinstance(rope.scaling, YaRNScaling):
-        gain = float(rope.scaling.attention_factor or yarn_gain(rope.scaling.factor))
-        return cos * gain, sin * gain
-    return cos, sin
+    gain = _gain(rope.scaling)
+    return (cos, sin) if gain == 1 else (cos * gain, sin * gain)
+
+
+def _gain(scaling: Scaling | None) -> float:
+    """What the rotated features are multiplied by."""
+    if isinstance(scaling, YaRNScaling):
+        return float(scaling.attention_factor or yarn_gain(scaling.factor))
+    return scaling.attention_factor if isinstance(scaling, LongRoPEScaling) else 1.0
 
 
 def _angles(positions: jax.Array, frequencies: np.ndarray) -> jax.Array:

@@ -1,4 +1,7 @@
-"""From a checkpoint's `config.json` to the decoder's settings."""
+"""From a checkpoint's `config.json` to the decoder's settings.
+
+A key means what it means to transformers for that family. A file that contradicts itself is refused.
+"""
 
 import dataclasses
 import functools
@@ -11,7 +14,7 @@ from jax_kv.layers.rope import RoPE
 from jax_kv.models.families import FAMILIES, Family
 from jax_kv.models.generation_config import GenerationConfig, read_generation_config
 from jax_kv.models.hub import Source
-from jax_kv.models.rope_config import ROPE_ALIASES, context_of, read_ropes
+from jax_kv.models.rope_config import context_of, read_ropes
 from jax_kv.models.settings import MAX_COUNT, Settings
 
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
@@ -35,10 +38,14 @@ _ABSENT_FEATURES: dict[str, Any] = {
     "dual_chunk_attention_config": {},
     "per_layer_config": {},
     "pruned_heads": {},
+    "configuration_files": [],  # Other files, which transformers reads in place of this one.
 }
 
 _QUANTISATION_KEYS = "quantization_config", "quantization", "compression_config"
 _CLASS_ENDINGS = "ForCausalLM", "Model", "TextModel", "ForConditionalGeneration"
+_CLASSES = tuple(
+    f"{family.architecture}{ending}".lower() for family in FAMILIES.values() for ending in _CLASS_ENDINGS
+)
 _LAYER_TYPES = "full_attention", "sliding_attention"
 _MAX_LAYERS = 1024
 
@@ -74,8 +81,10 @@ def read_config(source: Source, implementation: str | None) -> tuple[Config, Gen
     model_type = outer.choice("model_type", FAMILIES)
     family = FAMILIES[model_type]
     values = _text_values(outer) if family.multimodal else outer.values
-    settings = Settings(outer.where, values, family.defaults, {**ROPE_ALIASES, **family.aliases})
-    _refuse_unsupported(settings, family)
+    values = {key: value for key, value in values.items() if key not in family.aliases}
+    settings = Settings(outer.where, values, family.defaults, family.aliases)
+    _refuse_unsupported(settings)
+    _check_classes(outer, family)
 
     def has_bias(bias: bool | str) -> bool:
         return bias if isinstance(bias, bool) else settings.flag(bias)
@@ -86,7 +95,8 @@ def read_config(source: Source, implementation: str | None) -> tuple[Config, Gen
     max_length = min(context_of(settings, rope) for rope in ropes)
     rotated = _layers_with_rope(settings, family, layers)
     sliding = _sliding_layers(settings, family, rotated)
-    window = _window(settings, family, settings.count("max_position_embeddings"))
+    _check_window(settings, family, sliding)
+    window = _window(settings, family)
     activation = settings.choice("hidden_act", ACTIVATIONS)
     may_be_parallel = "use_parallel_residual" in family.defaults
     config = Config(
@@ -115,22 +125,32 @@ def _text_values(outer: Settings) -> dict[str, Any]:
     """The settings of a multimodal checkpoint's text model. Some top-level keys override `text_config`."""
     text = Settings(f"text_config in {outer.where}", outer.section("text_config"))
     if (text_type := text.get("model_type")) not in (None, f"{outer.get('model_type')}_text"):
-        raise text.unsupported("model_type", f"Load the text model alone, if {text_type} is supported")
-    shared = "architectures", "eos_token_id", "tie_word_embeddings", *_QUANTISATION_KEYS
-    return {**text.values, **{key: outer.get(key) for key in shared if outer.get(key) is not None}}
+        raise text.unsupported("model_type", "Load the text model alone, if its family is supported")
+    shared = "eos_token_id", "configuration_files", *_QUANTISATION_KEYS
+    stated = {key: outer.get(key) for key in shared if outer.get(key) is not None}
+    return {**text.values, **stated, "tie_word_embeddings": outer.get("tie_word_embeddings")}
 
 
-def _refuse_unsupported(settings: Settings, family: Family) -> None:
+def _refuse_unsupported(settings: Settings) -> None:
     for key in _QUANTISATION_KEYS:
         if settings.get(key):
             raise settings.unsupported(key, "The checkpoint is quantised: load the one that it was made from")
     for key, off in _ABSENT_FEATURES.items():
         if settings.get(key) not in (None, off):
             raise settings.unsupported(key, "Ignoring it would change the model's results")
+
+
+def _check_classes(settings: Settings, family: Family) -> None:
+    """Refuses a model for another task, or one that needs its own code. `model_type` chooses the family.
+
+    A trainer may save its wrapper's name, such as FSDPLlamaForCausalLM. A prefix is taken for one of those,
+    unless `auto_map` shows that the checkpoint defines the class itself.
+    """
     causal = f"{family.architecture}ForCausalLM"
-    known = {f"{family.architecture}{ending}".lower() for ending in _CLASS_ENDINGS}
     classes = settings.get("architectures") or [causal]
-    if known.isdisjoint(str(name).lower() for name in (classes if isinstance(classes, list) else [classes])):
+    own_classes = {str(path).rpartition(".")[2].lower() for path in settings.section("auto_map").values()}
+    names = [str(name).lower() for name in (classes if isinstance(classes, list) else [classes])]
+    if not any(name in _CLASSES or (name.endswith(_CLASSES) and name not in own_classes) for name in names):
         raise settings.unsupported("architectures", f"Load a {causal} checkpoint; its own code is never run")
 
 
@@ -174,14 +194,9 @@ def _layers_with_rope(settings: Settings, family: Family, layers: int) -> list[b
 
 def _sliding_layers(settings: Settings, family: Family, rotated: list[bool]) -> list[bool]:
     """Whether each layer is a sliding-window layer. The window itself may still be turned off."""
-    layers, listed = len(rotated), settings.get("layer_types")
-    if listed is not None:
-        if not isinstance(listed, list) or len(listed) != layers:
-            raise settings.invalid("layer_types", f"a list with an entry for each of the {layers} layers")
-        if unknown := sorted(set(map(str, listed)).difference(_LAYER_TYPES)):
-            supported = ", ".join(_LAYER_TYPES)
-            raise settings.unsupported("layer_types", f"It has {unknown[0]}. Supported: {supported}")
-        return [kind == "sliding_attention" for kind in listed]
+    layers = len(rotated)
+    if "layer_types" in family.defaults and (listed := _read_layer_types(settings, layers)):
+        return listed
     match family.windowed:
         case "even":
             return _all_but_every(2, layers)
@@ -198,8 +213,39 @@ def _all_but_every(nth: int, layers: int) -> list[bool]:
     return [(layer + 1) % nth != 0 for layer in range(layers)]
 
 
-def _window(settings: Settings, family: Family, context: int) -> int | None:
-    if family.windowed == "none" and settings.count("sliding_window", context) < context:
+def _read_layer_types(settings: Settings, layers: int) -> list[bool] | None:
+    """Whether `layer_types` calls each layer a sliding-window layer, or None without that key."""
+    listed = settings.get("layer_types")
+    if listed is None:
+        return None
+    if not isinstance(listed, list) or len(listed) != layers:
+        raise settings.invalid("layer_types", f"a list with an entry for each of the {layers} layers")
+    if unknown := [kind for kind in listed if kind not in _LAYER_TYPES]:
+        supported = ", ".join(_LAYER_TYPES)
+        raise settings.unsupported("layer_types", f"It has {unknown[0]!r}. Supported: {supported}")
+    return [kind == "sliding_attention" for kind in listed]
+
+
+def _check_window(settings: Settings, family: Family, sliding: list[bool]) -> None:
+    """Refuses a window in other layers than those in which the family has one, if a text can outgrow it.
+
+    transformers' cache follows `layer_types` and `sliding_window` in every family, but its masks do not.
+    """
+    if "layer_types" in family.defaults:
+        return
+    stated = _read_layer_types(settings, len(sliding)) or [True] * len(sliding)
+    context = settings.count("max_position_embeddings")
+    if stated == sliding or settings.count("sliding_window", context) >= context:
+        return
+    if family.windowed == "none":
         raise settings.unsupported("sliding_window", f"{family.architecture} has no window: set it to null")
+    raise settings.unsupported(
+        "layer_types",
+        f"{family.architecture} has its sliding_window in every layer: remove layer_types, or set "
+        "sliding_window to null for no window",
+    )
+
+
+def _window(settings: Settings, family: Family) -> int | None:
     enabled = family.windowed != "upper" or settings.flag("use_sliding_window")
     return settings.count("sliding_window") if enabled and settings.is_on("sliding_window") else None

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
+_ROPE_TYPES = {name: name for name in ("default", "linear", "llama3", "yarn", "dynamic", "longrope")}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Names:
@@ -40,15 +42,15 @@ class Family:
         architecture: The start of its class names in `architectures`.
         multimodal: Whether its settings stand under `text_config`.
         defaults: The keys that it reads, each with the value that transformers gives it when omitted.
-        aliases: Its own spellings of those keys, which win if both are present.
+        aliases: Its own spellings of those keys. As in transformers, the usual spelling is then ignored.
         activations: Activation names that mean another in this family.
         qkv_bias: Whether the projections have a bias, or the key that says so; likewise the next two.
         norm: RMS norm; RMS norm whose stored scale is 1 less than the one applied; or layer norm.
         scale_embedding: Whether embeddings are multiplied by the root of their width.
-        rope_types: The scalings of RoPE that it can have.
-        windowed: The layers that `sliding_window` applies to, unless `layer_types` lists them. "pattern" is
-            all but every `sliding_window_pattern`-th. If `use_sliding_window` is set, "upper" is those from
-            `max_window_layers` on, and "unrotated" those without RoPE.
+        rope_types: The names that it takes for a scaling of RoPE, each with the scaling that it means.
+        windowed: The layers that `sliding_window` applies to, unless it reads `layer_types` and that lists
+            them. "pattern" is all but every `sliding_window_pattern`-th. If `use_sliding_window` is set,
+            "upper" is those from `max_window_layers` on, and "unrotated" those without RoPE.
     """
 
     architecture: str
@@ -62,7 +64,7 @@ class Family:
     mlp_bias: bool | str = False
     norm: Literal["rms", "rms_offset", "layer"] = "rms"
     scale_embedding: bool = False
-    rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
+    rope_types: Mapping[str, str] = dataclasses.field(default_factory=_ROPE_TYPES.copy)
     windowed: Literal["none", "all", "even", "pattern", "upper", "unrotated"] = "none"
 
 
@@ -82,6 +84,20 @@ _LLAMA = {
     "eos_token_id": 2,
     "attention_bias": False,
 }
+_mistral = Family(
+    architecture="Mistral",
+    defaults=_LLAMA
+    | {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "layer_types": None,
+    },
+    qkv_bias=False,
+    out_bias=False,
+    windowed="all",
+)
 _QWEN = _LLAMA | {
     "vocab_size": 151936,
     "intermediate_size": 22016,
@@ -91,6 +107,7 @@ _QWEN = _LLAMA | {
     "use_sliding_window": False,
     "sliding_window": 4096,
     "max_window_layers": 28,
+    "layer_types": None,
 }
 _GEMMA = _LLAMA | {
     "vocab_size": 256000,
@@ -108,7 +125,6 @@ _GEMMA = _LLAMA | {
 _gemma = Family(
     architecture="Gemma",
     defaults=_GEMMA,
-    aliases={"hidden_act": "hidden_activation"},
     activations={"gelu": "gelu_pytorch_tanh"},  # The first releases say "gelu" and mean the approximation.
     norm="rms_offset",
     scale_embedding=True,
@@ -120,12 +136,14 @@ _GEMMA2 = _GEMMA | {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "sliding_window": 4096,
+    "layer_types": None,
     "query_pre_attn_scalar": 256,
 }
 _gemma2 = dataclasses.replace(
     _gemma,
     architecture="Gemma2",
     defaults=_GEMMA2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    aliases={"hidden_act": "hidden_activation"},
     activations={},
     names=Names(
         attention_post_norm="post_attention_layernorm",
@@ -159,19 +177,9 @@ _gemma3 = dataclasses.replace(
 
 FAMILIES = {
     "llama": Family(architecture="Llama", defaults=_LLAMA | {"mlp_bias": False}, mlp_bias="mlp_bias"),
-    "mistral": Family(
-        architecture="Mistral",
-        defaults=_LLAMA
-        | {
-            "intermediate_size": 14336,
-            "num_key_value_heads": 8,
-            "max_position_embeddings": 131072,
-            "sliding_window": 4096,
-        },
-        qkv_bias=False,
-        out_bias=False,
-        windowed="all",
-    ),
+    "mistral": _mistral,
+    # transformers gives this name to a Mistral that has `layer_types`, and saves it so.
+    "ministral": dataclasses.replace(_mistral, architecture="Ministral"),
     "qwen2": Family(architecture="Qwen2", defaults=_QWEN, qkv_bias=True, out_bias=False, windowed="upper"),
     "qwen3": Family(
         architecture="Qwen3",
@@ -191,6 +199,7 @@ FAMILIES = {
             "hidden_size": 3072,
             "intermediate_size": 8192,
             "max_position_embeddings": 4096,
+            "original_max_position_embeddings": 4096,
             "rms_norm_eps": 1e-5,
             "eos_token_id": 32000,
             "sliding_window": None,
@@ -205,7 +214,7 @@ FAMILIES = {
         ),
         qkv_bias=False,
         out_bias=False,
-        rope_types=("default",),  # Its "yarn" is an old name of LongRoPE.
+        rope_types={"default": "default", "longrope": "longrope", "su": "longrope", "yarn": "longrope"},
         windowed="all",
     ),
     "smollm3": Family(
@@ -224,6 +233,7 @@ FAMILIES = {
             "mlp_bias": False,
             "use_sliding_window": False,
             "sliding_window": None,
+            "layer_types": None,
             "no_rope_layer_interval": 4,
         },
         mlp_bias="mlp_bias",
@@ -257,7 +267,7 @@ FAMILIES = {
     ),
     "gpt_neox": Family(
         architecture="GPTNeoX",
-        defaults=_LLAMA
+        defaults={key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"}
         | {
             "vocab_size": 50432,
             "hidden_size": 6144,
@@ -270,7 +280,11 @@ FAMILIES = {
             "partial_rotary_factor": 0.25,
             "use_parallel_residual": True,
         },
-        aliases={"rms_norm_eps": "layer_norm_eps"},
+        aliases={
+            "rms_norm_eps": "layer_norm_eps",
+            "rope_theta": "rotary_emb_base",
+            "partial_rotary_factor": "rotary_pct",
+        },
         names=Names(
             roots=("gpt_neox.",),
             embedding="embed_in",

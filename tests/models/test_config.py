@@ -1,11 +1,23 @@
 import json
 
+import numpy as np
 import pytest
 
 from jax_kv import LinearScaling, Llama3Scaling, RoPE, UnsupportedError, YaRNScaling, load_model
 from jax_kv.models.config import read_config
 from jax_kv.models.hub import Source
 from tests.checkpoints import CONFIG, write_checkpoint
+
+ORIGINAL = "original_max_position_embeddings"
+YARN = {"rope_type": "yarn", "factor": 2}
+LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [4, 5, 6, 7]}
+MIXED = {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]}
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Loads the tiny Llama's weights under a configuration with some keys changed."""
+    return lambda **changes: load_model(write_checkpoint(tmp_path, **changes))
 
 
 @pytest.fixture
@@ -23,9 +35,8 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     "spelling",
     [
-        {"rope_theta": 500000},
-        {"rotary_emb_base": 500000},
-        {"rope_theta": 5e5, "rope_scaling": None, "rope_parameters": None},
+        {"rope_theta": 500000, "rotary_emb_base": 500000},
+        {"rope_theta": 5e5, "rotary_emb_base": 5e5, "rope_scaling": None, "rope_parameters": None},
         {"rope_parameters": {"rope_theta": 500000.0}},
         {"rope_parameters": {"rope_theta": 500000, "rope_type": "default"}, "rope_theta": None},
     ],
@@ -42,6 +53,7 @@ def test_spellings_of_the_base(read, spelling, family, rotary_dim):
         {"rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
         {"rope_parameters": {"rope_type": "linear", "type": "linear", "factor": 2, "rope_theta": 500}},
         {
+            "rope_theta": 500,
             "rope_parameters": {"rope_type": "default", "rope_theta": 500},
             "rope_scaling": {"type": "linear", "factor": 2},
         },
@@ -71,7 +83,7 @@ def test_yarn_added_by_hand_lengthens_the_context(read):
 
 @pytest.mark.parametrize(("family", "context"), [("llama", 64), ("gemma3_text", 16)])
 def test_linear_scaling_lengthens_the_context_if_all_layers_have_it(read, family, context):
-    scaled = {"max_position_embeddings": 16, "rope_scaling": {"type": "linear", "factor": 4}}
+    scaled = {"max_position_embeddings": 16, "rope_scaling": {"rope_type": "linear", "factor": 4}}
     assert read(model_type=family, **scaled)[0].max_length == context
 
 
@@ -100,6 +112,87 @@ def test_linear_scaling_lengthens_the_context_if_all_layers_have_it(read, family
 )
 def test_windows(read, family, keys, windows):
     assert read(model_type=family, num_hidden_layers=3, **keys)[0].windows == windows
+
+
+@pytest.mark.parametrize(
+    ("keys", "same_as"),
+    [
+        ({"rope_theta": 500, "rotary_emb_base": 20, "rotary_pct": 0.5}, {"rope_theta": 500}),
+        ({"rope_scaling": YARN | {ORIGINAL: 64}, ORIGINAL: 16}, {"rope_scaling": YARN | {ORIGINAL: 16}}),
+        ({"rope_scaling": YARN | {"attn_factor": 0.9352}}, {"rope_scaling": YARN}),
+        ({"rope_scaling": YARN | {"truncate": None}}, {"rope_scaling": YARN | {"truncate": False}}),
+        ({"rope_scaling": YARN, "rope_parameters": YARN | {"beta_fast": 8}}, {"rope_scaling": YARN}),
+        ({"rope_scaling": {"rope_type": "default", "factor": 4}}, {}),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, {}),
+        ({"sliding_window": 8, "layer_types": ["full_attention"] * 2}, {}),
+        ({"architectures": ["FSDPLlamaForCausalLM"]}, {}),
+        ({"architectures": ["MistralForCausalLM"]}, {}),
+        (
+            MIXED | {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]},
+            MIXED | {"model_type": "mistral"},
+        ),
+    ],
+)
+def test_keys_mean_what_they_mean_to_transformers(load, keys, same_as):
+    model, expected = load(**keys), load(**same_as)
+    tokens = np.arange(12)[None]
+    np.testing.assert_array_equal(model(tokens, None)[0], expected(tokens, None)[0])
+    assert model.max_length == expected.max_length
+
+
+@pytest.mark.parametrize(
+    ("family", "foreign"),
+    [
+        ("gpt_neox", {"rope_theta": 5, "partial_rotary_factor": 0.5}),
+        ("gpt_neox", {"num_key_value_heads": 1}),
+        ("starcoder2", {"rms_norm_eps": 0.5}),
+        ("gemma", {"hidden_activation": "relu"}),
+        ("gemma2", {"hidden_act": "relu"}),
+        ("gemma3", {"text_config": {"tie_word_embeddings": False}}),
+        ("gemma3_text", {"architectures": ["FSDPGemma3ForCausalLM"]}),
+    ],
+)
+def test_a_key_that_the_family_does_not_read_changes_nothing(read, family, foreign):
+    plain = {"model_type": family, "without": ["tie_word_embeddings"]}
+    assert read(**plain, **foreign) == read(**plain)
+
+
+def test_an_ignored_key_of_a_scaling_is_named_and_spelled_out(load, caplog):
+    load(rope_scaling=YARN | {"attn_factor": 0.9352, "\x9b2J": 1})
+    assert 'does not read ["attn_factor", "\\u009b2J"]' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (MIXED | {"model_type": "starcoder2"}, "layer_types is .*in every layer: remove layer_types"),
+        (MIXED | {"model_type": "phi3"}, "layer_types is .*in every layer"),
+        ({"rope_parameters": {"rope_theta": 500}, "rope_scaling": YARN}, "rope_theta would be lost"),
+        ({"model_type": "gemma3_text", "rope_scaling": {"type": "linear", "factor": 2}}, "rename it"),
+        ({"model_type": "gemma3_text", "rope_scaling": YARN | {"truncate": False}}, "truncate is false"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+    ],
+)
+def test_a_contradiction_is_refused_with_its_cure(load, keys, message):
+    with pytest.raises(UnsupportedError, match=message):
+        load(**keys)
+
+
+def test_layer_types_cannot_contradict_a_window_that_no_text_outgrows(read):
+    assert read(model_type="phi3", **MIXED | {"sliding_window": 256})[0].windows == (256, 256)
+
+
+@pytest.mark.parametrize(
+    ("stated", "gain"), [({}, 2**0.5), ({"factor": 4}, 1.5**0.5), ({"attention_factor": 3}, 3)]
+)
+def test_longrope_has_its_short_factors_and_the_original_context(load, read, stated, gain):
+    scaling = LONGROPE | stated | {ORIGINAL: 16}
+    assert load(rope_scaling=scaling).max_length == 16
+    rope = read(rope_scaling=scaling)[0].ropes[0]
+    rotated = rope(np.repeat(np.float32([1, 0]), 4).reshape(1, 1, 1, 8), [15])
+    cos, sin = np.reshape(rotated, (2, 4))
+    angles = 15 * np.array([1, 0.1, 0.01, 0.001]) / LONGROPE["short_factor"]
+    np.testing.assert_allclose(cos + 1j * sin, gain * np.exp(1j * angles), atol=1e-5)
 
 
 def test_a_null_is_an_omitted_key(read):
@@ -193,10 +286,13 @@ def test_a_bad_sampling_setting_is_named_and_left_out(read, caplog, key, value):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq.*quantised"),
         ({"hidden_act": "xielu"}, "xielu"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic.*Supported: default, linear"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "longrope"),
-        ({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        ({"architectures": ["FSDPLlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        (
+            {"architectures": ["BitLlamaForCausalLM"], "auto_map": {"AutoModel": "bit.BitLlamaForCausalLM"}},
+            "BitLlamaForCausalLM.*its own code",
+        ),
+        ({"rope_scaling": {"type": "axial", "factor": 2}}, "axial.*Supported: default, linear"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "linear", "factor": 2}}, "linear.*longrope"),
         (
             {"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5}},
             "rope_theta.*a section for each",
@@ -250,6 +346,10 @@ def test_what_would_change_the_result_is_refused_by_name(read, keys, message):
         ({"rope_scaling": "linear"}, "an object or null"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": {"type": "yarn", "factor": None}}, "factor is missing"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2}}, "short_factor is missing"),
+        ({"rope_scaling": LONGROPE | {"short_factor": [1, 2]}}, "each of the 4 rotated pairs"),
+        ({"rope_scaling": LONGROPE | {"short_factor": [1, 2, 0, 4]}}, r"short_factor\[2\] is 0"),
+        ({"rope_scaling": LONGROPE, ORIGINAL: 1}, f"{ORIGINAL} is 1.*at least 2"),
         ({"layer_types": ["full_attention"]}, "each of the 2 layers"),
         ({"eos_token_id": "</s>"}, "a token id or a list"),
     ],
