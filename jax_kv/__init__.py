@@ -6,9 +6,6 @@ Each is imported on first use, so `attend` costs no Flax or hub client, and the 
 import importlib as _importlib
 import typing as _typing
 
-# A pickle names the modules of the release that wrote it. `moved/` has the modules that were renamed.
-__path__ = [*__path__, *(f"{folder}/moved" for folder in __path__)]
-
 _HOMES = {
     "KVCache": "cache",
     "save_cache": "saving.api",

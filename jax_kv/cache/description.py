@@ -27,15 +27,15 @@ def options_of(spec: Spec) -> Options:
         "page_size": spec.page_size,
         "num_pages": spec.num_pages,
         "sharding": spec.sharding,
-        "value_dim": spec.other_value_dim,
+        "value_dim": None if spec.value_dim == spec.head_dim else spec.value_dim,
         "values_in_keys": spec.values_in_keys,
     }
 
 
 def spec_from(options: Options) -> Spec:
     """The reverse of `options_of`. The spec is unchecked."""
-    fields = dict(options)
-    return Spec(other_value_dim=fields.pop("value_dim"), **fields)
+    value_dim = options["head_dim"] if options["value_dim"] is None else options["value_dim"]
+    return Spec(**options | {"value_dim": value_dim})
 
 
 def to_json(spec: Spec) -> str:

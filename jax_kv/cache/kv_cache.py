@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks, derivatives
-from jax_kv.cache import description, migration, programs
+from jax_kv.cache import description, programs
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import BF16_AS_INTEGERS, Quantize
@@ -35,11 +35,6 @@ class CacheOptions(TypedDict, total=False):
     sharding: NamedSharding | None
     value_dim: int | None
     values_in_keys: bool
-
-
-class _Pickled(TypedDict):
-    _state: State
-    _spec: Spec
 
 
 @jax.tree_util.register_dataclass
@@ -101,7 +96,7 @@ class KVCache:
             page_size,
             num_pages,
             sharding,
-            value_dim,
+            head_dim if value_dim is None else value_dim,
             values_in_keys,
         )
         spec = checked(given, batch_size)
@@ -122,6 +117,41 @@ class KVCache:
     def capacity(self) -> int:
         """The number of tokens that a row holds."""
         return self._spec.capacity
+
+    @property
+    def num_layers(self) -> int | None:
+        """The number of stacked layers, or None if the cache is not stacked."""
+        return self._spec.num_layers
+
+    @property
+    def num_kv_heads(self) -> int:
+        """The number of key/value heads."""
+        return self._spec.num_kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        """The width of a query or a key."""
+        return self._spec.head_dim
+
+    @property
+    def value_dim(self) -> int:
+        """The width of a value, and so of the output."""
+        return self._spec.value_dim
+
+    @property
+    def page_size(self) -> int | None:
+        """The tokens that a page holds, or None if the cache is not paged."""
+        return self._spec.page_size
+
+    @property
+    def ring(self) -> bool:
+        """Whether a full row overwrites its oldest tokens."""
+        return self._spec.ring
+
+    @property
+    def quantize(self) -> Quantize | None:
+        """The 8-bit format that tokens are stored in, or None."""
+        return self._spec.quantize
 
     @property
     def lengths(self) -> Array:
@@ -145,12 +175,17 @@ class KVCache:
         return None if pool is None else pool.free_count + 0  # A new array, which outlives a donation.
 
     def positions(
-        self, mask_or_count: Values, *, chunk_mask: ArrayLike | None = None, cu_seqlens: Values | None = None
+        self,
+        mask_or_count: Values,
+        *,
+        chunk_mask: ArrayLike | None = None,
+        cu_seqlens: Values | None = None,
+        layer: ArrayLike | None = None,
     ) -> Array:
         """int32 `[B, T]`: the position that each real new token will get, and 0 at padding.
 
         That is its row's length, plus the number of earlier real new tokens that it sees. With `cu_seqlens`,
-        pass the count `N` of packed tokens, and get `[1, N]`.
+        pass the count `N` of packed tokens, and get `[1, N]`. `layer` names a stacked layer to count in.
         """
         if np.ndim(mask_or_count) == 0:
             mask, tokens = None, checks.size("the count of tokens", mask_or_count, least=0)
@@ -159,7 +194,8 @@ class KVCache:
             tokens = mask.shape[1]
         shape = self.batch_size if cu_seqlens is None else 1, tokens
         chunk = Chunk.checked(shape, self.batch_size, mask=mask, chunk_mask=chunk_mask, cu_seqlens=cu_seqlens)
-        return programs.positions(self._spec, chunk, self.lengths)
+        lengths = self.lengths if layer is None else lengths_in_layer(self, layer)
+        return programs.positions(self._spec, chunk, lengths)
 
     def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array]:
         """A layer's keys and values, each `[B, capacity, K, dim]`: oldest first, then zeros."""
@@ -258,10 +294,6 @@ class KVCache:
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
 
-    def __setstate__(self, fields: _Pickled) -> None:
-        arrays, spec = migration.upgraded(fields["_state"], fields["_spec"])
-        vars(self).update(_state=arrays, _spec=spec, _tangent_carrier=new_carrier(arrays))
-
     def _state_on_own_devices(self, other: "KVCache") -> State:
         """The arrays of `other`, on this cache's devices, so that one program can read both caches."""
         ours, theirs = (cache._spec.sharding and cache._spec.sharding.mesh for cache in (self, other))
@@ -299,6 +331,11 @@ def state_of(cache: KVCache) -> State:
             "with take(), stack layers with num_layers=, and call a stack of caches under vmap."
         )
     return cache._state
+
+
+def lengths_in_layer(cache: KVCache, layer: ArrayLike | None) -> Array:
+    """int32 `[B]`, for a caller's `layer` argument."""
+    return jnp.take(state_of(cache).metadata.lengths, cache._spec.layer_index(layer), axis=0, mode="clip")
 
 
 def with_state(cache: KVCache, state: State) -> KVCache:

@@ -44,12 +44,8 @@ class Spec:
     page_size: int | None
     num_pages: int | None
     sharding: NamedSharding | None
-    other_value_dim: int | None = None  # None if the values are as wide as the keys.
-    values_in_keys: bool = False
-
-    @property
-    def value_dim(self) -> int:
-        return self.other_value_dim or self.head_dim
+    value_dim: int
+    values_in_keys: bool
 
     @property
     def layers(self) -> int:
@@ -84,7 +80,7 @@ class Spec:
     @property
     def joined(self) -> Joined | None:
         """How a key and its value share one stored vector. None if each has a vector of its own."""
-        if not self.values_in_keys and self.other_value_dim is None:
+        if not self.values_in_keys and self.value_dim == self.head_dim:
             return None
         widths = self.padded(self.head_dim), self.padded(self.value_dim)
         return Joined(0 if self.values_in_keys else widths[0], self.value_dim, widths)
@@ -163,13 +159,11 @@ class Spec:
 def checked(given: Spec, batch_size: int) -> Spec:
     """The options in canonical form. Raises if they make no cache."""
     optional = {name: getattr(given, name) for name in ("num_layers", "page_size", "num_pages")}
-    sizes: dict[str, Any] = {name: getattr(given, name) for name in ("capacity", "num_kv_heads", "head_dim")}
+    required = "capacity", "num_kv_heads", "head_dim", "value_dim"
+    sizes: dict[str, Any] = {name: getattr(given, name) for name in required}
     sizes |= {name: value for name, value in optional.items() if value is not None}
     sizes = {name: checks.size(name, value, most=_LARGEST_SIZE) for name, value in sizes.items()}
     checks.size("batch_size", batch_size, most=_LARGEST_SIZE)
-    if given.other_value_dim is not None:
-        value_dim = checks.size("value_dim", given.other_value_dim, most=_LARGEST_SIZE)
-        sizes["other_value_dim"] = None if value_dim == sizes["head_dim"] else value_dim
     spec = dataclasses.replace(given, dtype=checks.float_dtype("dtype", given.dtype), **sizes)
     checks.flags(ring=spec.ring, values_in_keys=spec.values_in_keys)
     if spec.values_in_keys and spec.value_dim > spec.head_dim:

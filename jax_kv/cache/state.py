@@ -45,9 +45,6 @@ class CacheMetadata(NamedTuple):
         return layers._replace(pool=new.pool)
 
 
-Ledger = CacheMetadata  # The name in pickles of release 0.1.0.
-
-
 class State(NamedTuple):
     # [P, planes * L, K, slots, D], where an unpaged row is one page. Pages come first so that a write
     # vmapped over rows happens in place; heads before slots so that a block of keys is contiguous; keys and

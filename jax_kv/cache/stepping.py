@@ -9,7 +9,7 @@ from jax_kv import checks
 from jax_kv.cache import programs
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.kv_cache import KVCache, spec_of, state_of, with_metadata
+from jax_kv.cache.kv_cache import KVCache, lengths_in_layer, spec_of, with_metadata
 from jax_kv.checks import on_host
 from jax_kv.errors import CacheOverflowError
 
@@ -21,9 +21,8 @@ def next_positions(cache: KVCache, chunk: Chunk) -> Array:
 
 def positions_in_layer(cache: KVCache, layer: ArrayLike | None, chunk: Chunk, stores: bool) -> Array:
     """The chunk's positions in a layer: after a row's tokens if the step `stores`, else the row's last."""
-    spec = spec_of(cache)
-    lengths = jnp.take(state_of(cache).metadata.lengths, spec.layer_index(layer), axis=0, mode="clip")
-    return programs.positions(spec, chunk, lengths if stores else lengths - chunk.counts)
+    lengths = lengths_in_layer(cache, layer)
+    return programs.positions(spec_of(cache), chunk, lengths if stores else lengths - chunk.counts)
 
 
 def seek(cache: KVCache, input_pos: ArrayLike | None, chunk: Chunk, window: int) -> KVCache:

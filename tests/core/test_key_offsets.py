@@ -1,7 +1,5 @@
 """Quantised keys that lie close to one large vector. They are held exactly only if that is subtracted."""
 
-import pickle
-
 import jax
 import numpy as np
 import pytest
@@ -166,14 +164,3 @@ def test_sharded(sizes, options, tmp_path):
     assert_close(out, expected(query, key, value)[0])
     jax_kv.save_cache(tmp_path / "cache", cache.put([0, 1], cache.take([1, 0])))
     np.testing.assert_array_equal(held(jax_kv.load_cache(tmp_path / "cache")), key[::-1])
-
-
-def test_a_pickle_without_offsets_goes_on():
-    _, _, key = inputs()
-    key[:, 0] = 0
-    mask = np.tile(np.arange(TOKENS) < 7, (2, 1))
-    cache = create().append(key, key, mask=mask)
-    vars(cache)["_state"] = cache._state._replace(key_offsets=None)
-    cache = pickle.loads(pickle.dumps(cache))
-    assert jax.tree.structure(cache) == jax.tree.structure(create())
-    np.testing.assert_array_equal(held(cache.append(key, key, mask=~mask)), key)
