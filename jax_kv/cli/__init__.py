@@ -6,6 +6,7 @@ import sys
 
 from jax_kv.cli.options import parse
 
+FAILED = 1
 INTERRUPTED, CLOSED_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
 
 

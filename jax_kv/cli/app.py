@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from jax_kv.cli import CLOSED_PIPE, INTERRUPTED, chat, doctor, generate, terminal
+from jax_kv.cli import CLOSED_PIPE, FAILED, INTERRUPTED, chat, doctor, generate, terminal
 from jax_kv.cli.options import parse
 
 _COMMANDS = {"generate": generate.run, "chat": chat.run, "doctor": doctor.run}
@@ -18,6 +18,7 @@ _COMMANDS = {"generate": generate.run, "chat": chat.run, "doctor": doctor.run}
 def main(options: argparse.Namespace) -> None:
     """Sets up the process, which the library never does, and runs the command in it."""
     terminal.set_up_streams()
+    terminal.escape_diagnostics()
     _keep_compiled_programs()
     status = _run(options)
     if status in (INTERRUPTED, CLOSED_PIPE):
@@ -45,7 +46,7 @@ def _run(options: argparse.Namespace) -> int:
         if options.debug:
             raise
         terminal.error(str(error) or type(error).__name__)
-        return 1
+        return FAILED
 
 
 def _keep_compiled_programs() -> None:

@@ -9,9 +9,10 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from jax_kv.cli import INTERRUPTED, terminal
+from jax_kv.cli import FAILED, INTERRUPTED, terminal
 from jax_kv.cli.engine import Engine, load_tokenizer
 from jax_kv.cli.options import CHAT_CAPACITY
+from jax_kv.cli.prompts import read_message
 from jax_kv.models.tokenizer import Tokenizer
 
 _HELP = "/reset starts over, /exit or Ctrl-D leaves, Ctrl-C stops a reply. End a line with \\ to go on."
@@ -23,14 +24,18 @@ _CUT_SHORT = {
 
 
 def run(options: argparse.Namespace) -> int:
+    message = None if options.message is None else read_message(options.message)
+    if message is None and sys.stdin is None:
+        raise ValueError('Standard input is closed. Give a message, as in: jax-kv chat "Hello".')
     tokenizer = load_tokenizer(options)
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]
-    first = options.message or "Hello"
+    first = message or "Hello"
     tokenizer.chat([*opening, {"role": "user", "content": first}])  # Refuses before the weights load.
     conversation = _Conversation(options, tokenizer, opening)
-    if options.message is not None:
-        return conversation.answer(options.message)
+    if message is not None:
+        return conversation.answer(message)
     terminal.note(_HELP)
+    statuses = set()
     for line in _messages():
         command = line.strip()
         if command in ("/exit", "/quit"):
@@ -40,8 +45,9 @@ def run(options: argparse.Namespace) -> int:
         elif re.fullmatch(r"/\w+", command):
             terminal.note(_HELP)
         elif command:
-            conversation.answer(line)
-    return 0
+            statuses.add(conversation.answer(line))
+    # Whoever types has seen each refusal. A script has only the status.
+    return FAILED if FAILED in statuses and not sys.stdin.isatty() else 0
 
 
 class _Conversation:
@@ -81,10 +87,10 @@ class _Conversation:
             ids = self._tokenizer.chat(messages)
             budget = self._budget(len(ids))
             kept = self._rewind_to(ids)
-            generation = self._engine.start([ids[kept:]], self._cache, budget, self._turn, ids[:kept])
+            generation = self._engine.start([ids[kept:]], self._cache, budget, self._turn, [ids[:kept]])
         except ValueError as error:
             terminal.error(str(error))
-            return 1
+            return FAILED
         reply, printed = generation.replies[0], 0
         for _ in generation:
             terminal.write(reply.text[printed:])

@@ -4,7 +4,7 @@ import argparse
 import itertools
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jax
 
@@ -12,7 +12,6 @@ import jax_kv
 from jax_kv.attention.api import backend_for
 from jax_kv.cache import KVCache
 from jax_kv.cli import advice, terminal
-from jax_kv.cli.penalty import penalise_cached
 from jax_kv.cli.reply import Reply, Stops
 from jax_kv.generation.loop import Result, Step, Stream, stop_rows
 from jax_kv.models.tokenizer import Tokenizer
@@ -70,15 +69,13 @@ class Engine:
         cache: KVCache,
         max_new_tokens: int,
         turn: int = 0,
-        cached: Sequence[int] = (),
+        history: list[list[int]] | None = None,
     ) -> "Generation":
         """Reads the prompts into the cache.
 
-        In a chat, each `turn` draws its own random numbers, and `cached` has the ids that the cache holds.
+        In a chat, each `turn` draws its own random numbers, and `history` has the ids that the cache holds.
         """
-        options, logits_fn = self._options, None
-        if cached and options.repetition_penalty not in (None, 1):
-            logits_fn = penalise_cached(cached, prompts[0], options.repetition_penalty, self.model.vocab_size)
+        options = self._options
         key = None if self.seed is None else jax.random.key(self.seed)
         with terminal.busy(f"Compiling, and reading {sum(map(len, prompts))} prompt tokens"):
             steps = jax_kv.stream(
@@ -90,9 +87,9 @@ class Engine:
                 top_p=options.top_p,
                 key=key if key is None or turn == 0 else jax.random.fold_in(key, turn),
                 repetition_penalty=options.repetition_penalty,
-                logits_fn=logits_fn,
                 stop_tokens=list(self._stops.tokens),
                 cache=cache,
+                history=history,
             )
             first = list(itertools.islice(steps, 1))
         # A continuation keeps its leading space, and a reply in a chat is a text of its own.

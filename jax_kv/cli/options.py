@@ -7,14 +7,22 @@ import math
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
+
+from jax_kv.escapes import escape_controls
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_CAPACITY = 4096
 _LARGEST_SIZE = 2**29  # `KVCache.create`'s limit, which is not imported because that would start JAX.
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escape_controls(message))  # argparse repeats some arguments unquoted.
+
+
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="jax-kv", description="Run language models on a JAX KV cache.")
+    parser = _Parser(prog="jax-kv", description="Run language models on a JAX KV cache.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for add_command in (_add_generate, _add_chat, _add_doctor):
@@ -56,8 +64,6 @@ def _add_generate(commands: argparse._SubParsersAction) -> argparse.ArgumentPars
         "--json", action="store_true", help="print one JSON object at the end instead of text"
     )
     _add_model_options(parser, max_new_tokens=128, capacity="enough for this run")
-    # Release 0.1.0 took --s for --seed, and --stop would make that abbreviation ambiguous.
-    parser.add_argument("--s", dest="seed", type=_seed, help=argparse.SUPPRESS)
     return parser
 
 
@@ -65,7 +71,11 @@ def _add_chat(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     about = "Talk to an instruction-tuned model, keeping its cache between turns."
     parser = commands.add_parser("chat", help=about, description=about, usage="%(prog)s [options] [MESSAGE]")
     parser.add_argument(
-        "message", nargs="?", type=_message, metavar="MESSAGE", help="answer this one message, and leave"
+        "message",
+        nargs="?",
+        type=_message,
+        metavar="MESSAGE",
+        help="answer this one message, followed by any text on standard input, and leave",
     )
     parser.add_argument("--system", metavar="TEXT", help="the system message; default: the template's")
     _add_model_options(
@@ -89,8 +99,6 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", default=DEFAULT_MODEL, help="a hub name or a folder; default: %(default)s")
     add("--revision", help="a branch, tag or commit on the hub")
-    # Release 0.1.0 took --re for --revision, and --repetition-penalty would make that ambiguous.
-    add("--re", dest="revision", help=argparse.SUPPRESS)
     add(
         "--dtype",
         choices=["auto", "float32", "bfloat16", "float16"],

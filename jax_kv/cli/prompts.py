@@ -2,8 +2,11 @@
 
 import argparse
 import codecs
+import errno
 import sys
 from pathlib import Path
+
+from jax_kv.cli import terminal
 
 _LARGEST_FILE = 4 * 2**20  # Bytes: about a million tokens, which take seconds to encode.
 _BYTE_ORDER_MARKS = {  # The mark of UTF-32 begins with that of UTF-16, so it comes first.
@@ -27,25 +30,40 @@ def read_prompts(options: argparse.Namespace) -> list[str]:
         files = ["-"]
     for file in files:
         name = "Standard input" if file == "-" else file
-        lines = _decode(_read(file, name), name).split("\n")
-        written = [index for index, line in enumerate(lines) if line.strip()]
-        if not written:
+        text = _read_text(file, name)
+        if not text:
             raise ValueError(f"{name} is empty; expected some text to continue.")
-        if options.lines:
-            prompts += [lines[index] for index in written]
-        else:  # The line end and blank lines that editors leave last are no part of the prompt.
-            prompts.append("\n".join(lines[: written[-1] + 1]))
+        prompts += [line for line in text.split("\n") if line.strip()] if options.lines else [text]
     return prompts
+
+
+def read_message(message: str) -> str:
+    """The message, then an empty line and the text on standard input, if that has any and is no terminal."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return message
+    terminal.note("Reading standard input")  # A pipe that is left open would otherwise look like a hang.
+    text = _read_text("-", "Standard input")
+    return f"{message}\n\n{text}" if text else message
+
+
+def _read_text(file: str, name: str) -> str:
+    """The line end and blank lines that editors leave last are no part of the text."""
+    lines = _decode(_read(file, name), name).split("\n")
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return "\n".join(lines)
 
 
 def _read(file: str, name: str) -> bytes:
     try:
         if file == "-":
-            data = sys.stdin.buffer.read(_LARGEST_FILE + 1)
+            data = b"" if sys.stdin is None else sys.stdin.buffer.read(_LARGEST_FILE + 1)
         else:
             with Path(file).expanduser().open("rb") as opened:
                 data = opened.read(_LARGEST_FILE + 1)
     except OSError as error:
+        if error.errno == errno.EBADF:  # nohup leaves standard input open for writing only.
+            return b""
         raise OSError(f"Cannot read the prompt file {file}: {error.strerror}.") from None
     if len(data) > _LARGEST_FILE:
         raise ValueError(

@@ -124,7 +124,7 @@ def read_config(source: Source, implementation: str | None) -> tuple[Config, Gen
 def _text_values(outer: Settings) -> dict[str, Any]:
     """The settings of a multimodal checkpoint's text model. Some top-level keys override `text_config`."""
     text = Settings(f"text_config in {outer.where}", outer.section("text_config"))
-    if (text_type := text.get("model_type")) not in (None, f"{outer.get('model_type')}_text"):
+    if text.get("model_type") not in (None, f"{outer.get('model_type')}_text"):
         raise text.unsupported("model_type", "Load the text model alone, if its family is supported")
     shared = "eos_token_id", "configuration_files", *_QUANTISATION_KEYS
     stated = {key: outer.get(key) for key in shared if outer.get(key) is not None}

@@ -58,10 +58,13 @@ class Outcome:
 
 @pytest.fixture
 def command(capsys, monkeypatch):
-    """Runs a command line in this process."""
+    """Runs a command line in this process. `stdin` is bytes in a pipe, or else the stream itself."""
 
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8", "surrogateescape"))
+    def run(*arguments, stdin=b"", to_terminal=False):
+        if isinstance(stdin, bytes):
+            stdin = io.TextIOWrapper(io.BytesIO(stdin), "utf-8", "surrogateescape")
+        monkeypatch.setattr("sys.stdin", stdin)
+        monkeypatch.setattr("sys.stdout.isatty", lambda: to_terminal)
         try:
             status = app.run([str(argument) for argument in arguments])
         except SystemExit as exit:

@@ -1,17 +1,16 @@
+import io
 import itertools
+import os
 import re
 import signal
 
-import jax
-import numpy as np
 import pytest
 
 import jax_kv
 from jax_kv.cli import terminal
-from jax_kv.cli.penalty import penalise_cached
 from tests.product.tokenizer_files import EOS, TEMPLATE, tokenizer_spec, write_tokenizer
 
-REPLY = "[b]é\\x1b😀\n"
+REPLY = "[b]é\x1b😀\n"
 LITERAL_TEMPLATE = TEMPLATE.replace("{{ eos_token }}", "</s>")
 
 
@@ -23,7 +22,8 @@ def fills(outcome):
 @pytest.fixture
 def chat(command, scripted_checkpoint):
     def run(typed, *arguments, model=scripted_checkpoint):
-        return command("chat", "--model", model, "--capacity", 64, *arguments, stdin=typed.encode())
+        stdin = typed.encode() if isinstance(typed, str) else typed
+        return command("chat", "--model", model, "--capacity", 64, *arguments, stdin=stdin)
 
     return run
 
@@ -70,12 +70,6 @@ def test_each_reply_is_that_of_the_whole_conversation_read_afresh(
         assert steps.result().logprobs[0] == pytest.approx(expected.logprobs[0], abs=1e-4)
     (first_fill, _), (_, reused), _ = fills(outcome)
     assert reused == 0 if kind else 0 < reused < first_fill
-
-
-def test_the_penalty_for_earlier_turns_spares_tokens_that_the_library_penalises():
-    logits_fn = penalise_cached(cached=[0, 1, 2, 3], prompt=[2, 4], penalty=2, vocab_size=6)
-    logits, reply = np.array([[4.0, -4, 4, 4, 4, 4]]), np.array([[3, 0]])
-    assert jax.jit(lambda f: f(logits, reply, 1))(logits_fn).tolist() == [[2, -8, 4, 4, 4, 4]]
 
 
 def test_a_message_that_does_not_fit_is_refused_and_loses_nothing(chat):
@@ -133,10 +127,58 @@ def test_a_model_with_no_template_is_refused_before_its_weights_load(chat, tmp_p
     assert "no chat template" in outcome.err
 
 
-def test_one_message_is_answered_and_standard_input_left_unread(chat):
-    outcome = chat("unread\n", "/exit", "--system", "Be")
-    assert (outcome.status, outcome.out, fills(outcome)) == (0, REPLY, [(27, 0)])
-    assert "/reset" not in outcome.err
+class Keyboard(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_refused_message_fails_a_script_but_not_a_person(chat):
+    long = "x" * 60
+    assert chat(f"{long}\n").status == 1
+    outcome = chat(f"{long}\nhi\n/exit\n")
+    assert (outcome.status, outcome.out) == (1, REPLY)
+    assert chat(Keyboard(f"{long}\n")).status == 0
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The last message of each conversation that was given to the chat template."""
+    messages, encode = [], jax_kv.Tokenizer.chat
+
+    def spy(tokenizer, conversation, **options):
+        messages.append(conversation[-1]["content"])
+        return encode(tokenizer, conversation, **options)
+
+    monkeypatch.setattr(jax_kv.Tokenizer, "chat", spy)
+    return messages
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_piped_text_follows_the_message(chat, sent, encoding):
+    outcome = chat(" é\r\n/exit\r\n\r\n".encode(encoding), "Sum")
+    assert (outcome.status, outcome.out, sent[-1]) == (0, REPLY, "Sum\n\n é\n/exit")
+
+
+def test_piped_bytes_that_are_not_text_are_refused_before_loading(chat):
+    outcome = chat(b"caf\xe9!", "Sum")
+    assert (outcome.status, outcome.out) == (1, "")
+    assert "Standard input is not UTF-8 text" in outcome.err
+    assert "Loading" not in outcome.err
+
+
+def test_one_message_stands_alone_when_nothing_is_piped(chat, sent):
+    with open(os.open(os.devnull, os.O_WRONLY)) as under_nohup:
+        for stdin in ("", " \n", None, Keyboard("unread\n"), under_nohup):
+            outcome = chat(stdin, "/exit", "--system", "Be")
+            assert (outcome.status, outcome.out, fills(outcome)) == (0, REPLY, [(27, 0)])
+            assert "/reset" not in outcome.err
+    assert set(sent) == {"/exit"}
+
+
+def test_a_conversation_needs_standard_input(chat):
+    outcome = chat(None)
+    assert outcome.status == 1
+    assert "Standard input is closed" in outcome.err
 
 
 @pytest.mark.parametrize(

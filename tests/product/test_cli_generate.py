@@ -35,18 +35,39 @@ def rows(outcome, field):
 
 def test_text_goes_to_standard_output_with_no_markup_obeyed(generate):
     outcome = generate("x a")
-    assert (outcome.status, outcome.out) == (0, "x a[b]é\\x1b😀\n")
+    assert (outcome.status, outcome.out) == (0, "x a[b]é\x1b😀\n")
     assert "Compiling" in outcome.err
     assert re.search(r"11 new tokens at [\d.]+ tokens/s, back end cpu\n$", outcome.err)
 
 
+UNRULY = "\r\x1b[2J\x9b2J\u202e\u2066\t\U0001f469\u200d\U0001f680"
+
+
+def test_only_a_terminal_gets_control_characters_spelled_out(generate):
+    assert generate(f"{UNRULY}a").out == f"{UNRULY}a{SCRIPT}\n"
+    spelled = r"\x0d\x1b[2J\x9b2J\u202e\u2066" + "\t\U0001f469\u200d\U0001f680"
+    assert generate(f"{UNRULY}a", to_terminal=True).out == f"{spelled}a[b]é\\x1b😀\n"
+
+
+def test_json_on_a_terminal_is_safe_and_still_exact(generate):
+    outcome = generate(f"{UNRULY}a", "--json", to_terminal=True)
+    assert outcome.out.removesuffix("\n").isprintable()
+    assert (rows(outcome, "prompt"), rows(outcome, "text")) == ([f"{UNRULY}a"], [SCRIPT])
+
+
+def test_errors_spell_out_control_characters(generate, edited_checkpoint):
+    model = edited_checkpoint(config={"hidden_act": "\x9b2J\u202e"})
+    assert r'hidden_act is "\x9b2J\u202e"' in generate("a", "--model", model).err
+    assert r"unrecognized arguments: --\x9b2J\u202e" in generate("a", "--\x9b2J\u202e").err
+
+
 def test_a_character_cut_by_the_budget_is_not_printed(generate):
-    assert generate("a", "-n", 8).out == "a[b]é\\x1b\n"
+    assert generate("a", "-n", 8).out == "a[b]é\x1b\n"
 
 
 def test_several_prompts_print_in_order_whichever_ends_first(generate):
-    assert generate("q", "-n", 12, "a").out == f"q{'z' * 12}\n\na[b]é\\x1b😀\n"
-    assert generate("a", "q").out == f"a[b]é\\x1b😀\n\nq{'z' * 12}\n"
+    assert generate("q", "-n", 12, "a").out == f"q{'z' * 12}\n\na[b]é\x1b😀\n"
+    assert generate("a", "q").out == f"a[b]é\x1b😀\n\nq{'z' * 12}\n"
 
 
 def test_json_is_exact(generate):
@@ -201,6 +222,7 @@ def test_the_kernel_by_name(generate):
     ("arguments", "stdin", "message"),
     [
         ([], b" \n", "Standard input is empty"),
+        (["-"], None, "Standard input is empty"),
         ([], "a\ncafé!".encode("cp1252"), "not UTF-8 text: line 2 has the byte 0xe9"),
         ([], "ab".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         pytest.param([], b"a" * (2**22 + 1), "more than 4 MiB", id="a large input"),

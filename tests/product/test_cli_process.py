@@ -47,7 +47,7 @@ def test_ctrl_c_ends_cleanly_and_a_second_run_compiles_nothing(start):
 
     process = start("a", *LONG, PYTHONIOENCODING="ascii", JAX_LOG_COMPILES="1")
     out, err = process.communicate()
-    assert (process.returncode, out) == (0, b"a[b]\\xe9\\x1b\\U0001f600\n")  # An ASCII terminal is no error.
+    assert (process.returncode, out) == (0, b"a[b]\\xe9\x1b\\U0001f600\n")  # An ASCII terminal is no error.
     assert err.count(b"Persistent compilation cache hit") == err.count(b"Finished XLA compilation") > 0
 
 
@@ -68,6 +68,38 @@ def test_a_model_that_is_not_downloaded_with_no_network(start, tmp_path):
     assert err.decode().splitlines()[1:] == [
         "jax-kv: cannot download owner/model in offline mode. Unset HF_HUB_OFFLINE, or pass a folder"
     ]
+
+
+NOISY_LIBRARY = """
+import logging, sys, warnings
+import jax_kv, jax_kv.cli
+
+def load_tokenizer(name, **options):
+    log = logging.getLogger("another")
+    log.addHandler(logging.StreamHandler())
+    log.propagate = False
+    log.warning("logged %s", name, exc_info=OSError(f"attached {name}"))
+    warnings.warn(f"warned {name}")
+    raise ValueError(f"raised {name}") from OSError(f"caused {name}")
+
+jax_kv.load_tokenizer = load_tokenizer
+sys.argv[1:] = ["generate", "a", "--debug", "--model", "\\x9b2J\\u202e"]
+jax_kv.cli.main()
+"""
+
+
+def test_log_lines_warnings_and_tracebacks_spell_out_control_characters(cache_home):
+    process = subprocess.run(
+        [sys.executable, "-c", NOISY_LIBRARY],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"XDG_CACHE_HOME": str(cache_home), "PYTHONIOENCODING": "utf-8"},
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert process.returncode == 1
+    assert not {"\x9b", "\u202e"} & set(process.stderr)
+    for path in ("Loading", "logged", "attached", "warned", "caused", "raised"):
+        assert rf"{path} \x9b2J\u202e" in process.stderr
 
 
 def test_ctrl_c_while_jax_is_imported_ends_quietly(start):
