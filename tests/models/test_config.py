@@ -121,7 +121,7 @@ def test_windows(read, family, keys, windows):
         ({"rope_scaling": YARN | {ORIGINAL: 64}, ORIGINAL: 16}, {"rope_scaling": YARN | {ORIGINAL: 16}}),
         ({"rope_scaling": YARN | {"attn_factor": 0.9352}}, {"rope_scaling": YARN}),
         ({"rope_scaling": YARN | {"truncate": None}}, {"rope_scaling": YARN | {"truncate": False}}),
-        ({"rope_scaling": YARN, "rope_parameters": YARN | {"beta_fast": 8}}, {"rope_scaling": YARN}),
+        ({"rope_scaling": YARN, "rope_parameters": {"attention_factor": 3}}, {"rope_scaling": YARN}),
         ({"rope_scaling": {"rope_type": "default", "factor": 4}}, {}),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, {}),
         ({"sliding_window": 8, "layer_types": ["full_attention"] * 2}, {}),
