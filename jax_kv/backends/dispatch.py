@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple, cast, get_args
 
+from jax_kv.backends import switches
 from jax_kv.backends.cpu.backend import CpuBackend
 from jax_kv.backends.mosaic.backend import InterpretedBackend, PallasBackend
 from jax_kv.backends.protocol import Backend, Implementation, Request
@@ -41,10 +42,13 @@ def choose(implementation: Implementation | Backend | None, request: Request) ->
 
 
 def _choose(implementation: Implementation | Backend | None, request: Request) -> Choice:
+    default_to_xla = switches.read().default_to_xla  # Read first, so that every call refuses a bad value.
     if isinstance(implementation, Backend):
         return _insist(implementation, request)
     if (name := checked(implementation)) is not None:
         return _insist(_BY_NAME[name](), request)
+    if default_to_xla:
+        return Choice(XlaBackend(), "JAX_KV_DEFAULT_TO_XLA is set")
     obstacles = []
     for backend in _by_preference():
         if (obstacle := backend.declines(request)) is None:

@@ -1,4 +1,4 @@
-"""`jax-kv doctor`: what is installed, what will run, and whether the kernel works here."""
+"""`jax-kv doctor`: what is installed, what will run, and whether the kernels work here."""
 
 import argparse
 import contextlib
@@ -9,7 +9,7 @@ import platform
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,16 +18,22 @@ import numpy as np
 from jax import lax
 
 from jax_kv.attention.api import attend, backend_for
+from jax_kv.backends import switches
 from jax_kv.backends.cpu.library import LIBRARY
-from jax_kv.backends.mosaic.backend import jax_too_old
+from jax_kv.backends.mosaic import support
 from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import KVCache
-from jax_kv.cli import terminal
+from jax_kv.cli import launches, terminal
 
 _PACKAGES = "jax-kv", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "tokenizers"
 _HEAD_DIM, _GROUP = 128, 4
-# Relative to a head's largest output. Each back end rounds its softmax weights and output to bfloat16.
-_TOLERANCE = 3 * 2.0**-7
+# Between them these launch every GPU kernel.
+LAUNCHES = (
+    "decode, paged, after a fork",
+    "decode, flash_attn_with_kvcache with rotary and block_table",
+    "prefill, plain",
+    "prefill, int8",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +75,9 @@ def _findings(implementation: Implementation | None) -> Iterator[tuple[str, str]
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
         yield "Note", "an NVIDIA driver is here but JAX uses the CPU: see JAX_PLATFORMS and the cuda13 extra"
     yield "Compiled programs", getattr(jax.config, "jax_compilation_cache_dir", None) or "not kept"
-    yield "GPU kernel", jax_too_old() or "this JAX supports it"
+    for variable, value in zip(switches.VARIABLES, switches.read(), strict=True):
+        yield "Switch", f"{variable}={value:d}"
+    yield "GPU kernel", support.obstacle(by_default=True) or "this JAX supports it"
     yield "CPU kernel", LIBRARY.obstacle or f"built, and uses {LIBRARY.instruction_sets[0]} instructions"
     for dtype in ("bfloat16", "float16", "float32"):
         chosen = backend_for(_empty_cache(_SMALL, dtype), None)
@@ -91,18 +99,17 @@ def _describe(device: jax.Device) -> str:
 
 
 def _check_kernel(kernel: Implementation, work: _Workload) -> Iterator[tuple[str, str]]:
+    yield "Launching", "decode, plain"  # A line comes before each launch, to name one that hangs.
     cache = _full_cache(work)
     query, key, value = _random_inputs(jax.random.key(0), work, 1)
     ragged = cache.rewind(np.linspace(1, work.length - 3, work.batch_size).astype(np.int32))
-    expected = np.asarray(attend(query, key, value, ragged, implementation="xla")[0], np.float32)
-    got = np.asarray(attend(query, key, value, ragged, implementation=kernel)[0], np.float32)
-    error = (np.abs(got - expected).max(axis=-1) / np.abs(expected).max(axis=-1)).max()
-    if not error <= _TOLERANCE:
-        raise RuntimeError(
-            f"{kernel} differs from xla by {error:.2g} of the output; rounding explains {_TOLERANCE:.2g}. "
-            'Use implementation="xla" on this machine, and report the lines above.'
-        )
-    yield "Kernel check", f"{kernel} agrees with xla to {error:.2g} of the output (limit {_TOLERANCE:.2g})"
+    outputs = [attend(query, key, value, ragged, implementation=name)[:1] for name in (kernel, "xla")]
+    errors = [_compare(kernel, *outputs)]
+    for name in LAUNCHES:
+        yield "Launching", name
+        launch = launches.LAUNCHES[name]
+        errors.append(_compare(kernel, launch.prepare(kernel)(), launch.prepare("xla")()))
+    yield "Kernel check", f"{kernel} agrees with xla: {launches.describe_error(max(errors))}"
 
     def decode(carry: tuple) -> tuple:
         out, cache = carry  # Each query is the last output, so that no step can be left out.
@@ -117,6 +124,16 @@ def _check_kernel(kernel: Implementation, work: _Workload) -> Iterator[tuple[str
         f"{read / 1e9:.4g} GB/s decoding {work.batch_size} rows of {work.length} tokens, "
         f"{read / copied:.0%} of a copy's {copied / 1e9:.4g} GB/s{caveat}",
     )
+
+
+def _compare(kernel: Implementation, results: Sequence[Any], expected: Sequence[Any]) -> float:
+    error = launches.measure_error(results, expected)
+    if not error <= launches.TOLERANCE:
+        raise RuntimeError(
+            f"{kernel} differs from xla in the last launch: {launches.describe_error(error)}. "
+            "Set JAX_KV_DEFAULT_TO_XLA=1 on this machine, and report the lines above."
+        )
+    return error
 
 
 def _empty_cache(work: _Workload, dtype: str = "bfloat16") -> KVCache:

@@ -2,6 +2,9 @@
 
 import functools
 import importlib.resources
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +44,35 @@ def test_the_default_is_the_kernel():
     assert uses_the_kernel(attended, QUERY)
     assert uses_the_kernel(jax_kv.flash_attn_with_kvcache, QUERY, KEY, VALUE)
     assert not uses_the_kernel(functools.partial(attended, implementation="xla"), QUERY)
+
+
+COMPILED = """
+import jax
+from tests.cpu.test_default import QUERY, attended, library
+for name in (None, "cpu"):
+    program = jax.jit(lambda query: attended(query, implementation=name)).lower(QUERY).compile()
+    print(library.TARGET in program.as_text())
+"""
+
+
+def test_a_switch_makes_xla_the_default_whatever_the_compilation_cache_holds(tmp_path):
+    cached = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    for value, expected in (("false", ["True", "True"]), ("1", ["False", "True"])):
+        environment = os.environ | cached | {"JAX_KV_DEFAULT_TO_XLA": value}
+        printed = subprocess.check_output([sys.executable, "-c", COMPILED], env=environment, text=True)
+        assert printed.split() == expected
+        assert any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["DISABLE_DEPENDENT_LAUNCH", "DISABLE_HOPPER_PREFILL", "DEFAULT_TO_XLA"])
+def test_a_switch_that_is_misspelt_or_set_too_late_is_refused(monkeypatch, name):
+    assert_close(attended(QUERY), EXPECTED)
+    monkeypatch.setenv(f"JAX_KV_{name}", "please")
+    with pytest.raises(ValueError, match=f"JAX_KV_{name} must be 1, 0, true or false, got 'please'"):
+        attended(QUERY)
+    monkeypatch.setenv(f"JAX_KV_{name}", "1")
+    with pytest.raises(RuntimeError, match=f"JAX_KV_{name} changed from 0 to 1 .* Restart Python"):
+        attended(QUERY)
 
 
 def test_export_after_the_same_function_ran():

@@ -7,15 +7,19 @@ import contextlib
 import dataclasses
 import functools
 import json
+import re
 import sys
 import tempfile
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_kv
+from jax_kv import checks
 from jax_kv.attention.api import backend_for
+from jax_kv.backends.mosaic import support
 from jax_kv.cache import placement
 from jax_kv.models.placement import Placement
 from tests import hlo
@@ -23,6 +27,7 @@ from tests.checkpoints import write_checkpoint
 from tests.kernel import absent_gpu
 from tests.ptxsim import cards
 
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?(%[\w.-]+) = .+? ([a-z][a-z-]*)\(([^)]*)\)(.*)", re.MULTILINE)
 OPTIONS = {"window": 999, "softcap": 30.0, "alibi_slopes": np.ones(32), "sinks": np.ones(32)}
 EVERYTHING = {"options": OPTIONS, "masked": True, "num_layers": 80}
 STEPS = {
@@ -31,6 +36,8 @@ STEPS = {
     "256 rows": {"batch": 256, "capacity": 1024, **EVERYTHING},
     "ring": {"dtype": jnp.float16, "ring": True, "batch": 1, **EVERYTHING},
     "traced options": {"traced": True, "batch": 1, "num_layers": 2},
+    "watched": {"form": "watched"},
+    "watched pages": {"form": "watched", "page_size": 16, "quantize": "int8"},
     "four tokens": {"tokens": 4, "dim": 64},
     "sixteen tokens": {"tokens": 16, **EVERYTHING},
     "sixteen narrow tokens": {"tokens": 16, **EVERYTHING, "dim": 64, "page_size": 16},
@@ -126,7 +133,10 @@ def step(
     def attend(cache, query, key, value, extras):
         if form == "keep":
             return cache.append(key, value, **extras).keep(extras["mask"])
-        return jax_kv.attend(query, key, value, cache, **extras, **(options or {}))
+        results = jax_kv.attend(query, key, value, cache, **extras, **(options or {}))
+        if form == "watched":
+            return results, results[1].overflowed.any(), results[1].free_pages
+        return results
 
     report = summarise(absent_gpu.build(attend, (cache, query, key, value, extras), devices[0], 0), cache)
     with jax.default_device(devices[0]):
@@ -163,7 +173,7 @@ def wrapped_step(devices, within):
         }
 
 
-def flash(devices, paged, rows_named="cache_leftpad"):
+def flash(devices, paged, rows_named="cache_leftpad", watched=False):
     cache = shaped((512, 256, 8, 80) if paged else (8, 16_376, 8, 80), jnp.float16)
     query, new = (shaped((8, 1, heads, 80), jnp.float16) for heads in (32, 8))
     rows = shaped((8,), jnp.int32)
@@ -173,7 +183,12 @@ def flash(devices, paged, rows_named="cache_leftpad"):
         extras |= dict.fromkeys(["rotary_cos", "rotary_sin"], shaped((16_384, 32), jnp.float16))
 
     def attend(caches, query, new, lengths, extras):
-        return jax_kv.flash_attn_with_kvcache(query, *caches, new, new, cache_seqlens=lengths, **extras)
+        # Outside `jit`, the function checks on the host which rows fit. Here that is one more result.
+        with mock.patch.object(checks, "concrete", wraps=checks.concrete) as concrete:
+            results = jax_kv.flash_attn_with_kvcache(
+                query, *caches, new, new, cache_seqlens=lengths, **extras
+            )
+        return results, concrete.call_args.args[0] if watched else None
 
     return summarise(
         absent_gpu.build(attend, ((cache, cache), query, new, rows, extras), devices[0], 0), (cache, cache)
@@ -244,9 +259,29 @@ def summarise(build, cache):
         ),
         "cache_sized_moves": hlo.moves(build.hlo, layer),
         "launches": len(hlo.launches(build.hlo)),
+        "early_readers": early_readers(build),
         "host_waits": hlo.host_waits(build.hlo),
         "collectives": hlo.collectives(build.hlo),
     }
+
+
+def early_readers(build):
+    """XLA's launches that read an output of `encode` or `decode` before the next of our kernels has run.
+
+    Those two let the following launch start early, and XLA's kernels may load before they wait for it. A
+    compiled module lists its instructions in the order in which they run.
+    """
+    triggering = ["decode", *["encode"] * ("jax_kv_admit" not in build.hlo)]  # Not before a long chunk.
+    readers, unfinished = [], set()
+    for name, opcode, operands, rest in _INSTRUCTION.findall(build.hlo):
+        reads = unfinished.intersection(re.findall(r"%[\w.-]+", operands))
+        if kernel := opcode == "custom-call" and re.search(r"jax_kv_([a-z]+)", rest):
+            unfinished = {name} if kernel[1] in triggering else set()
+        elif reads and opcode in ("get-tuple-element", "bitcast", "tuple"):
+            unfinished.add(name)
+        elif reads:
+            readers.append(name)
+    return readers
 
 
 PROGRAMS = {
@@ -258,6 +293,7 @@ PROGRAMS = {
     "vmap": functools.partial(wrapped_step, within="vmap"),
     "flash": functools.partial(flash, paged=False),
     "flash indexed": functools.partial(flash, paged=False, rows_named="cache_batch_idx"),
+    "flash watched": functools.partial(flash, paged=False, watched=True),
     "flash paged": functools.partial(flash, paged=True),
     "prefill varlen": varlen,
     "model": functools.partial(model_step, sharded=False),
@@ -271,6 +307,7 @@ PROGRAMS = {
 def main(gpu, *names):
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program would dump nothing.
+    support.TESTED += (jax.__version__,)  # This is how a newer JAX comes to be tested.
     reports = {}
     for name in names or PROGRAMS:
         devices = cards.devices(cards.CARDS[gpu], 4 if "sharded" in name else 1)

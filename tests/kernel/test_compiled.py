@@ -20,7 +20,7 @@ LAUNCHES = {
     **dict.fromkeys(["paged int8", "prefill", "prefill rows", "prefill paged", "prefill wide"], 4),
     **dict.fromkeys(["prefill int8", "prefill wide fp8"], 7),
     **dict.fromkeys(["chunk", "prefill options"], 10),
-    **{"sharded rows, paged": 7},
+    **{"sharded rows, paged": 7, "watched": 3, "watched pages": 6, "flash watched": 3},
     **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 8, "mla int8": 3},
     **{"tree": 5, "tree options": 12, "prefill narrow values": 4, "prefill varlen": 10},
     **{"prefill prefix wide": 7, "prefill prefix options": 16},
@@ -37,6 +37,7 @@ WITHOUT_KERNELS = {
 
 # A process takes a batch of programs, to spread the cost of starting it.
 MAIN = [("h100", ["decode", "paged int8", "prefill"]), ("a100", ["decode"])]
+MAIN += [("h100", ["watched", "watched pages", "flash watched"])]
 DECODES = [
     "one row",
     "256 rows",
@@ -135,6 +136,17 @@ def test_compiles(card, names):
             check_program(card, name, report)
 
 
+@pytest.mark.exhaustive
+def test_an_h100_compiles_without_dependent_launch_and_the_hopper_prefill():
+    switches = {"JAX_KV_DISABLE_DEPENDENT_LAUNCH": "1", "JAX_KV_DISABLE_HOPPER_PREFILL": "1"}
+    names = "decode", "prefill options", "prefill wide"
+    reports = json.loads(run("tests.kernel.programs", "h100", *names, **switches))
+    for name in names:
+        assert reports[name]["overlaps_launches"] == [False]
+        assert reports[name]["products"] == ["mma.sync"]
+        assert reports[name]["spilled_bytes"] == 0
+
+
 def check_kernels(card, name, report):
     assert ("prefill" if name.startswith("prefill") else "decode") in report["kernels"]
     assert report["registers"] > 0
@@ -150,6 +162,7 @@ def check_kernels(card, name, report):
 
 
 def check_program(card, name, report):
+    assert not report["early_readers"]
     if "rollout" in name:  # Its loop, and the branches that skip unused settings. No callback.
         assert report["host_waits"] == ["conditional", "while"]
         return

@@ -1,9 +1,13 @@
 """The kernels' real PTX, run by the emulator. Each command is a process, which serves one architecture."""
 
 import json
+import pathlib
+import re
 
 import pytest
 
+import jax_kv
+from jax_kv.cli import doctor
 from tests.kernel.process import run
 
 pytestmark = [pytest.mark.kernel, pytest.mark.timeout(1800)]  # One test here runs dozens of cases.
@@ -24,6 +28,29 @@ def test_each_kernel_matches_the_oracle(card):
 )
 def test_every_kind_and_option_matches_the_oracle(card):
     assert "random" in run("tests.ptxsim.cases", card)
+
+
+@exhaustive
+def test_the_smoke_launches_are_right_and_those_of_doctor_run_every_kernel():
+    report = json.loads(run("tests.kernel.smoke", "h100"))
+    sources = (pathlib.Path(jax_kv.__file__).parent / "backends/mosaic").glob("*.py")
+    every = re.findall(r'\bKernel\(\s*"(\w+)"', "".join(path.read_text() for path in sources))
+    launches = [report[name] for name in doctor.LAUNCHES]
+    assert {kernel for launch in launches for kernel in launch["kernels"]} == set(every)
+    prefills = [launch["uses"] for launch in launches if "prefill" in launch["kernels"]]
+    assert prefills == [["griddepcontrol", "wgmma"], ["griddepcontrol", "mma.sync"]]
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("switch", "uses"),
+    [("DEPENDENT_LAUNCH", ["wgmma"]), ("HOPPER_PREFILL", ["griddepcontrol", "mma.sync"])],
+)
+def test_each_switch_turns_off_its_own_feature_and_leaves_a_right_result(switch, uses):
+    report = json.loads(
+        run("tests.kernel.smoke", "h100", "prefill, plain", **{f"JAX_KV_DISABLE_{switch}": "1"})
+    )
+    assert report["prefill, plain"]["uses"] == uses
 
 
 # The H100 runs it all, in parts that workers can share. Only prefill differs on the other architectures.

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jax_kv
 from jax_kv.cli import doctor
 
 
@@ -15,12 +16,15 @@ def test_versions_devices_and_the_back_end_with_its_reason(command, monkeypatch)
     assert re.search(r"^Device 0 +cpu$", outcome.out, re.MULTILINE)
     assert re.search(r"^CPU kernel +built, and uses (avx512|avx2|neon|baseline) ", outcome.out, re.MULTILINE)
     assert re.search(r"^Back end, bfloat16 +cpu: \w+", outcome.out, re.MULTILINE)
+    switches = re.findall(r"^Switch +JAX_KV_(\w+)=0$", outcome.out, re.MULTILINE)
+    assert switches == ["DISABLE_DEPENDENT_LAUNCH", "DISABLE_HOPPER_PREFILL", "DEFAULT_TO_XLA"]
     assert "cpu agrees with xla" in outcome.out
     assert re.search(r"^Bandwidth +[\d.]+ GB/s", outcome.out, re.MULTILINE)
 
 
 @pytest.mark.exhaustive
-def test_the_cpu_kernel_agrees_with_xla_at_full_size(command):
+def test_the_cpu_kernel_agrees_with_xla_at_full_size(command, monkeypatch):
+    monkeypatch.setattr(doctor, "LAUNCHES", ())  # They have one size, and ran above.
     outcome = command("doctor", "--implementation", "cpu")
     assert outcome.status == 0, outcome.err
     assert re.search(r"^Bandwidth +[\d.]+ GB/s decoding 4 rows of 4096 tokens", outcome.out, re.MULTILINE)
@@ -34,23 +38,27 @@ def test_a_named_back_end_that_cannot_run_fails(command):
 
 @pytest.mark.exhaustive
 @pytest.mark.kernel
-def test_the_gpu_branch_through_the_interpreter(command):
+def test_the_gpu_branch_through_the_interpreter(command, monkeypatch):
+    monkeypatch.setattr(doctor, "LAUNCHES", ())  # `tests/kernel` emulates them.
     outcome = command("doctor", "--implementation", "pallas_interpret")
     assert outcome.status == 0, outcome.err
     assert "pallas_interpret agrees with xla" in outcome.out
     assert re.search(r"Bandwidth +[\d.e-]+ GB/s .* says nothing of a GPU", outcome.out)
 
 
-@pytest.mark.kernel
-@pytest.mark.parametrize("factor", [1.1, jnp.nan])
-def test_a_kernel_that_is_wrong_in_one_head_is_caught(command, monkeypatch, factor):
-    attend = doctor.attend
+@pytest.mark.parametrize(("launch", "factor"), [("decode", 1.1), ("decode", jnp.nan), ("prefill", 1.1)])
+def test_a_kernel_that_is_wrong_in_one_head_is_caught(command, monkeypatch, launch, factor):
+    attend = jax_kv.attend
 
-    def faulty(*arguments, implementation):
-        out, cache = attend(*arguments, implementation="xla")
-        return out if implementation == "xla" else out.at[0, 0, 0].multiply(factor), cache
+    def faulty(query, *arguments, implementation):
+        out, cache = attend(query, *arguments, implementation="xla")
+        wrong = implementation != "xla" and (query.shape[1] > 1) == (launch == "prefill")
+        return out.at[0, 0, 0].multiply(factor) if wrong else out, cache
 
-    monkeypatch.setattr(doctor, "attend", faulty)
-    outcome = command("doctor", "--implementation", "pallas_interpret")
+    monkeypatch.setitem(doctor._WORKLOADS, "cpu", doctor._SMALL)
+    for module in (doctor, jax_kv):
+        monkeypatch.setattr(module, "attend", faulty)
+    outcome = command("doctor", "--implementation", "cpu")
     assert outcome.status == 1
+    assert re.search(rf"\nLaunching +{launch}, plain\n$", outcome.out)
     assert "differs from xla" in outcome.err

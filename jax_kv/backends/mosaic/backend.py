@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -15,8 +16,8 @@ from jax_kv import derivatives
 from jax_kv.backends import varying
 from jax_kv.backends.calls import Call, FlashCall, FlashResults
 from jax_kv.backends.fallback import native_where
-from jax_kv.backends.mosaic import tiles
-from jax_kv.backends.mosaic.machine.kernel import plain_numerics
+from jax_kv.backends.mosaic import support, tiles
+from jax_kv.backends.mosaic.machine.kernel import Machine, plain_numerics
 from jax_kv.backends.mosaic.tiles import DecodeTiles, Gpu, PrefillTiles, Settings
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, Implementation, Request, Unfused
@@ -25,16 +26,8 @@ from jax_kv.cache import append
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 
-_OLDEST_JAX = (0, 11, 2)
 _NO_DERIVATIVE = "the GPU kernels have none"
-
-
-def jax_too_old() -> str | None:
-    """Why this version of JAX cannot run the kernel, if it cannot."""
-    if jax.__version_info__ >= _OLDEST_JAX:
-        return None
-    needed = ".".join(map(str, _OLDEST_JAX))
-    return f"the GPU kernel needs JAX {needed} or newer (on Python 3.12+), but this is JAX {jax.__version__}"
+_log = logging.getLogger("jax_kv")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +57,7 @@ class _Kernels(abc.ABC):
             and append.evicts_own_window(spec, call.chunk.tokens)
         ):
             return unfused(self, state, layer, call)
-        return self._run(step.step, (spec,), unfused, state, layer, call)
+        return self._run(_ordered_step, (spec,), unfused, state, layer, call)
 
     def flash_step(self, store: Store, call: FlashCall, unfused: Unfused) -> FlashResults:
         from jax_kv.backends.mosaic import flash
@@ -98,11 +91,15 @@ class PallasBackend(_Kernels):
             return self.gpu
         if others := request.device_kinds() - {self.gpu.name}:
             return f"the arrays are on {others.pop()}, but the default device is {self.gpu.name}"
-        obstacle = request.unsplittable() or jax_too_old()
         settings = Settings(self.decode, self.prefill)
-        obstacle = obstacle or tiles.obstacle(self.gpu, settings, request)
-        if not obstacle and self.fallback and tiles.needs_padding(request.store):
+        if obstacle := request.unsplittable() or tiles.obstacle(self.gpu, settings, request):
+            return obstacle
+        by_default = self.fallback is not None
+        if by_default and tiles.needs_padding(request.store):
             return "the GPU kernel would need a padded copy of these caches"
+        obstacle = support.obstacle(by_default=by_default)
+        if obstacle and by_default:
+            _warn_once(obstacle)
         return obstacle
 
     def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
@@ -131,7 +128,7 @@ class InterpretedBackend(_Kernels):
     def declines(self, request: Request) -> str | None:
         if request.store.keys.size >= 2**31:
             return "the interpreter takes caches of fewer than 2^31 numbers"
-        return jax_too_old() or tiles.obstacle(self.gpu, Settings(), request)
+        return support.obstacle(by_default=False) or tiles.obstacle(self.gpu, Settings(), request)
 
     def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
         from jax_kv.backends.mosaic.machine import interpreter
@@ -141,6 +138,24 @@ class InterpretedBackend(_Kernels):
         kernels = sequential_vmap(functools.partial(_compiled, program, static))
         typed = functools.partial(varying.typed_like, functools.partial(unfused, XlaBackend()), kernels)
         return derivatives.refusing(typed, _NO_DERIVATIVE)(*operands)
+
+
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    _log.warning("jax_kv attends with XLA rather than its GPU kernels: %s.", obstacle)
+
+
+def _ordered_step(
+    machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
+) -> tuple[Attended, State]:
+    """`step.step`, whose new state XLA cannot read until the last launch (`Kernel.launches_dependents`)."""
+    from jax_kv.backends.mosaic import step
+
+    attended, state = step.step(machine, settings, spec, state, layer, call)
+    if not step.fuses(call):
+        return attended, state
+    out, state = lax.optimization_barrier((attended.out, state))
+    return attended._replace(out=out), state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_kv.backends import switches
 from jax_kv.backends.mosaic.machine.buffers import PIECE, Barriers, Matrices, Scales, Stages
 from jax_kv.backends.operands import Store
 from jax_kv.backends.protocol import Request
@@ -29,6 +30,8 @@ class Gpu:
     capability: tuple[int, int]
     multiprocessors: int
     shared_memory: int  # The most bytes that one block may ask for.
+    overlaps_launches: bool = False  # Whether the kernels use programmatic dependent launch.
+    hopper_prefill: bool = False  # Whether prefill may use specialised tiles.
 
     @classmethod
     def of(cls, device: Any) -> "Gpu | str":
@@ -38,14 +41,15 @@ class Gpu:
         major, minor = (int(part) for part in device.compute_capability.split("."))
         if (major, minor) not in _ARCHITECTURES:
             return f"the GPU kernel supports sm_80 to sm_121, but {device.device_kind} is sm_{major}{minor}"
+        chosen = switches.read()
         return cls(
-            device.device_kind, (major, minor), device.core_count, device.shared_memory_per_block_optin
+            device.device_kind,
+            (major, minor),
+            device.core_count,
+            device.shared_memory_per_block_optin,
+            overlaps_launches=major >= 9 and not chosen.disable_dependent_launch,
+            hopper_prefill=major == 9 and not chosen.disable_hopper_prefill,
         )
-
-    @property
-    def overlaps_launches(self) -> bool:
-        """Whether it has programmatic dependent launch."""
-        return self.capability >= (9, 0)
 
 
 # An A100 with few multiprocessors: the interpreter takes the warps one after another.
@@ -110,7 +114,7 @@ class Settings:
 
     def for_prefill(self, gpu: Gpu, query: Any, store: Store, alibi: bool = False) -> PrefillTiles:
         wide = _dim(store) > 128
-        if gpu.capability == (9, 0) and store.scales is None:
+        if gpu.hopper_prefill and store.scales is None:
             keys = (64 if wide else 128) // (2 if alibi else 1)  # ALiBi's distances take registers too.
             choices = [PrefillTiles(128, keys, stages, 8, specialised=True) for stages in (3, 2)]
         # Wide heads take nearly every register. These are the largest tiles with which ptxas spills none.
@@ -155,8 +159,8 @@ def obstacle(gpu: Gpu, settings: Settings, request: Request) -> str | None:
     if rows is not None:
         used = [choose(gpu, query, store) for choose in (settings.for_decode, settings.for_prefill)]
     for tiles in used:
-        if isinstance(tiles, PrefillTiles) and tiles.specialised and gpu.capability != (9, 0):
-            return f"specialised tiles need sm_90, which {gpu.name} is not"
+        if isinstance(tiles, PrefillTiles) and tiles.specialised and not gpu.hopper_prefill:
+            return f"specialised tiles need sm_90 without JAX_KV_DISABLE_HOPPER_PREFILL; this is {gpu.name}"
         if not _fits(gpu, query, store, tiles):
             return f"the tiles for head_dim {dim} do not fit the shared memory of {gpu.name}"
     if (

@@ -21,7 +21,8 @@ class Kernel(NamedTuple):
     warps: int = 4  # In a block.
     shared: Any = None  # A pytree of `buffers`.
     # Lets the next kernel start early and wait on the card (programmatic dependent launch). Set it only if
-    # that kernel is ours: XLA's kernels use non-coherent loads, which ptxas may move above the wait.
+    # that kernel is ours: XLA's kernels use non-coherent loads, which ptxas may move above the wait. So an
+    # output that XLA may read must first pass an `optimization_barrier`, with the last launch's results.
     launches_dependents: bool = False
 
 
