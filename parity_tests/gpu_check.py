@@ -9,19 +9,19 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.text import spell_line
 from parity_tests import NOT_ABOUT_THE_GPU, gpu_report
 from parity_tests.stages import GRACE, Outcome, Stage, run_together
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = "smoke", "headline", "parity", "kernel", "races", "decoder", "sweep"
 
-# The environment is the user's, so other libraries' deprecations and absent pytest plugins are no failure.
+# The environment is the user's, so other libraries' warnings and absent pytest plugins are no failure.
 PYTEST = [
-    *(sys.executable, "-m", "pytest", "--verbose", "--tb=short", "--color=no"),
+    *(sys.executable, "-m", "pytest", "--verbose", "--tb=short", "--color=no", "-Wdefault"),
     *("-p", "parity_tests.shard", "-p", "parity_tests.journal", "-p", "no:cacheprovider"),
-    *(f"-Wdefault::{kind}" for kind in ("DeprecationWarning", "FutureWarning", "pytest.PytestWarning")),
 ]
-_FIXED_LIMITS = "smoke", "headline"  # The other stages share the time that is left.
+OUT_OF_TIME = 124  # The exit status, as of `timeout`.
 # For each benchmark stage, a part of the title of the race that a rehearsal runs.
 _REHEARSED = {"headline": "16,384 and", "races": "Prefill of 8,192", "decoder": "batch 1,", "sweep": "ragged"}
 
@@ -32,14 +32,15 @@ def plan(
     """The check as a list of rounds. A round's stages run side by side.
 
     Tests mostly compile, so they share the GPU, while a benchmark has the GPU to itself. A rehearsal runs
-    the same commands on the CPU, but only one test or race of each stage.
+    the same commands on the CPU, but only one test or race of each stage. A stage's `limit` is only a
+    weight here: `limited` turns it into seconds.
     """
     environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1"}
     environment |= {"JAX_PLATFORMS": "cpu"} if rehearse else {}
     # Autotuning takes most of a small program's compilation, and changes no test's verdict.
     xla_flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
     untuned = environment | {"XLA_FLAGS": xla_flags}
-    require_gpu, slowdown = ([], 10) if rehearse else (["--require-gpu"], 1)
+    require_gpu = [] if rehearse else ["--require-gpu"]
 
     def tests(name: str, *arguments: str) -> Stage:
         shards = ["1/10000"] if rehearse else [f"{k}/{workers}" for k in range(1, workers + 1)]
@@ -50,10 +51,10 @@ def plan(
             commands.append([*PYTEST, f"--shard={shard}", f"--journal={path}", *arguments, *closing])
         return Stage(name, commands, 200, untuned)
 
-    def benchmark(name: str, limit: float, *arguments: str) -> list[Stage]:
+    def benchmark(name: str, weight: float, *arguments: str) -> list[Stage]:
         command = [sys.executable, "-m", "benchmarks", *arguments, "--out", str(out / name)]
         command += ["--rehearse", "--match", _REHEARSED[name]] * rehearse
-        return [Stage(name, [command], limit * slowdown, environment)]
+        return [Stage(name, [command], weight, environment)]
 
     # Each group of launches has its own process, so that a hang or a crash does not hide the other groups.
     smoke = [
@@ -64,8 +65,8 @@ def plan(
     parity += [f"--ignore=parity_tests/{name}" for name in NOT_ABOUT_THE_GPU]
     parity += ["--require-flash-attn"] * require_flash_attn
     return [
-        [Stage("smoke", smoke, 60 * slowdown, untuned)],
-        benchmark("headline", 75, "--short"),
+        [Stage("smoke", smoke, 120, untuned)],
+        benchmark("headline", 110, "--short"),
         [tests("parity", *parity), tests("kernel", "tests/core", "-m", "kernel and not download")],
         benchmark("races", 130, "--only", "attention", "--skip-short"),
         benchmark("decoder", 90, "--only", "decoder"),
@@ -74,52 +75,83 @@ def plan(
 
 
 def limited(rounds: Sequence[Sequence[Stage]], seconds: float) -> list[Stage]:
-    """The stages of the first round, with limits that leave the later rounds their share of `seconds`.
-
-    Outside `_FIXED_LIMITS`, a stage's planned `limit` is its weight in that division.
-    """
-    stages, seconds = rounds[0], seconds - 2 * GRACE * len(rounds[0])
+    """The stages of the first round, with limits that leave the later rounds their share of `seconds`."""
+    stages = rounds[0]
+    seconds -= 2 * GRACE * len(stages)
     total = sum(max(stage.limit for stage in each) for each in rounds)
-
-    def limit(stage: Stage) -> float:
-        return min(stage.limit, seconds) if stage.name in _FIXED_LIMITS else seconds * stage.limit / total
-
-    return [dataclasses.replace(stage, limit=limit(stage)) for stage in stages]
+    return [dataclasses.replace(stage, limit=seconds * stage.limit / total) for stage in stages]
 
 
-def run(rounds: Sequence[Sequence[Stage]], out: Path, archive: Path, seconds: float) -> bool:
+def plan_retries(smoke: Stage, launches: Sequence[dict], out: Path) -> list[Stage]:
+    """Stages that repeat the commands with a failed launch. A command's last argument is its `--results`."""
+    failed = sorted({each["command"] for each in launches if each["state"] in gpu_report.SMOKE_FAILURES})
+    stages = []
+    for name, switches in gpu_report.RETRIES.items() if failed else ():
+        commands = [
+            [*smoke.commands[nth][:-1], f"--results={out}/{name}-{k}.jsonl"]
+            for k, nth in enumerate(failed, 1)
+        ]
+        stages.append(Stage(name, commands, smoke.limit, {**smoke.environment, **switches}))
+    return stages
+
+
+def run(rounds: Sequence[Sequence[Stage]], out: Path, archive: Path, seconds: float) -> gpu_report.Verdict:
     """A failure stops no later stage, unless no smoke launch was right. Each round rewrites the report."""
     deadline = time.monotonic() + seconds
-    outcomes = {stage.name: Outcome(stage.name, "not run", 0, 0) for stages in rounds for stage in stages}
+    outcomes: dict[str, Outcome] = {}
+    waiting = list(rounds)
+
+    def write_report() -> gpu_report.Verdict:
+        later = [Outcome(stage.name, "not run", 0, 0) for stages in waiting for stage in stages]
+        return gpu_report.write([*outcomes.values(), *later], out, archive)
+
     out.mkdir(parents=True, exist_ok=True)
-    for path in gpu_report.files(out, list(outcomes)):
+    for path in gpu_report.files(out, [stage.name for stages in rounds for stage in stages]):
         path.unlink()
     try:
-        for nth in range(len(rounds)):
-            stages = limited(rounds[nth:], deadline - time.monotonic())
-            if stages[0].limit <= 0:
+        while waiting and (stages := limited(waiting, deadline - time.monotonic()))[0].limit > 0:
+            first = waiting.pop(0)[0]
+            _run_round(stages, outcomes, out)
+            if first.name == "smoke":
+                retries = plan_retries(first, gpu_report.read_launches(outcomes["smoke"], out), out)
+                if retries:
+                    waiting.insert(0, retries)
+                    write_report()
+                    continue
+            write_report()
+            if first.name in gpu_report.SMOKE_STAGES and _nothing_works(outcomes, out):
                 break
-            print("Running", " and ".join(f"{s.name} (at most {s.limit:.0f} s)" for s in stages), flush=True)
-            outcomes |= {s.name: Outcome(s.name, "interrupted", 0, s.limit) for s in stages}
-            for outcome in run_together(stages, out, ROOT):
-                outcomes[outcome.name] = outcome
-                print(f"  {outcome.name} {outcome.status} after {outcome.seconds:.0f} s", flush=True)
-            gpu_report.write(list(outcomes.values()), out, archive)
-            if stages[0].name == "smoke":
-                launches = gpu_report.smoke_results(out)
-                print(*(f"  {each['launch']}: {each['detail']}" for each in launches), sep="\n", flush=True)
-                if not any(each["right"] for each in launches):
-                    break
     finally:
-        passed = gpu_report.write(list(outcomes.values()), out, archive)
-    return passed
+        verdict = write_report()
+    return verdict
+
+
+def _run_round(stages: Sequence[Stage], outcomes: dict[str, Outcome], out: Path) -> None:
+    """Runs the stages with the switches that cured smoke, if any did, and adds their outcomes."""
+    print("Running", " and ".join(f"{s.name} (at most {s.limit:.0f} s)" for s in stages), flush=True)
+    cure = gpu_report.find_cure(outcomes.values())
+    stages = [dataclasses.replace(stage, environment={**stage.environment, **cure}) for stage in stages]
+    for stage in stages:  # This stands if the round is interrupted.
+        outcomes[stage.name] = Outcome(
+            stage.name, "interrupted", 0, stage.limit, "", [None] * len(stage.commands)
+        )
+    for ended in run_together(stages, out, ROOT):
+        outcomes[ended.name] = outcome = gpu_report.judge(ended, out)
+        print(f"  {outcome.name} {outcome.status} after {outcome.seconds:.0f} s", flush=True)
+        for each in gpu_report.read_launches(outcome, out):
+            print(spell_line(f"    {each['launch']}: {each['state']}, {each['detail']}"), flush=True)
+
+
+def _nothing_works(outcomes: dict[str, Outcome], out: Path) -> bool:
+    launches = [each for outcome in outcomes.values() for each in gpu_report.read_launches(outcome, out)]
+    return outcomes["smoke"].status == "failed" and not any(each["right"] for each in launches)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m parity_tests.gpu_check", description=__doc__)
     add = parser.add_argument
     add("--stages", nargs="+", choices=STAGES, default=STAGES[:-1], help="default: all but the sweep")
-    add("--seconds", type=float, default=570, help="the limit of the whole check (default: %(default)s)")
+    add("--seconds", type=float, help="the limit of the whole check (default: 570, or 3000 to rehearse)")
     add("--out", type=Path, default=ROOT / "reports/gpu-check", help="for the report and logs")
     add("--archive", type=Path, help="the report and logs in one file (default: OUT/gpu-check.tar.gz)")
     add("--require-flash-attn", action="store_true", help="fail without the flash-attn package")
@@ -131,6 +163,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="processes for each of the two test stages (default here: %(default)s)",
     )
     args = parser.parse_args(argv)
+    if args.seconds is None:
+        args.seconds = 3000 if args.rehearse else 570
     if args.workers < 1:
         parser.error(f"--workers must be at least 1; got {args.workers}")
     if not args.seconds > 4 * GRACE:
@@ -140,9 +174,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     archive = (args.archive or out / "gpu-check.tar.gz").expanduser().resolve()
     rounds = plan(out, args.workers, require_flash_attn=args.require_flash_attn, rehearse=args.rehearse)
     rounds = [chosen for stages in rounds if (chosen := [s for s in stages if s.name in args.stages])]
-    passed = run(rounds, out, archive, args.seconds)
+    verdict = run(rounds, out, archive, args.seconds)
     print((out / "report.md").read_text(encoding="utf-8"), f"Written to {out}, and {archive}", sep="\n")
-    return 0 if passed else 1
+    return {"passed": 0, "out of time": OUT_OF_TIME}.get(verdict, 1)
 
 
 if __name__ == "__main__":

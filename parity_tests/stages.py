@@ -33,6 +33,7 @@ class Outcome:
     seconds: float
     limit: float
     evidence: str = ""
+    exit_statuses: Sequence[int | None] = ()  # Of each command. None if it was still running at the limit.
 
 
 class _Job:
@@ -85,8 +86,8 @@ def run_together(stages: Sequence[Stage], logs: Path, cwd: Path) -> list[Outcome
                 if None in codes and seconds < stage.limit:
                     continue
                 evidence = "\n\n".join(job.evidence() for job in jobs if job.process.returncode != 0)
-                status = "timed out" if None in codes else "failed" if any(codes) else "passed"
-                outcomes[stage.name] = Outcome(stage.name, status, seconds, stage.limit, evidence)
+                status = "failed" if any(codes) else "timed out" if None in codes else "passed"
+                outcomes[stage.name] = Outcome(stage.name, status, seconds, stage.limit, evidence, codes)
                 _stop(jobs)
                 del running[stage.name]
     finally:

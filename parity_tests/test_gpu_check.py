@@ -11,9 +11,11 @@ import tarfile
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from parity_tests import gpu_check, smoke, stages
+from jax_kv.cli import launches
+from parity_tests import gpu_check, gpu_report, smoke, stages
 from parity_tests.report import Comparison, Report
 from parity_tests.stages import Stage
 from tests.marks import exhaustive
@@ -24,9 +26,9 @@ def python(code):
 
 
 def check(rounds, out):
-    passed = gpu_check.run(rounds, out, out / "all.tar.gz", 3000)
+    verdict = gpu_check.run(rounds, out, out / "all.tar.gz", 3000)
     data = json.loads((out / "report.json").read_text())
-    assert data["passed"] == passed
+    assert (data["verdict"], data["passed"]) == (verdict, verdict == "passed")
     return data, (out / "report.md").read_text()
 
 
@@ -58,7 +60,9 @@ def test_one_report_gathers_every_shard_and_the_benchmark(tmp_path):
     assert "notes.txt" not in names
 
     data, text = check([[Stage("nothing", [python("")], 300)]], out)
-    assert data.keys() == {"passed", "stages"}, "an earlier run's results must not be reported again"
+    assert data.keys() == {"passed", "verdict", "switches", "stages"}, (
+        "an earlier run's results must not be reported again"
+    )
     assert (out / "notes.txt").exists()
 
 
@@ -95,9 +99,10 @@ fcntl.flock(held := open({str(lock)!r}, "w"), fcntl.LOCK_EX)
 os.fork() and print("test_that_hangs", end="")
 signal.pause()
 """
-    rounds = [[Stage("device", [python("")], 300)], [Stage("headline", [python(hang)], 5)]]
+    rounds = [[Stage("device", [python("")], 300)], [Stage("headline", [python(hang)], 0.5)]]  # For 5 s.
     data, text = check([*rounds, [Stage("last", [python("")], 300)]], tmp_path)
     assert statuses(data) == {"device": "passed", "headline": "timed out", "last": "passed"}
+    assert "GPU check: OUT OF TIME" in text
     assert "headline-1.log, still running at the limit:\ntest_that_hangs" in text
     with lock.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Raises while the process or its child lives.
@@ -109,25 +114,115 @@ def test_stages_that_all_hang_end_within_the_limit_and_use_it(tmp_path, seconds)
     for nth in range(len(rounds)):
         limits = [stage.limit for stage in gpu_check.limited(rounds[nth:], left)]
         assert min(limits) > 0
-        assert nth or limits == [60], "the smoke stage's limit stays short"
+        assert nth > 1 or seconds / 10 < limits[0] < seconds / 4, "smoke and headline scale too"
         left -= max(limits) + 2 * stages.GRACE * len(limits)
     assert left == pytest.approx(0, abs=1e-6)
 
 
-@pytest.mark.parametrize(("right", "later"), [(True, "passed"), (False, "not run")])
-def test_one_right_smoke_launch_lets_the_check_go_on(tmp_path, right, later):
-    lines = [json.dumps({"launch": "a launch", "right": each, "detail": "why"}) for each in (right, False)]
-    launches = python(
-        f"print(*{lines}, sep='\\n', file=open({str(tmp_path / 'smoke-1.jsonl')!r}, 'w')); 1 / 0"
+# The real smoke command, on two launches of which the second does FAULT unless all of CURE are set.
+FAULTY_SMOKE = """
+import os, signal, sys
+from parity_tests import smoke
+class Launch:
+    def __init__(self, faulty):
+        self.faulty = faulty and not all(os.environ.get(name) == "1" for name in CURE)
+    def prepare(self, implementation):
+        return lambda: [[(FAULT) if self.faulty and implementation != "xla" else 1.0]]
+smoke.PATIENCE["pallas_interpret"] = 1
+smoke.launches.LAUNCHES = {"faulty": Launch(True), "next": Launch(True)}
+sys.exit(smoke.main())
+"""
+DEPENDENT, HOPPER = "JAX_KV_DISABLE_DEPENDENT_LAUNCH", "JAX_KV_DISABLE_HOPPER_PREFILL"
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "cure"),
+    [
+        ("signal.pause()", "hung", [HOPPER]),
+        exhaustive("2.0", "wrong", [DEPENDENT, HOPPER]),
+        exhaustive("os.kill(os.getpid(), 9)", "crashed", ["NOTHING_CURES_IT"]),
+    ],
+)
+def test_a_smoke_failure_is_retried_with_the_switches_and_the_cure_is_kept(tmp_path, fault, state, cure):
+    code = FAULTY_SMOKE.replace("CURE", repr(cure)).replace("(FAULT)", fault)
+    commands = [python(""), [sys.executable, "-c", code, f"--results={tmp_path}/smoke-2.jsonl"]]
+    show = python("import os; print(*sorted(name for name in os.environ if 'JAX_KV_DISABLE' in name))")
+    first = Stage("smoke", commands, 300, {"JAX_PLATFORMS": "cpu"})
+    data, text = check([[first], [Stage("later", [show], 300)]], tmp_path)
+    assert data["verdict"] == "failed"
+    assert re.search(rf"faulty +\| {state.upper()} ", text)
+    assert [each["state"] for each in data["smoke"]] == [state, "wrong" if state == "wrong" else "not run"]
+    for name, switches in gpu_report.RETRIES.items():
+        assert statuses(data)[name] == ("passed" if switches.keys() >= set(cure) else "failed")
+    if state == "crashed":
+        assert statuses(data)["later"] == "not run"
+    else:
+        assert (tmp_path / "later-1.log").read_text().split() == cure == list(data["switches"])
+        assert f"went away with `{cure[0]}=1" in text
+
+
+def recording(*records):
+    """A command that records launches as smoke does, when `--results` is added."""
+    lines = "".join(json.dumps(record) + "\n" for record in records)
+    return f"import signal, sys; open(sys.argv[-1].partition('=')[2], 'w').write({lines!r})"
+
+
+def test_one_right_smoke_launch_lets_the_check_go_on_and_errors_stay_text(tmp_path, capsys):
+    error = "a | <b> ``` \x1b[2J"
+    code = recording(
+        {"launch": "one", "state": "right"}, {"launch": "two", "state": "wrong", "detail": error}
     )
-    data, text = check([[Stage("smoke", [launches], 300)], [Stage("later", [python("")], 300)]], tmp_path)
-    assert statuses(data) == {"smoke": "failed", "later": later}
-    assert re.search(r"a launch +\| WRONG +\| why", text)
+    command = [*python(f"{code}; sys.exit({error!r})"), f"--results={tmp_path}/smoke-1.jsonl"]
+    data, text = check([[Stage("smoke", [command], 300)], [Stage("later", [python("")], 300)]], tmp_path)
+    assert statuses(data) == dict.fromkeys(gpu_report.SMOKE_STAGES, "failed") | {"later": "passed"}
+    assert r"| WRONG  | a \| \<b\> \`\`\` \x1b\[2J |" in text
+    assert "````\nsmoke-1.log, exit status 1:\na | <b> ``` \\x1b[2J\n````" in text
+    assert "\x1b" not in text + capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("cached", "right"), [(1.01, True), (1.1, False), (math.nan, False)])
-def test_a_smoke_launch_is_judged_by_its_cache_too(cached, right):
-    assert smoke.judge(lambda name: [[1.0], [1.0 if name == "xla" else cached]], "pallas")[0] == right
+def test_a_smoke_stage_that_is_only_slow_is_not_wrong_and_stops_nothing(tmp_path, monkeypatch):
+    code = recording({"launch": "slow", "state": "compiling"})
+    command = [*python(f"{code}; signal.pause()"), f"--results={tmp_path}/smoke-1.jsonl"]
+    rounds = [[Stage("smoke", [command], 0.5)], [Stage("headline", [python("")], 300)]]  # Smoke has 5 s.
+    monkeypatch.setattr(gpu_check, "plan", lambda *_, **__: rounds)
+    assert gpu_check.main(["--seconds=3000", "--out", str(tmp_path)]) == 124
+    data = json.loads((tmp_path / "report.json").read_text())
+    assert statuses(data) == {"smoke": "timed out", "headline": "passed"}
+    assert data["smoke"][0]["state"] == data["verdict"] == "out of time"
+
+
+@pytest.mark.parametrize(
+    ("stage", "file", "right", "wrong"),
+    [
+        ("smoke", "smoke-1.jsonl", '{"launch": "a", "state": "right"}', '{"launch": "a", "state": "wrong"}'),
+        ("kernel", "kernel-1.txt", "", "FAILED test_it"),
+        ("races", "races/benchmarks.json", '{"races": [{"failed": false}]}', '{"races": [{"failed": true}]}'),
+    ],
+)
+def test_running_out_of_time_hides_no_failure(tmp_path, stage, file, right, wrong):
+    (tmp_path / "races").mkdir()
+    for text, status in ((right, "timed out"), (wrong, "failed")):
+        (tmp_path / file).write_text(text)
+        assert (
+            gpu_report.judge(stages.Outcome(stage, "timed out", 1, 1, "", [None]), tmp_path).status == status
+        )
+
+
+@pytest.mark.parametrize(("cached", "state"), [(1.01, "right"), (1.1, "wrong"), (math.nan, "wrong")])
+def test_a_smoke_launch_is_judged_by_its_cache_too(cached, state):
+    launch = launches.Launch(lambda name: [np.ones(1), np.full(1, 1.0 if name == "xla" else cached)], list)
+    assert smoke.judge(launch, "pallas", print)[0] == state
+
+
+def test_no_warning_fails_a_test_stage_or_the_gpu_workflow(tmp_path):
+    (tmp_path / "test_warns.py").write_text(
+        "import warnings\ndef test_it(): warnings.warn('no CUDA context')"
+    )
+    settings = ["-c", str(gpu_check.ROOT / "pyproject.toml"), str(tmp_path), f"--journal={tmp_path}/j.json"]
+    workflow = (gpu_check.ROOT / ".github/workflows/gpu.yml").read_text()
+    assert re.findall(r"-W ?\S+", workflow) == [each for each in gpu_check.PYTEST if each.startswith("-W")]
+    printed = subprocess.check_output([*gpu_check.PYTEST, *settings], cwd=gpu_check.ROOT, text=True)
+    assert "UserWarning: no CUDA context" in printed
 
 
 def test_only_the_benchmarks_are_autotuned(tmp_path, monkeypatch):
@@ -155,7 +250,7 @@ def test_killed(): os.kill(os.getpid(), 9)
     ]
     data, text = check([[Stage("parity", [command], 300)]], tmp_path)
     assert [case["share"] for case in data["parity"]["cases"]] == [0.5]
-    assert "Tests: 1 failed, 1 passed.\n\n- Failed: `test_cut.py::test_wrong`" in text
+    assert "Tests: 1 failed, 1 passed.\n\n- Failed: test_cut.py::test_wrong" in text
     assert "the evidence" in (tmp_path / "parity-1.txt").read_text()
 
 
@@ -171,10 +266,10 @@ def test_without_a_gpu_it_fails_and_says_why(tmp_path, monkeypatch, capsys):
 @pytest.mark.exhaustive
 @pytest.mark.kernel
 def test_the_real_stages_pass_a_rehearsal_on_the_cpu(tmp_path):
-    status = gpu_check.main(["--rehearse", "--seconds=3000", "--out", str(tmp_path)])
+    status = gpu_check.main(["--rehearse", "--out", str(tmp_path)])
     assert status == 0, (tmp_path / "report.md").read_text()
     data = json.loads((tmp_path / "report.json").read_text())
-    assert [launch["launch"] for launch in data["smoke"]] == list(smoke.LAUNCHES)
+    assert [launch["launch"] for launch in data["smoke"]] == list(launches.LAUNCHES)
     assert data["parity"]["cases"]
     assert data["kernel"]["outcomes"] == {"passed": 1}
     for name in ("headline", "races", "decoder"):

@@ -27,12 +27,11 @@ jobs:
           persist-credentials: false
       - name: Smoke launches, parity, the kernel's tests and the benchmarks
         run: make gpu-check ARGS="--require-flash-attn --seconds=1800"
-      # The runner's packages are not pinned, so their deprecation warnings are no failure.
+      # The runner's packages are not pinned, so their warnings are no failure.
       - name: Parity over the full grid
         run: >-
           "$PYTHON" -m pytest parity_tests -m "not download"
-          --require-gpu --require-flash-attn --grid=full
-          -W default::DeprecationWarning -W default::FutureWarning
+          --require-gpu --require-flash-attn --grid=full -Wdefault
       - name: Show the report
         if: ${{ !cancelled() }}
         run: cat reports/gpu-check/report.md >> "$GITHUB_STEP_SUMMARY"
