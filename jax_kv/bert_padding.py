@@ -17,6 +17,9 @@ __all__ = ["pad_input", "unpad_input"]
 def unpad_input(x: ArrayLike, mask: ArrayLike) -> tuple[Array, Array, Array, int, Array]:
     """Packs the real tokens of `x` `[B, T, ...]` end to end. `mask` `[B, T]`, bool or 0/1, marks them.
 
+    A traced mask with other values cannot raise. That row's tokens are then NaN, or if `x` holds no floats,
+    the row ends at -1 in `cu_seqlens`, which attention refuses.
+
     Returns:
         `packed` `[B * T, ...]`: the real tokens in order, then zeros.
         `indices`, int32 `[B * T]`: where each entry lay in the flattened batch, and `B * T` after the last.
@@ -50,14 +53,21 @@ def pad_input(packed: ArrayLike, indices: ArrayLike, batch: int, seqlen: int) ->
 
 @jax.jit
 def _unpad(x: Array, mask: Array) -> tuple[Array, Array, Array, Array]:
-    def pack(x: Array, real: Array) -> tuple[Array, Array, Array, Array]:
+    def pack(x: Array, mask: Array) -> tuple[Array, Array, Array, Array]:
+        real = mask.astype(bool)
+        seqlens = real.sum(1, dtype=jnp.int32)
+        ends = jnp.cumsum(seqlens, dtype=jnp.int32)
+        refused = ~checks.valid_mask_rows(mask)
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            x = checks.fill_nan(x, jnp.expand_dims(refused, range(1, x.ndim)))
+        else:
+            ends = jnp.where(refused, -1, ends)
         indices = jnp.flatnonzero(real, size=real.size, fill_value=real.size).astype(jnp.int32)
         packed = x.reshape(real.size, *x.shape[2:]).at[indices].get(mode="fill", fill_value=0)
-        seqlens = real.sum(1, dtype=jnp.int32)
-        return packed, indices, jnp.cumulative_sum(seqlens, dtype=jnp.int32, include_initial=True), seqlens
+        return packed, indices, jnp.pad(ends, (1, 0)), seqlens
 
     rows, _, *features = split_of(x)
-    return as_automatic(pack, (P(rows, *features), P(rows), P(), P(rows)), x, mask.astype(bool))
+    return as_automatic(pack, (P(rows, *features), P(rows), P(), P(rows)), x, mask)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

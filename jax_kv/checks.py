@@ -14,6 +14,7 @@ Values = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # An array, or
 Shape = tuple[int | str, ...]  # A string names an axis of any size.
 
 INT32_MAX = 2**31 - 1
+_NAN_BITS = np.int32(0x7FC00000)
 _DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16))
 
 
@@ -40,6 +41,15 @@ def concrete(value: Any) -> np.ndarray | None:
 def on_host(value: Any) -> np.ndarray:
     """The value on the host, where it is known not to be traced."""
     return np.asarray(concrete(value))
+
+
+def fill_nan(floats: Array, where: Array) -> Array:
+    """`floats`, with NaN wherever `where` is True. This is how a traced check, which cannot raise, refuses.
+
+    The NaN is made from its bits, and only there: `jax.debug_nans` would report a constant NaN in every call.
+    """
+    nans = jax.lax.bitcast_convert_type(jnp.where(where, _NAN_BITS, np.int32(0)), jnp.float32)
+    return jnp.where(where, nans.astype(floats.dtype), floats)
 
 
 def size(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
@@ -120,6 +130,13 @@ def mask(value: Any, batch: int | str, tokens: int | str) -> Array:
     if known is not None and (others := known[(known != 0) & (known != 1)]).size:
         raise ValueError(f"mask must hold 1 at real tokens and 0 at padding, got {others[0]}.")
     return value
+
+
+def valid_mask_rows(mask: Array) -> Array:
+    """bool `[B]`: the rows of a mask that hold only 0 and 1. A traced mask could not raise."""
+    if mask.dtype == bool:
+        return jnp.ones(len(mask), bool)
+    return ((mask == 0) | (mask == 1)).all(1)
 
 
 def token_rows(value: Any, kinds: str, *shapes: Shape) -> Any:

@@ -181,8 +181,8 @@ def _unfused(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
 
     end, count = jnp.where(fits, lengths + call.added, 0), jnp.where(fits, tokens, 0).astype(jnp.int32)
     out, lse = backend.attend(q, store, call.key_range(end, count), call.scoring.normalised(batch, heads))
-    out = jnp.where(fits[:, None, None, None], out, jnp.nan)
-    return FlashResults(out, jnp.where(fits[:, None, None], lse.swapaxes(1, 2), jnp.nan), store, fits)
+    out = checks.fill_nan(out, ~fits[:, None, None, None])
+    return FlashResults(out, checks.fill_nan(lse.swapaxes(1, 2), ~fits[:, None, None]), store, fits)
 
 
 def _write(store: Store, positions: Array, k: Array, v: Array, fits: Array) -> tuple[Store, Array]:

@@ -42,7 +42,7 @@ def checked_flash_scoring(
     """
     if checks.is_traced(softcap):
         cap = checks.floats("softcap", softcap, ())
-        softcap = jnp.where(cap > 0, cap, jnp.where(cap == 0, HIGHEST_CAP, jnp.nan))
+        softcap = checks.fill_nan(jnp.where(cap == 0, HIGHEST_CAP, cap), cap < 0)
     elif np.shape(known := checks.on_host(softcap)) == () and known == 0:
         softcap = None
     return checked_scoring(shape, softmax_scale, softcap, alibi_slopes, "softmax_scale")

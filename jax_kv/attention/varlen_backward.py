@@ -1,7 +1,12 @@
 """FlashAttention's backward pass over packed sequences, in XLA.
 
-Each tile's probabilities are recomputed from the saved log-sum-exp, so memory is linear in the tokens. The
-loops visit only the tiles in which some query sees some key, and no tile mixes two sequences.
+Each tile's probabilities are recomputed, so memory is linear in the tokens. The loops visit only the tiles in
+which some query sees some key, and no tile mixes two sequences.
+
+FlashAttention takes each softmax's normaliser from the forward pass. Where logits are large, that rounded
+number does not fit the recomputed logits: the probabilities do not add up to 1, and the logits' gradients
+do not add up to 0, so whatever the keys have in common leaks into the queries' gradient. Here a block of
+queries sweeps its tiles twice, and the first sweep sums what the second needs.
 """
 
 import functools
@@ -11,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.operands import Attended, KeyRange, Scoring
+from jax_kv.backends.operands import FLOOR, KeyRange, Scoring
 from jax_kv.cache import ragged
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -33,8 +38,14 @@ class _Queries(NamedTuple):
 
     query: Array  # [N, H, D]
     d_out: Array  # [N, H, D]
-    lse: Array  # float32 [N, H]
-    delta: Array  # float32 [N, H]: FlashAttention's D, rowsum(d_out * out), less the lse's cotangent
+
+
+class _Softmax(NamedTuple):
+    """Each query's sums over its keys, float32 `[K, G, T, 1]`. A key's weight is `exp(logit - row_max)`."""
+
+    row_max: Array
+    row_sum: Array  # Of the weights.
+    weighted: Array  # Of each weight times its probability's cotangent.
 
 
 class _Block(NamedTuple):
@@ -68,19 +79,36 @@ class _Block(NamedTuple):
         return jnp.where(jnp.expand_dims(self.live, range(1, block.ndim)), block, 0)
 
 
+class _Tile(NamedTuple):
+    """A block of queries against a block of keys."""
+
+    query: Array  # [K, G, T, D]
+    d_out: Array  # [K, G, T, D]
+    keys: Array  # [K, S, D]
+    values: Array  # [K, S, D]
+    row: Array
+    distance: Array  # int32 [T, S]
+    seen: Array  # bool [T, S]
+
+    def products(self) -> Array:
+        return _einsum("kgtd,ksd->kgts", self.query, self.keys)
+
+    def logits(self, products: Array, scoring: Scoring) -> Array:
+        """They are -inf for the keys that a query does not see."""
+        slopes = None if scoring.slopes is None else scoring.slopes[self.row].reshape(len(products), -1, 1, 1)
+        logits = scoring.logits(products, self.distance[None, None], slopes)
+        return jnp.where(self.seen[None, None], logits, -jnp.inf)
+
+    def d_probabilities(self) -> Array:
+        return _einsum("kgtd,ksd->kgts", self.d_out, self.values)
+
+
 def backward(
-    query: Array,
-    keys: Array,
-    values: Array,
-    attended: Attended,
-    cotangent: Attended,
-    key_range: KeyRange,
-    scoring: Scoring,
+    query: Array, keys: Array, values: Array, d_out: Array, key_range: KeyRange, scoring: Scoring
 ) -> Gradients:
     """The tokens are `[N, heads, D]`, and `key_range` gives each sequence's offsets in them."""
     assert key_range.start is not None
-    delta = (attended.out.astype(jnp.float32) * cotangent.out.astype(jnp.float32)).sum(-1) - cotangent.lse
-    queries = _Queries(query, cotangent.out, attended.lse, delta)
+    queries = _Queries(query, d_out)
     primals = Gradients(query, keys, values, scoring)
     sums = jax.tree.map(lambda array: jnp.zeros_like(array, jnp.float32), primals)
     lengths = jnp.maximum(key_range.queries, key_range.end - key_range.start)
@@ -117,11 +145,24 @@ def _add_sequences(
         positions = key_range.position(row) + block.tokens - offset
         low, high = key_range.visible(row, first, first + block_q)
 
-        def add_tile(nth: Array, sums: Gradients) -> Gradients:
+        def read_tile(nth: Array) -> tuple[_Block, _Tile]:
             key_block = _Block.of(low + nth * block_k, high, block_k, total_keys)
             distance = positions[:, None] - key_block.tokens[None]
             seen = block.live[:, None] & key_block.live[None] & key_range.window().covers(distance)
-            new = _tile(grouped, key_block.read(keys), key_block.read(values), scoring, row, distance, seen)
+            tile = _Tile(*grouped, key_block.read(keys), key_block.read(values), row, distance, seen)
+            return key_block, tile
+
+        def sum_tile(nth: Array, softmax: _Softmax) -> _Softmax:
+            _, tile = read_tile(nth)
+            return _extend_softmax(softmax, tile, scoring)
+
+        tiles = -((low - high) // block_k)
+        zeros = jnp.zeros_like(grouped.query[..., :1], jnp.float32)
+        softmax = lax.fori_loop(jnp.int32(0), tiles, sum_tile, _Softmax(zeros + FLOOR, zeros, zeros))
+
+        def add_tile(nth: Array, sums: Gradients) -> Gradients:
+            key_block, tile = read_tile(nth)
+            new = _differentiate(softmax, scoring, tile)
             return Gradients(
                 sums.query + new.query,
                 key_block.add(sums.keys, new.keys),
@@ -130,30 +171,36 @@ def _add_sequences(
             )
 
         own = sums._replace(query=jnp.zeros_like(grouped.query, jnp.float32))
-        own = lax.fori_loop(jnp.int32(0), -((low - high) // block_k), add_tile, own)
+        own = lax.fori_loop(jnp.int32(0), tiles, add_tile, own)
         return own._replace(query=block.add(sums.query, own.query.reshape(heads, block_q, dim)))
 
     return lax.fori_loop(jnp.int32(0), blocks.sum(dtype=jnp.int32), add_query_block, sums)
 
 
-def _tile(
-    queries: _Queries, keys: Array, values: Array, scoring: Scoring, row: Array, distance: Array, seen: Array
-) -> Gradients:
-    """One tile's share of the gradients, for `queries` `[K, G, T, ...]` and `keys` `[K, S, D]`."""
-    query, d_out, lse, delta = queries
+def _extend_softmax(softmax: _Softmax, tile: _Tile, scoring: Scoring) -> _Softmax:
+    """One step of the online softmax."""
+    logits = tile.logits(tile.products(), scoring)
+    row_max = jnp.maximum(softmax.row_max, logits.max(-1, keepdims=True))
+    decay = jnp.exp(softmax.row_max - row_max)
+    weights = jnp.exp(logits - row_max)
+    return _Softmax(
+        row_max,
+        softmax.row_sum * decay + weights.sum(-1, keepdims=True),
+        softmax.weighted * decay + (weights * tile.d_probabilities()).sum(-1, keepdims=True),
+    )
 
-    def to_logits(products: Array, scoring: Scoring) -> Array:
-        slopes = None if scoring.slopes is None else scoring.slopes[row].reshape(len(keys), -1, 1, 1)
-        return scoring.logits(products, distance[None, None], slopes)
 
-    logits, from_logits = jax.vjp(to_logits, _einsum("kgtd,ksd->kgts", query, keys), scoring)
-    probabilities = jnp.exp(jnp.where(seen[None, None], logits - lse[..., None], -jnp.inf))
-    d_logits = probabilities * (_einsum("kgtd,ksd->kgts", d_out, values) - delta[..., None])
+def _differentiate(softmax: _Softmax, scoring: Scoring, tile: _Tile) -> Gradients:
+    """One tile's share of the gradients."""
+    logits, from_logits = jax.vjp(tile.logits, tile.products(), scoring)
+    row_sum = jnp.where(softmax.row_sum == 0, 1, softmax.row_sum)  # A query may see no key.
+    probabilities = jnp.exp(logits - softmax.row_max) * (1 / row_sum)
+    d_logits = probabilities * (tile.d_probabilities() - softmax.weighted / row_sum)
     d_products, d_scoring = from_logits(d_logits)
-    d_products = d_products.astype(query.dtype)
+    d_products = d_products.astype(tile.query.dtype)
     return Gradients(
-        _einsum("kgts,ksd->kgtd", d_products, keys),
-        _einsum("kgts,kgtd->ksd", d_products, query),
-        _einsum("kgts,kgtd->ksd", probabilities.astype(query.dtype), d_out),
+        _einsum("kgts,ksd->kgtd", d_products, tile.keys),
+        _einsum("kgts,kgtd->ksd", d_products, tile.query),
+        _einsum("kgts,kgtd->ksd", probabilities.astype(tile.query.dtype), tile.d_out),
         d_scoring,
     )

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from jax_kv import derivatives
+from jax_kv import checks, derivatives
 from jax_kv.attention.explicit_axes import as_automatic, split_of
 from jax_kv.attention.varlen_backward import backward
 from jax_kv.backends import varying
-from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+from jax_kv.backends.operands import KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend
 from jax_kv.cache import addressing
 from jax_kv.cache.chunk import Packing
@@ -44,7 +44,8 @@ class Sequences(NamedTuple):
 def _blanked(tokens: Array, packing: Packing, served: Array) -> Array:
     """`[1, N, heads, D]`, with 0 at padding and NaN in the sequences that were not `served`."""
     rows, ranks = (each[None, :, None, None] for each in packing.owners(tokens.shape[1]))
-    return jnp.where(ranks >= 0, jnp.where(served[rows], tokens, jnp.nan), 0)
+    real = ranks >= 0
+    return checks.fill_nan(jnp.where(real, tokens, 0), real & ~served[rows])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -82,7 +83,7 @@ def packed_attention(
         scoring = scoring.normalised(len(sequences.valid), query.shape[2])
         # Under `shard_map` a shared operand's gradient is a sum over devices, whose loops differ in length.
         # Marking the operand as varying here keeps that sum outside the loops.
-        return _attend(backend, varying.alike(_Operands(query, store, sequences, scoring))).out[0]
+        return _attend(backend, varying.alike(_Operands(query, store, sequences, scoring)))[0]
 
     return as_automatic(attend, P(*split_of(query)[1:]), query, store, sequences, scoring)
 
@@ -99,29 +100,24 @@ class _Operands(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(backend: Backend, operands: _Operands) -> Attended:
+def _attend(backend: Backend, operands: _Operands) -> Array:
     query, store, sequences, scoring = operands
-    out, lse = backend.attend(query, store, operands.key_range, scoring)
-    return Attended(_blanked(out, sequences.queries, sequences.valid), lse)
+    out, _ = backend.attend(query, store, operands.key_range, scoring)
+    return _blanked(out, sequences.queries, sequences.valid)
 
 
-def _attend_and_save(backend: Backend, operands: _Operands) -> tuple[Attended, tuple[_Operands, Attended]]:
+def _attend_and_save(backend: Backend, operands: _Operands) -> tuple[Array, _Operands]:
     # Through the custom rule again, so that a second derivative never differentiates a back end.
-    attended = _attend(backend, operands)
-    return attended, (operands, attended)
+    return _attend(backend, operands), operands
 
 
-def _gradients(backend: Backend, saved: tuple[_Operands, Attended], cotangent: Attended) -> tuple[_Operands]:
-    operands, attended = saved
+def _gradients(backend: Backend, operands: _Operands, d_out: Array) -> tuple[_Operands]:
     query, store, sequences, scoring = operands
-    attended, cotangent = jax.tree.map(lambda array: array[0], (attended, cotangent))
-    found = backward(
-        query[0], store.keys[0], store.values[0], attended, cotangent, operands.key_range, scoring
-    )
+    found = backward(query[0], store.keys[0], store.values[0], d_out[0], operands.key_range, scoring)
     valid = sequences.valid
     d_query = _blanked(found.query[None], sequences.queries, valid)
     d_keys, d_values = (_blanked(each[None], sequences.keys, valid) for each in (found.keys, found.values))
-    d_scoring = jax.tree.map(lambda each: jnp.where(valid.all(), each, jnp.nan), found.scoring)
+    d_scoring = jax.tree.map(lambda each: checks.fill_nan(each, ~valid.all()), found.scoring)
     return (_Operands._make((d_query, Store(d_keys, d_values), None, d_scoring)),)
 
 

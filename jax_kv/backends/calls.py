@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_kv import checks
 from jax_kv.backends.operands import Attended, ChunkMask, KeyRange, Scoring, Store
 from jax_kv.cache import append
 from jax_kv.cache.chunk import Chunk
@@ -93,9 +94,10 @@ class Call(NamedTuple):
     def blanked(self, attended: Attended, served: Array) -> Attended:
         """The results with 0 and -inf at padding, and NaN in the rows that were not `served`."""
         chunk, (out, lse) = self.own_chunk, attended
-        real, served = chunk.real[..., None], chunk.for_tokens(served)[..., None]
-        out = jnp.where(real[..., None], jnp.where(served[..., None], out, jnp.nan), 0)
-        return Attended(out, jnp.where(real, jnp.where(served, lse, jnp.nan), -jnp.inf))
+        real = chunk.real[..., None]
+        refused = real & ~chunk.for_tokens(served)[..., None]
+        out = checks.fill_nan(jnp.where(real[..., None], out, 0), refused[..., None])
+        return Attended(out, checks.fill_nan(jnp.where(real, lse, -jnp.inf), refused))
 
 
 @jax.tree_util.register_dataclass

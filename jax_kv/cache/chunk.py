@@ -135,9 +135,7 @@ class Chunk:
         """bool `[B]`: the rows whose mask or offsets are valid. Traced arguments could not raise."""
         if self.packing is not None:
             return self.packing.valid
-        if self.mask is None or self.mask.dtype == bool:
-            return jnp.ones(self.batch, bool)
-        return ((self.mask == 0) | (self.mask == 1)).all(1)
+        return jnp.ones(self.batch, bool) if self.mask is None else checks.valid_mask_rows(self.mask)
 
     @property
     def ranks(self) -> Array:

@@ -1,5 +1,6 @@
 """JAX's strict modes and debugging tools, around every operation of each kind of cache."""
 
+import contextlib
 import functools
 
 import jax
@@ -88,6 +89,59 @@ def test_checkify_reports_only_the_callers_checks(kind, name):
         out[0, 0, 0], create(kind).append(*inputs(3)[1:], layer=0).read(0)[1][0, 0, 0]
     )
     assert "too long" in checked(create(kind), 2)[0].get()
+
+
+@contextlib.contextmanager
+def hunting_nans():
+    """Every operation runs alone, and raises if its result holds a NaN."""
+    with jax.disable_jit(), jax.debug_nans(True):
+        yield
+
+
+SCORING = {"window": 4, "softcap": 5.0, "alibi_slopes": np.ones(2), "sinks": np.array([0, -np.inf])}
+SOME = np.array([[False, True, True], [False, False, False]])  # Padding, and a row with no tokens.
+
+
+@pytest.mark.parametrize("implementation", [None, exhaustive("xla")])
+def test_a_hunt_for_nans_finds_none_in_a_cached_step(implementation):
+    query, key, value = inputs(3)
+    attend = functools.partial(jax_kv.attend, layer=1, implementation=implementation, **SCORING)
+    cache = create("plain")
+    with hunting_nans():
+        blind, _ = attend(query, None, None, cache)
+        out, cache = attend(query, key, value, cache, mask=SOME)
+    assert not blind.any()
+    assert np.asarray(out).any((2, 3)).tolist() == SOME.tolist()
+
+
+def test_a_hunt_for_nans_finds_none_in_training():
+    def loss(query, key, value):
+        options = {"mask": SOME, "segment_ids": np.array([[0, 0, 1]] * 2), **SCORING}
+        return jax_kv.attend(query, key, value, None, **options)[0].sum()
+
+    with hunting_nans():
+        d_value = jax.grad(loss, (0, 1, 2))(*inputs(3))[2]
+    assert np.asarray(d_value).any((2, 3)).tolist() == SOME.tolist()
+
+
+@pytest.mark.exhaustive
+def test_a_hunt_for_nans_finds_none_in_flash_attns_functions():
+    query, key, value = inputs(3)
+
+    def loss(query, key, value, softcap):
+        q, indices, cu_seqlens, longest, _ = jax_kv.bert_padding.unpad_input(query, SOME.astype(int))
+        k, v = (jax_kv.bert_padding.unpad_input(x, SOME)[0] for x in (key, value))
+        # With one key for two queries, the first query sees nothing.
+        out = jax_kv.flash_attn_varlen_func(
+            q, k, v, cu_seqlens, [0, 1, 1], longest, longest, causal=True, softcap=softcap
+        )
+        return jax_kv.bert_padding.pad_input(out, indices, 2, 3).sum()
+
+    with hunting_nans():
+        d_value = jax.grad(loss, (0, 1, 2, 3))(query, key, value, 5.0)[2]
+        out, *_ = jax_kv.flash_attn_with_kvcache(query, key, value, cache_seqlens=np.array([2, 0]))
+    assert np.asarray(d_value).any((2, 3)).tolist() == [[False, True, False], [False] * 3]
+    assert np.asarray(out).any((1, 2, 3)).tolist() == [True, False]
 
 
 def test_nothing_is_transferred_implicitly():

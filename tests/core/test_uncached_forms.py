@@ -105,3 +105,12 @@ def test_ids_that_differ_only_past_32_bits_are_apart():
     value = np.array([1, 3, 5], np.float32).reshape(1, 3, 1, 1)
     out, _ = jax_kv.attend(0 * value, value, value, None, segment_ids=np.array([[0, 2**32, 0]]))
     assert out.ravel().tolist() == [1, 3, 3]
+
+
+def test_results_that_are_merged_at_huge_logits_keep_their_scale():
+    """A long chunk merges its result over a ring with that over itself. The logits are 72 million."""
+    query, value = np.full((1, 100, 1, 64), 3000, np.float32), np.ones((1, 100, 1, 64), np.float32)
+    shape = {"batch_size": 1, "capacity": 4, "num_kv_heads": 1, "head_dim": 64}
+    ring = jax_kv.KVCache.create(**shape, dtype=np.float32, ring=True).append(query[:, :4], value[:, :4])
+    for cache in (ring, None):
+        assert_close(jax_kv.attend(query, query, value, cache, window=4)[0], value)

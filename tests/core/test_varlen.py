@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import P
 
-from jax_kv import CacheOverflowError, UnsupportedError, flash_attn_varlen_func
+from jax_kv import CacheOverflowError, UnsupportedError, attend, flash_attn_varlen_func
 from jax_kv.attention import varlen_backward
 from jax_kv.bert_padding import pad_input, unpad_input
 from tests import hlo
@@ -115,6 +115,63 @@ def test_the_tiles_for_long_sequences():
         return flash_attn_varlen_func(*arguments, total, total, implementation="xla")
 
     assert_like_dense(with_gradients(unbounded)(*arguments), with_gradients(dense)(*arguments))
+
+
+def gradient_errors(function, q, k, v):
+    """How far causal attention's gradients are from float64, as multiples of how far plain float32's are."""
+    d_out = np.random.default_rng(0).normal(size=q.shape).astype(np.float32)
+
+    def plain(dtype):
+        query, key, value, cotangent = (x.astype(dtype).swapaxes(0, 1) for x in (q, k, v, d_out))
+        scale = dtype(q.shape[-1] ** -0.5)
+        logits = np.where(np.tri(len(q), dtype=bool), query @ key.mT * scale, -np.inf)
+        weights = np.exp(logits - logits.max(-1, keepdims=True))
+        weights /= weights.sum(-1, keepdims=True)
+        d_weights = cotangent @ value.mT
+        d_logits = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True)) * scale
+        return np.stack([d_logits @ key, d_logits.mT @ query, weights.mT @ cotangent]).swapaxes(1, 2)
+
+    def error(gradients):
+        return np.linalg.norm((np.stack(gradients) - plain(np.float64)).reshape(3, -1), axis=1)
+
+    ours = jax.jit(jax.grad(lambda *qkv: (function(*qkv) * d_out).sum(), (0, 1, 2)))(q, k, v)
+    return error(ours) / error(plain(np.float32))
+
+
+def one_sequence(q, k, v, causal=True, implementation=None):
+    ends = [0, len(q)]
+    return flash_attn_varlen_func(
+        q, k, v, ends, ends, len(q), len(q), causal=causal, implementation=implementation
+    )
+
+
+def without_a_cache(q, k, v, causal=True):
+    return attend(q[None], k[None], v[None], None, causal=causal)[0][0]
+
+
+@pytest.mark.parametrize("function", [one_sequence, without_a_cache])
+def test_gradients_where_queries_and_keys_share_a_large_offset(function):
+    """As in pythia-70m's last layer, whose logits are about 100,000 and differ by a few."""
+    rng = np.random.default_rng(0)
+    q, k, v = rng.normal(size=(3, 150, 2, 64)).astype(np.float32)
+    offset = rng.normal(size=(2, 64)).astype(np.float32)
+    assert gradient_errors(function, q + 300 * offset, k / 100 + 40 * offset, v).max() < 2
+
+
+def assert_even_weights(function, dtype):
+    """Four equal logits of 72 million, to which float32 cannot add the logarithm of 4."""
+    q, v = np.full((4, 1, 64), 3000, dtype), np.ones((4, 1, 64), dtype)
+    gradients = jax.jit(jax.grad(lambda *qkv: function(*qkv, causal=False).sum(), (0, 1, 2)))(q, q, v)
+    np.testing.assert_array_equal(np.array(gradients, np.float32), np.float32([0 * q, 0 * q, v]))
+
+
+def test_gradients_at_huge_logits(implementation):
+    assert_even_weights(functools.partial(one_sequence, implementation=implementation), np.float16)
+
+
+def test_gradients_at_huge_logits_in_float32():
+    assert_even_weights(one_sequence, np.float32)
+    assert_even_weights(without_a_cache, np.float32)
 
 
 def test_nan_stays_in_its_sequence(implementation):
@@ -259,13 +316,13 @@ def test_memory_is_linear_in_the_tokens():
 
 
 def test_the_backward_pass_visits_only_tiles_that_a_query_sees(monkeypatch):
-    visited, tile = [], varlen_backward._tile
+    visited, tile = [], varlen_backward._differentiate
 
     def counting(*arguments):
-        jax.debug.callback(lambda seen: visited.append((seen.size, bool(seen.any()))), arguments[-1])
+        jax.debug.callback(lambda seen: visited.append((seen.size, bool(seen.any()))), arguments[-1].seen)
         return tile(*arguments)
 
-    monkeypatch.setattr(varlen_backward, "_tile", counting)
+    monkeypatch.setattr(varlen_backward, "_differentiate", counting)
     q, k, v = small(1024, 1024)
     cu = offsets([512, *[8] * 60])
 
@@ -341,6 +398,21 @@ def test_pad_input_undoes_it_and_gives_zeros_at_padding(x, mask):
         padded = pad_input(entries, indices[: len(entries)], 3, 3)
         assert padded.dtype == x.dtype
         np.testing.assert_array_equal(padded.astype(np.float32), expected.astype(np.float32))
+
+
+def test_a_traced_mask_with_other_values_gives_nan_in_its_row():
+    x, mask = np.ones((3, 5), np.float32), np.array([[1, 1, 0, 0, 0], [1, 1, 2, 2, 0], [0, 0, 0, 0, 1]])
+    packed, _, cu_seqlens, _, _ = jax.jit(unpad_input)(x, mask)
+    np.testing.assert_array_equal(packed, [1, 1, *[np.nan] * 4, 1, *[0] * 8])
+    assert cu_seqlens.tolist() == [0, 2, 6, 7]
+
+    @jax.jit
+    def from_ids(ids, mask):
+        ids, _, cu_seqlens, longest, _ = unpad_input(ids, mask)
+        q = ids.astype(np.float32).reshape(-1, 1, 1)
+        return flash_attn_varlen_func(q, q, q, cu_seqlens, cu_seqlens, longest, longest).ravel()
+
+    np.testing.assert_array_equal(from_ids(x.astype(np.int32), mask)[:6], [1, 1, *[np.nan] * 4])
 
 
 def test_padding_passes_gradients_to_real_tokens_only():
