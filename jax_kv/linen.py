@@ -59,11 +59,6 @@ class CachedAttention(nn.Module):
         )
         super().__post_init__()
 
-    @nn.nowrap
-    def __setstate__(self, fields: dict[str, object]) -> None:
-        # Pickles of release 0.1.0 lack the initialisers, and the class's defaults would be bound as methods.
-        vars(self).update({"kernel_init": lecun_normal, "bias_init": jax.nn.initializers.zeros, **fields})
-
     def setup(self) -> None:
         attention = self._attention()
         common: dict[str, Any] = {"dtype": self.dtype, "param_dtype": self.param_dtype}
@@ -105,6 +100,7 @@ class CachedAttention(nn.Module):
         self,
         x: ArrayLike,
         cache: CacheOrNone,
+        positions: Values | None = None,
         *,
         mask: ArrayLike | None = None,
         layer: ArrayLike | None = None,
@@ -124,6 +120,7 @@ class CachedAttention(nn.Module):
             self,
             x,
             cache,
+            positions,
             mask=mask,
             layer=layer,
             causal=causal,
@@ -137,11 +134,17 @@ class CachedAttention(nn.Module):
         )
 
     def append(
-        self, x: ArrayLike, cache: KVCache, *, mask: ArrayLike | None = None, layer: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        cache: KVCache,
+        positions: Values | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        layer: ArrayLike | None = None,
     ) -> KVCache:
         """As `jax_kv.nnx.CachedAttention.append`, through `apply(variables, x, cache, method="append")`."""
         self._init_all_parameters()
-        return self._attention().append(self, x, cache, mask, layer)
+        return self._attention().append(self, x, cache, positions, mask, layer)
 
     @nn.nowrap
     def _init_all_parameters(self) -> None:

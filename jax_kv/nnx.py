@@ -1,8 +1,9 @@
 """The attention layer for Flax NNX."""
 
 import copy
+import dataclasses
 import functools
-from typing import Any, Unpack
+from typing import Any, Generic, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +20,49 @@ from jax_kv.layers.rope import RoPE
 
 __all__ = ["CachedAttention"]
 
+_Value = TypeVar("_Value")
+
+# The options that are built into a layer's projections and norms.
+_FIXED_OPTIONS = frozenset(
+    {
+        "in_features",
+        "num_heads",
+        "num_kv_heads",
+        "head_dim",
+        "value_dim",
+        "out_features",
+        "qk_norm",
+        "use_bias",
+        "dtype",
+        "param_dtype",
+        "precision",
+        "kernel_init",
+        "out_kernel_init",
+        "bias_init",
+    }
+)
+
+
+class _Setting(Generic[_Value]):
+    """An attribute of a layer that reads and replaces the field of that name in its `Attention`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, layer: "CachedAttention | None", owner: type | None = None) -> _Value:
+        setting: Any = self if layer is None else getattr(layer._attention, self.name)
+        return setting
+
+    def __set__(self, layer: "CachedAttention", value: _Value) -> None:
+        change: dict[str, Any] = {self.name: value}
+        layer._attention = dataclasses.replace(layer._attention, **change)
+
 
 class CachedAttention(nnx.Module):
     """Attention over a `KVCache`, which goes in and comes out: the module holds no state.
 
     The parameters `query`, `key`, `value` and `out` are those of `flax.nnx.MultiHeadAttention`.
+    `rope`, `scale`, `window`, `softcap` and `implementation` are attributes, which may be assigned.
 
     Args:
         in_features: The width of the input.
@@ -45,6 +84,12 @@ class CachedAttention(nnx.Module):
         implementation: As in `attend`, for calls with a cache. Other calls run on XLA.
         rngs: For the initial parameters.
     """
+
+    rope = _Setting[RoPE | None]()
+    scale = _Setting[float | None]()
+    window = _Setting[int | None]()
+    softcap = _Setting[float | None]()
+    implementation = _Setting[Implementation | None]()
 
     def __init__(
         self,
@@ -120,6 +165,14 @@ class CachedAttention(nnx.Module):
         self.query_norm = nnx.data(nnx.RMSNorm(attention.head_dim, **common) if qk_norm else None)
         self.key_norm = nnx.data(nnx.RMSNorm(attention.head_dim, **common) if qk_norm else None)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED_OPTIONS:
+            raise AttributeError(
+                f"{name} is built into a CachedAttention's projections and norms, so it cannot be assigned. "
+                f"Make a new layer with {name}=, and copy the parameters that fit with nnx.update."
+            )
+        super().__setattr__(name, value)
+
     def init_cache(self, batch_size: int, capacity: int, **create_options: Unpack[CacheOptions]) -> KVCache:
         """An empty cache for this layer, in its dtype by default. The options are `KVCache.create`'s."""
         return self._attention.init_cache(batch_size, capacity, self._cache_dtype, create_options)
@@ -128,6 +181,7 @@ class CachedAttention(nnx.Module):
         self,
         x: ArrayLike,
         cache: CacheOrNone,
+        positions: Values | None = None,
         *,
         mask: ArrayLike | None = None,
         layer: ArrayLike | None = None,
@@ -143,13 +197,14 @@ class CachedAttention(nnx.Module):
         """Attends from `x` `[B, T, in_features]`, and returns the output and the cache with `x` added.
 
         Pass `cache=None` to train. With `append=False` no key or value is computed or stored, and the real
-        tokens stand at their row's last positions. The other arguments are `attend`'s, and `rope` rotates
-        each token to the position that `attend` gives it.
+        tokens stand at their row's last positions. `rope` rotates each token to the position that `attend`
+        gives it, or to `positions`, int `[B, T]` or `[T]`. The other arguments are `attend`'s.
         """
         return self._attention(
             self,
             x,
             cache,
+            positions,
             mask=mask,
             layer=layer,
             causal=causal,
@@ -163,10 +218,16 @@ class CachedAttention(nnx.Module):
         )
 
     def append(
-        self, x: ArrayLike, cache: KVCache, *, mask: ArrayLike | None = None, layer: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        cache: KVCache,
+        positions: Values | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        layer: ArrayLike | None = None,
     ) -> KVCache:
         """Projects `x` and stores its keys and values as a call would, but attends to nothing."""
-        return self._attention.append(self, x, cache, mask, layer)
+        return self._attention.append(self, x, cache, positions, mask, layer)
 
 
 # The decoder's access to a layer's settings. As methods, these would be part of the public class.

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -51,17 +51,30 @@ class Attention:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    value_dim: int
+    out_features: int
     rope: RoPE | None
     scale: float | None
     window: int | None
     softcap: float | None
     implementation: Implementation | None
-    # Pickles of release 0.1.0 lack the fields below, and find their defaults on the class.
-    other_value_dim: int | None = None  # None: the same as `head_dim`.
-    other_out_features: int | None = None  # None: the same as `in_features`.
-    precision: str | None = None
+    precision: str | None
     # RoPE's cosines and sines for the current call, where a decoder has computed them for all its layers.
     rotation_ahead: Rotation | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        """Checks the settings that may be replaced after `create`."""
+        if self.rope is not None:
+            if not isinstance(self.rope, RoPE):
+                raise TypeError(f"rope must be a jax_kv.RoPE or None, got {self.rope!r}")
+            rotated_pairs(self.rope, self.head_dim)
+        if self.scale is not None:
+            checks.number("scale", self.scale)
+        if self.window is not None:
+            checks.size("window", self.window)
+        if self.softcap is not None:
+            checks.number("softcap", self.softcap, positive=True)
+        dispatch.checked(self.implementation)
 
     @classmethod
     def create(
@@ -95,38 +108,20 @@ class Attention:
         checks.size("head_dim", head_dim)
         if num_heads % num_kv_heads:
             raise ValueError(f"num_heads ({num_heads}) must be a multiple of num_kv_heads ({num_kv_heads})")
-        if rope is not None:
-            if not isinstance(rope, RoPE):
-                raise TypeError(f"rope must be a jax_kv.RoPE or None, got {rope!r}")
-            rotated_pairs(rope, head_dim)
-        if scale is not None:
-            checks.number("scale", scale)
-        if window is not None:
-            checks.size("window", window)
-        if softcap is not None:
-            checks.number("softcap", softcap, positive=True)
         return cls(
             in_features=in_features,
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
+            value_dim=head_dim if value_dim is None else checks.size("value_dim", value_dim),
+            out_features=in_features if out_features is None else checks.size("out_features", out_features),
             rope=rope,
             scale=scale,
             window=window,
             softcap=softcap,
-            implementation=dispatch.checked(implementation),
-            other_value_dim=None if value_dim is None else checks.size("value_dim", value_dim),
-            other_out_features=None if out_features is None else checks.size("out_features", out_features),
+            implementation=cast(Implementation | None, implementation),
             precision=precision_name(precision),
         )
-
-    @property
-    def value_dim(self) -> int:
-        return self.other_value_dim or self.head_dim
-
-    @property
-    def out_features(self) -> int:
-        return self.other_out_features or self.in_features
 
     def init_cache(self, batch_size: int, capacity: int, dtype: DTypeLike, options: CacheOptions) -> KVCache:
         """An empty cache for these heads, in `dtype` unless `options` names another."""
@@ -148,6 +143,7 @@ class Attention:
         projections: Projections,
         x: ArrayLike,
         cache: CacheOrNone,
+        positions: checks.Values | None = None,
         *,
         mask: ArrayLike | None = None,
         layer: ArrayLike | None = None,
@@ -171,7 +167,7 @@ class Attention:
             "cu_seqlens": cu_seqlens,
         }
         x, chunk = self._checked_input(x, cache, append, **form)
-        rotation = self.rotation_ahead or self._rotation_of(chunk, cache, layer, append)
+        rotation = self.rotation_ahead or self._rotation_of(positions, chunk, cache, layer, append)
 
         query = _as_heads(projections.query(x), self.num_heads, self.head_dim)
         query_dtype = query.dtype
@@ -203,6 +199,7 @@ class Attention:
         projections: Projections,
         x: ArrayLike,
         cache: KVCache,
+        positions: checks.Values | None,
         mask: ArrayLike | None,
         layer: ArrayLike | None,
     ) -> KVCache:
@@ -210,7 +207,7 @@ class Attention:
         if cache is None:
             raise ValueError("append stores keys and values in a cache, but cache is None: use init_cache")
         x, chunk = self._checked_input(x, cache, stores=True, mask=mask)
-        rotation = self._rotation_of(chunk, cache, layer, stores=True)
+        rotation = self._rotation_of(positions, chunk, cache, layer, stores=True)
         key, value = self._key_and_value(projections, x, rotation, cache.dtype)
         return cache.append(key, value, mask=mask, layer=layer)
 
@@ -244,10 +241,24 @@ class Attention:
             )
 
     def _rotation_of(
-        self, chunk: Chunk, cache: KVCache | None, layer: ArrayLike | None, stores: bool
+        self,
+        positions: checks.Values | None,
+        chunk: Chunk,
+        cache: KVCache | None,
+        layer: ArrayLike | None,
+        stores: bool,
     ) -> Rotation | None:
+        """The rotation to the caller's `positions`, or else to those that `attend` gives the tokens."""
         if self.rope is None:
+            if positions is not None:
+                raise ValueError(
+                    "positions says where RoPE puts the tokens, but this layer has rope=None: leave it out"
+                )
             return None
+        if positions is not None:
+            rows = chunk.batch if chunk.packing is None else 1
+            shapes = dict.fromkeys([(rows, chunk.tokens), (1, chunk.tokens), (chunk.tokens,)])
+            return self.rotation(jnp.atleast_2d(checks.integers("positions", positions, *shapes)))
         if cache is None:
             return self.rotation(_positions_without_cache(chunk))
         return self.rotation(positions_in_layer(cache, layer, chunk, stores))

@@ -14,7 +14,7 @@ from jax import Array
 from jax_kv.cache import KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.stepping import next_positions, seek
-from jax_kv.checks import INT32_MAX
+from jax_kv.checks import INT32_MAX, fill_nan
 from jax_kv.layers.rope import Rotation
 from jax_kv.models import products
 from jax_kv.models.config import Config
@@ -108,7 +108,7 @@ def hidden(
     x = modules.final_norm(x)
     if cache is None and chunk.tokens > setup.config.max_length:  # Only packed segments get here.
         too_far = (chunk.positions(None) >= setup.config.max_length)[..., None]
-        x = jnp.where(chunk.last_real(too_far) > 0 if setup.last_only else too_far, jnp.nan, x)
+        x = fill_nan(x, chunk.last_real(too_far) > 0 if setup.last_only else too_far)
     return placement.by_row(x), cache
 
 
@@ -129,7 +129,13 @@ def logits(
     modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None
 ) -> tuple[Array, KVCache | None]:
     states, cache = hidden(modules, setup, inputs, cache)
-    return unembed(modules, setup, states), cache
+    scores = unembed(modules, setup, states)
+    if cache is not None and scores.shape[-1] > (readable := len(modules.embedding.embedding)):
+        raise ValueError(
+            f"the model's head gives {scores.shape[-1]} logits, but its embedding has {readable} rows, so it "
+            "could write a token that it cannot read: resize both, or call hidden and then unembed"
+        )
+    return scores, cache
 
 
 def widest_window(modules: Modules, cache: KVCache) -> int:
@@ -151,7 +157,7 @@ def _through_loaded_layers(
     positions = setup.placement.by_row(
         chunk.positions(None) if cache is None else next_positions(cache, chunk)
     )
-    ropes = dict.fromkeys(settings_of(block.attention).rope for block in layers)
+    ropes = dict.fromkeys(block.attention.rope for block in layers)
     rotations = {
         rope: dataclasses.replace(setup.config.attention, rope=rope).rotation(positions) for rope in ropes
     }
@@ -159,7 +165,7 @@ def _through_loaded_layers(
     for layer, block in enumerate(layers):
         # With `last_only`, the final layer's MLP is needed only for each row's last token.
         prunes = setup.last_only and layer == len(layers) - 1 and x.shape[:2] != (chunk.batch, 1)
-        rotation, index = rotations[settings_of(block.attention).rope], _layer_index(layer, cache)
+        rotation, index = rotations[block.attention.rope], _layer_index(layer, cache)
         x, cache = _loaded_block(setup, block, x, cache, index, rotation, form, chunk if prunes else None)
     return x, cache
 

@@ -110,7 +110,7 @@ class Block(nnx.Module):
 def window_of(block: Block, cache: KVCache | None) -> int | None:
     """A layer's window, which a ring narrows to its capacity."""
     attention = getattr(block, "attention", None)  # Users may have put modules of their own here.
-    window = settings_of(attention).window if isinstance(attention, CachedAttention) else None
+    window = attention.window if isinstance(attention, CachedAttention) else None
     if cache is None or not spec_of(cache).ring:
         return window
     return min(window or cache.capacity, cache.capacity)

@@ -2,8 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
-from jax_kv import CacheOverflowError, KVCache, load_model
+from jax_kv import CacheOverflowError, KVCache, RoPE, generate, load_model
 from tests.checkpoints import write_checkpoint
 from tests.models.test_layers import far_out
 
@@ -268,3 +269,20 @@ def test_bfloat16_in_strict_and_x64_modes(load, expected):
         logits, _ = model(TOKENS.astype(np.int64), model.init_cache(2, 12), last_only=True)
     assert logits.dtype == jnp.float32
     assert_close(logits, expected[:, -1:], 0.1)
+
+
+def test_a_setting_assigned_to_a_layer_takes_effect(load, model, expected):
+    changed = nnx.clone(model)
+    for block in changed.layers:
+        block.attention.rope = RoPE(theta=10.0)
+    logits = uncached(changed)
+    assert_close(logits, uncached(load(rope_theta=10.0)))
+    assert not np.allclose(logits, expected, atol=0.01)
+
+
+def test_a_head_wider_than_the_embedding_cannot_decode(model):
+    changed = nnx.clone(model)
+    changed.embedding.embedding.set_value(changed.embedding.embedding[:3])
+    with pytest.raises(ValueError, match="head gives 96 logits, but its embedding has 3 rows"):
+        generate(changed, [[1]], max_new_tokens=4)
+    assert jax.eval_shape(lambda: changed([[1]], None)[0]).shape == (1, 1, 96)

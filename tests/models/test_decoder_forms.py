@@ -50,6 +50,13 @@ def test_padded_embeddings_may_hold_anything(model, expected, begun):
     assert cache.lengths.tolist() == [10, 12]
 
 
+def test_a_traced_mask_with_other_values_gives_nan_in_its_row(model, begun):
+    mask = np.array([[1, 1, 2, 2], [1, 1, 1, 0]])
+    for cache in (None, begun):
+        logits, _ = step(model, TOKENS[:, 8:], cache, mask=mask)
+        assert np.isnan(logits).all(2).tolist() == [[True] * 4, [False] * 4]
+
+
 def test_packed_rows(model, expected, begun):
     logits, cache = step(model, PACKED, begun, cu_seqlens=OFFSETS)
     assert_close(logits[0, :5], np.r_[expected[0, 8:9], expected[1, 8:12]])

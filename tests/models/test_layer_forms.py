@@ -117,6 +117,43 @@ def test_a_tree_is_rotated_by_depth(twin, p):
     assert_close(twin.call(X, cache, chunk_mask=TREES, append=False)[0], y)
 
 
+def test_positions_replace_the_caches_count(twin, p):
+    positions = np.array([[7, 0, 90, 3, 3], [4, 3, 2, 1, 0], [0, 2, 4, 6, 8]])
+    for given in (positions, positions[0]):
+        y, _ = twin.call(X, None, positions=given)
+        rows = zip(X, np.broadcast_to(given, (3, 5)), strict=True)
+        assert_close(y, [dense.layer(p, x, dense.causal(5), own) for x, own in rows])
+    y, cache = twin.call(X, twin.begun, positions=PAST_MASK.sum(1)[:, None] + positions)
+    assert_close(y, [after_past(p, row, X[row], depths=positions[row]) for row in range(3)])
+    assert cache.lengths.tolist() == [10, 6, 8]
+
+
+def test_append_stores_a_tree_at_its_positions(twin, p):
+    cache = twin.append(X, twin.begun, positions=twin.begun.positions(5, chunk_mask=TREES))
+    y, _ = twin.call(X, cache, chunk_mask=TREES, append=False)
+    assert_close(y, [after_past(p, row, X[row], TREE, DEPTHS) for row in range(3)])
+
+
+def test_cross_attention_rotates_its_queries_to_their_positions(twin, p):
+    y, _ = twin.call(X, twin.begun, positions=np.arange(5), append=False, causal=False)
+    for row, real in enumerate(PAST_MASK):
+        stored = dense.key_and_value(p, PAST[row, real], range(real.sum()))
+        assert_close(y[row], dense.layer(p, X[row], True, range(5), stored))
+
+
+def test_positions_need_a_rope():
+    with pytest.raises(ValueError, match=r"positions .* rope=None"):
+        make_shaken()(X, None, positions=np.arange(5))
+
+
+def test_a_traced_mask_with_other_values_gives_nan_in_its_row(twin):
+    mask = MASK * np.array([[1], [2], [1]])
+    for cache, append in ((None, True), (twin.begun, True), (twin.begun, False)):
+        y, _ = twin.call(X, cache, mask=mask, append=append)
+        assert np.isnan(y).any(2).tolist() == (mask == 2).tolist()
+    assert twin.append(X, twin.begun, mask=mask).overflowed.tolist() == [False, True, False]
+
+
 def test_a_tree_without_a_cache(p):
     y, _ = jax.jit(lambda layer: layer(X, None, chunk_mask=TREES))(nnx_layer())
     assert_close(y, [dense.layer(p, x, TREE, DEPTHS) for x in X])
@@ -196,6 +233,8 @@ def test_nan_padding_changes_no_gradient():
     ("cache_options", "options", "error", "message"),
     [
         (None, {"append": False}, ValueError, "append=False reads .* but cache is None"),
+        ({}, {"positions": np.arange(4)}, ValueError, r"positions must be of shape \[3, 5\] or"),
+        ({}, {"positions": np.ones(5)}, TypeError, "positions must be int"),
         ({}, {"append": 0}, TypeError, "append must be True or False"),
         (None, {"cu_seqlens": [0, 5]}, ValueError, "cu_seqlens .* use segment_ids"),
         ({}, {"cu_seqlens": [0, 1, 2, 3]}, ValueError, r"packed as \[1, N"),

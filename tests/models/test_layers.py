@@ -1,3 +1,5 @@
+import inspect
+
 import flax.linen
 import jax
 import jax.numpy as jnp
@@ -239,3 +241,33 @@ def test_wrong_arguments_are_refused(layer):
         layer(X[:1], layer.init_cache(2, 8))
     with pytest.raises(TypeError, match="cache must come from init_cache"):
         layer(X, X)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("window", 2), ("rope", None), ("scale", 0.1), ("softcap", None)]
+)
+def test_an_assigned_setting_takes_effect(layer, name, value):
+    changed = nnx.clone(layer)
+    setattr(changed, name, value)
+    y, _ = call(changed, X, None)
+    assert_close(y, call(make_shaken(**OPTIONS | {name: value}), X, None)[0])
+    assert not np.allclose(y, call(layer, X, None)[0], atol=1e-3)
+    assert (getattr(changed, name), getattr(layer, name)) == (value, OPTIONS[name])
+
+
+def test_an_assigned_back_end_takes_effect(layer):
+    changed = nnx.clone(layer)
+    changed.implementation = "pallas_interpret"
+    with pytest.raises(jax_kv.UnsupportedError, match="pallas_interpret"):
+        call(changed, X, changed.init_cache(2, 8))
+
+
+def test_every_other_option_refuses_assignment(layer):
+    changed, options = nnx.clone(layer), inspect.signature(type(layer).__init__).parameters
+    for name in options.keys() - {"self", "rngs", "rope", "scale", "window", "softcap", "implementation"}:
+        with pytest.raises(AttributeError, match=f"{name} .* cannot be assigned"):
+            setattr(changed, name, 1)
+    for name, value in {"window": 0, "rope": RoPE(rotary_dim=10), "implementation": "gpu"}.items():
+        with pytest.raises(ValueError, match=f"(?i){name}"):
+            setattr(changed, name, value)
+    assert jax.tree.structure(changed) == jax.tree.structure(layer)

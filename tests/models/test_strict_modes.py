@@ -15,6 +15,7 @@ from jax_kv.models.hub import Source
 from jax_kv.models.modules import blank_modules
 from jax_kv.models.placement import Placement
 from tests.checkpoints import CONFIG, write_checkpoint
+from tests.core.test_strict_modes import hunting_nans
 from tests.marks import exhaustive
 
 TOKENS = np.array([[5, 6, 7], [8, 9, 10]], np.int32)
@@ -58,3 +59,13 @@ def test_a_step_under_checkify_with_no_rank_promoted(tmp_path, implementation):
         assert error.get() is None
         np.testing.assert_allclose(logits, model(TOKENS, None)[0], atol=2e-5)
         assert "a row is too long" in checked(model, cache)[0].get()
+
+
+@pytest.mark.exhaustive
+def test_a_hunt_for_nans_finds_none(tmp_path):
+    model = load_model(write_checkpoint(tmp_path, num_hidden_layers=1, max_position_embeddings=2))
+    cache, mask = model.init_cache(2, 2), np.array([[0, 1, 1], [0, 0, 0]])
+    with hunting_nans():
+        cached, _ = model(TOKENS, cache, mask=mask, last_only=True)
+        packed, _ = model(TOKENS, None, mask=mask, segment_ids=np.array([[0, 1, 1]] * 2), last_only=True)
+    np.testing.assert_allclose(cached, packed, atol=2e-5)
