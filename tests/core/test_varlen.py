@@ -51,7 +51,7 @@ def dense(q, k, v, cu_q, cu_k, causal=False, window_size=(-1, -1), softmax_scale
     (i, row_q), (j, row_k) = (
         (n := jnp.arange(len(x)), (n[:, None] >= cu[1:]).sum(1)) for x, cu in ((q, cu_q), (k, cu_k))
     )
-    q, k, v = (jnp.nan_to_num(x.astype(jnp.float32)) for x in (q, k, v))
+    q, k, v = (jnp.nan_to_num(x.astype(float)) for x in (q, k, v))
     k, v = (x.repeat(HEADS // KV_HEADS, 1) for x in (k, v))
     own = jnp.minimum(row_q, ROWS - 1)
     ahead = j - (i + jnp.asarray(cu_k - cu_q)[own + 1])[:, None]
@@ -96,7 +96,9 @@ def _float32_in_full():
 @pytest.mark.parametrize("mask", only(["causal"], MASKS))
 def test_output_and_all_gradients(mask):
     for name in LENGTHS:
-        assert_like_dense(*(with_gradients(f, **MASKS[mask])(*draw(name), SCORING) for f in (varlen, dense)))
+        with jax.enable_x64():  # In float32 the dense formula would use up the tolerance by itself.
+            expected = with_gradients(dense, **MASKS[mask])(*draw(name), SCORING)
+        assert_like_dense(with_gradients(varlen, **MASKS[mask])(*draw(name), SCORING), expected)
 
 
 def test_every_back_end_gives_the_output_and_gradients(implementation):
@@ -262,7 +264,7 @@ def test_a_derivative_that_is_not_offered_is_an_error(name):
     x = given[name]
 
     def packed(x):
-        return varlen(**given | {name: x}, cu_q=[0, 6], cu_k=[0, 6]).sum()
+        return jnp.square(varlen(**given | {name: x}, cu_q=[0, 6], cu_k=[0, 6])).sum()
 
     def paged(x):
         q, k, v, scale = (given | {name: x}).values()
