@@ -22,7 +22,7 @@ def machine() -> dict[str, str]:
         info = pathlib.Path("/proc/cpuinfo")
         name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
         device = f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores"
-    names = "jax", "flax", "torch", "transformers", "flash-attn", "flashinfer-python"
+    names = "jax", "flax", "torch", "transformers", "flash-attn", "flash-attn-3", "flashinfer-python"
     return {
         "device": device,
         **{name: found.version for name in names for found in importlib.metadata.distributions(name=name)},

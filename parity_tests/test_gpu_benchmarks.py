@@ -11,7 +11,9 @@ from benchmarks.gpu import attention, jax_side, profiler, runner, sweep
 from benchmarks.race import MEMORY, OURS, DeviceTime, Race
 from benchmarks.workload import KINDS, Workload
 from jax_kv.backends.mosaic import tiles
+from parity_tests.harness import flash_attn_3
 from parity_tests.harness.devices import device
+from torch_ref import providers
 from torch_ref.providers import aten
 
 pytestmark = pytest.mark.skipif(device() != "cpu", reason="on a GPU, the benchmarks themselves run")
@@ -51,15 +53,19 @@ def flash_by_sdpa(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, 
     return (torch.stack(outs).transpose(1, 2).reshape(q.shape),)
 
 
-@pytest.mark.parametrize("plan", attention.headline()[1:], ids=lambda plan: plan.title)
-def test_every_peers_call_gives_the_answer(monkeypatch, plan):
+@pytest.mark.parametrize("index", range(1, 5), ids=[plan.title for plan in attention.headline()[1:]])
+def test_every_peers_call_gives_the_answer(monkeypatch, index):
+    flash_attn_3.install(monkeypatch)
+    monkeypatch.setattr(providers, "_generation", lambda device: 9)
+    plan = attention.headline()[index]
     monkeypatch.setattr(aten, "flash_forward", flash_by_sdpa)
     monkeypatch.setattr(jax_side, "kernel", lambda: "xla")
     [race] = runner.run([plan], profile=False)
     assert race.absent == {}
-    assert race.appends == {OURS: True} | dict.fromkeys(plan.peers, False)
-    [bound] = race.bounds
-    assert race.seconds[bound.numerator] == min(t for name, t in race.seconds.items() if "flash-attn" in name)
+    assert race.appends == dict.fromkeys(plan.peers, False) | {OURS: True, "flash-attn 3": True}
+    for bound, start in zip(race.bounds, ("torch's flash-attn", "flash-attn 3"), strict=True):
+        rivals = [seconds for name, seconds in race.seconds.items() if name.startswith(start)]
+        assert race.seconds[bound.numerator] == min(rivals)
 
 
 @pytest.mark.exhaustive

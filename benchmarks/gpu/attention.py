@@ -7,8 +7,10 @@ from benchmarks.gpu import jax_side, torch_side
 from benchmarks.gpu.runner import Enter, Plan, sized
 from benchmarks.race import MEMORY, OURS, Bound, Race
 from benchmarks.workload import KINDS, Workload
+from torch_ref.providers import is_installed
 
-_FLASH = "flash-attn"  # Contestants with this in their name run flash-attn 2, the baseline of each race.
+_FLASH = "flash-attn"  # Contestants with this in their name run flash-attn 2, unless they have the next.
+_FLASH_3 = "flash-attn 3"
 
 
 def full(rows: int, length: int, **options: int) -> Workload:
@@ -27,8 +29,14 @@ def peers(work: Workload) -> dict[str, Enter]:
     """Every call that suits the workload. Which is the fastest depends on the shapes, so all are raced."""
     same_lengths, one_token = len(set(work.lengths)) == 1, work.tokens == 1
     from_empty = work.tokens == work.lengths[0]
+    version_3 = functools.partial(torch_side.flash_attn, provider="flash-attn-3")
     calls = {
-        f"{_FLASH} package": (importlib.util.find_spec("flash_attn_2_cuda"), torch_side.flash_attn),
+        _FLASH_3: (is_installed("flash-attn-3"), version_3),
+        f"{_FLASH_3}, reading only": (
+            is_installed("flash-attn-3"),
+            functools.partial(version_3, appends=False),
+        ),
+        f"{_FLASH} package": (is_installed("flash-attn"), torch_side.flash_attn),
         f"torch's {_FLASH}, dense": (same_lengths, torch_side.flash_dense),
         f"torch's {_FLASH}, varlen": (True, torch_side.flash_varlen),
         f"torch's {_FLASH}, varlen, group as rows": (
@@ -49,11 +57,17 @@ def peers(work: Workload) -> dict[str, Enter]:
 def _against_peers(
     title: str, work: Workload, speedup: float = 1, *, share: float | None = None, plotted: bool = False
 ) -> Plan:
-    """`speedup` is the bound against the fastest flash-attn 2 call, and `share` against the bandwidth."""
+    """`speedup` is the bound against the fastest flash-attn 2 call, and `share` against the bandwidth.
+
+    Against flash-attn 3 the bound is to be no slower.
+    """
 
     def conclude(race: Race) -> None:
-        if flash := [name for name in race.seconds if _FLASH in name]:
-            race.bounds.append(Bound(min(flash, key=race.seconds.get), OURS, at_least=speedup))
+        version_3 = [name for name in race.seconds if _FLASH_3 in name]
+        version_2 = [name for name in race.seconds if _FLASH in name and name not in version_3]
+        for names, at_least in ((version_2, speedup), (version_3, 1)):
+            if names:
+                race.bounds.append(Bound(min(names, key=race.seconds.get), OURS, at_least=at_least))
         if share:
             race.bounds.append(Bound(MEMORY, OURS, at_least=share))
         race.live_tokens = work.lengths[0] if plotted else None

@@ -161,18 +161,18 @@ def cudnn(work: Workload, as_rows: bool = False) -> Contestant:
     return _contestant("cuDNN", work, query, make_step, lambda out: out.reshape(shape).transpose(1, 2))
 
 
-def flash_attn(work: Workload) -> Contestant:
-    """The flash-attn package's `flash_attn_with_kvcache`, which appends in its kernel."""
-    function = get_provider("flash-attn", device()).flash_attn_with_kvcache
-    new = tuple(tensor(work.new))
+def flash_attn(work: Workload, provider: str = "flash-attn", appends: bool = True) -> Contestant:
+    """A flash-attn package's `flash_attn_with_kvcache`, which can append in its kernel."""
+    function = get_provider(provider, device()).flash_attn_with_kvcache
+    new = tuple(tensor(work.new)) if appends else ()
     # One token needs no mask, and takes a faster path without one.
-    options = {"cache_seqlens": _integers(work.lengths) - work.tokens, "causal": work.tokens > 1}
+    options = {"cache_seqlens": _integers(work.lengths) - work.tokens * appends, "causal": work.tokens > 1}
 
     def make_step() -> Step:
         keys, values = _slots(work)
         return lambda query: function(query, keys, values, *new, **options)
 
-    return _contestant("flash-attn", work, _operands(work)[0], make_step, appends=True)
+    return _contestant(provider, work, _operands(work)[0], make_step, appends=appends)
 
 
 def flashinfer(work: Workload) -> Contestant:
