@@ -8,5 +8,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # These files test the harness, the benchmarks or text handling, and would tell nothing about a GPU.
 NOT_ABOUT_THE_GPU = [
     f"test_{name}.py"
-    for name in ("benchmarks", "gpu_benchmarks", "gpu_check", "options", "reports", "tokenizer")
+    for name in (
+        "benchmarks",
+        "function_option",
+        "gpu_benchmarks",
+        "gpu_check",
+        "options",
+        "reports",
+        "tokenizer",
+    )
 ]

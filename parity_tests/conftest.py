@@ -10,6 +10,9 @@ import pytest
 from parity_tests import NOT_ABOUT_THE_GPU
 from parity_tests.report import Report
 
+FLASH_ATTN = "flash-attn-3", "flash-attn"
+FUNCTION_GRIDS = "test_flash_function.py", "test_varlen_function.py"
+
 
 def pytest_addoption(parser, pluginmanager):
     if not pluginmanager.has_plugin("timeout"):  # A GPU machine may lack it, and unknown settings are fatal.
@@ -17,17 +20,26 @@ def pytest_addoption(parser, pluginmanager):
             parser.addini(setting, "has no effect without pytest-timeout")
     add = parser.getgroup("parity", "parity with PyTorch").addoption
     add("--require-gpu", action="store_true", help="fail unless both frameworks run on a GPU")
+    add("--require-flash-attn", action="store_true", help="fail unless flash-attn 2 or 3 is the provider")
+    add("--provider", choices=[*FLASH_ATTN, "torch", "maths"], help="default: the first of these that runs")
     add(
-        "--require-flash-attn", action="store_true", help="fail unless the flash-attn package is the provider"
+        "--function",
+        action="append",
+        metavar="MODULE:NAME",
+        help="check this JAX function, which has one of flash-attn's signatures, instead of jax_kv",
     )
-    add("--provider", choices=["flash-attn", "torch", "maths"], help="default: the first of these that runs")
     add("--grid", choices=["cover", "full"], help="default: full on a GPU, cover on a CPU")
     add("--parity-json", type=Path, default=Path("reports/parity.json"), help="default: %(default)s")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full_grid: a parity case that only --grid=full runs")
-    config.pluginmanager.register(ClosingTable(config))
+    config.addinivalue_line("markers", "function_grid(level, cover, full): a test that only --function runs")
+    config.pluginmanager.register(table := ClosingTable(config))
+    if config.getoption("function"):
+        from parity_tests.functions import FunctionRun
+
+        config.pluginmanager.register(FunctionRun(config, table.report))
 
 
 def is_strict(config):
@@ -39,11 +51,16 @@ def chosen_provider(config):
     from torch_ref import best_provider, get_provider
 
     name = config.getoption("provider")
-    if config.getoption("require_flash_attn"):
-        if name not in (None, "flash-attn"):
-            raise pytest.UsageError(f"--require-flash-attn contradicts --provider={name}.")
-        name = "flash-attn"
-    return get_provider(name, device()) if name else best_provider(device())
+    required = config.getoption("require_flash_attn")
+    if required and name not in (None, *FLASH_ATTN):
+        raise pytest.UsageError(f"--require-flash-attn contradicts --provider={name}.")
+    provider = get_provider(name, device()) if name else best_provider(device())
+    if required and provider.name not in FLASH_ATTN:
+        raise pytest.UsageError(
+            f"--require-flash-attn: the provider would be {provider.name}, on {device()}. "
+            "It needs flash-attn 2 on an Ampere or newer GPU, or flash-attn 3 on a Hopper."
+        )
+    return provider
 
 
 def pytest_sessionstart(session):
@@ -65,10 +82,14 @@ def pytest_ignore_collect(collection_path, config):
     """A required run fails on a skip, and some of these files skip on a GPU or need development packages."""
     if is_strict(config) and collection_path.name in NOT_ABOUT_THE_GPU:
         return True
+    if config.getoption("function") and collection_path.name not in FUNCTION_GRIDS:
+        return True  # The other files need transformers and matplotlib, which this run does not.
     return None
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("function"):
+        items[:] = [item for item in items if not item.get_closest_marker("function_grid")]
     cover = [item for item in items if not item.get_closest_marker("full_grid")]
     if len(cover) < len(items):
         from parity_tests.harness.devices import device
@@ -114,7 +135,7 @@ class ClosingTable:
         self.report.record(report)
 
     def pytest_terminal_summary(self, terminalreporter):
-        if not self.report.cases:
+        if not (self.report.cases or self.report.declined):
             return
         from parity_tests.harness.devices import describe
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ class Report:
     environment: dict[str, str] = field(default_factory=dict)
     outcomes: Counter[str] = field(default_factory=Counter)
     cases: list[tuple[str, Comparison]] = field(default_factory=list)
+    # For `--function`: the options that each function has no parameter for, and its reasons for declining.
+    functions: dict[str, list[str]] = field(default_factory=dict)
+    declined: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def summary(self) -> list[dict[str, Any]]:
         groups = defaultdict(list)
@@ -44,10 +48,25 @@ class Report:
         ]
 
     def markdown(self) -> str:
-        header = ("Level", "Provider", "Back end", "Cases", "Failed", "jax_kv / bound", "Provider / bound")
+        column, side = ("Function", "Function") if self.functions else ("Back end", "jax_kv")
+        header = ("Level", "Provider", column, "Cases", "Failed", f"{side} / bound", "Provider / bound")
         rows = [[f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in self.summary()]
         environment = ", ".join(f"{name} {value}" for name, value in self.environment.items())
-        return f"{escape(environment)}\n\n{table(header, rows)}\n\n{self.counts()}"
+        gaps = "\n".join(f"- {escape(gap)}" for gap in self._gaps())
+        return "\n\n".join(filter(None, [escape(environment), table(header, rows), gaps, self.counts()]))
+
+    def unchecked(self) -> list[str]:
+        """The functions that declined every case."""
+        return sorted({name for name, _ in self.declined} - {case.backend for _, case in self.cases})
+
+    def _gaps(self) -> Iterator[str]:
+        for name, missing in self.functions.items():
+            if missing:
+                yield f"Not checked, since {name} has no such parameter: {', '.join(missing)}"
+        for (name, reason), count in self.declined.items():
+            yield f"Not checked, since {name} declined {count} of its cases: {reason}"
+        for name in self.unchecked():
+            yield f"FAILED: {name} declined every case"
 
     def counts(self) -> str:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in sorted(self.outcomes.items()))
@@ -62,6 +81,13 @@ class Report:
         return {
             "environment": self.environment,
             "outcomes": dict(self.outcomes),
+            "functions": {
+                name: {
+                    "missing": missing,
+                    "declined": {why: count for (each, why), count in self.declined.items() if each == name},
+                }
+                for name, missing in self.functions.items()
+            },
             "summary": [finite(row) for row in self.summary()],
             "cases": [finite({"test": test, **case._asdict()}) for test, case in self.cases],
         }
@@ -77,6 +103,7 @@ class Report:
         if report.when == "teardown":
             found = [Comparison(*value) for name, value in report.user_properties if name == "parity"]
             self.cases.extend((report.nodeid, case) for case in found)
+            self.declined.update(tuple(value) for name, value in report.user_properties if name == "declined")
 
     def merge(self, path: Path) -> None:
         """Adds what another process wrote."""

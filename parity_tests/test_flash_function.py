@@ -7,6 +7,7 @@ import torch
 
 from parity_tests.harness.devices import device
 from parity_tests.harness.flash import FlashCase, check_flash
+from parity_tests.harness.function import KVCACHE
 from parity_tests.harness.grid import (
     exhaustive_after,
     in_full_grid,
@@ -85,6 +86,11 @@ FULL = [affordable(case, interpreted=True) for case in grid(AXES, crossed=("size
 )
 def test_flash_function(judge, case, implementation):
     check_flash(judge, case, implementation)
+
+
+@pytest.mark.function_grid(KVCACHE, XLA, FULL)
+def test_your_function(judge, function, case):
+    check_flash(judge, case, function)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ class Options(dict):
     ("options", "message"),
     [
         (Options(require_gpu=True), "would take place on the CPU"),
-        (Options(require_flash_attn=True), "flash-attn provider lacks a kernel for cpu"),
+        (Options(require_flash_attn=True), "the provider would be maths, on cpu"),
+        (Options(require_flash_attn=True, provider="flash-attn-3"), "a Hopper such as the H100"),
         (Options(provider="torch"), "torch provider lacks a kernel for cpu"),
         (Options(require_flash_attn=True, provider="maths"), "contradicts"),
     ],

@@ -1,4 +1,4 @@
-"""The three providers. Their GPU calls are exercised as far as a CPU allows."""
+"""The providers. Their GPU calls are exercised as far as a CPU allows."""
 
 import inspect
 import sys
@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import jax_kv
-from parity_tests.harness import varlen
+from parity_tests import conftest
+from parity_tests.harness import devices, flash_attn_3, varlen
 from parity_tests.harness.devices import Random, device
 from parity_tests.harness.flash import FlashCase, make_arguments, run_torch
 from parity_tests.harness.judge import flash_rule
@@ -18,6 +19,7 @@ from parity_tests.harness.script import Script
 from torch_ref import ProviderLacksError, best_provider, get_provider, providers
 from torch_ref.providers import aten
 from torch_ref.providers.aten import TorchKernels
+from torch_ref.providers.hopper import FlashAttn3
 from torch_ref.providers.maths import Maths
 from torch_ref.providers.package import FlashAttn
 
@@ -50,9 +52,10 @@ def positional(signature):
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
-def test_providers_have_flash_attns_signatures(provider, name):
+def test_providers_have_flash_attns_signatures(monkeypatch, provider, name):
     """Where flash-attn is the run's provider, this checks `PARAMETERS` against the package itself."""
-    for each in (Maths(), TorchKernels(), provider):
+    flash_attn_3.install(monkeypatch)
+    for each in (Maths(), TorchKernels(), FlashAttn3(), provider):
         assert positional(inspect.signature(getattr(each, name))) == positional(flash_signature(name))
 
 
@@ -136,14 +139,14 @@ def test_a_provider_names_what_it_lacks_and_writes_nothing(package_calls, make, 
 
 
 def test_a_named_provider_is_never_replaced(monkeypatch):
-    for name in ("flash-attn", "torch"):
+    for name in ("flash-attn-3", "flash-attn", "torch"):
         with pytest.raises(ProviderLacksError, match="needs an NVIDIA GPU"):
             get_provider(name, "cpu")
     with pytest.raises(ValueError, match="must be one of"):
         get_provider("flash", "cpu")
     assert best_provider("cpu").name == "maths"
 
-    monkeypatch.setattr(providers, "_has_flash_hardware", lambda device: True)
+    monkeypatch.setattr(providers, "_generation", lambda device: 8)
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     with pytest.raises(ProviderLacksError, match="Install torch, then flash-attn"):
         get_provider("flash-attn", "cuda")
@@ -152,6 +155,38 @@ def test_a_named_provider_is_never_replaced(monkeypatch):
     monkeypatch.setattr(providers, "find_spec", lambda name: "found, but it does not import")
     with pytest.raises(ProviderLacksError, match="lacks its package"):
         best_provider("cuda")
+
+    monkeypatch.setattr(providers, "_generation", lambda device: 9)
+    monkeypatch.setitem(sys.modules, "flash_attn_3.flash_attn_interface", None)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+    with pytest.raises(ProviderLacksError, match="flash-attn-3 provider lacks its package"):
+        best_provider("cuda")
+
+
+@pytest.mark.parametrize(
+    ("generation", "installed", "chosen"),
+    [
+        (9, ["flash_attn_3", "flash_attn_2_cuda"], "flash-attn-3"),
+        (9, ["flash_attn_2_cuda"], "flash-attn"),
+        (8, ["flash_attn_3", "flash_attn_2_cuda"], "flash-attn"),
+        (10, ["flash_attn_3"], "torch"),
+        (7, ["flash_attn_3", "flash_attn_2_cuda"], "maths"),
+    ],
+)
+def test_each_card_gets_the_package_that_it_runs(package_calls, monkeypatch, generation, installed, chosen):
+    flash_attn_3.install(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+    monkeypatch.setattr(providers, "find_spec", lambda name: name if name in installed else None)
+    monkeypatch.setattr(devices, "device", lambda: "cuda")
+    assert best_provider("cuda").name == chosen
+
+    required = types.SimpleNamespace(getoption={"require_flash_attn": True}.get)
+    if chosen.startswith("flash-attn"):
+        assert conftest.chosen_provider(required).name == chosen
+    else:
+        with pytest.raises(pytest.UsageError, match=f"the provider would be {chosen}"):
+            conftest.chosen_provider(required)
 
 
 KERNEL_CASES = [

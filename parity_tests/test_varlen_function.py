@@ -9,6 +9,7 @@ import torch
 
 import jax_kv
 from parity_tests.harness.devices import Random, device, to_jax, to_torch
+from parity_tests.harness.function import VARLEN
 from parity_tests.harness.grid import exhaustive_after, on_cpu_kernel, on_gpu_kernel, on_xla, spread
 from parity_tests.harness.varlen import VarlenCase, check_varlen
 
@@ -69,20 +70,33 @@ COVER = [
 ]
 KERNEL = [affordable(case, interpreted=True) for case in CORNERS + grid(AXES, seed=1)]
 FULL = grid(AXES, crossed=("size", "head_dim")) + grid(CAUSAL_AXES, crossed=("size", "page_size"))
+XLA = CORNERS + BEYOND + COVER
+XLA_FULL = [affordable(case) for case in FULL]
 exhaustive, full_grid = pytest.mark.exhaustive, pytest.mark.full_grid
 
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
-    exhaustive_after(2, on_xla(CORNERS + BEYOND + COVER))
+    exhaustive_after(2, on_xla(XLA))
     + exhaustive_after(1, on_cpu_kernel([COVER[4], *CORNERS]))
     + on_gpu_kernel(KERNEL if device() == "cuda" else KERNEL[:1], exhaustive)
-    + on_xla([affordable(case) for case in FULL], full_grid)
-    + on_cpu_kernel([affordable(case) for case in FULL], full_grid)
+    + on_xla(XLA_FULL, full_grid)
+    + on_cpu_kernel(XLA_FULL, full_grid)
     + on_gpu_kernel([affordable(case, interpreted=True) for case in FULL], full_grid),
 )
 def test_varlen_function(judge, case, implementation):
     check_varlen(judge, case, implementation)
+
+
+# A function may have no backward pass, so its forward pass is also checked alone.
+@pytest.mark.function_grid(VARLEN, XLA, XLA_FULL)
+def test_your_function(judge, function, case):
+    check_varlen(judge, replace(case, forward_only=True), function)
+
+
+@pytest.mark.function_grid(VARLEN, *([c for c in cases if not c.page_size] for cases in (XLA, XLA_FULL)))
+def test_your_functions_gradients(judge, function, case):
+    check_varlen(judge, case, function)
 
 
 def test_the_covering_grid_holds_every_value_of_every_axis():

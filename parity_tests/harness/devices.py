@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator
 from importlib.metadata import version
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +86,10 @@ def to_jax(x: Tensor) -> jax.Array:
     """An exact copy that shares no memory with `x`, so it can be donated. int64 becomes int32."""
     x = x.detach().to("cpu", torch.int32 if x.dtype == torch.int64 else x.dtype, copy=True).contiguous()
     return jnp.array(x.view(torch.uint8).numpy().view(jax_dtype(x.dtype)))
+
+
+def all_to_jax(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: to_jax(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
 
 
 def to_torch(x: jax.Array) -> Tensor:

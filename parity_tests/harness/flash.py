@@ -2,7 +2,8 @@
 
 import functools
 import random
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -11,7 +12,8 @@ from torch import Tensor
 
 import jax_kv
 from jax_kv.backends.cpu.backend import CpuBackend
-from parity_tests.harness.devices import Random, device, to_jax, to_torch
+from parity_tests.harness.devices import Random, all_to_jax, device, to_jax, to_torch
+from parity_tests.harness.function import KVCACHE, Function
 from parity_tests.harness.grid import label
 from parity_tests.harness.judge import Judge, Results, exactly, rounded_once
 from torch_ref import Provider
@@ -44,6 +46,34 @@ class FlashCase:
     def new_tokens(self) -> int:
         queries = self.size[0]
         return {"none": 0, "same": queries, "fewer": (queries + 1) // 2, "more": queries + 2}[self.append]
+
+    def without(self, options: Collection[str]) -> "FlashCase":
+        """The nearest case that leaves these options at flash-attn's defaults."""
+        no_append = {"append": "none", "rotary": None}
+        parts = str(self.layout).split("+")
+        kept = [part for part in parts if f"cache_{part}" not in options]
+        layout = self.layout if kept == parts else "+".join(kept) or "plain"
+        changes = {
+            "rotary_interleaved": {"rotary": self.rotary and (self.rotary[0], "pairs")},
+            "rotary_cos": {"rotary": None},
+            "rotary_sin": {"rotary": None},
+            "k": no_append,
+            "v": no_append,
+            "cache_seqlens": no_append | {"lengths": "none"},
+            "block_table": {"layout": "plain" if isinstance(layout, int) else layout},
+            "softmax_scale": {"scale": None},
+            "causal": {"causal": False},
+            "window_size": {"window": (-1, -1)},
+            "softcap": {"softcap": 0.0},
+            "alibi_slopes": {"alibi": None},
+            "num_splits": {"num_splits": 0},
+            "return_softmax_lse": {"lse": False},
+        }
+        case = replace(self, layout=layout)
+        for option, change in changes.items():
+            if option in options:
+                case = replace(case, **change)
+        return case
 
 
 def _integers(values: list[int]) -> Tensor:
@@ -135,13 +165,33 @@ def run_jax(arguments: dict[str, Any], implementation: str | CpuBackend) -> Resu
     return _results(*map(to_torch, step({name: arrays.pop(name) for name in ("k_cache", "v_cache")}, arrays)))
 
 
-def check_flash(judge: Judge, case: FlashCase, implementation: str | CpuBackend) -> None:
+def run_function(arguments: dict[str, Any], function: Function) -> Results:
+    """A call that appends nothing may return what flash-attn's does, without the caches."""
+    arguments = all_to_jax(arguments)
+    q = arguments["q"]
+    expected = {"out": q, "k_cache": arguments["k_cache"], "v_cache": arguments["v_cache"]}
+    if arguments["return_softmax_lse"]:
+        expected["lse"] = jax.ShapeDtypeStruct((BATCH, HEADS, q.shape[1]), "float32")
+    with function.naming_errors():
+        result = jax.block_until_ready(function(arguments))
+        unchanged = {}
+        if "k" not in arguments and not (isinstance(result, tuple | list) and len(result) > 2):
+            unchanged = {name: expected.pop(name) for name in ("k_cache", "v_cache")}
+        arrays = unchanged | dict(zip(expected, function.check_result(result, expected), strict=True))
+        got = {name: to_torch(x) for name, x in arrays.items()}
+    if "lse" in got:  # Where no key is visible, version 2's +inf is as right as version 3's -inf.
+        got["lse"] = got["lse"].masked_fill(got["lse"] == torch.inf, -torch.inf)
+    return _results(got["out"], got["k_cache"], got["v_cache"], got.get("lse"))
+
+
+def check_flash(judge: Judge, case: FlashCase, implementation: str | CpuBackend | Function) -> None:
     arguments = make_arguments(case)
+    run = run_function if isinstance(implementation, Function) else run_jax
     judge.compare(
-        "flash_attn_with_kvcache",
+        KVCACHE,
         implementation,
         case.dtype,
-        functools.partial(run_jax, arguments, implementation),
+        functools.partial(run, arguments, implementation),
         functools.partial(run_torch, arguments),
         rules={"keys": rounded_once if case.rotary else exactly, "values": exactly},
         factor=5 if case.alibi else 3,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import device, full_precision, one_torch_thread
+from parity_tests.harness.function import DeclinedError, Function
 from parity_tests.report import Comparison
 from torch_ref import Provider, ProviderLacksError, get_provider
 
@@ -55,9 +56,18 @@ def rounded_once(result: Tensor, reference: Tensor, plain: Tensor) -> float:
     return float((errors(result, reference) / (tolerance * (1 + reference.abs()))).max())
 
 
+def _name_sides(implementation: str | CpuBackend | Function) -> tuple[str, str]:
+    """What a failure calls the JAX side, and what the table does."""
+    if isinstance(implementation, Function):
+        return implementation.name, implementation.name
+    if isinstance(implementation, CpuBackend):
+        return "jax_kv", f"cpu ({implementation.instruction_set})"
+    return "jax_kv", implementation
+
+
 @dataclass
 class Judge:
-    """Compares jax_kv and the provider with a float64 reference, and keeps the figures for the table."""
+    """Compares the JAX side and the provider with a float64 reference, and keeps the table's figures."""
 
     provider: Provider
     cases: list[Comparison] = field(default_factory=list)
@@ -65,7 +75,7 @@ class Judge:
     def compare(
         self,
         level: str,
-        implementation: str | CpuBackend,
+        implementation: str | CpuBackend | Function,
         dtype: torch.dtype,
         ours: Callable[[], Results],
         theirs: Callable[[Provider, torch.dtype], Results],
@@ -78,6 +88,7 @@ class Judge:
 
         `level` names the comparison's line in the closing table.
         """
+        subject, backend = _name_sides(implementation)
         maths = get_provider("maths", device())
         with full_precision(dtype), one_torch_thread(), torch.no_grad():
             reference, plain = theirs(maths, torch.float64), theirs(maths, dtype)
@@ -87,9 +98,6 @@ class Judge:
                     provided = theirs(self.provider, dtype)
                 except ProviderLacksError as error:
                     source = f"maths ({source} lacks {error.feature})"
-            ours_results = ours()
-        if ours_results.keys() != reference.keys():
-            raise ParityError(f"jax_kv gave {list(ours_results)}, but torch gave {list(reference)}.")
 
         def shares(results: Results) -> dict[str, float]:
             return {
@@ -97,12 +105,19 @@ class Judge:
                 for name, result in results.items()
             }
 
-        sides = {"jax_kv": shares(ours_results), source: shares(provided)}
-        if isinstance(implementation, CpuBackend):
-            implementation = f"cpu ({implementation.instruction_set})"
-        self.cases.append(
-            Comparison(level, source, implementation, *(max(s.values()) for s in sides.values()))
-        )
+        provider_shares = shares(provided)
+        # Until its results are in, the case stands as failed, so that the table counts an error too.
+        self.cases.append(Comparison(level, source, backend, math.inf, max(provider_shares.values())))
+        try:
+            with full_precision(dtype), one_torch_thread(), torch.no_grad():
+                results = ours()
+        except DeclinedError:
+            self.cases.pop()
+            raise
+        if results.keys() != reference.keys():
+            raise ParityError(f"{subject} gave {list(results)}, but torch gave {list(reference)}.")
+        sides = {subject: shares(results), source: provider_shares}
+        self.cases[-1] = self.cases[-1]._replace(share=max(sides[subject].values()))
         if beyond := [
             f"{side}: the error in {name!r} is {share:.3g} times its bound"
             for side, by_name in sides.items()

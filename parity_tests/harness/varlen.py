@@ -3,7 +3,8 @@
 import functools
 import itertools
 import random
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -12,7 +13,8 @@ from torch import Tensor
 
 import jax_kv
 from jax_kv.backends.cpu.backend import CpuBackend
-from parity_tests.harness.devices import Random, device, to_jax, to_torch
+from parity_tests.harness.devices import Random, all_to_jax, device, to_jax, to_torch
+from parity_tests.harness.function import VARLEN, Function
 from parity_tests.harness.grid import label
 from parity_tests.harness.judge import Judge, Results, flash_rule
 from torch_ref import Provider
@@ -38,6 +40,20 @@ class VarlenCase:
     softcap: float = 0.0
     scale: float | None = None
     deterministic: bool = False
+    forward_only: bool = False
+
+    def without(self, options: Collection[str]) -> "VarlenCase":
+        """The nearest case that leaves these options at flash-attn's defaults."""
+        changes = {
+            "softmax_scale": {"scale": None},
+            "causal": {"causal": False},
+            "window_size": {"window": (-1, -1)},
+            "softcap": {"softcap": 0.0},
+            "alibi_slopes": {"alibi": None},
+            "deterministic": {"deterministic": False},
+            "block_table": {"page_size": None},
+        }
+        return replace(self, **{k: x for option in options for k, x in changes[option].items()})
 
 
 def _lengths(py_rng: random.Random, longest: int, batch: int) -> list[int]:
@@ -51,7 +67,7 @@ def _offsets(lengths: list[int]) -> Tensor:
 
 
 def make_arguments(case: VarlenCase) -> tuple[dict[str, Any], Tensor | None]:
-    """The call's arguments, and the output's gradient unless the keys are paged."""
+    """The call's arguments, and the output's gradient unless the case has none. Paged cases have none."""
     py_rng = random.Random(label(case))
     rng = Random(py_rng.getrandbits(32))
     normal = functools.partial(rng.normal, dtype=case.dtype)
@@ -80,7 +96,7 @@ def make_arguments(case: VarlenCase) -> tuple[dict[str, Any], Tensor | None]:
     if case.alibi:
         slopes = 0.3 * rng.uniform(case.batch, HEADS)
         arguments["alibi_slopes"] = slopes if case.alibi == "rows" else slopes[0]
-    return arguments, None if case.page_size else normal(*arguments["q"].shape)
+    return arguments, None if case.page_size or case.forward_only else normal(*arguments["q"].shape)
 
 
 def _results(arguments: dict[str, Any], out: Tensor, *gradients: Tensor) -> Results:
@@ -118,14 +134,30 @@ def run_jax(arguments: dict[str, Any], d_out: Tensor | None, implementation: str
     return _results(arguments, *map(to_torch, results))
 
 
-def check_varlen(judge: Judge, case: VarlenCase, implementation: str | CpuBackend) -> None:
+def run_function(arguments: dict[str, Any], d_out: Tensor | None, function: Function) -> Results:
+    given = all_to_jax(arguments)
+
+    def call(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        [out] = function.check_result(function(given | {"q": q, "k": k, "v": v}), {"out": q})
+        return out
+
+    qkv = [given[name] for name in "qkv"]
+    with function.naming_errors():
+        if d_out is None:
+            return _results(arguments, to_torch(call(*qkv)))
+        out, backward = jax.vjp(call, *qkv)
+        return _results(arguments, *map(to_torch, (out, *backward(to_jax(d_out)))))
+
+
+def check_varlen(judge: Judge, case: VarlenCase, implementation: str | CpuBackend | Function) -> None:
     """flash-attn's own tests allow the output twice the plain formula's error, and gradients three times."""
     inputs = make_arguments(case)
+    run = run_function if isinstance(implementation, Function) else run_jax
     judge.compare(
-        "flash_attn_varlen_func" + ", paged" * bool(case.page_size),
+        VARLEN + (", paged" if case.page_size else ", forward" * case.forward_only),
         implementation,
         case.dtype,
-        functools.partial(run_jax, *inputs, implementation),
+        functools.partial(run, *inputs, implementation),
         functools.partial(run_torch, *inputs),
         rules={"out": flash_rule(2), **dict.fromkeys(GRADIENTS, flash_rule(3))},
         factor=5 if case.alibi else 3,
