@@ -36,6 +36,9 @@ EVERY_KIND = [*AXES["kind"], {}, {"quantize": "int8"}, {"quantize": "fp8"}]
 FULL = grid(AXES | {"kind": EVERY_KIND}, crossed=("kind", "head_dim"), seed=2)
 
 
-@pytest.mark.parametrize(("case", "implementation"), on_every_backend(COVER, KERNEL, FULL, quick_on_cpu=2))
+@pytest.mark.parametrize(
+    ("case", "implementation"),
+    on_every_backend(COVER, KERNEL, FULL, quick_on_cpu=2, every_instruction_set=True),
+)
 def test_attend(judge, case, implementation):
     check_attend(judge, case, implementation)

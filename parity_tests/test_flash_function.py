@@ -14,6 +14,7 @@ from parity_tests.harness.grid import (
     on_cpu_kernel,
     on_gpu_kernel,
     on_xla,
+    repeated_after,
     spread,
 )
 
@@ -81,7 +82,8 @@ FULL = [affordable(case, interpreted=True) for case in grid(AXES, crossed=("size
     ("case", "implementation"),
     exhaustive_after(2, on_xla(XLA))
     + exhaustive_after(3, on_cpu_kernel(XLA))
-    + exhaustive_after(1, on_gpu_kernel(KERNEL_COVER + CORNERS))
+    # `tests/kernel` emulates every option. The first three add fp16, odd and wide heads, and a rotated chunk.
+    + exhaustive_after(1, repeated_after(3, on_gpu_kernel(KERNEL_COVER + CORNERS)))
     + in_full_grid(FULL),
 )
 def test_flash_function(judge, case, implementation):

@@ -23,6 +23,8 @@ FULL = [
 ]
 
 
-@pytest.mark.parametrize(("case", "implementation"), on_every_backend(COVER, KERNEL, FULL))
+@pytest.mark.parametrize(
+    ("case", "implementation"), on_every_backend(COVER, KERNEL, FULL, interpreted_in_ci=1)
+)
 def test_model(judge, case, implementation):
     check_model(judge, case, implementation)

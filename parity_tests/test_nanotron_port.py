@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from parity_tests.harness.grid import brief, on_cpu_kernel, on_gpu_kernel, on_xla
+from parity_tests.harness.grid import brief, on_cpu_kernel, on_gpu_kernel, on_xla, repeated_after
 from parity_tests.harness.layers import LayerCase
 from parity_tests.harness.nanotron import check_port
 
@@ -14,7 +14,7 @@ GQA = LayerCase(dtype=torch.float16, window=24, short_chunk=False)
 @pytest.mark.parametrize(
     ("case", "implementation"),
     on_xla([GQA])
-    + on_cpu_kernel([MQA], pytest.mark.exhaustive)
+    + repeated_after(1, on_cpu_kernel([MQA], pytest.mark.exhaustive))
     + on_gpu_kernel([brief(MQA)], pytest.mark.full_grid),
 )
 def test_the_port(judge, case, implementation):

@@ -10,7 +10,14 @@ import torch
 import jax_kv
 from parity_tests.harness.devices import Random, device, to_jax, to_torch
 from parity_tests.harness.function import VARLEN
-from parity_tests.harness.grid import exhaustive_after, on_cpu_kernel, on_gpu_kernel, on_xla, spread
+from parity_tests.harness.grid import (
+    exhaustive_after,
+    on_cpu_kernel,
+    on_gpu_kernel,
+    on_xla,
+    repeated_after,
+    spread,
+)
 from parity_tests.harness.varlen import VarlenCase, check_varlen
 
 SIZES = [(1, 147), (113, 203), (128, 217), (113, 211), (108, 256), (256, 512), (512, 256)]
@@ -72,14 +79,14 @@ KERNEL = [affordable(case, interpreted=True) for case in CORNERS + grid(AXES, se
 FULL = grid(AXES, crossed=("size", "head_dim")) + grid(CAUSAL_AXES, crossed=("size", "page_size"))
 XLA = CORNERS + BEYOND + COVER
 XLA_FULL = [affordable(case) for case in FULL]
-exhaustive, full_grid = pytest.mark.exhaustive, pytest.mark.full_grid
+full_grid = pytest.mark.full_grid
 
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
     exhaustive_after(2, on_xla(XLA))
     + exhaustive_after(1, on_cpu_kernel([COVER[4], *CORNERS]))
-    + on_gpu_kernel(KERNEL if device() == "cuda" else KERNEL[:1], exhaustive)
+    + repeated_after(0, on_gpu_kernel(KERNEL if device() == "cuda" else KERNEL[:1]))
     + on_xla(XLA_FULL, full_grid)
     + on_cpu_kernel(XLA_FULL, full_grid)
     + on_gpu_kernel([affordable(case, interpreted=True) for case in FULL], full_grid),

@@ -68,6 +68,12 @@ def exhaustive_after(count: int, params: Sequence[Any]) -> list:
     return [*params[:count], *rest]
 
 
+def repeated_after(count: int, params: Sequence[Any]) -> list:
+    """The same parameters, of which CI runs the first `count`. The others repeat a check made elsewhere."""
+    marks = pytest.mark.exhaustive, pytest.mark.repeated
+    return [*params[:count], *(param._replace(marks=[*param.marks, *marks]) for param in params[count:])]
+
+
 def in_full_grid(cases: Sequence[Any]) -> list:
     """The cases on every back end, for `--grid=full` only."""
     backends = on_xla, on_cpu_kernel, on_gpu_kernel
@@ -75,12 +81,25 @@ def in_full_grid(cases: Sequence[Any]) -> list:
 
 
 def on_every_backend(
-    cover: Sequence[Any], gpu_kernel_cover: Sequence[Any], full: Sequence[Any], *, quick_on_cpu: int = 1
+    cover: Sequence[Any],
+    gpu_kernel_cover: Sequence[Any],
+    full: Sequence[Any],
+    *,
+    quick_on_cpu: int = 1,
+    interpreted_in_ci: int = 0,
+    every_instruction_set: bool = False,
 ) -> list:
-    """`make test` runs the first case of `cover` on XLA, and the first `quick_on_cpu` on the CPU kernel."""
+    """`make test` runs the first case of `cover` on XLA, and the first `quick_on_cpu` on the CPU kernel.
+
+    By default CI runs `cover` on XLA and on the fastest instruction set: `tests/kernel` emulates the GPU
+    kernels, and above `attend` no code depends on the instruction set.
+    """
+    native = on_cpu_kernel(cover)
     return [
         *exhaustive_after(1, on_xla(cover)),
-        *exhaustive_after(quick_on_cpu, on_cpu_kernel(cover)),
-        *on_gpu_kernel(gpu_kernel_cover, pytest.mark.exhaustive),
+        *exhaustive_after(
+            quick_on_cpu, native if every_instruction_set else repeated_after(len(cover), native)
+        ),
+        *repeated_after(interpreted_in_ci, on_gpu_kernel(gpu_kernel_cover, pytest.mark.exhaustive)),
         *in_full_grid(full),
     ]
