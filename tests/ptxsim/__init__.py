@@ -19,7 +19,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`emulate` needs private modules of JAX 0.12, so it is imported on first use. `cards` needs none."""
+    """`emulate` needs private modules of JAX, so it is imported on first use. `cards` needs none."""
     if name != "emulate":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .bridge import emulate

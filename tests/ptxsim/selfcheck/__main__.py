@@ -6,7 +6,7 @@ With words, only the checks whose names hold one of them run.
 import sys
 
 from ..cards import CARDS
-from . import arithmetic, ordering, upstream
+from . import arithmetic, ordering, triton_products, upstream
 
 
 def main(card: str, words: list[str]) -> bool:
@@ -19,7 +19,9 @@ def main(card: str, words: list[str]) -> bool:
     if CARDS[card].capability >= (9, 0):
         families += [ordering.around_tma, ordering.between_kernels, ordering.between_warpgroups]
     if CARDS[card].capability == (9, 0):
-        families += [upstream.attention, upstream.products]
+        families += [upstream.attention, upstream.products, upstream.swizzles, triton_products.with_wgmma]
+    if CARDS[card].capability < (9, 0):
+        families += [triton_products.with_mma]
     passed = failed = 0
     for check in (check for family in families for check in family()):
         if any(word in check.name for word in words):
