@@ -266,10 +266,15 @@ def test_without_a_gpu_it_fails_and_says_why(tmp_path, monkeypatch, capsys):
 @pytest.mark.exhaustive
 @pytest.mark.kernel
 def test_the_real_stages_pass_a_rehearsal_on_the_cpu(tmp_path):
-    status = gpu_check.main(["--rehearse", "--out", str(tmp_path)])
+    # Smoke's launches are emulated in `tests/kernel`, so one is enough here.
+    assert smoke.main(["decode, plain"]) == 0
+    groups = [command[3] for command in gpu_check.plan(tmp_path, workers=1)[0][0].commands]
+    assert [name for group in groups for name in launches.LAUNCHES if group in name] == list(
+        launches.LAUNCHES
+    )
+    status = gpu_check.main(["--rehearse", "--out", str(tmp_path), "--stages", *gpu_check.STAGES[1:-1]])
     assert status == 0, (tmp_path / "report.md").read_text()
     data = json.loads((tmp_path / "report.json").read_text())
-    assert [launch["launch"] for launch in data["smoke"]] == list(launches.LAUNCHES)
     assert data["parity"]["cases"]
     assert data["kernel"]["outcomes"] == {"passed": 1}
     for name in ("headline", "races", "decoder"):

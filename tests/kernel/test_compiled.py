@@ -9,6 +9,7 @@ from tests.kernel.programs import STEPS
 from tests.ptxsim.cards import CARDS
 
 pytestmark = pytest.mark.kernel
+exhaustive = pytest.mark.exhaustive
 
 # The most launches for one layer, or for a whole model of two.
 LAUNCHES = {
@@ -101,23 +102,24 @@ ELSEWHERE = [
 EXHAUSTIVE = [
     ("h100", ["model", "rollout", "sharded", "sharded model"]),
     *((card, ["decode"]) for card in CARDS if card not in ("h100", "a100")),
-    *(
-        (card, names)
-        for card in ("h100", "a100")
-        for names in (DECODES, SHAPES, PREFILLS, FORMS, PREFILL_FORMS)
-    ),
+    *(("h100", names) for names in (DECODES, SHAPES, PREFILLS, FORMS, PREFILL_FORMS)),
     ("h100", ["x64", "float32", "paged model", "paged rollout", "flash indexed"]),
     ("h100", ["vmap", "sharded by shard_map", "sharded by in_shardings", "sharded rows, paged"]),
-    ("a100", ["prefill", "paged int8", "model"]),
-    *((card, ELSEWHERE) for card in ("a10", "l4", "b200", "rtx6000")),
+    *(("a100", names) for names in (["prefill", "paged int8", "model"], SHAPES, PREFILLS)),
+    *((card, ELSEWHERE) for card in ("l4", "b200", "rtx6000")),
 ]
+# Kinds of cache and forms of call work alike on every card, and an A10 has the tiles of an L4.
+REPEATED = [*(("a100", names) for names in (DECODES, FORMS, PREFILL_FORMS)), ("a10", ELSEWHERE)]
 
 
 def cases(batches, *marks):
     return [pytest.param(card, names, id=f"{card}-{names[0]}", marks=marks) for card, names in batches]
 
 
-@pytest.mark.parametrize(("card", "names"), cases(MAIN) + cases(EXHAUSTIVE, pytest.mark.exhaustive))
+@pytest.mark.parametrize(
+    ("card", "names"),
+    cases(MAIN) + cases(EXHAUSTIVE, exhaustive) + cases(REPEATED, exhaustive, pytest.mark.repeated),
+)
 def test_compiles(card, names):
     reports = json.loads(run("tests.kernel.programs", card, *names, JAX_DISABLE_MOST_OPTIMIZATIONS="0"))
     assert list(reports) == names
@@ -136,7 +138,7 @@ def test_compiles(card, names):
             check_program(card, name, report)
 
 
-@pytest.mark.exhaustive
+@exhaustive
 def test_an_h100_compiles_without_dependent_launch_and_the_hopper_prefill():
     switches = {"JAX_KV_DISABLE_DEPENDENT_LAUNCH": "1", "JAX_KV_DISABLE_HOPPER_PREFILL": "1"}
     names = "decode", "prefill options", "prefill wide"

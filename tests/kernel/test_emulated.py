@@ -12,19 +12,22 @@ from tests.kernel.process import run
 
 pytestmark = [pytest.mark.kernel, pytest.mark.timeout(1800)]  # One test here runs dozens of cases.
 exhaustive = pytest.mark.exhaustive
+repeated = pytest.mark.repeated
 
-CARDS = ["a100", "l4", "h100", "b200", "rtx6000"]  # sm_80, 89, 90, 100 and 120.
+OTHER_CARDS = ["l4", "b200", "rtx6000"]  # sm_89, 100 and 120. They differ from an A100 in their tiles.
 
 
-@pytest.mark.parametrize("card", [pytest.param("a100", marks=exhaustive), "h100"])
+@pytest.mark.parametrize("card", ["h100", *(pytest.param(card, marks=exhaustive) for card in OTHER_CARDS)])
 def test_each_kernel_matches_the_oracle(card):
-    assert f"{card}: 3 ok" in run("tests.ptxsim.cases", card, "every option", "empty rows")
+    wide = ["chunk, D=256", "chunk, D=192"] * (card != "h100")
+    assert f"{card}: {3 + len(wide)} ok" in run(
+        "tests.ptxsim.cases", card, "every option", "empty rows", *wide
+    )
 
 
 @exhaustive
 @pytest.mark.parametrize(
-    "card",
-    [pytest.param(card, marks=[pytest.mark.repeated] * (card not in ("a100", "h100"))) for card in CARDS],
+    "card", ["a100", "h100", *(pytest.param(card, marks=repeated) for card in OTHER_CARDS)]
 )
 def test_every_kind_and_option_matches_the_oracle(card):
     assert "random" in run("tests.ptxsim.cases", card)
@@ -60,7 +63,8 @@ ORACLE_PARTS = [
     ("h100", "test_invariance or test_packed or test_varlen"),
     ("h100", "not (test_form or test_invariance or test_packed or test_varlen or pallas_interpret)"),
     ("a100", "test_forms.py and (70 or 101)"),
-    *((card, PREFILLS) for card in CARDS if card != "h100"),
+    ("a100", PREFILLS),
+    *(pytest.param(card, PREFILLS, marks=repeated) for card in OTHER_CARDS),
 ]
 
 

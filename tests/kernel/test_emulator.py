@@ -377,9 +377,11 @@ def test_devices_describe_their_card(card):
     ("card", "words"),
     [
         pytest.param("h100", ["new_ref", "bool", "bf16x2", "dependent", "no fence"], id="h100-few"),
-        *(pytest.param(card, [], id=card, marks=pytest.mark.exhaustive) for card in ("a100", "h100", "b200")),
+        *(pytest.param(card, [], id=card, marks=pytest.mark.exhaustive) for card in ("a100", "h100")),
+        pytest.param("b200", [], id="b200", marks=[pytest.mark.exhaustive, pytest.mark.repeated]),
     ],
 )
 def test_selfcheck(card, words):
     printed = process.run("tests.ptxsim.selfcheck", card, *words)
-    assert all(word in printed for word in words)
+    others = {"a100": ["Triton's products"], "h100": ["Triton's products", "32-byte swizzle"]}
+    assert all(word in printed for word in words or others.get(card, []))
