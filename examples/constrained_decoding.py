@@ -75,7 +75,6 @@ def ask(model, tokenizer, events, pieces):
         model,
         [tokenizer.chat([{"role": "user", "content": question}]) for question in questions],
         max_new_tokens=len(states),  # Enough even if each token is one character.
-        # In a Partial the table is an argument of the compiled step. A closure would make it a constant.
         logits_fn=jax.tree_util.Partial(keep_to_format, table),
         stop_tokens=tokenizer.stop_tokens,
     )

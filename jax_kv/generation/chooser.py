@@ -1,5 +1,6 @@
 """The sampling step as a program of its own, for the loop on the host."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,40 +9,36 @@ from jax import Array
 from jax.sharding import Sharding
 
 from jax_kv.generation import meshes, sampling
-from jax_kv.generation.logits_fn import StaticLogitsFn, split
-from jax_kv.generation.request import Request, check_budget
+from jax_kv.generation.logits_fn import KEPT_PROGRAMS, Binder
+from jax_kv.generation.request import Request
 from jax_kv.generation.runner import Runner
-from jax_kv.generation.sampling import History, LogitsFn, Sampler
+from jax_kv.generation.sampling import History, Sampler
 
 
 class Chooser:
-    """Keeps one call's settings, history and step on the device. The constructor checks `logits_fn`."""
+    """Keeps one call's settings, history and step on the device. `bind(arrays)` is its `logits_fn`."""
 
     def __init__(
-        self, runner: Runner, request: Request, sampler: Sampler, logits_fn: LogitsFn | None
+        self, runner: Runner, request: Request, sampler: Sampler, bind: Binder | None, arrays: list
     ) -> None:
-        batch, replicated = len(request.prompts), runner.programs.replicated
-        vocab_size = runner.vocab_size(batch)
-        static_fn, arrays = split(logits_fn)
-        seen: Any = request.seen(vocab_size) if (sampler.repetition_penalty != 1).any() else None
-        tokens: Any = None
-        if logits_fn is not None:  # Only `logits_fn` reads the tokens, and each budget then compiles anew.
-            check_budget(request.budget)
-            tokens = np.zeros((batch, request.budget), np.int32)
-        self._logits_fn = logits_fn  # `static_fn` refers to the function only weakly.
-        self._place, self._program = runner.place, static_fn.program(_compile, replicated)
-        self._settings = runner.place(sampler), runner.commit(arrays)
+        batch = len(request.prompts)
+        seen: Any = None
+        if (sampler.repetition_penalty != 1).any():
+            seen = request.seen(runner.vocab_size(batch))
+        # Only `logits_fn` reads the tokens, and each budget then compiles anew.
+        tokens: Any = None if bind is None else np.zeros((batch, request.budget), np.int32)
+        self._place = runner.place
+        self._program = _compile(bind, runner.programs.replicated)
+        self._settings = runner.place(sampler), runner.bring(arrays)
         self._state = runner.place((History(seen, tokens), np.int32(0)))
         self._live = np.ones(batch, bool)
         self._placed_live = runner.place(self._live)
-        if logits_fn is not None and request.budget:
-            logits = jax.ShapeDtypeStruct((batch, vocab_size), np.float32, sharding=replicated)
-            self._program.eval_shape(self._state, *self._settings, logits, self._placed_live)
 
     def choose(self, logits: Array, live: np.ndarray) -> tuple[Array, Array, Array]:
         """Gives the next tokens and their mask, each `[B, 1]`, and the logprobs, without waiting.
 
-        `live` marks the rows that have not finished.
+        `live` marks the rows that have not finished. If one of them has no token to draw, the mask is empty,
+        so that the step which fails leaves the cache as it was.
         """
         if (live != self._live).any():
             self._live, self._placed_live = live, self._place(live)
@@ -49,17 +46,22 @@ class Chooser:
         return outcome
 
 
-def _compile(static_fn: StaticLogitsFn, replicated: Sharding) -> Any:
+@functools.lru_cache(maxsize=KEPT_PROGRAMS)
+def _compile(bind: Binder | None, replicated: Sharding) -> Any:
     def choose(
         state: tuple[History, Array], sampler: Sampler, arrays: list, logits: Array, live: Array
     ) -> Any:
         def run(sampler: Sampler, arrays: list, *inputs: Any) -> sampling.Choice:
-            return sampling.choose(sampler, static_fn.with_arrays(arrays), *inputs)
+            return sampling.choose(sampler, None if bind is None else bind(arrays), *inputs)
 
         history, step = state
         choice = meshes.by_row(run, logits)(sampler, arrays, logits, history, step, live)
-        return (choice.tokens[:, None], choice.taken[:, None], choice.logprobs), (choice.history, step + 1)
+        mask = choice.taken & (choice.taken == live).all()
+        return (choice.tokens[:, None], mask[:, None], choice.logprobs), (choice.history, step + 1)
 
     return jax.jit(
-        choose, in_shardings=(replicated, replicated, None, replicated, replicated), out_shardings=replicated
+        choose,
+        donate_argnums=0,
+        in_shardings=(replicated, replicated, None, replicated, replicated),
+        out_shardings=replicated,
     )

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jax_kv import checks
 from jax_kv.generation import meshes, sampling
-from jax_kv.generation.logits_fn import StaticLogitsFn
+from jax_kv.generation.logits_fn import Binder
 from jax_kv.generation.model import Structure
 from jax_kv.generation.request import PREFILL_CHUNK
 from jax_kv.generation.sampling import Choice, History, Sampler
@@ -42,7 +42,7 @@ class _Carry(NamedTuple):
 
 def run(
     structure: Structure,
-    static_fn: StaticLogitsFn,
+    bind: Binder | None,
     budget: int,
     max_length: int | None,
     weights: list,
@@ -52,7 +52,7 @@ def run(
 ) -> tuple[tuple[Array, Array, Array], list]:
     """Gives the tokens, logprobs and lengths, and the cache's buffers.
 
-    `budget` is `max_new_tokens`. `static_fn` and `arrays` are the two parts of `logits_fn`.
+    `budget` is `max_new_tokens`. `bind(arrays)` is `logits_fn`.
     """
     tokens, mask, sampler, stops, cached_ids = inputs
     batch, vocab_size = len(tokens), len(stops)
@@ -71,10 +71,12 @@ def run(
     refused = (sizes > room) | (mask & ((tokens < 0) | (tokens >= vocab_size))).any(axis=1)
     mask &= ~refused[:, None]
     tokens = jnp.where(mask, tokens, 0)
+    state_before = structure.select_state(buffers)
     logits, buffers = _prefill(forward, buffers, tokens, mask, vocab_size, weights)
     for kv_cache, before in zip(structure.caches(buffers), old_lengths, strict=True):
         stored_padding = kv_cache.lengths > before + sizes
         refused |= kv_cache.overflowed | stored_padding
+    buffers = structure.revert_state(buffers, state_before, refused)
 
     def start_history(tokens: Array, mask: Array, cached_ids: Array | None) -> History:
         history = History(jnp.zeros((batch, vocab_size), bool), jnp.zeros((batch, budget), jnp.int32))
@@ -95,7 +97,7 @@ def run(
     sampler = sampler._replace(repetition_penalty=penalty)
 
     def choose(sampler: Sampler, arrays: list, stops: Array, *state: Any) -> tuple[Choice, Array]:
-        choice = sampling.choose(sampler, static_fn.with_arrays(arrays), *state)
+        choice = sampling.choose(sampler, None if bind is None else bind(arrays), *state)
         return choice, stops[choice.tokens]
 
     def decode(carry: _Carry) -> _Carry:
@@ -113,7 +115,7 @@ def run(
             refused=carry.refused | (choice.taken & ~kept),
             stored=carry.stored + kept.astype(jnp.int32),
             lengths=carry.lengths + live.astype(jnp.int32),
-            logprobs=sampling.with_column(carry.logprobs, step, logprobs),
+            logprobs=meshes.by_row(sampling.with_column, logits)(carry.logprobs, step, logprobs),
             history=choice.history,
             logits=logits,
             buffers=buffers,

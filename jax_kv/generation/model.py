@@ -12,7 +12,7 @@ from jax import Array
 
 from jax_kv.cache import KVCache
 
-Cache = TypeVar("Cache")  # A `KVCache`, or any pytree of them.
+Cache = TypeVar("Cache")  # A `KVCache`, or any pytree of them and of other arrays for each row.
 
 
 class Model(Protocol[Cache]):
@@ -28,11 +28,16 @@ class Model(Protocol[Cache]):
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """A model and its cache without their arrays: the model's `weights`, and the cache's `buffers`."""
+    """A model and its cache without their arrays: the model's `weights`, and the cache's `buffers`.
+
+    The buffers outside every `KVCache`, such as a recurrent layer's, are the *state*. It cannot be rewound,
+    so a row's state changes only in a step that the row takes.
+    """
 
     model_tree: Any
     constants: tuple[Any, ...]  # The model's leaves, with None in each array's place.
     cache_tree: Any
+    state_axes: tuple[tuple[int, int], ...]  # For each buffer of the state: its index, and its axis of rows.
 
     def caches(self, buffers: Sequence[Array]) -> list[KVCache]:
         return kv_caches(self.cache_tree.unflatten(buffers))
@@ -56,7 +61,21 @@ class Structure:
                 "that its attention layers returned, in the structure that was passed."
             )
         overflowed = functools.reduce(jnp.logical_or, [kv_cache.overflowed for kv_cache in caches])
-        return logits[:, 0].astype(jnp.float32), overflowed, jax.tree.leaves(cache)
+        updated = jax.tree.leaves(cache)
+        if self.state_axes:
+            updated = self.revert_state(updated, self.select_state(buffers), overflowed | ~mask.any(axis=1))
+        return logits[:, 0].astype(jnp.float32), overflowed, updated
+
+    def select_state(self, buffers: list) -> list:
+        return [buffers[index] for index, _ in self.state_axes]
+
+    def revert_state(self, buffers: list, earlier: list, rows: Array) -> list:
+        """Puts the `earlier` state back in the marked rows."""
+        buffers = list(buffers)
+        for (index, axis), old in zip(self.state_axes, earlier, strict=True):
+            shape = [-1 if each == axis else 1 for each in range(old.ndim)]
+            buffers[index] = jnp.where(rows.reshape(shape), old.astype(buffers[index].dtype), buffers[index])
+        return buffers
 
     def restore(self, buffers: list, lengths: Sequence[Array], frozen: Array | None = None) -> list:
         """Takes each `KVCache` back to its `lengths`. Only the rows marked in `frozen` stay `overflowed`."""
@@ -73,7 +92,7 @@ class Structure:
         return jax.tree.leaves(cache)
 
 
-def flatten(model: object, cache: object) -> tuple[Structure, list[Any], list[Any]]:
+def flatten(model: Model, cache: object) -> tuple[Structure, list[Any], list[Any]]:
     """The structure, the weights and the buffers. This is the one walk over the model that a call makes."""
     leaves, model_tree = jax.tree.flatten(model)
     if jax.tree_util.treedef_is_leaf(model_tree) and leaves:
@@ -84,12 +103,20 @@ def flatten(model: object, cache: object) -> tuple[Structure, list[Any], list[An
     buffers, cache_tree = jax.tree.flatten(cache)
     _check_cache(cache, buffers)
     constants = tuple(None if is_array(leaf) else leaf for leaf in leaves)
-    return Structure(model_tree, constants, cache_tree), [leaf for leaf in leaves if is_array(leaf)], buffers
+    structure = Structure(model_tree, constants, cache_tree, _find_state_axes(model, cache))
+    return structure, [leaf for leaf in leaves if is_array(leaf)], buffers
 
 
 def kv_caches(cache: Any) -> list[KVCache]:
     """Every `KVCache` in a model's cache, which may be one or any pytree of them."""
     return [node for node in jax.tree.leaves(cache, is_leaf=_is_kv_cache) if _is_kv_cache(node)]
+
+
+def find_context(model: Model, cache: object) -> int | None:
+    """The most tokens that the model takes in a row of this cache, or of the default cache if it is None."""
+    if kv_caches(cache) and hasattr(model, "max_length_in"):
+        return model.max_length_in(cache)
+    return getattr(model, "max_length", None)
 
 
 def check_model(model: object) -> None:
@@ -108,6 +135,38 @@ def _is_kv_cache(node: object) -> bool:
     return isinstance(node, KVCache)
 
 
+def _find_state_axes(model: Model, cache: object) -> tuple[tuple[int, int], ...]:
+    """An array's axis of rows is the one that doubles when `init_cache` makes twice the rows."""
+    if not (state := _list_state(cache)):
+        return ()
+    first = kv_caches(cache)[0]
+    single, double = (
+        _list_state(jax.eval_shape(functools.partial(model.init_cache, rows, first.capacity)))
+        for rows in (first.batch_size, 2 * first.batch_size)
+    )
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(cache)]
+    found = []
+    for path, shape in state.items():
+        sizes = zip(shape, single.get(path, ()), double.get(path, ()), strict=False)
+        axes = [
+            axis for axis, (size, one, two) in enumerate(sizes) if size == first.batch_size and one != two
+        ]
+        if len(axes) != 1:
+            raise ValueError(
+                f"cache{path} has shape {list(shape)}; outside a KVCache, expected an array that "
+                f"model.init_cache makes with one axis for the {first.batch_size} rows, so that a row can "
+                "end alone. Give it that axis, or keep a constant in the model."
+            )
+        found.append((paths.index(path), axes[0]))
+    return tuple(found)
+
+
+def _list_state(cache: object) -> dict[str, tuple[int, ...]]:
+    """The path and shape of each leaf outside every `KVCache`."""
+    nodes = jax.tree.leaves_with_path(cache, is_leaf=_is_kv_cache)
+    return {jax.tree_util.keystr(path): np.shape(node) for path, node in nodes if not _is_kv_cache(node)}
+
+
 def _check_cache(cache: object, buffers: list) -> None:
     if not kv_caches(cache):
         raise TypeError(
@@ -118,6 +177,6 @@ def _check_cache(cache: object, buffers: list) -> None:
     if any(buffer.is_deleted() for buffer in concrete):
         raise ValueError(
             "This cache was consumed by an earlier call. Pass that call's result.cache, or keep a branch "
-            "beforehand with jax.tree.map(jnp.copy, cache). If that call was interrupted, pass the whole "
-            "text and a new cache; stream's result() keeps a cache through an interrupt."
+            "beforehand with jax.tree.map(jnp.copy, cache). If generate raised, the cache is in its "
+            "exception's .result."
         )

@@ -13,8 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_kv import checks, derivatives
 from jax_kv.generation import device_loop
-from jax_kv.generation.logits_fn import StaticLogitsFn, split
-from jax_kv.generation.model import Cache, Model, Structure, check_model, flatten
+from jax_kv.generation.logits_fn import KEPT_PROGRAMS, Binder, split, trace
+from jax_kv.generation.model import Cache, Model, Structure, check_model, find_context, flatten
 from jax_kv.generation.request import (
     check_budget,
     check_context,
@@ -83,8 +83,8 @@ def rollout(
     batch, count = tokens.shape
     history = None if history is None else _checked_history(history, batch)
     sampler = checked_sampler(batch, temperature, top_k, top_p, repetition_penalty, key)
-    static_fn, arrays = split(logits_fn)
-    max_length = getattr(model, "max_length", None)
+    unbound, arrays = split(logits_fn)
+    max_length = find_context(model, cache)
     # With a traced mask, all that is known is that each row has at least one token.
     sizes = np.ones(batch, int) if checks.is_traced(mask) else mask.sum(axis=1)
     check_budget(budget)
@@ -114,13 +114,19 @@ def rollout(
     ids = checks.integers("tokens", tokens, tokens.shape)
     inputs = device_loop.Inputs(ids, mask, sampler, _stops(stop_tokens, model, vocab_size), history)
 
+    if runner is not None:
+        traced_fn, read_arrays = trace(logits_fn, batch, vocab_size, budget)
+        if checks.is_traced(
+            read_arrays
+        ):  # The function closes over a value of the caller's `grad` or `vmap`.
+            runner = None
     if runner is None:
-        program = functools.partial(device_loop.run, structure, static_fn, budget, max_length)
+        program = functools.partial(device_loop.run, structure, unbound, budget, max_length)
         results, buffers = _without_derivative(program, weights, buffers, inputs, arrays)
     else:
-        program = static_fn.program(_compile, runner.programs, budget, max_length)
+        program = _compile(traced_fn, runner.programs, budget, max_length)
         results, buffers = program(
-            runner.weights, runner.buffers, runner.place(inputs), runner.commit(arrays)
+            runner.weights, runner.buffers, runner.place(inputs), runner.bring(read_arrays)
         )
     new_tokens, logprobs, lengths = results
     return Rollout(new_tokens, logprobs, lengths, structure.cache_tree.unflatten(buffers))
@@ -166,9 +172,10 @@ def _vocab_size(structure: Structure, weights: list, buffers: list, batch: int) 
     return logits.shape[1]
 
 
-def _compile(static_fn: StaticLogitsFn, programs: Programs, budget: int, max_length: int | None) -> Any:
+@functools.lru_cache(maxsize=KEPT_PROGRAMS)
+def _compile(bind: Binder | None, programs: Programs, budget: int, max_length: int | None) -> Any:
     def rollout(*args: Any) -> Any:
-        return device_loop.run(programs.structure, static_fn, budget, max_length, *args)
+        return device_loop.run(programs.structure, bind, budget, max_length, *args)
 
     return jax.jit(
         rollout,
@@ -187,7 +194,7 @@ def _without_derivative(program: Any, weights: list, buffers: list, *others: Any
     def rollout(*args: Any) -> Any:
         return program(*args)
 
-    # A new function for each call, so that JAX keeps no trace of a `logits_fn` that closes over tracers.
+    # A new function for each call, so that JAX traces `logits_fn` as it stands now.
     leaves, tree = jax.tree.flatten(jax.jit(rollout)(*lax.stop_gradient((weights, buffers, *others))))
     floats = derivatives.tied(
         [leaf for leaf in leaves if is_float(leaf)],

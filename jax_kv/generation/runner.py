@@ -1,14 +1,8 @@
 """A model and its cache on their devices, and the compiled programs that advance them."""
 
-import collections
-import contextlib
 import dataclasses
 import functools
-import itertools
-import math
-import signal
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jax_kv.cache import spec_of
 from jax_kv.cache.addressing import tokens_assured
+from jax_kv.cache.append import LONGEST_ROW
 from jax_kv.generation.model import Structure, kv_caches
 
 
@@ -32,45 +26,30 @@ class CacheState:
     free_pages: int
 
     @property
-    def guaranteed_steps(self) -> float:
-        """How many more tokens every row can take before a pool might run out."""
+    def guaranteed_steps(self) -> int:
+        """How many more tokens every row can take before a pool, or a ring's count, might run out."""
+        countable = LONGEST_ROW - int(self.lengths.max())
         if self.page_size is None:
-            return math.inf
-        return tokens_assured(self.free_pages, len(self.lengths), self.page_size)
+            return countable
+        return min(countable, tokens_assured(self.free_pages, len(self.lengths), self.page_size))
 
 
 class Runner:
-    """Holds the model and the cache as flat lists of arrays, so that a step walks no pytree."""
+    """Holds the model and the cache as flat lists of arrays, so that a step walks no pytree.
+
+    `forward`, `restore` and `revert_state` consume the buffers, so call them under `defer_ctrl_c`.
+    """
 
     def __init__(self, structure: Structure, weights: list, buffers: list) -> None:
         self._replicated = _replicated_sharding([*weights, *buffers])
         self.weights = self.commit(weights)
-        # The last program's results, which end with the cache's buffers, and how many programs have run.
-        self._latest: collections.deque[tuple[Any, int]] = collections.deque(maxlen=1)
-        self._latest.append(((self.commit(_distinct(buffers)),), 0))
+        self.buffers = self.commit(_distinct(buffers))
         self.programs = _programs(
             structure,
             tuple((weight.shape, weight.sharding) for weight in self.weights),
             tuple((buffer.shape, buffer.sharding) for buffer in self.buffers),
             self._replicated,
         )
-
-    @property
-    def buffers(self) -> list[jax.Array]:
-        results, _ = self._latest[0]
-        return results[-1]
-
-    @property
-    def outputs(self) -> Any:
-        """What the last program gave besides the buffers."""
-        results, _ = self._latest[0]
-        return results[:-1]
-
-    @property
-    def launches(self) -> int:
-        """How many programs have advanced the cache. It is exact after an interrupt too."""
-        _, count = self._latest[0]
-        return count
 
     @property
     def cache(self) -> Any:
@@ -89,6 +68,14 @@ class Runner:
             for array in arrays
         ]
 
+    def bring(self, arrays: list[Any]) -> list[jax.Array]:
+        """As `commit`, and also moves each array that is committed to other devices than the model."""
+        devices = self._replicated.device_set
+        return [
+            array if array.sharding.device_set == devices else self.place(array)
+            for array in self.commit(arrays)
+        ]
+
     def states(self) -> list[CacheState]:
         """Describes each `KVCache`, waiting for the device."""
         arrays = jax.device_get(self.programs.inspect(self.buffers))
@@ -96,8 +83,8 @@ class Runner:
             CacheState(
                 lengths=lengths,
                 overflowed=overflowed,
-                limit=None if spec_of(kv_cache).ring else kv_cache.capacity,
-                page_size=spec_of(kv_cache).page_size,
+                limit=None if kv_cache.ring else kv_cache.capacity,
+                page_size=kv_cache.page_size,
                 free_pages=int(free_pages or 0),
             )
             for kv_cache, (lengths, overflowed, free_pages) in zip(kv_caches(self.cache), arrays, strict=True)
@@ -111,31 +98,29 @@ class Runner:
             self.programs.vocab_size = logits.shape[1]
         return self.programs.vocab_size
 
+    def compile_forward(self, shape: tuple[int, ...]) -> None:
+        """Does the slow part of a first `forward` with tokens of this shape, which is safe to interrupt."""
+        if shape not in self.programs.compiled_shapes:
+            step = self.place((np.zeros(shape, np.int32), np.ones(shape, bool)))
+            self.programs.forward.lower(self.weights, self.buffers, *step).compile()
+            self.programs.compiled_shapes.add(shape)
+
     def forward(self, tokens: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Appends tokens without waiting. Gives the last logits `[B, vocab]`, and which rows overflowed."""
-        return self._advance(self.programs.forward, tokens.shape, self.weights, self.buffers, tokens, mask)
+        logits, overflowed, self.buffers = self.programs.forward(self.weights, self.buffers, tokens, mask)
+        return logits, overflowed
 
     def restore(self, lengths: Sequence[np.ndarray]) -> None:
         """Clears `overflowed`, and takes each `KVCache` back to its `lengths`."""
         targets = self.place([rows.astype(np.int32) for rows in lengths])
-        self._advance(self.programs.restore, (), self.buffers, targets)
+        self.buffers = self.programs.restore(self.buffers, targets)
 
-    def _advance(self, program: Any, shape: tuple[int, ...], *args: Any) -> Any:
-        """Runs a program that consumes the buffers, in such a way that no interrupt can lose the new buffers.
+    def copy_state(self) -> list[jax.Array]:
+        return [jnp.copy(buffer) for buffer in self.programs.structure.select_state(self.buffers)]
 
-        Python raises an interrupt only between bytecodes, so `deque.extend`, which is C code, both calls the
-        program and stores its results. A program's first launch does return through JAX's Python code, so
-        Ctrl-C is deferred during that launch.
-        """
-        call = zip(itertools.starmap(program, [args]), [self.launches + 1], strict=True)
-        if (program, shape) in self.programs.launched:
-            self._latest.extend(call)
-        else:
-            program.lower(*args).compile()  # The slow part, which can be interrupted safely.
-            with _deferring_ctrl_c():
-                self._latest.extend(call)
-            self.programs.launched.add((program, shape))
-        return self.outputs
+    def revert_state(self, earlier: list[jax.Array], rows: np.ndarray) -> None:
+        """Puts what `copy_state` gave back in the marked rows."""
+        self.buffers = self.programs.revert_state(self.buffers, earlier, self.place(rows))
 
 
 class Programs:
@@ -153,8 +138,7 @@ class Programs:
     ) -> None:
         self.structure, self.replicated = structure, replicated
         self.vocab_size: int | None = None
-        # The programs that have run, each with its tokens' shape.
-        self.launched: set[tuple[object, tuple[int, ...]]] = set()
+        self.compiled_shapes: set[tuple[int, ...]] = set()
         # With every sharding named, a step's outputs can be its next inputs without a new compilation,
         # whether or not the first inputs were committed to their devices.
         self.weight_shardings = [sharding for _, sharding in weight_layouts]
@@ -167,8 +151,9 @@ class Programs:
         )
         self.inspect = jax.jit(self._inspect, in_shardings=(buffers,), out_shardings=replicated)
         self.restore = jax.jit(
-            self._restore, donate_argnums=0, in_shardings=(buffers, replicated), out_shardings=(buffers,)
+            structure.restore, donate_argnums=0, in_shardings=(buffers, replicated), out_shardings=buffers
         )
+        self.revert_state = jax.jit(structure.revert_state, donate_argnums=0, out_shardings=buffers)
 
     def _inspect(self, buffers: list) -> list:
         return [
@@ -176,27 +161,8 @@ class Programs:
             for kv_cache in self.structure.caches(buffers)
         ]
 
-    def _restore(self, buffers: list, lengths: list) -> tuple[list]:
-        return (self.structure.restore(buffers, lengths),)
-
 
 _programs = functools.lru_cache(maxsize=256)(Programs)  # The cache holds structures, never arrays.
-
-
-@contextlib.contextmanager
-def _deferring_ctrl_c() -> Iterator[None]:
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    arrived: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(signal.SIGINT, None)
 
 
 def _distinct(buffers: list) -> list:

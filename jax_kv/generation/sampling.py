@@ -70,7 +70,7 @@ def choose(
         scores = penalised(scores, history.seen, sampler.repetition_penalty[:, None])
     if logits_fn is not None:
         assert history.tokens is not None
-        scores = lax.stop_gradient(_checked(logits_fn(scores, history.tokens, step), scores.shape))
+        scores = lax.stop_gradient(logits_fn(scores, history.tokens, step))
 
     best, samples = lax.argmax(scores, 1, np.int32), sampler.temperature > 0
     tokens = lax.cond(
@@ -93,26 +93,12 @@ def penalised(logits: Array, seen: Array, penalty: Array) -> Array:
 
 
 def with_column(table: Array, column: Array, values: Array) -> Array:
-    """`table.at[:, column].set(values)`, in a form that suits any sharding."""
-    return jnp.where(jnp.arange(table.shape[1], dtype=jnp.int32)[None] == column, values[:, None], table)
+    """`table.at[:, column].set(values)`, in the form that XLA does in place."""
+    return lax.dynamic_update_index_in_dim(table, values, column, axis=1)
 
 
 def _at(table: Array, columns: Array) -> Array:
     return jnp.take_along_axis(table, columns[:, None], axis=1, mode="clip")[:, 0]
-
-
-def _checked(scores: object, shape: tuple[int, ...]) -> Array:
-    expected = f"expected float logits of shape {list(shape)}, as it was given"
-    if not isinstance(scores, Array | np.ndarray):
-        raise TypeError(f"logits_fn returned a {type(scores).__name__}; {expected}.")
-    if not jnp.issubdtype(scores.dtype, jnp.floating):
-        raise TypeError(
-            f"logits_fn returned {scores.dtype}; {expected}. To apply a mask, return "
-            "jnp.where(allowed, logits, -jnp.inf)."
-        )
-    if scores.shape != shape:
-        raise ValueError(f"logits_fn returned shape {list(scores.shape)}; {expected}.")
-    return jnp.asarray(scores, jnp.float32)
 
 
 def _draw(sampler: Sampler, logits: Array, step: Array) -> Array:

@@ -14,10 +14,12 @@ from jax_kv.attention.api import CacheOrNone
 from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.cache.kv_cache import raise_if_refused
 from jax_kv.cache.stepping import seek
-from jax_kv.models import arguments, forward, weights
+from jax_kv.layers.attention import check_cache
+from jax_kv.layers.rope import LongRoPEScaling
+from jax_kv.models import arguments, forward
 from jax_kv.models.config import Config
 from jax_kv.models.generation_config import GenerationConfig, SamplingDefaults
-from jax_kv.models.modules import Modules
+from jax_kv.models.modules import Modules, window_of
 from jax_kv.models.placement import Placement
 
 _Output = TypeVar("_Output")
@@ -90,6 +92,17 @@ class Decoder(nnx.Module):
     def sampling_defaults(self) -> SamplingDefaults:
         """The checkpoint's sampling settings, which apply only if passed as arguments of `generate`."""
         return cast(SamplingDefaults, dict(self._sampling))
+
+    def max_length_in(self, cache: KVCache) -> int | None:
+        """`max_length`, or None for a ring that holds every layer's window, which is exact at any length."""
+        check_cache(cache, None)
+        windows = [window_of(block, None) for block in self.layers]
+        exact = cache.ring and all(window is not None and window <= cache.capacity for window in windows)
+        # Past the context these scalings turn every position anew, cached keys included.
+        rescales = any(
+            rope and isinstance(rope.scaling, LongRoPEScaling) for rope in self._setup.config.ropes
+        )
+        return None if exact and not rescales else self.max_length
 
     def init_cache(self, batch_size: int, capacity: int, **create_options: Unpack[CacheOptions]) -> KVCache:
         """An empty cache for all layers, in the model's dtype and on its mesh by default.
@@ -171,11 +184,6 @@ class Decoder(nnx.Module):
         """The second half: float32 logits, from states `[B, T, features]` or `[N, features]`."""
         states = arguments.checked_states(self._table, hidden)
         return self._within_call(lambda: forward.run(forward.unembed, self._modules, self._setup, states))
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        if "_weights" in state:  # Pickled by version 0.1.0.
-            state = vars(Decoder(*weights.upgraded(state)))
-        vars(self).update(state)
 
     @property
     def _table(self) -> jax.Array:

@@ -97,6 +97,19 @@ class Careless(Table):
         return Table.__call__(self, tokens, cache, mask=jnp.ones_like(mask), last_only=last_only)
 
 
+@struct.dataclass
+class Recurrent(Table):
+    """Also has a state, `[layers, B]`: the sum of the tokens that each row has read."""
+
+    def init_cache(self, batch_size, capacity, **options):
+        sums = jnp.zeros((LAYERS, batch_size), jnp.int32)
+        return Table.init_cache(self, batch_size, capacity, **options) | {"sums": sums}
+
+    def __call__(self, tokens, cache, *, mask, last_only):
+        logits, updated = Table.__call__(self, tokens, cache, mask=mask, last_only=last_only)
+        return logits, updated | {"sums": cache["sums"] + (tokens * mask).sum(axis=1)[None]}
+
+
 def stored_tokens(cache):
     """What each row of a `Table`'s cache holds."""
     values = np.asarray(cache["kv"].read()[1])[:, :, 0, 0].astype(int)

@@ -8,7 +8,17 @@ from jax.sharding import AxisType, NamedSharding
 import jax_kv
 from tests.checkpoints import write_checkpoint
 from tests.marks import exhaustive
-from tests.product.models import Table, assert_follows_model, listed, random_prompts, scanned, stored_tokens
+from tests.product.models import (
+    Recurrent,
+    Table,
+    assert_follows_model,
+    listed,
+    padded,
+    random_prompts,
+    rows,
+    scanned,
+    stored_tokens,
+)
 
 PROMPTS = random_prompts(2, 11)
 
@@ -93,6 +103,77 @@ def test_layers_of_different_kinds_stay_level_when_one_runs_out():
     assert result.finish_reasons == ["length", "cache_full"]
     assert [part.lengths.tolist() for part in result.cache] == [[11, 16], [11, 16]]
     assert_follows_model(model, PROMPTS, result)
+
+
+def by_generate(model, prompts, **options):
+    return jax_kv.generate(model, prompts, **options).cache
+
+
+def by_rollout(model, prompts, **options):
+    tokens, mask = padded(prompts)
+    return jax_kv.rollout(model, tokens, mask=mask, **options).cache
+
+
+@pytest.mark.parametrize("run", [by_generate, by_rollout])
+def test_other_leaves_have_read_just_the_tokens_that_the_cache_holds(run):
+    model = Recurrent.counting()
+    cache = model.init_cache(2, 64, page_size=16, num_pages=3)
+    cache = run(model, [[1], list(range(10))], max_new_tokens=20, cache=cache)
+    assert stored_tokens(cache) == [list(range(1, 17)), list(range(30))]
+    assert cache["sums"].tolist() == [[sum(range(17)), sum(range(30))]] * 2
+
+
+@pytest.mark.parametrize("run", [by_generate, exhaustive(by_rollout)])
+def test_other_leaves_forget_the_first_chunks_of_a_prompt_that_is_refused(run):
+    model = Recurrent.counting()
+    cache = model.init_cache(2, 544, page_size=16, num_pages=34)
+    cache = by_generate(model, [[1] * 15, [1] * 15], max_new_tokens=0, cache=cache)
+    forks = cache | {"kv": cache["kv"].take(np.array([0, 0]))}  # A copy of their page is one page too many.
+    cache = run(model, [[2] * 529, [3]], max_new_tokens=0, cache=forks)
+    texts = stored_tokens(cache)
+    assert [1] * 15 in texts
+    assert cache["sums"].tolist() == [list(map(sum, texts))] * 2
+
+
+@pytest.mark.parametrize("run", [by_generate, by_rollout])
+def test_a_leaf_with_no_axis_of_rows_is_refused(run):
+    model = Recurrent.counting()
+    cache = model.init_cache(2, 64) | {"steps": np.zeros(2)}
+    with pytest.raises(ValueError, match=r"cache\['steps'\] has shape \[2\].*init_cache .* 2 rows"):
+        run(model, PROMPTS, max_new_tokens=1, cache=cache)
+
+
+def mistral(folder, **settings):
+    settings = {"sliding_window": 4, "max_position_embeddings": 16, "num_hidden_layers": 1} | settings
+    return jax_kv.load_model(write_checkpoint(folder, model_type="mistral", **settings))
+
+
+def test_a_ring_that_holds_every_window_runs_past_the_context(tmp_path):
+    model = mistral(tmp_path / "short")
+    options = {"max_new_tokens": 12, "stop_tokens": ()}
+    result = jax_kv.generate(model, PROMPTS, cache=model.init_cache(2, 4, ring=True), **options)
+    assert result.cache.lengths.tolist() == [14, 23]
+    assert_follows_model(mistral(tmp_path / "long", max_position_embeddings=128), PROMPTS, result)
+    tokens, mask = padded(PROMPTS)
+    out = jax_kv.rollout(model, tokens, mask=mask, cache=model.init_cache(2, 4, ring=True), **options)
+    assert rows(out.tokens, out.lengths) == result.tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({"sliding_window": 5}, {"ring": True}),
+        ({"sliding_window": None}, {"ring": True}),
+        ({"rope_scaling": {"rope_type": "longrope", "short_factor": [1] * 4}}, {"ring": True}),
+        ({}, {}),
+    ],
+    ids=["wider window", "no window", "RoPE that changes past the context", "no ring"],
+)
+def test_any_other_cache_ends_at_the_context(tmp_path, settings, kind):
+    model = mistral(tmp_path, **settings)
+    for run in (by_generate, by_rollout):
+        with pytest.raises(ValueError, match="context is 16"):
+            run(model, PROMPTS, max_new_tokens=12, cache=model.init_cache(2, 4, **kind))
 
 
 def test_a_cache_split_by_row_stays_so():

@@ -236,3 +236,20 @@ def test_the_program_has_no_callback_and_no_copy_of_the_cache():
     assert hlo.host_waits(compiled.as_text()) == ["conditional", "while"]
     assert not hlo.moves(compiled.as_text(), layer)
     assert compiled.memory_analysis().alias_size_in_bytes >= cache.nbytes
+
+
+def test_a_step_writes_one_column_of_the_tables_in_place():
+    def run(model, cache):
+        def add_last(logits, tokens, step):
+            return logits + tokens[:, step - 1, None]
+
+        return jax_kv.rollout(model, [[1]] * 8, max_new_tokens=30_000, logits_fn=add_last, cache=cache)
+
+    model = Table.counting()
+    text = jax.jit(run).lower(model, model.init_cache(8, 16, ring=True)).compile().as_text()
+    on_tables = [name for name, size in hlo.operations(text) if size >= 30_000]
+    assert on_tables.count("dynamic-update-slice") == 2
+    assert not {"select", "iota", "compare"} & {*on_tables}
+    assert "copy" not in [
+        name for name, size in hlo.operations(text[: text.index("\nENTRY")]) if size >= 30_000
+    ]

@@ -1,5 +1,6 @@
 """Settings for each row, the repetition penalty and `logits_fn`, in `generate` and in `rollout`."""
 
+import functools
 import gc
 import weakref
 
@@ -15,6 +16,7 @@ from tests.product.models import VOCAB, Table, compilations, padded, rows
 
 PROMPTS = [[1, 2], [7]]
 RANDOM = Table(np.random.default_rng(0).normal(size=(VOCAB, VOCAB)).astype(np.float32))
+RANKED = Table(np.tile(np.float32([0, 0, 0, 10, 9.7, 9.4] + [0] * (VOCAB - 6)), (VOCAB, 1)))
 
 
 def by_generate(model, prompts, **options):
@@ -98,9 +100,7 @@ def test_the_penalty_moves_on_from_a_token_that_was_written(run):
 
 @both
 def test_the_penalty_is_the_same_whatever_part_of_the_text_is_cached(run):
-    logits = np.zeros((VOCAB, VOCAB), np.float32)
-    logits[:, 3:6] = 10, 9.7, 9.4
-    model = Table(logits)
+    model = RANKED
     whole, _ = run(model, [[3, 4, 2], [4, 2]], repetition_penalty=1.1)
     assert [row[0] for row in whole] == [5, 3]
 
@@ -194,6 +194,96 @@ def test_a_method_compiles_once_and_its_object_is_not_kept(run):
     del favour
     gc.collect()
     assert bias() is None
+
+
+BANNED = []
+
+
+def ban(ids, logits, *_):
+    return logits.at[:, np.array(ids)].set(-np.inf)
+
+
+class Banning:
+    def __init__(self, ids):
+        self.ids = ids
+
+    def __call__(self, logits, *_):
+        return ban(self.ids, logits)
+
+    def on_host(self, logits, *_):
+        bias = self.bias
+        return jax.pure_callback(lambda values: values + bias, logits, logits)
+
+
+def ban_global(logits, *_):
+    return ban(BANNED, logits)
+
+
+def ban_one_by_one(logits, *_):
+    for token in BANNED:
+        logits = jax.nn.relu(logits).at[:, token].set(0)
+    return logits
+
+
+def ban_in_jit(logits, *_):
+    return jax.jit(lambda logits: ban(BANNED, logits))(logits)
+
+
+def ban_in_cond(logits, tokens, step):
+    return jax.lax.cond(step >= 0, lambda: ban_one_by_one(logits), lambda: logits)
+
+
+@pytest.mark.parametrize(
+    ("run", "logits_fn"),
+    [
+        pytest.param(by_generate, Banning(BANNED), id="object"),
+        pytest.param(by_rollout, Banning(BANNED), id="object in rollout"),
+        pytest.param(by_generate, Banning(BANNED).__call__, id="method"),
+        pytest.param(by_generate, (lambda ids: lambda logits, *_: ban(ids, logits))(BANNED), id="closure"),
+        pytest.param(by_generate, functools.partial(ban, BANNED), id="partial"),
+        pytest.param(by_generate, ban_global, id="global"),
+        pytest.param(by_generate, ban_in_jit, id="inner jit"),
+        pytest.param(by_generate, ban_in_cond, id="ints in a cond"),
+    ],
+)
+def test_each_call_uses_logits_fn_as_it_stands(run, logits_fn):
+    for banned, best in [([3], 4), ([3, 4], 5), ([3, 5], 4)]:
+        BANNED[:] = banned
+        assert run(RANKED, PROMPTS, logits_fn=logits_fn)[0] == [[best] * 8] * 2
+    with compilations() as compiled:
+        run(RANKED, PROMPTS, logits_fn=logits_fn)
+    assert compiled == []
+
+
+@both_in_ci
+def test_an_array_that_is_changed_in_place_is_read_again_and_compiles_nothing(run):
+    def logits_fn(logits, *_):
+        return logits + bias
+
+    bias = np.zeros((1, VOCAB), np.float32)
+    assert run(RANKED, PROMPTS, logits_fn=logits_fn)[0] == [[3] * 8] * 2
+    bias[0, 3] = -np.inf
+    with compilations() as compiled:
+        assert run(RANKED, PROMPTS, logits_fn=logits_fn)[0] == [[4] * 8] * 2
+    assert compiled == []
+
+
+def test_two_streams_each_keep_logits_fn_as_it_stood_at_their_call():
+    ids = np.array([3])
+    first = jax_kv.stream(RANKED, PROMPTS, max_new_tokens=8, logits_fn=(logits_fn := Banning(ids)))
+    ids[0] = 4
+    second = jax_kv.stream(RANKED, PROMPTS, max_new_tokens=8, logits_fn=logits_fn)
+    assert (next(first).tokens, next(second).tokens) == ([4, 4], [3, 3])
+
+
+def test_a_callback_on_the_host_is_the_current_one():
+    banning = Banning([])
+    for token in (7, 9):
+        banning.bias = 99 * np.eye(VOCAB, dtype=np.float32)[token : token + 1]
+        assert by_generate(RANKED, PROMPTS, logits_fn=banning.on_host)[0] == [[token] * 8] * 2
+    with compilations() as compiled:
+        by_generate(RANKED, PROMPTS, logits_fn=banning.on_host)
+    assert compiled == []
 
 
 def test_a_set_in_a_partial_is_read_again_at_each_call():

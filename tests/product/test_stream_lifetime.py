@@ -1,5 +1,6 @@
-"""A stream that is interrupted or dropped."""
+"""`generate` and `stream` when they are interrupted, fail or are dropped."""
 
+import contextlib
 import gc
 import itertools
 import pathlib
@@ -8,115 +9,133 @@ import sys
 import weakref
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import jax_kv
-from jax_kv import generation
-from jax_kv.generation import request
-from jax_kv.generation.runner import Runner
-from tests.product.models import Table, stored_tokens
+from tests.product.models import Recurrent, Table, stored_tokens
+
+FOLDER = str(pathlib.Path(jax_kv.__file__).parent / "generation")
+PROMPTS = [[1] * 512 + [2], [20]]  # Two chunks.
 
 
-def start(model, capacity=64):
-    return jax_kv.stream(
-        model, [[1], [20]], max_new_tokens=3, stop_tokens=[21], cache=model.init_cache(2, capacity)
-    )
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """Also in a process that was started with Ctrl-C ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
 
 
-def check_result(steps):
-    result = steps.result()
-    assert result.tokens in ([[], []], [[2], [21]], [[2, 3], [21]], [[2, 3, 4], [21]])
-    assert list(map(len, result.logprobs)) == list(map(len, result.tokens))
-    assert result.finish_reasons[1] == ("stop" if result.tokens[1] else "interrupted")
-    assert stored_tokens(result.cache) == [[1, *result.tokens[0]], [20, *result.tokens[1]]]
-    return len(result.tokens[0])
+@contextlib.contextmanager
+def pressing_ctrl_c(is_due):
+    """Presses once, at the first call or return under generation's code at which `is_due()`."""
 
-
-def test_an_interrupt_at_any_bytecode_leaves_the_tokens_so_far_and_their_cache():
-    folder, model, counts = str(pathlib.Path(generation.__file__).parent), Table.counting(), set()
-    list(start(model))
-
-    def trace(frame, event, _):
-        frame.f_trace_opcodes = True
-        if event == "opcode" and next(ticks) == moment:
-            raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.startswith(folder) else None
-
-    for moment in itertools.count():  # noqa: B007
-        steps, ticks, tracer = start(model), itertools.count(), sys.gettrace()
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for this when tracing starts.
-        sys.settrace(trace)
-        try:
-            next(steps)
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(tracer)
-        counts.add(check_result(steps))
-    assert counts == {0, 1}
-
-
-def test_ctrl_c_waits_while_a_programs_first_launch_returns_through_python():
-    model = Table.counting()
-    steps = jax_kv.stream(model, [[0, 1], [0, 20]], max_new_tokens=3, cache=model.init_cache(2, 37))
-    buffer = max(jax.tree.leaves(steps.result().cache), key=lambda leaf: leaf.size)
-
-    def press_once_donated(frame, event, _):
-        if buffer.is_deleted():
+    def watch(frame, event, _):
+        outermost = frame.f_back.f_code.co_filename == __file__ and event == "return"
+        if frame.f_code.co_filename.startswith(FOLDER) and not outermost and is_due():
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.setprofile(press_once_donated)
+    sys.setprofile(watch)
     try:
-        with pytest.raises(KeyboardInterrupt):
-            next(steps)
+        yield
     finally:
         sys.setprofile(None)
-        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
-    assert stored_tokens(steps.result().cache) == [[0, 1], [0, 20]]
 
 
-@pytest.mark.parametrize("chunks_read", [0, 1, 2, 3])
-def test_an_interrupt_while_the_prompts_are_read_loses_no_cache(monkeypatch, chunks_read):
-    def forward(runner, *chunk):
-        if runner.launches < chunks_read:
-            undisturbed(runner, *chunk)
-        if runner.launches == chunks_read:
-            monkeypatch.setattr(Runner, "forward", undisturbed)
-            raise KeyboardInterrupt
+def at_event(moment):
+    ticks = itertools.count()
+    return lambda: next(ticks) == moment
 
-    model, undisturbed, prompts = Table.counting(), Runner.forward, [list(range(40)), [20]]
-    cache = jax_kv.generate(model, [[7], [8]], max_new_tokens=0).cache
-    monkeypatch.setattr(request, "PREFILL_CHUNK", 16)
-    monkeypatch.setattr(Runner, "forward", forward)
-    if not chunks_read:
-        with pytest.raises(KeyboardInterrupt):
-            jax_kv.stream(model, prompts, max_new_tokens=2, cache=cache)
-        assert stored_tokens(cache) == [[7], [8]]
-        return
-    steps = jax_kv.stream(model, prompts, max_new_tokens=2, cache=cache)
+
+def once_consumed(cache):
+    return max(jax.tree.leaves(cache), key=lambda leaf: leaf.size).is_deleted
+
+
+def start(model):
+    return jax_kv.stream(
+        model, [[1], [20]], max_new_tokens=3, stop_tokens=[21], cache=model.init_cache(2, 64)
+    )
+
+
+def test_ctrl_c_anywhere_in_a_step_leaves_the_tokens_so_far_and_their_cache():
+    model, counts = Table.counting(), set()
+    for moment in itertools.count():
+        steps = start(model)
+        with contextlib.suppress(KeyboardInterrupt), pressing_ctrl_c(at_event(moment)):
+            next(steps)
+            break
+        result = steps.result()
+        assert result.tokens in ([[], []], [[2], [21]])
+        assert list(map(len, result.logprobs)) == list(map(len, result.tokens))
+        assert result.finish_reasons == ["interrupted", "stop" if result.tokens[1] else "interrupted"]
+        assert stored_tokens(result.cache) == [[1, *result.tokens[0]], [20, *result.tokens[1]]]
+        assert [step.tokens for step in steps] == [[2, 21], [3, None], [4, None]]
+        counts.add(len(result.tokens[0]))
+    assert counts == {0, 1}
+
+
+def test_ctrl_c_anywhere_in_generate_leaves_a_result():
+    model, outcomes = Recurrent.counting(), set()
+    options = {"max_new_tokens": 2, "stop_tokens": [21]}
+    for moment in itertools.count(20, 11):
+        cache = jax_kv.generate(model, [[7], [8]], max_new_tokens=0, cache=model.init_cache(2, 520)).cache
+        try:
+            with pressing_ctrl_c(at_event(moment)):
+                jax_kv.generate(model, PROMPTS, cache=cache, **options)
+            break
+        except KeyboardInterrupt as error:
+            result = error.result
+        assert result.tokens in ([[], []], [[3], [21]], [[3, 4], [21]])
+        first, second = ([], []) if result.cache is cache else PROMPTS
+        texts = [[7, *first, *result.tokens[0]], [8, *second, *result.tokens[1]]]
+        assert stored_tokens(result.cache) == texts
+        assert result.cache["sums"].tolist() == [list(map(sum, texts))] * 2
+        outcomes.add("untouched" if result.cache is cache else len(result.tokens[0]))
+    assert outcomes == {"untouched", 0, 1, 2}
+
+
+def test_ctrl_c_while_stream_reads_the_prompts_is_raised_by_the_first_step():
+    model = Recurrent.counting()
+    cache = model.init_cache(2, 520)
+    with pressing_ctrl_c(once_consumed(cache)):
+        steps = jax_kv.stream(model, PROMPTS, max_new_tokens=2, cache=cache)
     with pytest.raises(KeyboardInterrupt):
         next(steps)
     result = steps.result()
     assert (result.tokens, result.finish_reasons) == ([[], []], ["interrupted"] * 2)
-    assert stored_tokens(result.cache) == [[7, *range(40)], [8, 20]]
-    assert [step.tokens for step in steps] == [[40, 21], [41, 22]]
+    assert stored_tokens(result.cache) == PROMPTS
+    assert [step.tokens for step in steps] == [[3, 21], [4, 22]]
 
 
-def test_an_interrupted_generate_raises_and_its_cache_then_names_the_cure(monkeypatch):
-    def forward(runner, *chunk):
-        undisturbed(runner, *chunk)
-        raise KeyboardInterrupt
+def test_a_second_ctrl_c_has_the_result_too(monkeypatch):
+    def result(steps):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
 
-    model, undisturbed = Table.counting(), Runner.forward
-    cache = model.init_cache(2, 64)
-    monkeypatch.setattr(Runner, "forward", forward)
-    with pytest.raises(KeyboardInterrupt):
-        jax_kv.generate(model, [[1], [2]], max_new_tokens=0, cache=cache)
-    with pytest.raises(ValueError, match="interrupted, pass the whole text and a new cache"):
-        jax_kv.generate(model, [[1], [2]], max_new_tokens=0, cache=cache)
+    model = Recurrent.counting()
+    cache = model.init_cache(2, 520)
+    monkeypatch.setattr(jax_kv.Stream, "result", result)
+    with pytest.raises(KeyboardInterrupt) as caught, pressing_ctrl_c(once_consumed(cache)):
+        jax_kv.generate(model, PROMPTS, max_new_tokens=2, cache=cache)
+    assert isinstance(caught.value.__context__, KeyboardInterrupt)
+    assert stored_tokens(caught.value.result.cache) == PROMPTS
+
+
+def test_a_row_that_fails_loses_neither_the_tokens_nor_the_cache():
+    def forbid_all(logits, tokens, step):
+        return logits.at[1].add(jnp.where(step == 2, -jnp.inf, 0))
+
+    model = Recurrent.counting()
+    cache = model.init_cache(2, 2, ring=True)
+    with pytest.raises(FloatingPointError, match=r"token 2 of rows \[1\]") as caught:
+        jax_kv.generate(model, [[1], [20]], max_new_tokens=4, logits_fn=forbid_all, cache=cache)
+    result = caught.value.result
+    assert (result.tokens, result.finish_reasons) == ([[2, 3], [21, 22]], ["interrupted"] * 2)
+    assert stored_tokens(result.cache) == [[2, 3], [21, 22]]  # The step that failed evicted nothing.
+    assert result.cache["sums"].tolist() == [[6, 63]] * 2
+    assert jax_kv.generate(model, [[4], [23]], max_new_tokens=1, cache=result.cache).tokens == [[5], [24]]
 
 
 @pytest.mark.parametrize("taken", [0, 1, 3])
