@@ -58,9 +58,9 @@ class _Conversation:
         self._tokenizer = tokenizer
         self._opening = self._messages = opening
         self._engine = engine = Engine(options, tokenizer)
-        self._cache = engine.new_cache(1, min(CHAT_CAPACITY, engine.model.max_length))
+        self._cache = engine.new_cache(1, options.capacity or min(CHAT_CAPACITY, engine.model.max_length))
         self._cached: list[int] = []
-        self._limit = engine.model.max_length if options.ring else self._cache.capacity
+        self._limit = engine.model.max_length_in(self._cache) if options.ring else self._cache.capacity
         self._turn = 0
         seed = "" if engine.seed is None else f", seed {engine.seed}"
         terminal.note(f"Back end {engine.backend(self._cache)}{seed}")
@@ -110,6 +110,8 @@ class _Conversation:
 
     def _budget(self, prompt_size: int) -> int:
         """The most tokens that the reply may have. Raises if the conversation leaves room for none."""
+        if self._limit is None:
+            return self._options.max_new_tokens
         if prompt_size >= self._limit:
             can_grow = self._limit < self._engine.model.max_length
             larger = " Start with a larger --capacity for more." if can_grow else ""

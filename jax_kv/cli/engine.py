@@ -49,11 +49,11 @@ class Engine:
         if options.temperature:
             self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed
 
-    def new_cache(self, batch_size: int, default_capacity: int) -> KVCache:
+    def new_cache(self, batch_size: int, capacity: int) -> KVCache:
         options = self._options
         return self.model.init_cache(
             batch_size,
-            options.capacity or default_capacity,
+            capacity,
             ring=options.ring,
             quantize=options.quantize,
             page_size=options.page_size,

@@ -16,7 +16,8 @@ def run(options: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(options)
     ids = [tokenizer.encode(prompt) for prompt in prompts]
     engine = Engine(options, tokenizer)
-    cache = engine.new_cache(len(ids), Request(ids, options.max_new_tokens).capacity(engine.model.max_length))
+    capacity = options.capacity or Request(ids, options.max_new_tokens).capacity(engine.model.max_length)
+    cache = engine.new_cache(len(ids), capacity)
     backend = engine.backend(cache)
     generation = engine.start(ids, cache, options.max_new_tokens)
     result = _run_to_end(generation, None if options.json else _Printer(prompts))

@@ -148,8 +148,10 @@ def _rope(settings: Settings, family: Family, head_dim: int, rope: Settings) -> 
 
 
 def _scaling(rope: Settings, kind: str, max_length: int, pairs: int) -> Scaling | None:
-    if kind in ("default", "dynamic"):  # Dynamic scaling starts only past `max_position_embeddings`.
+    if kind == "default":
         return None
+    if kind == "dynamic":  # Like LongRoPE it turns every position anew past the context, and none before.
+        return LongRoPEScaling((1.0,) * pairs, max_length, attention_factor=1.0)
     if kind == "longrope":
         return _read_longrope(rope, max_length, pairs)
     if kind == "linear":

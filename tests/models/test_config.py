@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from jax_kv import LinearScaling, Llama3Scaling, RoPE, UnsupportedError, YaRNScaling, load_model
+from jax_kv import LinearScaling, Llama3Scaling, RoPE, UnsupportedError, YaRNScaling, generate, load_model
 from jax_kv.models.config import read_config
 from jax_kv.models.hub import Source
 from tests.checkpoints import CONFIG, write_checkpoint
@@ -193,6 +193,13 @@ def test_longrope_has_its_short_factors_and_the_original_context(load, read, sta
     cos, sin = np.reshape(rotated, (2, 4))
     angles = 15 * np.array([1, 0.1, 0.01, 0.001]) / LONGROPE["short_factor"]
     np.testing.assert_allclose(cos + 1j * sin, gain * np.exp(1j * angles), atol=1e-5)
+
+
+@pytest.mark.parametrize("scaling", [{"type": "dynamic", "factor": 2}, LONGROPE])
+def test_no_ring_runs_past_the_context_at_which_a_scaling_changes(load, scaling):
+    model = load(model_type="mistral", sliding_window=8, max_position_embeddings=16, rope_scaling=scaling)
+    with pytest.raises(ValueError, match="context is 16"):
+        generate(model, [[1]], max_new_tokens=16, cache=model.init_cache(1, 8, ring=True))
 
 
 def test_a_null_is_an_omitted_key(read):

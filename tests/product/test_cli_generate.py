@@ -204,6 +204,13 @@ def test_a_ring_runs_past_its_capacity(generate):
     assert generate("q", "--ring", "--capacity", 8).out == f"q{'z' * 12}\n"
 
 
+def test_a_ring_that_holds_every_window_runs_past_the_context(command, edited_checkpoint):
+    windowed = {"model_type": "mistral", "sliding_window": 8, "max_position_embeddings": 8}
+    flags = "--model", edited_checkpoint(config=windowed), "--ring", "--capacity", 8, "-n", 12
+    assert command("generate", "q", *flags).out == f"q{'z' * 12}\n"
+    assert command("chat", *flags, stdin=b"hi\nyo\n").out == f"{SCRIPT}\n" * 2
+
+
 def test_a_pool_that_runs_out_is_reported(generate):
     outcome = generate("q", "-n", 30, "--page-size", 16, "--num-pages", 1, "--quantize", "fp8")
     assert outcome.out == f"q{'z' * 14}\n"
