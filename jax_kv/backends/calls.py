@@ -95,9 +95,9 @@ class Call(NamedTuple):
         """The results with 0 and -inf at padding, and NaN in the rows that were not `served`."""
         chunk, (out, lse) = self.own_chunk, attended
         real = chunk.real[..., None]
-        refused = real & ~chunk.for_tokens(served)[..., None]
-        out = checks.fill_nan(jnp.where(real[..., None], out, 0), refused[..., None])
-        return Attended(out, checks.fill_nan(jnp.where(real, lse, -jnp.inf), refused))
+        refused = chunk.for_tokens(~served & (chunk.counts > 0))[..., None]
+        out = jnp.where(real[..., None], checks.fill_nan(out, refused[..., None]), 0)
+        return Attended(out, jnp.where(real, checks.fill_nan(lse, refused), -jnp.inf))
 
 
 @jax.tree_util.register_dataclass

@@ -194,18 +194,14 @@ class Attended(NamedTuple):
     def merge(self, other: "Attended") -> "Attended":
         """The result over the keys of both parts, weighted by their log-sum-exp.
 
-        The weights are divided by their own sum. Taken from the merged log-sum-exp, which is rounded, they
+        The weights come from the parts' difference. Taken from the merged log-sum-exp, which is rounded, they
         would not add up to 1 where the logits are large.
         """
-        highest = lax.stop_gradient(jnp.maximum(jnp.maximum(self.lse, other.lse), FLOOR))
-        ours = jnp.exp(self.lse - highest)
-        theirs = jnp.exp(other.lse - highest)
-        sees_nothing = ours + theirs == 0
-        total = jnp.where(sees_nothing, 1, ours + theirs)
-        out = self.out.astype(jnp.float32) * (ours / total)[..., None]
-        out += other.out.astype(jnp.float32) * (theirs / total)[..., None]
-        lse = jnp.where(sees_nothing, -jnp.inf, highest + jnp.log(total))
-        return Attended(out.astype(self.out.dtype), lse)
+        ours, theirs = (jnp.maximum(part.lse, FLOOR) for part in (self, other))
+        share = jax.nn.sigmoid(ours - theirs)[..., None]
+        out = self.out.astype(jnp.float32) * share + other.out.astype(jnp.float32) * (1 - share)
+        lse = jnp.logaddexp(ours, theirs)
+        return Attended(out.astype(self.out.dtype), jnp.where(lse == FLOOR, -jnp.inf, lse))
 
     def with_sinks(self, sinks: Array | None) -> "Attended":
         """The result with one more logit for each head, whose value is 0."""
