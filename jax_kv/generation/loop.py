@@ -63,6 +63,8 @@ class Stream(Generic[Cache]):
         self._state_before = runner.copy_state()
         self._chunks_read = 0
         self._prompts_read = False
+        # Whether the cache may have a frozen row, or a token that is not in the result.
+        self._needs_restore = False
         self._drawn: list[tuple[np.ndarray, np.ndarray]] = []  # Each step's tokens and logprobs.
         self._counts = np.zeros_like(request.sizes)  # Each row's new tokens.
         self._reasons = np.full(len(request.prompts), _RUNNING if request.budget else "length", object)
@@ -124,7 +126,6 @@ class Stream(Generic[Cache]):
         self._prompt_ends = [state.lengths + np.where(refused, 0, request.sizes) for state in before]
         self._guaranteed_steps = min(state.guaranteed_steps for state in after)
         self._logits: jax.Array | None = logits  # None after a step that raised.
-        # Whether the cache may have a frozen row, or a token that is not in the result.
         self._needs_restore = bool(refused.any())
         with defer_ctrl_c():
             if self._state_before and refused.any():  # A refused row may have taken its first chunks.
