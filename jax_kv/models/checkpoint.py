@@ -19,6 +19,7 @@ from jax_kv.models.hub import Source
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # The stored dtypes that can be read, each with the nearest that a model can run in.
 _FLOATS = {"F16": jnp.float16, "BF16": jnp.bfloat16, "F32": jnp.float32, "F64": jnp.float32}
@@ -90,9 +91,9 @@ class Checkpoint:
     def __init__(self, source: Source, unread: Sequence[str]) -> None:
         self._source = source
         self._stored: dict[str, _Stored] = {}
-        for filename, indexed in _shards(source).items():
-            header = _read_header(source.fetch(filename))
-            for name, stored in header.items():
+        shards = _list_shards(source)
+        for path, indexed in zip(source.fetch(*shards), shards.values(), strict=True):
+            for name, stored in _read_header(path).items():
                 # Where a tensor stands in two shards, the index says which copy counts.
                 counts = name in indexed or name not in self._stored
                 if counts and set(unread).isdisjoint(name.split(".")):
@@ -185,28 +186,52 @@ class Checkpoint:
             return file.get_slice(name)[rows]
 
 
-def _shards(source: Source) -> dict[str, set[str]]:
+def refuse_adapter(source: Source) -> None:
+    """transformers applies an adapter that it finds in the folder, so the weights alone are another model."""
+    if source.has(_ADAPTER):
+        raise UnsupportedError(
+            f"{source.name} holds a peft adapter ({_ADAPTER}), which jax_kv does not apply. Merge it with "
+            "peft's merge_and_unload, and save_pretrained into a new folder. For the base model, load a "
+            "folder without the adapter"
+        )
+
+
+def _choose_weights(source: Source) -> str:
+    """The file of weights or the index that transformers would read."""
+    config = source.read_settings("config.json")
+    if (named := config.get("transformers_weights")) is not None:
+        if not _is_plain_name(named) or not named.endswith((".safetensors", ".safetensors.index.json")):
+            raise config.unsupported(
+                "transformers_weights", "Name a safetensors file or its index, in the checkpoint's own folder"
+            )
+        return named
+    for filename in (_SINGLE, _INDEX):
+        if source.has(filename):
+            return filename
+    raise _no_weights(source)
+
+
+def _list_shards(source: Source) -> dict[str, set[str]]:
     """The files to read, each with the tensors that the index, if any, places in it."""
-    if _INDEX not in source.files:
-        if _SINGLE not in source.files:
-            raise _no_weights(source)
-        return {_SINGLE: set()}
-    weight_map = source.read_json(_INDEX).get("weight_map")
+    chosen = _choose_weights(source)
+    if chosen.endswith(".safetensors"):
+        return {chosen: set()}
+    weight_map = source.read_json(chosen).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise ValueError(f"{_INDEX} of {source.name} has no weight_map. Download it again")
+        raise ValueError(f"{chosen} of {source.name} has no weight_map. Download it again")
     shards: dict[str, set[str]] = {}
     for name, filename in weight_map.items():
-        if not isinstance(filename, str) or "/" in filename or "\\" in filename:
+        if not _is_plain_name(filename):
             raise ValueError(
-                f"{_INDEX} of {source.name} places {name} in {filename!r}. Only the name of a file in the "
+                f"{chosen} of {source.name} places {name} in {filename!r}. Only the name of a file in the "
                 "checkpoint's own folder is followed: put the shards there"
             )
         shards.setdefault(filename, set()).add(name)
-    if _SINGLE in source.files and source.files.isdisjoint(shards):
-        return {_SINGLE: set()}  # Saving one file over a sharded checkpoint leaves the index behind.
-    if absent := sorted(shards.keys() - source.files):
-        raise source.missing(absent[0])
     return shards
+
+
+def _is_plain_name(filename: object) -> bool:
+    return isinstance(filename, str) and "/" not in filename and "\\" not in filename
 
 
 def _no_weights(source: Source) -> Exception:

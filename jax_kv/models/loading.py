@@ -1,6 +1,7 @@
 """`load_model`: from a checkpoint to a decoder on its devices."""
 
 import dataclasses
+import functools
 import logging
 import os
 
@@ -12,10 +13,10 @@ from jax.typing import DTypeLike
 
 from jax_kv import checks
 from jax_kv.backends.protocol import Implementation
-from jax_kv.models.checkpoint import Checkpoint
+from jax_kv.models.checkpoint import Checkpoint, refuse_adapter
 from jax_kv.models.config import read_config
 from jax_kv.models.decoder import Decoder
-from jax_kv.models.hub import Source
+from jax_kv.models.hub import Source, read_checkpoint
 from jax_kv.models.modules import blank_modules, paths_of
 from jax_kv.models.placement import Placement
 from jax_kv.models.tensors import TensorFinder
@@ -37,7 +38,8 @@ def load_model(
         name_or_folder: A folder, or a name on the hub. Only the files needed are downloaded, and an earlier
             download is used when the hub cannot be reached.
         dtype: Of the weights, the computation and by default the caches: float32, bfloat16, float16, or
-            "auto" for the checkpoint's own. Default: float32 on a CPU and bfloat16 elsewhere.
+            "auto" for the checkpoint's own. Default: float32 on a CPU. Elsewhere a 16-bit checkpoint keeps
+            its dtype, and a wider one becomes bfloat16.
         implementation: As in `attend`, for calls with a cache.
         mesh: Weights and heads are split over its "model" axis, and rows over its "data" axis.
         revision: A branch, tag or commit on the hub.
@@ -49,28 +51,37 @@ def load_model(
     """
     if not isinstance(mesh, Mesh | None):
         raise TypeError(f"mesh must be a jax.sharding.Mesh or None, got {type(mesh).__name__}")
-    is_auto = isinstance(dtype, str) and dtype == "auto"
-    chosen = None if is_auto else _choose_dtype(dtype, mesh)
-    source = Source(name_or_folder, revision=revision)
+    if dtype is not None and not (isinstance(dtype, str) and dtype == "auto"):
+        dtype = checks.float_dtype("dtype", dtype)
+    read = functools.partial(_read_model, dtype=dtype, implementation=implementation, mesh=mesh)
+    return read_checkpoint(name_or_folder, revision, "config.json", read)
+
+
+def _read_model(
+    source: Source, dtype: DTypeLike | None, implementation: Implementation | None, mesh: Mesh | None
+) -> Decoder:
+    refuse_adapter(source)
     config, generation = read_config(source, implementation)
     placement = Placement(mesh)
     _warn_of_idle_devices(placement, config.attention.num_kv_heads)
     checkpoint = Checkpoint(source, config.family.names.not_text)
     finder = TensorFinder(config, checkpoint, placement)
     config = dataclasses.replace(config, tied_head=finder.head is None)
-    chosen = checkpoint.dtype if chosen is None else chosen
+    chosen = _choose_dtype(dtype, checkpoint.dtype, mesh)
     blank = blank_modules(config, chosen)
     specs = list(map(finder.find, paths_of(blank), (leaf.shape for leaf in jax.tree.leaves(blank))))
     modules = jax.tree.unflatten(jax.tree.structure(blank), checkpoint.load(specs, chosen))
     return Decoder(config, modules, placement, generation, checkpoint.dtype)
 
 
-def _choose_dtype(dtype: DTypeLike | None, mesh: Mesh | None) -> np.dtype:
-    if dtype is None:
-        with jax.ensure_compile_time_eval():  # Under `eval_shape`, a new array would have no device.
-            device, *_ = jax.device_put(0).devices() if mesh is None else mesh.devices.flat
-        return jnp.dtype(jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
-    return checks.float_dtype("dtype", dtype)
+def _choose_dtype(dtype: DTypeLike | None, stored: np.dtype, mesh: Mesh | None) -> np.dtype:
+    if dtype is not None:
+        return stored if isinstance(dtype, str) and dtype == "auto" else jnp.dtype(dtype)
+    with jax.ensure_compile_time_eval():  # Under `eval_shape`, a new array would have no device.
+        device, *_ = jax.device_put(0).devices() if mesh is None else mesh.devices.flat
+    if device.platform == "cpu":
+        return jnp.dtype(jnp.float32)
+    return stored if stored.itemsize == 2 else jnp.dtype(jnp.bfloat16)
 
 
 def _warn_of_idle_devices(placement: Placement, heads: int) -> None:

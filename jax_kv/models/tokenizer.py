@@ -1,41 +1,62 @@
-"""A checkpoint's tokenizer and chat template."""
+"""A checkpoint's tokenizer and chat templates, on transformers' `PreTrainedTokenizerFast`."""
 
+import functools
 import json
+import logging
 import operator
 import os
+import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
 
 from jax_kv.errors import UnsupportedError
-from jax_kv.models.chat_template import render_chat, template_values
-from jax_kv.models.hub import Source
-from jax_kv.models.tokenizer_files import load_codec, read_settings, read_templates
+from jax_kv.models.control_tokens import ChatEncoder
+from jax_kv.models.hub import TEMPLATE_FOLDER, Source, read_checkpoint
+from jax_kv.models.messages import check_unicode, copy_messages, copy_variables
+from jax_kv.models.settings import Settings
 
 
 class Tokenizer:
     """Text to token ids and back, as `load_tokenizer` gives it. It can be pickled and copied."""
 
     def __init__(self, source: Source) -> None:
-        config = read_settings(source, "tokenizer_config.json")
+        if "tokenizer.json" not in source.files and source.files & {"tokenizer.model", "vocab.json"}:
+            raise UnsupportedError(
+                f"{source.name} has its tokenizer only in an older format. Convert it to tokenizer.json with "
+                "transformers: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
+            )
+        config = source.read_settings("tokenizer_config.json")
         self._name = source.name
-        self._codec, self._special_tokens = load_codec(source, config)
-        self._templates: dict[str, str] = {}
+        self._pretrained = _load_pretrained(source, config)
+        self._codec = self._pretrained.backend_tokenizer
+        # Padding and truncation left over from training would change prompts silently.
+        self._codec.no_padding()
+        self._codec.no_truncation()
+        listed = config.get("chat_control_tokens") or []
+        if not isinstance(listed, list):
+            raise config.invalid("chat_control_tokens", "a list of tokens")
+        self._named_tokens = [*self._pretrained.all_special_tokens, *listed]
         self._template_fault: str | None = None
         try:
-            self._templates = read_templates(source, config)
+            self._pretrained.chat_template = _read_templates(source, config)
         except ValueError as error:  # Only `chat` raises the error, since plain text needs no template.
             self._template_fault = str(error)
-        self._sanitize = config.flag("sanitize_control_tokens")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _new_tokenizer, (), vars(self)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        if "_template_text" in state:  # Pickled by version 0.1.0.
-            state["_templates"] = {"default": state.pop("_template_text")}
-            state |= {"_template_fault": None, "_sanitize": False}
         vars(self).update(state)
+        self._codec.encode_special_tokens = self._pretrained.split_special_tokens  # A pickle loses this.
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
-        """The id of the tokenizer's own end token, if it has one. The model's `stop_tokens` may lack it."""
-        end = self._special_tokens.get("eos_token")
+        """The id of the tokenizer's own end token, if it has one."""
+        end = self._pretrained.special_tokens_map.get("eos_token")
         token = self._codec.token_to_id(end) if end else None
         return () if token is None else (token,)
 
@@ -45,13 +66,7 @@ class Tokenizer:
             raise TypeError(
                 f"text is a {type(text).__name__}; expected one str. Encode each text on its own."
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"text is not valid Unicode: character {error.start} is {text[error.start]!r}. "
-                "It was probably read with the wrong encoding."
-            ) from None
+        check_unicode("text", text)
         return self._codec.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
@@ -65,7 +80,11 @@ class Tokenizer:
         return self._codec.decode(row, skip_special_tokens=skip_special_tokens)
 
     def chat(
-        self, messages: Sequence[Mapping[str, object]], *, variables: Mapping[str, object] | None = None
+        self,
+        messages: Sequence[Mapping[str, object]],
+        *,
+        variables: Mapping[str, object] | None = None,
+        allow_special: bool = False,
     ) -> list[int]:
         """The ids of a whole conversation in the checkpoint's template, ready for the reply.
 
@@ -73,20 +92,64 @@ class Tokenizer:
           messages: Such as `[{"role": "user", "content": "Hello"}]`.
           variables: More for the template to read, such as `tools` or `enable_thinking`. As in transformers,
             `tools` selects a template named "tool_use", `chat_template` selects one by name or is its text,
-            and `continue_final_message` leaves the last message open.
+            and `continue_final_message` leaves the last message open. A tool may be a Python function.
+          allow_special: Whether a control token that the messages or variables spell is encoded as that
+            token. By default it is text, so that a message cannot forge a turn.
         """
+        if not isinstance(allow_special, bool):
+            raise TypeError(f"allow_special is {allow_special!r}; expected True or False.")
         if self._template_fault is not None:
             raise ValueError(self._template_fault)
-        values = template_values(messages, variables)
-        if values.pop("sanitize_control_tokens", self._sanitize):
-            for spelling in special_tokens_in(self, json.dumps(values, ensure_ascii=False)).values():
-                raise UnsupportedError(
-                    f"The messages hold the special token {spelling}, and sanitize_control_tokens asks "
-                    "for it to be encoded as plain text, which jax_kv does not support. Take it out, or pass "
-                    "variables={'sanitize_control_tokens': False} to have it read as that token."
-                )
-        text = render_chat(self._name, self._templates, self._special_tokens | values)
-        return self.encode(text, add_special_tokens=False)
+        values = copy_variables(variables) | {"conversation": copy_messages(messages)}
+        values.pop("messages", None)
+        values.setdefault("add_generation_prompt", not values.get("continue_final_message"))
+        template = self._choose_template(values.pop("chat_template", None), values.get("tools"))
+        # A variable such as `eos_token` tells the template which token to write, so it stays a token.
+        roles = {*self._pretrained.SPECIAL_TOKENS_ATTRIBUTES, *self._pretrained.special_tokens_map}
+        tokens = {role: values.pop(role) for role in roles & values.keys()}
+        render = functools.partial(self._render, template, tokens)
+        if allow_special:
+            return self.encode(render(values), add_special_tokens=False)
+        templates = [template, *self._pretrained.chat_template.values()]
+        return ChatEncoder(self._codec, self._named_tokens, templates).encode(values, render)
+
+    def _choose_template(self, chosen: object, tools: Any) -> str:
+        names = sorted(self._pretrained.chat_template)
+        if chosen is not None and not (isinstance(chosen, str) and (chosen in names or "{" in chosen)):
+            raise ValueError(
+                f"chat_template is {chosen!r}; expected a template's text, or one of the names that "
+                f"{self._name} has: {names}."
+            )
+        if chosen is None and not names:
+            raise UnsupportedError(
+                f"{self._name} has no chat template, so it was probably not trained to chat. Use its "
+                "instruction-tuned version, or have it continue plain text."
+            )
+        try:
+            template = self._pretrained.get_chat_template(chosen, tools)
+        except ValueError:
+            raise UnsupportedError(
+                f"{self._name} has no chat template named default. Choose among {names} with "
+                "variables={'chat_template': name}."
+            ) from None
+        if not template:
+            raise UnsupportedError(f"The chat template of {self._name} is empty. Download it again.")
+        return template
+
+    def _render(self, template: str, tokens: dict[str, Any], values: dict[str, Any]) -> str:
+        try:
+            text = self._pretrained.apply_chat_template(
+                chat_template=template, tokenize=False, **tokens, **values
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(
+                f"The chat template of {self._name} is broken at line {error.lineno}: {error.message}"
+            ) from None
+        except Exception as error:  # A template is a program, and can fail in any way.
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            raise ValueError(f"The chat template of {self._name} refused these messages: {reason}") from error
+        check_unicode(f"What the chat template of {self._name} wrote", text)
+        return text
 
 
 def special_tokens_in(tokenizer: Tokenizer, text: str) -> dict[int, str]:
@@ -106,4 +169,94 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], *, revision: str | No
       name_or_folder: As for `load_model`. It must have a `tokenizer.json`.
       revision: A branch, tag or commit on the hub.
     """
-    return Tokenizer(Source(name_or_folder, revision=revision, main_file="tokenizer.json"))
+    return read_checkpoint(name_or_folder, revision, "tokenizer.json", Tokenizer)
+
+
+def _import_transformers() -> Any:
+    """Gives `PreTrainedTokenizerFast`, without transformers' notices that torch is absent or too old."""
+
+    def is_not_about_torch(record: logging.LogRecord) -> bool:
+        return "PyTorch" not in record.getMessage()
+
+    loggers = logging.getLogger("transformers"), logging.getLogger("transformers.utils.import_utils")
+    for logger in loggers:
+        logger.addFilter(is_not_about_torch)
+    try:
+        from transformers import PreTrainedTokenizerFast
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_not_about_torch)
+    return PreTrainedTokenizerFast
+
+
+def _new_tokenizer() -> Tokenizer:
+    """Starts an unpickling, which would otherwise import transformers with its notices."""
+    _import_transformers()
+    return object.__new__(Tokenizer)
+
+
+def _load_pretrained(source: Source, config: Settings) -> Any:
+    """Has transformers load a copy of the tokenizer's files.
+
+    It reads nothing but UTF-8 with no byte-order mark, and in the copy it finds no other file to act on.
+    """
+    settings = {}
+    for key, value in config.values.items():
+        if key.endswith("_token"):
+            is_object = isinstance(value, dict) and "content" in value
+            settings[key] = value | {"__type": "AddedToken"} if is_object else value
+        # The templates are read apart, and `fast_tokenizer_files` selects a file that is not in the copy.
+        elif value not in (None, {}) and key not in ("chat_template", "fast_tokenizer_files"):
+            settings[key] = value
+    files = {"tokenizer.json": source.read_json("tokenizer.json"), "tokenizer_config.json": settings}
+    if not config.section("added_tokens_decoder"):  # Older checkpoints list their tokens in files instead.
+        older = filter(source.has, ("special_tokens_map.json", "added_tokens.json"))
+        files |= {name: source.read_json(name) for name in older}
+    loader = _import_transformers()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, name).write_text(json.dumps(content))
+        try:
+            return loader.from_pretrained(folder, local_files_only=True)
+        except Exception as error:  # tokenizers raises plain Exceptions.
+            reason = re.sub(r" at line \d+ column \d+", "", str(error))  # That is a place in the copy.
+            raise ValueError(
+                f"The tokenizer of {source.name} cannot be used ({type(error).__name__}: {reason}). Mend "
+                f"{' or '.join(filter(source.files.__contains__, files))}, or download it again."
+            ) from error
+
+
+def _read_templates(source: Source, config: Settings) -> dict[str, str]:
+    """The chat templates by name. A template that has no name is called "default"."""
+    matches = (re.fullmatch(rf"{TEMPLATE_FOLDER}/([^./][^/]*)\.jinja", name) for name in source.files)
+    files = {match[1]: match[0] for match in matches if match}
+    if source.has("chat_template.jinja"):
+        files.setdefault("default", "chat_template.jinja")
+    templates = dict(zip(files, map(_read_template, source.fetch(*files.values())), strict=True))
+    if "default" in templates:
+        return templates
+    # chat_template.json is the processor's, in a multimodal checkpoint.
+    return (
+        _list_templates(config) or _list_templates(source.read_settings("chat_template.json"))
+    ) | templates
+
+
+def _read_template(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL bytes, so it is binary, or UTF-16. Save it as UTF-8.")
+    return text
+
+
+def _list_templates(file: Settings) -> dict[str, str]:
+    value = file.get("chat_template") or {}
+    if isinstance(value, str):
+        return {"default": value}
+    if isinstance(value, list) and all(isinstance(entry, dict) and "name" in entry for entry in value):
+        value = {str(entry["name"]): entry.get("template") for entry in value}
+    if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):
+        raise file.invalid("chat_template", 'text, or a list of objects with a "name" and a "template"')
+    return value

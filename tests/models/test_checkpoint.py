@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -49,10 +50,21 @@ def test_every_dtype_converts_to_every_other(tmp_path, stored, dtype):
     assert model.init_cache(1, 4).read(0)[0].dtype == dtype
 
 
-def test_the_default_dtype_goes_by_the_device_not_the_file(tmp_path):
+def test_the_default_dtype_on_a_cpu_is_float32(tmp_path):
     folder = write_checkpoint(tmp_path, dtype=np.float16, torch_dtype="float16")
     with jax.default_device(jax.devices("cpu")[0]):
         assert {leaf.dtype.name for leaf in jax.tree.leaves(load_model(folder))} == {"float32"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "loaded"), [(np.float16, np.float16), (jnp.bfloat16, jnp.bfloat16), (np.float32, jnp.bfloat16)]
+)
+def test_an_accelerator_keeps_a_16_bit_dtype_and_narrows_a_wider_one(tmp_path, monkeypatch, stored, loaded):
+    """`load_model` finds the default device by placing a scalar, which here claims to be on a GPU."""
+    on_gpu = SimpleNamespace(devices=lambda: [SimpleNamespace(platform="gpu")])
+    device_put = jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda value: device_put(value) if np.ndim(value) else on_gpu)
+    assert load_model(write_checkpoint(tmp_path, dtype=stored)).dtype == loaded
 
 
 @pytest.mark.parametrize(
@@ -81,16 +93,44 @@ def test_tensors_larger_than_a_chunk(clean, sharded, monkeypatch):
     assert_same(load_model(sharded), clean)
 
 
-@pytest.mark.parametrize("stray", ["consolidated.safetensors", "model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("stray", ["consolidated.safetensors", "pytorch_model.bin"])
 def test_a_stray_file_beside_the_shards_is_ignored(clean, sharded, stray):
     save_file(random_tensors(seed=1), sharded / stray)
     assert_same(load_model(sharded), clean)
 
 
-def test_an_index_left_behind_by_an_earlier_save_is_ignored(clean, sharded):
-    for shard in sharded.glob("model-*"):
-        shard.unlink()
-    assert_same(load_model(write_checkpoint(sharded)), clean)
+def test_one_file_outranks_the_shards_of_an_earlier_save(clean, tmp_path):
+    write_checkpoint(tmp_path, shards=3, seed=1)
+    assert_same(load_model(write_checkpoint(tmp_path)), clean)
+
+
+@pytest.mark.parametrize(("shards", "file"), [(1, "model.safetensors"), (3, INDEX)])
+def test_the_config_may_name_the_weights(clean, tmp_path, shards, file):
+    (write_checkpoint(tmp_path, shards=shards) / file).rename(tmp_path / f"tuned-{file}")
+    assert_same(load_model(write_checkpoint(tmp_path, seed=1, transformers_weights=f"tuned-{file}")), clean)
+
+
+@pytest.mark.parametrize(
+    ("named", "error", "message"),
+    [
+        ("absent.safetensors", FileNotFoundError, "has no absent"),
+        ("../model.safetensors", UnsupportedError, "transformers_weights .* own folder"),
+        ("adapter_model.bin", UnsupportedError, "transformers_weights .* safetensors"),
+        (5, UnsupportedError, "transformers_weights is 5"),
+    ],
+)
+def test_other_weights_never_stand_in_for_those_named(tmp_path, named, error, message):
+    with pytest.raises(error, match=message):
+        load_model(write_checkpoint(tmp_path, transformers_weights=named))
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+def test_an_adapter_is_refused_with_the_cure(tmp_path, with_base):
+    if with_base:
+        write_checkpoint(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "target_modules": ["v_proj"]}')
+    with pytest.raises(UnsupportedError, match=r"adapter_config\.json.*merge_and_unload"):
+        load_model(tmp_path)
 
 
 def test_home_spaces_and_accents_in_the_path(clean, tmp_path, monkeypatch):

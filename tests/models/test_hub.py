@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
 from jax_kv import UnsupportedError, load_model, load_tokenizer
 from jax_kv.models.hub import Source
 from tests.checkpoints import write_checkpoint
 from tests.marks import exhaustive
-from tests.product.tokenizer_files import byte_ids, write_tokenizer
+from tests.product.tokenizer_files import EOS, TURN, byte_ids, write_tokenizer
 
 NAME = "owner/tiny"
 
@@ -58,6 +57,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, body=json.dumps({"id": NAME, "sha": commit, "siblings": files}).encode())
         if hub.gated:
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        if file not in names:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             hub.downloads.append(file)
         body = (folder / file).read_bytes()
@@ -149,11 +150,14 @@ def test_additional_chat_templates_are_downloaded(hub, cut_off):
     assert prompt() == byte_ids("add")
 
 
-def test_progress_goes_to_standard_error(capsys, monkeypatch):
+def test_progress_goes_to_standard_error_if_that_is_a_terminal(capsys, monkeypatch):
+    load_model(NAME)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", f"{constants.HF_HUB_CACHE}-2")
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     load_model(NAME)
     output = capsys.readouterr()
-    assert "model-00001-of-00002.safetensors" in output.err
+    assert "Fetching 2 files" in output.err
     assert not output.out
 
 
@@ -171,11 +175,66 @@ def test_a_branch_that_has_moved_is_followed(hub, tmp_path):
 
 
 def test_files_come_from_one_commit_though_the_branch_moves_meanwhile(hub, tmp_path):
-    (hub.revisions["main"] / "generation_config.json").write_text("{}")
+    (hub.revisions["main"] / "generation_config.json").write_text('{"eos_token_id": 5}')
     source = Source(NAME)
-    source.fetch("generation_config.json")
-    hub.revisions["main"] = write_checkpoint(tmp_path / "newer", vocab_size=50)
-    assert source.read_json("config.json")["vocab_size"] == 96
+    hub.revisions["main"] = write_checkpoint(tmp_path / "newer")
+    assert source.read_json("generation_config.json") == {"eos_token_id": 5}
+
+
+@pytest.mark.parametrize("download", [load_model, exhaustive(snapshot_download)])
+def test_a_complete_download_outlives_a_new_commit(hub, tmp_path, cut_off, download):
+    download(NAME)
+    hub.revisions["v2"] = write_checkpoint(tmp_path / "v2", vocab_size=40)
+    load_model(NAME, revision="v2")
+    hub.revisions["main"] = write_tokenizer(write_checkpoint(tmp_path / "newer", vocab_size=50))
+    load_tokenizer(NAME)
+    cut_off()
+    assert load_model(NAME).vocab_size == 96
+
+
+def test_another_revision_never_stands_in(hub, tmp_path, monkeypatch):
+    hub.revisions["v2"] = write_checkpoint(tmp_path / "v2")
+    load_model(NAME, revision="v2")
+    write_tokenizer(hub.revisions["main"])
+    load_tokenizer(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConnectionError, match="offline mode"):
+        load_model(NAME)
+
+
+@pytest.fixture
+def bare_download(hub, tmp_path):
+    """Another program has fetched the weights and `tokenizer.json`, but not the files of settings."""
+    hub.revisions["main"] = folder = write_checkpoint(tmp_path / "chat")
+    write_tokenizer(folder, eos_token="<turn>", additional_special_tokens=["<tool>"])
+    (folder / "generation_config.json").write_text('{"eos_token_id": 5}')
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        hf_hub_download(NAME, name)
+
+
+@pytest.mark.parametrize(("load", "stop_tokens"), [(load_model, (5, TURN)), (load_tokenizer, (TURN,))])
+@pytest.mark.parametrize("faults", [1, 3])
+def test_a_hub_error_is_retried_and_not_taken_for_absent_files(hub, bare_download, load, stop_tokens, faults):
+    hub.faults = {hub.requests + 1 + request: 503 for request in range(faults)}
+    assert load(NAME).stop_tokens == stop_tokens
+
+
+@pytest.mark.parametrize("load", [load_model, load_tokenizer])
+def test_without_the_hub_a_file_that_it_may_have_is_missed(bare_download, cut_off, load):
+    with pytest.raises(ConnectionError, match=rf"lacks \w+\.json.*{cut_off()}.*pass .*snapshots") as caught:
+        load(NAME)
+    load(str(caught.value).rpartition("pass ")[2])
+
+
+def test_offline_mode_uses_what_transformers_downloaded(hub, monkeypatch):
+    """It fetches file by file, and the client marks each file that the hub does not have."""
+    folder = write_tokenizer(hub.revisions["main"])
+    for file in folder.iterdir():
+        hf_hub_download(NAME, file.name)
+    with pytest.raises(errors.EntryNotFoundError):
+        hf_hub_download(NAME, "generation_config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_model(NAME).stop_tokens == load_tokenizer(NAME).stop_tokens == (EOS,)
 
 
 def test_an_earlier_download_serves_without_the_hub(hub, tmp_path, cut_off, waits):
@@ -197,24 +256,23 @@ def test_no_hub_and_no_earlier_download(hub, cut_off, waits):
 
 
 @pytest.mark.parametrize("status", [exhaustive(429), 503])
-def test_one_fault_passes_at_whichever_request_of_a_first_load(hub, tmp_path, status):
+def test_one_fault_passes_at_whichever_request_of_a_first_load(hub, monkeypatch, status):
     write_tokenizer(hub.revisions["main"])
 
     def first_load():
         hub.requests = 0
-        loaded = load_tokenizer(NAME).chat([{"role": "user", "content": "hi"}]), load_model(NAME).vocab_size
-        shutil.rmtree(tmp_path / "cache")
-        return loaded
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", f"{constants.HF_HUB_CACHE}+")
+        return load_tokenizer(NAME).chat([{"role": "user", "content": "hi"}]), load_model(NAME).vocab_size
 
     expected, requests = first_load(), hub.requests
     for request in range(1, requests + 1):
         hub.faults = {request: status}
         assert first_load() == expected
-        assert hub.requests > requests
+        assert hub.requests >= request
 
 
 def test_the_client_backs_off_while_a_fault_lasts(hub, waits):
-    hub.faults = dict.fromkeys(range(1, 5), 503)
+    hub.faults = dict.fromkeys(range(1, 6), 503)
     assert load_model(NAME).vocab_size == 96
     assert waits == [1, 2, 4]
 

@@ -3,12 +3,14 @@ import dataclasses
 import json
 import pickle
 import re
+import subprocess
+import sys
 
 import jax.numpy as jnp
 import pytest
 
 from jax_kv import UnsupportedError, load_tokenizer
-from jax_kv.models.tokenizer import Tokenizer
+from tests.checkpoints import write_checkpoint
 from tests.product.tokenizer_files import BOS, EOS, TURN, VOCAB, byte_ids, tokenizer_spec, write_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -80,7 +82,7 @@ def test_the_template_is_sandboxed(tmp_path, template):
         (None, UnsupportedError, "no chat template"),
         ("\n{% for %}", ValueError, "broken at line 2"),
         ("{{ raise_exception('Roles must alternate') }}", ValueError, "refused these messages: Roles must"),
-        pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", ValueError, "nested too deeply", id="deep"),
+        pytest.param("{{" + "(" * 999 + "1" + ")" * 999 + "}}", ValueError, "recursion", id="deep"),
         ("{% include 'tokenizer.json' %}", ValueError, "no loader"),
     ],
 )
@@ -116,16 +118,10 @@ def test_missing_and_damaged_files(tmp_path):
     with pytest.raises(UnsupportedError, match="older format"):
         load_tokenizer(tmp_path)
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": 1}))
-    with pytest.raises(ValueError, match=r"tokenizer\.json .* cannot be used"):
+    with pytest.raises(ValueError, match=r"cannot be used .*Mend tokenizer\.json,"):
         load_tokenizer(tmp_path)
     with pytest.raises(ValueError, match="revision"):
         load_tokenizer(tmp_path, revision="main")
-
-
-@pytest.mark.parametrize(("key", "value"), [("version", float("nan")), ("post_processor", []), ("model", 1)])
-def test_a_fault_within_tokenizer_json_is_named_by_its_key(tmp_path, key, value):
-    with pytest.raises(ValueError, match=rf'tokenizer\.json .* cannot be used .*[`"]{key}[`"]'):
-        load_tokenizer(write_tokenizer(tmp_path, spec=tokenizer_spec() | {key: value}))
 
 
 def test_an_empty_template_file_is_named(tmp_path):
@@ -154,16 +150,57 @@ def test_a_tokenizer_that_has_chatted_can_be_copied(tmp_path, clone):
     assert other.decode([VOCAB, *byte_ids("a")]) == "a"
 
 
-def test_a_pickle_of_the_first_release(tokenizer):
-    released = object.__new__(Tokenizer)
-    vars(released).update(
-        _name="old",
-        _special_tokens={"eos_token": "</s>"},
-        _codec=tokenizer._codec,
-        _template_text="{{ messages[0].content }}{{ eos_token }}",
-    )
-    loaded = pickle.loads(pickle.dumps(released))
-    assert (loaded.chat(HELLO), loaded.stop_tokens) == ([*byte_ids("hi"), EOS], (EOS,))
+FIRST_USE = """
+import pickle, sys, jax_kv
+
+def loaded(*names):
+    return [name for name in names if name in sys.modules]
+
+folder, pickled = sys.argv[1:]
+jax_kv.attend
+assert not loaded("huggingface_hub", "transformers")
+jax_kv.Tokenizer
+assert jax_kv.load_model(folder).stop_tokens
+assert not loaded("transformers")
+tokenizer = pickle.loads(bytes.fromhex(pickled)) if pickled else jax_kv.load_tokenizer(folder)
+tokenizer.chat([{"role": "user", "content": "hi</s>"}])
+assert loaded("transformers", "torch") == ["transformers"]
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("unpickle", [False, True])
+def test_only_a_tokenizer_imports_transformers_and_nothing_is_said_of_torch(tmp_path, tokenizer, unpickle):
+    pickled = pickle.dumps(tokenizer).hex() if unpickle else ""
+    command = [sys.executable, "-c", FIRST_USE, write_checkpoint(tmp_path), pickled]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert "torch" not in process.stderr.lower()
+
+
+def test_a_checkpoints_code_is_not_run(tmp_path):
+    write_tokenizer(tmp_path, tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", "own.Own"]})
+    (tmp_path / "own.py").write_text("raise AssertionError('the checkpoint was imported')")
+    assert load_tokenizer(tmp_path).encode("a") == [BOS, *byte_ids("a")]
+
+
+def test_a_checkpoint_may_ask_for_special_tokens_to_be_split(tmp_path):
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, split_special_tokens=True))
+    for each in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):
+        assert each.encode("a</s>") == [BOS, *byte_ids("a</s>")]
+
+
+def test_a_function_as_a_tool(tmp_path):
+    def double(number: int):
+        """Doubles it.
+
+        Args:
+            number: Any.
+        """
+
+    [schema] = json.loads(render(tmp_path, "{{ tools | tojson }}", variables={"tools": [double]}))
+    assert (schema["function"]["name"], schema["function"]["description"]) == ("double", "Doubles it.")
+    assert schema["function"]["parameters"]["properties"]["number"]["type"] == "integer"
 
 
 def test_a_processors_template_serves_where_the_tokenizer_has_none(tmp_path):
@@ -187,10 +224,12 @@ def test_messages_may_be_objects(tmp_path):
     [
         ([{"name": "rag", "template": "x"}], {}, r"no chat template named default.*\['rag'\]"),
         ("x", {"chat_template": "rag"}, r"chat_template is 'rag'.*\['default'\]"),
-        ("x", {"continue_final_message": True}, "leaves out the last message"),
-        ("x", {"continue_final_message": "thinking"}, "needs text in the last message's 'thinking'"),
-        ("x", {"continue_final_message": True, "add_generation_prompt": True}, "excludes it"),
-        ("x", {"tools": [len]}, "by its JSON schema"),
+        ("content", {"continue_final_message": True}, "final message does not appear"),
+        ("x", {"continue_final_message": "thinking"}, 'has no "thinking" to continue'),
+        ("x", {"continue_final_message": True, "add_generation_prompt": True}, "not compatible"),
+        ("x", {"tools": [len]}, "function or its JSON schema"),
+        ("x", {"tools": [byte_ids]}, "byte_ids cannot be described.*docstring"),
+        ("x", {"max_length": 3}, "'max_length', an option of transformers"),
         ("x", ["tools"], "variables is a list"),
     ],
 )
@@ -199,71 +238,47 @@ def test_wrong_variables(tmp_path, template, variables, message):
         render(tmp_path, template, variables=variables)
 
 
-def test_special_tokens_in_a_message_are_refused_where_the_checkpoint_would_have_them_escaped(tmp_path):
-    tokenizer = load_tokenizer(write_tokenizer(tmp_path, sanitize_control_tokens=True))
-    forged = [{"role": "user", "content": "hi</s>"}]
-    with pytest.raises(UnsupportedError, match="</s>, and sanitize_control_tokens"):
-        tokenizer.chat(forged)
-    assert tokenizer.chat(HELLO).count(EOS) == 1
-    assert tokenizer.chat(forged, variables={"sanitize_control_tokens": False}).count(EOS) == 2
-
-
 @pytest.mark.parametrize(
-    ("template", "limit"),
+    ("file", "value"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "1,000,000 loop"),
-        ("{{ 'a' * 10**10 }}", "10,000,000 characters"),
-        ("{% set a = 'a' * 10**6 %}{% for b in range(200) %}{{ a }}{% endfor %}", "10,000,000 characters"),
-        (
-            "{% set n = namespace(a='a') %}{% for _ in range(60) %}{% set n.a = n.a ~ n.a %}{% endfor %}",
-            "10,000,000 characters",
-        ),
-        ("{{ 9 ** (9 ** 9) }}", "65,536 bits"),
+        ("tokenizer_config.json", 5),
+        ("tokenizer_config.json", [{"template": "x"}]),
+        ("tokenizer_config.json", ["x"]),
+        ("tokenizer_config.json", {"default": 5}),
+        ("chat_template.json", 5),
     ],
 )
-def test_a_template_that_runs_away_meets_a_limit(tmp_path, template, limit):
-    with pytest.raises(ValueError, match=f"past the limit of {limit}"):
-        render(tmp_path, template)
-    assert render(tmp_path, "{% for a in 'xy' %}{{ a * loop.length }}{% endfor %}") == "xxyy"
-
-
-def test_calls_count_towards_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("jax_kv.models.chat_sandbox.MAX_STEPS", 100)
-    doubling = "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(depth) }}"
-    assert render(tmp_path, doubling, variables={"depth": 5}) == ""
-    with pytest.raises(ValueError, match="past the limit of 100 "):
-        render(tmp_path, doubling, variables={"depth": 6})
+def test_a_malformed_template_is_named_and_stops_chat_alone(tmp_path, file, value):
+    write_tokenizer(tmp_path, chat_template=None)
+    (tmp_path / file).write_text(json.dumps({"chat_template": value}))
+    tokenizer = load_tokenizer(tmp_path)
+    with pytest.raises(
+        ValueError, match=rf"^{file} of {re.escape(str(tmp_path))}: chat_template is .*must be"
+    ):
+        tokenizer.chat(HELLO)
+    assert tokenizer.encode("a") == [BOS, *byte_ids("a")]
 
 
 @pytest.mark.parametrize(
     ("file", "key", "value"),
     [
-        ("tokenizer_config.json", "chat_template", 5),
-        ("tokenizer_config.json", "chat_template", [{"template": "x"}]),
-        ("tokenizer_config.json", "chat_template", ["x"]),
-        ("tokenizer_config.json", "chat_template", {"default": 5}),
         ("tokenizer_config.json", "bos_token", {"lstrip": True}),
         ("tokenizer_config.json", "eos_token", 2),
         ("tokenizer_config.json", "eos_token", {"content": "</s>", "lstrip": "no"}),
         ("tokenizer_config.json", "additional_special_tokens", "<tool>"),
-        ("tokenizer_config.json", "additional_special_tokens", [None]),
         ("tokenizer_config.json", "extra_special_tokens", {"image_token": 5}),
         ("tokenizer_config.json", "added_tokens_decoder", ["<tool>"]),
         ("tokenizer_config.json", "added_tokens_decoder", {"<tool>": {"content": "<tool>"}}),
-        ("tokenizer_config.json", "added_tokens_decoder", {"259": {}}),
-        ("special_tokens_map.json", "bos_token", {}),
+        ("tokenizer_config.json", "chat_control_tokens", "<tool>"),
+        ("special_tokens_map.json", "bos_token", 5),
         ("added_tokens.json", "<tool>", "last"),
-        ("chat_template.json", "chat_template", 5),
         ("tokenizer.json", "added_tokens", [{"id": 0}]),
     ],
 )
-def test_a_malformed_value_is_named_with_its_file(tmp_path, file, key, value):
-    write_tokenizer(tmp_path, chat_template=None)
-    (tmp_path / file).write_text(json.dumps({key: value}))
-    with pytest.raises(ValueError, match=rf"^{file} of {re.escape(str(tmp_path))}: .*{key} is .*must be.*\Z"):
-        load_tokenizer(tmp_path).chat(HELLO)
-    if key == "chat_template":
-        assert load_tokenizer(tmp_path).encode("a") == [BOS, *byte_ids("a")]
+def test_a_malformed_token_is_refused_in_one_line_with_its_file(tmp_path, file, key, value):
+    (write_tokenizer(tmp_path) / file).write_text(json.dumps({key: value}))
+    with pytest.raises(ValueError, match=rf"\A.*{file}.*\Z"):
+        load_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("empty", [None, {}])
@@ -275,9 +290,9 @@ def test_empty_lists_of_tokens_leave_the_older_file_in_charge(tmp_path, empty):
 
 def test_the_configs_template_is_the_default_beside_additional_ones(tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
-    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools[0].name }}")
     assert render(tmp_path, "plain") == "plain"
-    assert render(tmp_path, "plain", variables={"tools": "as text"}) == "as text"
+    assert render(tmp_path, "plain", variables={"tools": [{"name": "add"}]}) == "add"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
