@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import os
 import signal
 import sys
@@ -106,6 +107,7 @@ def run(rounds: Sequence[Sequence[Stage]], out: Path, archive: Path, seconds: fl
         return gpu_report.write([*outcomes.values(), *later], out, archive)
 
     out.mkdir(parents=True, exist_ok=True)
+    _keep_earlier_archive(archive)
     for path in gpu_report.files(out, [stage.name for stages in rounds for stage in stages]):
         path.unlink()
     try:
@@ -124,6 +126,12 @@ def run(rounds: Sequence[Sequence[Stage]], out: Path, archive: Path, seconds: fl
     finally:
         verdict = write_report()
     return verdict
+
+
+def _keep_earlier_archive(archive: Path) -> None:
+    if archive.exists():
+        names = (archive.with_name(f"earlier-{nth}-{archive.name}") for nth in itertools.count(1))
+        archive.rename(next(name for name in names if not name.exists()))
 
 
 def _run_round(stages: Sequence[Stage], outcomes: dict[str, Outcome], out: Path) -> None:
@@ -154,7 +162,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--seconds", type=float, help="the limit of the whole check (default: 570, or 3000 to rehearse)")
     add("--out", type=Path, default=ROOT / "reports/gpu-check", help="for the report and logs")
     add("--archive", type=Path, help="the report and logs in one file (default: OUT/gpu-check.tar.gz)")
-    add("--require-flash-attn", action="store_true", help="fail without the flash-attn package")
+    add("--require-flash-attn", action="store_true", help="fail without flash-attn 2 or 3")
     add("--rehearse", action="store_true", help="run a little of each stage on the CPU")
     add(
         "--workers",

@@ -65,6 +65,11 @@ def test_one_report_gathers_every_shard_and_the_benchmark(tmp_path):
     )
     assert (out / "notes.txt").exists()
 
+    check([[Stage("nothing", [python("")], 300)]], out)
+    assert (out / "earlier-2-all.tar.gz").exists()
+    with tarfile.open(out / "earlier-1-all.tar.gz") as archive:
+        assert "the timings" in archive.extractfile("gpu-check/report.md").read().decode()
+
 
 def test_an_unbounded_error_survives_the_json(tmp_path):
     written, read = Report(cases=[("test", Comparison("attend", "maths", "xla", math.inf, 0.5))]), Report()
