@@ -70,7 +70,7 @@ def _step(
     """The step on one device's rows and heads."""
     row_axes, own_rows = spec.mesh_axes(0), call.chunk.batch // spec.shards(0)
     key, value = placement.own_heads(spec, (call.key, call.value))
-    chunk = dataclasses.replace(call.chunk, batch=state.metadata.lengths.shape[1])
+    chunk = dataclasses.replace(call.chunk, batch=len(state.metadata.lengths))
     call = call._replace(key=key, value=value, chunk=chunk)
     if own_rows < call.chunk.batch:  # A pool is replicated over the devices that split the rows.
         call = call._replace(rows=lax.axis_index(row_axes) * own_rows + jnp.arange(own_rows, dtype=jnp.int32))
@@ -114,8 +114,11 @@ def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Cal
         attended = backend.attend(query, store, key_range, scoring)
         if chunk.chunk_mask is not None:
             plan = _ready_for_keep(attended, plan)
-    after = State(stored, state.metadata.with_layer(layer, plan.after), offsets)
-    return call.finished(attended, key_range.queries > 0), after
+    if new is None:
+        metadata = state.metadata.with_layer(layer, plan.after)
+    else:
+        metadata = append.commit(state.metadata, layer, plan, chunk)
+    return call.finished(attended, key_range.queries > 0), State(stored, metadata, offsets)
 
 
 def _attend_before_writing(

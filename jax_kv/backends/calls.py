@@ -37,8 +37,10 @@ class Call(NamedTuple):
         return lax.dynamic_slice_in_dim(array, self.rows[0], len(self.rows))
 
     def own_offsets(self, offsets: Array | None, layer: Array) -> Array | None:
-        """`Store.key_offsets`: this layer's `own` rows of the cache's key offsets `[L, B, K, D]`."""
-        return None if offsets is None else self.own(lax.dynamic_index_in_dim(offsets, layer, keepdims=False))
+        """`Store.key_offsets`: this layer's `own` rows of the cache's key offsets `[B, L, K, D]`."""
+        return (
+            None if offsets is None else self.own(lax.dynamic_index_in_dim(offsets, layer, 1, keepdims=False))
+        )
 
     @property
     def own_chunk(self) -> Chunk:

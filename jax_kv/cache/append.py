@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache import addressing, entries, pages, storage
+from jax_kv.cache import addressing, entries, last_step, pages, storage
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
+from jax_kv.cache.last_step import LastStep
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import CacheMetadata, State
+from jax_kv.cache.state import CacheMetadata, LayerMetadata, State
 
 LONGEST_ROW = 2**30 - 1  # A ring counts up to this many tokens, so that positions cannot overflow int32.
 
@@ -18,9 +19,10 @@ LONGEST_ROW = 2**30 - 1  # A ring counts up to this many tokens, so that positio
 class Plan(NamedTuple):
     """One layer's metadata after an append, and what has to be written."""
 
-    after: CacheMetadata
+    after: LayerMetadata
     counts: Array  # int32 [B]: the tokens taken, 0 for a row that was refused
     copies: pages.PageCopies | None
+    refused: Array | None = None  # int32 [B]: the tokens that were refused, if the layers are stacked
 
     @property
     def lengths_before(self) -> Array:
@@ -33,7 +35,30 @@ def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, val
     layer, planned = admit(spec, state.metadata, layer, chunk, jnp.int32(1), chunk.valid)
     new, offsets = encoded(spec, state.key_offsets, layer, planned.lengths_before, chunk, key, value)
     stored = write(spec, state.storage, layer, planned, chunk, new)
-    return State(stored, state.metadata.with_layer(layer, planned.after), offsets)
+    return State(stored, commit(state.metadata, layer, planned, chunk), offsets)
+
+
+def commit(metadata: CacheMetadata, layer: Array, plan: Plan, chunk: Chunk) -> CacheMetadata:
+    """The metadata of all layers, after the chunk was appended to one."""
+    metadata = metadata.with_layer(layer, plan.after)
+    if plan.refused is not None:
+        flags = must_stay(metadata.lengths, plan.after.lengths[:, None], plan.refused[:, None])
+        metadata = metadata._replace(overflowed=metadata.overflowed | flags)
+    if (form := last_step.form_of(chunk)) is None:
+        return metadata
+    record = LastStep.of_write(form, plan.lengths_before, plan.after.lengths, last_step.count_unpadded(chunk))
+    return metadata._replace(
+        last_step=jnp.where(metadata.frozen[:, None], metadata.last_step, record.joined())
+    )
+
+
+def must_stay(lengths: Array, start: Array, refused: Array) -> Array:
+    """The layers to flag when one refuses a step of `refused` tokens that began at the length `start`.
+
+    `resume` cuts the other layers to the shortest that is flagged. So this leaves out the layers that have
+    taken that very step, and those that are shorter anyway. Elementwise, since a GPU kernel calls this too.
+    """
+    return (refused > 0) & (lengths >= start) & (lengths != start + refused)
 
 
 def admit(
@@ -64,23 +89,21 @@ def admit_queries(
     valid &= (layer >= 0) & (layer < spec.layers) & fits(spec, before, own.oldest, counts, window)
     admitted, refused = jnp.where(valid, counts, 0), (counts > 0) & ~valid
     if spec.layers == 1:
-        return metadata._replace(overflowed=metadata.overflowed | refused[None]), admitted
+        return metadata._replace(overflowed=metadata.overflowed | refused[:, None]), admitted
     # As in `plan`, the barrier lets XLA update the flags without a copy.
     admitted, refused = lax.optimization_barrier((admitted, refused))
-    blamed = (jnp.arange(spec.layers, dtype=jnp.int32) == layer.clip(0, spec.layers - 1))[:, None]
-    if mid_step:  # `resume` returns to a flagged layer's length, so flag the layers that lack the chunk.
-        waiting = (metadata.lengths == before[None]) & chunk.valid[None]
-        blamed = jnp.where(waiting.any(0, keepdims=True), waiting, blamed)
-    return metadata._replace(overflowed=metadata.overflowed | (blamed & refused[None])), admitted
+    flags = refused[:, None]  # With every layer flagged, `resume` takes nothing back.
+    if mid_step:
+        some_lack_it = (metadata.lengths == before[:, None]).any(1) & chunk.valid
+        staying = must_stay(metadata.lengths, before[:, None], counts[:, None])
+        flags &= staying | ~some_lack_it[:, None]
+    return metadata._replace(overflowed=metadata.overflowed | flags), admitted
 
 
 def plan(
-    spec: Spec, metadata: CacheMetadata, counts: Array, chunk: Chunk, window: Array | None, valid: Array
+    spec: Spec, metadata: LayerMetadata, counts: Array, chunk: Chunk, window: Array | None, valid: Array
 ) -> Plan:
-    """Admits `counts` of the chunk's tokens to each `valid` row that has room, and flags the others.
-
-    `metadata` is one layer's, from `CacheMetadata.of_layer`.
-    """
+    """Admits `counts` of the chunk's tokens to each `valid` row that has room, and flags the others."""
     lengths, oldest, pool, copies = metadata.lengths, metadata.oldest, metadata.pool, None
     admitted = valid & fits(spec, lengths, oldest, counts, window)
     if pool is not None:
@@ -93,8 +116,11 @@ def plan(
     overflowed = metadata.overflowed | (ends != lengths + counts)
     if oldest is not None:
         oldest = jnp.maximum(oldest, ends - spec.capacity)
+    refused = counts - taken if spec.layers > 1 else None
     # The barrier keeps later steps from reading the old metadata, so that XLA can update it without a copy.
-    return lax.optimization_barrier(Plan(CacheMetadata(ends, overflowed, oldest, pool), taken, copies))
+    return lax.optimization_barrier(
+        Plan(LayerMetadata(ends, overflowed, oldest, pool), taken, copies, refused)
+    )
 
 
 def fits(spec: Spec, lengths: Array, oldest: Array | None, counts: Array, window: Array | None) -> Array:
@@ -129,12 +155,12 @@ def encoded(
     token_offsets = None
     if offsets is not None:
         first_keys = key[:, 0] if chunk.packing is None else key[0].at[chunk.packing.starts].get(mode="clip")
-        old = lax.dynamic_index_in_dim(offsets, layer, keepdims=False)
+        old = lax.dynamic_index_in_dim(offsets, layer, axis=1, keepdims=False)
         updated = jnp.where((lengths == 0)[:, None, None], entries.as_offsets(spec, first_keys), old)
-        offsets = lax.dynamic_update_index_in_dim(offsets, updated, layer, 0)
+        offsets = lax.dynamic_update_index_in_dim(offsets, updated, layer, axis=1)
         # Read back, so that nothing needs the old offsets, and XLA updates them without a copy.
         token_offsets = chunk.for_tokens(
-            lax.dynamic_index_in_dim(lax.optimization_barrier(offsets), layer, keepdims=False)
+            lax.dynamic_index_in_dim(lax.optimization_barrier(offsets), layer, axis=1, keepdims=False)
         )
     new = entries.pack(spec, key, value, token_offsets)
     return jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), offsets

@@ -22,6 +22,7 @@ Spread = Callable[[Array], Array]  # From one number for each vector, to one for
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 SMALLEST_SCALE = 1e-30  # The first key is its own offset, and a scale of 0 could not mark that.
 _NUDGES = 1 / 8, 1 / 16, 1 / 32, 1 / 64, 1 / 128  # The steps of a bisection, as fractions of one code.
+_FP8_ERROR = 16  # Half of the gap between the two largest codes.
 BF16_AS_INTEGERS = "before JAX 0.11, a bfloat16 cache holds its bits as integers"
 
 
@@ -134,6 +135,11 @@ def decode(encoded: Encoded, dtype: np.dtype, offsets: Array | None = None) -> A
     vectors = widen(encoded.data) * encoded.scales
     if offsets is not None:
         vectors += jnp.where(encoded.scales < 0, offsets, 0)
-        if dtype == np.float16:  # Rounding a difference can carry a key past the largest number.
-            vectors = vectors.clip(np.finfo(dtype).min, np.finfo(dtype).max)
+        if dtype == np.float16:
+            # Rounding a difference can carry a key past the largest number. One further out overflows.
+            largest = float(np.finfo(dtype).max)
+            rounding = jnp.abs(encoded.scales) * (1 if encoded.data.dtype == jnp.int8 else _FP8_ERROR)
+            vectors = jnp.where(
+                jnp.abs(vectors) <= largest + rounding, vectors.clip(-largest, largest), vectors
+            )
     return vectors.astype(dtype)

@@ -1,31 +1,72 @@
 """Keeping some of each row's last tokens and closing the gaps, as when a draft tree's branch is accepted."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.cache import addressing, pages, rows, storage
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
+from jax_kv.cache.last_step import LastStep
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import State
+from jax_kv.cache.state import CacheMetadata, State
+from jax_kv.errors import CacheOverflowError
 
 
-def keep(spec: Spec, state: State, mask: Array) -> State:
-    """`mask` `[B, T]` ends at each row's last token, in each layer. A row short of pages is flagged."""
-    stored, metadata, tokens = state.storage, state.metadata, mask.shape[1]
+class Refusals(NamedTuple):
+    """For each cause, the rows that `keep` flagged and left as they were, bool `[B]`."""
+
+    padding: Array  # The marks cannot be lined up with the row's padded step.
+    rope: Array  # Rotated keys would move to positions that they were not rotated for.
+    pages: Array  # No page was free for a copy.
+
+    def raise_if_any(self) -> None:
+        """For refusals that are on the host."""
+        if self.padding.any():
+            raise ValueError(
+                f"Row {self.padding.argmax()} had padding in its last step, so the marks do not line up with "
+                "its last tokens. Pass that step's mask as real=."
+            )
+        if self.rope.any():
+            raise ValueError(
+                f"Row {self.rope.argmax()} holds keys that a layer has rotated with RoPE. These marks would "
+                "move some, and later tokens would repeat their positions. Keep a branch of a tree "
+                "(chunk_mask), drop the last tokens with rewind(), or give the layer your own positions=."
+            )
+        if self.pages.any():
+            raise CacheOverflowError(
+                f"Row {self.pages.argmax()} cannot move the tokens that it keeps: it shares their pages, and "
+                "too few are free for copies. Make room with rewind() or reset(), or use a larger num_pages."
+            )
+
+
+def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, Refusals]:
+    """`marks` `[B, T]` are for the real tokens of `step`, which are each row's last, in each layer."""
+    stored, metadata, tokens = state.storage, state.metadata, marks.shape[1]
+    marks = _at_the_end(marks, step)
     oldest, pool = rows.oldest_of(metadata)[..., None], metadata.pool
-    positions = addressing.counting_from(metadata.lengths - tokens, tokens)  # [L, B, T]
-    dropped = (~mask & ~metadata.frozen[:, None])[None] & (positions >= 0)
+    positions = addressing.counting_from(metadata.lengths - tokens, tokens)  # [B, L, T]
+    dropped = (~marks & ~metadata.frozen[:, None])[:, None] & (positions >= 0)
     targets = positions - jnp.cumsum(dropped, axis=-1, dtype=jnp.int32)
-    moved = mask[None] & (targets < positions) & (positions >= oldest)
+    shifted = marks[:, None] & (targets < positions)
 
+    padding = _reaches_padding(metadata, dropped) & (step.mask is None)
+    rope = _breaks_rotation(metadata, shifted, targets)
+    served = step.valid & ~padding & ~rope
+    moved = shifted & (positions >= oldest) & served[:, None, None]
+    found_pages = jnp.ones_like(served)
     if pool is not None:  # A page that tokens move into must be the row's own.
         first = jnp.where(moved, targets, metadata.lengths[..., None]).min(-1)
-        pool, stored, served = _unshared(spec, pool, stored, first, moved.sum(-1, dtype=jnp.int32), tokens)
-        metadata = metadata._replace(pool=pool, overflowed=rows.flagged(metadata, ~served))
-        dropped, moved = (marks & served[None, :, None] for marks in (dropped, moved))
+        pool, stored, found_pages = _unshared(
+            spec, pool, stored, first, moved.sum(-1, dtype=jnp.int32), tokens
+        )
+        served &= found_pages
+    metadata = metadata._replace(pool=pool, overflowed=rows.flagged(metadata, ~served))
+    dropped &= served[:, None, None]
+    moved &= served[:, None, None]
 
-    layers = jnp.arange(spec.layers, dtype=jnp.int32)[:, None, None]
-    each_row = jnp.arange(len(mask), dtype=jnp.int32)[:, None]
+    each_row, layers, _ = jnp.indices(positions.shape, jnp.int32, sparse=True)
     old, new = (addressing.locate(metadata.table, each_row, at, spec.slots) for at in (positions, targets))
     stored = storage.scatter(stored, layers, new, storage.gather(spec, stored, layers, old), moved)
 
@@ -33,17 +74,41 @@ def keep(spec: Spec, state: State, mask: Array) -> State:
         evicted = (dropped & (positions < oldest)).sum(-1, dtype=jnp.int32)
         metadata = metadata._replace(oldest=metadata.oldest - evicted)
     metadata = rows.shorten(spec, metadata, metadata.lengths - dropped.sum(-1, dtype=jnp.int32))
-    return state._replace(storage=stored, metadata=metadata)
+    return state._replace(storage=stored, metadata=metadata), Refusals(padding, rope, ~found_pages)
+
+
+def _at_the_end(marks: Array, step: Chunk) -> Array:
+    """The marks of each row's real tokens, moved to the end, after True for the tokens of earlier steps."""
+    if step.mask is None:
+        return marks
+    padding_first = jnp.argsort(step.real, axis=1, stable=True)
+    return jnp.take_along_axis(marks | ~step.real, padding_first, axis=1, mode="clip")
+
+
+def _reaches_padding(metadata: CacheMetadata, dropped: Array) -> Array:
+    """The rows that would drop a token by a mark which is not in that token's column of the last step."""
+    record, tokens = LastStep.of(metadata.last_step), dropped.shape[-1]
+    following = jnp.arange(tokens - 1, -1, -1, dtype=jnp.int32)[None]
+    misaligned = (dropped.any(1) & (following >= record.unpadded[:, None])).any(1)
+    return misaligned & record.is_current(metadata.lengths) & (record.columns == tokens)
+
+
+def _breaks_rotation(metadata: CacheMetadata, shifted: Array, targets: Array) -> Array:
+    """The rows whose rotated keys would move. Only those of a tree were rotated for where they move to."""
+    record = LastStep.of(metadata.last_step)
+    after_tree = record.is_current(metadata.lengths) & (record.tree > 0)
+    within_tree = after_tree[:, None, None] & (targets >= record.start[:, None, None])
+    return metadata.rotated & (shifted & ~within_tree).any((1, 2))
 
 
 def _unshared(
     spec: Spec, pool: pages.Pool, stored: Encoded, first: Array, counts: Array, tokens: int
 ) -> tuple[pages.Pool, Encoded, Array]:
-    """Copy-on-write for `counts` `[L, B]` positions from `first` on. Also says which rows found the pages."""
+    """Copy-on-write for `counts` `[B, L]` positions from `first` on. Also says which rows found the pages."""
 
     def one_layer(carry: tuple[pages.Pool, Encoded, Array], run: tuple[Array, Array]) -> tuple[tuple, None]:
         (pool, stored, so_far), (first, counts) = carry, run
         pool, served, copies = pages.extend(pool, first, jnp.where(so_far, counts, 0), tokens, spec.slots)
         return (pool, storage.copy_pages(stored, copies), so_far & served), None
 
-    return lax.scan(one_layer, (pool, stored, jnp.ones_like(counts[0], bool)), (first, counts))[0]
+    return lax.scan(one_layer, (pool, stored, jnp.ones_like(counts[:, 0], bool)), (first.T, counts.T))[0]

@@ -1,5 +1,6 @@
 """`KVCache`: the public face of the cache. It checks arguments and leaves the work to its sibling modules."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import TypedDict
@@ -12,11 +13,12 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_kv import checks, derivatives
-from jax_kv.cache import description, programs
+from jax_kv.cache import description, last_step, programs
 from jax_kv.cache import rows as row_ops
+from jax_kv.cache.append import LONGEST_ROW
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import BF16_AS_INTEGERS, Quantize
-from jax_kv.cache.spec import Spec, checked
+from jax_kv.cache.spec import LARGEST_SIZE, Spec, checked
 from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.checks import Values
 from jax_kv.derivatives import Tree
@@ -35,6 +37,9 @@ class CacheOptions(TypedDict, total=False):
     sharding: NamedSharding | None
     value_dim: int | None
     values_in_keys: bool
+
+
+_reported_lengths = jax.jit(last_step.reported_lengths)
 
 
 @jax.tree_util.register_dataclass
@@ -106,7 +111,7 @@ class KVCache:
     @property
     def batch_size(self) -> int:
         """The number of rows."""
-        return self._state.metadata.lengths.shape[-1]
+        return self._state.metadata.lengths.shape[-2]
 
     @property
     def dtype(self) -> np.dtype:
@@ -155,8 +160,14 @@ class KVCache:
 
     @property
     def lengths(self) -> Array:
-        """int32 `[B]`: the tokens that each row has taken, in the last layer. It keeps counting in a ring."""
-        return self._state.metadata.lengths[..., -1, :]
+        """int32 `[B]`: the tokens that each row has taken. It keeps counting in a ring.
+
+        Of stacked layers it reports the last that stores tokens, so it holds still during a step.
+        """
+        metadata = self._state.metadata
+        if self._spec.layers == 1:
+            return metadata.lengths[..., 0]
+        return _reported_lengths(metadata.lengths, metadata.last_step)
 
     @property
     def overflowed(self) -> Array:
@@ -172,7 +183,7 @@ class KVCache:
     def free_pages(self) -> Array | None:
         """int32 scalar: the pages left in the pool, or None if the cache is not paged."""
         pool = self._state.metadata.pool
-        return None if pool is None else pool.free_count + 0  # A new array, which outlives a donation.
+        return None if pool is None else pool.free_count[..., 0]
 
     def positions(
         self,
@@ -188,13 +199,13 @@ class KVCache:
         pass the count `N` of packed tokens, and get `[1, N]`. `layer` names a stacked layer to count in.
         """
         if np.ndim(mask_or_count) == 0:
-            mask, tokens = None, checks.size("the count of tokens", mask_or_count, least=0)
+            mask, tokens = None, checks.size("the count of tokens", mask_or_count, least=0, most=LARGEST_SIZE)
         else:
             mask = checks.mask(mask_or_count, self.batch_size if cu_seqlens is None else "B", "T")
             tokens = mask.shape[1]
         shape = self.batch_size if cu_seqlens is None else 1, tokens
         chunk = Chunk.checked(shape, self.batch_size, mask=mask, chunk_mask=chunk_mask, cu_seqlens=cu_seqlens)
-        lengths = self.lengths if layer is None else lengths_in_layer(self, layer)
+        lengths = lengths_before(self, chunk) if layer is None else lengths_in_layer(self, layer)
         return programs.positions(self._spec, chunk, lengths)
 
     def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array]:
@@ -221,24 +232,28 @@ class KVCache:
         raise_if_refused(self, after, chunk)
         return after
 
-    def keep(self, mask: Values) -> "KVCache":
+    def keep(self, mask: Values, *, real: Values | None = None) -> "KVCache":
         """Of each row's last `T` tokens, keeps those marked in bool `[B, T]`, in order, in all layers.
 
-        The marks end at the row's last token, whatever padding its step had. For a row that took fewer than
-        `T` tokens, put their marks last, after True for the older tokens.
+        Args:
+            real: The `mask` of the step that wrote those tokens. The marks then line up with that step's
+                columns, wherever its padding was.
+
+        Raises:
+            ValueError: The marks reach a step's padding and `real` is missing, or they would move keys that a
+                layer has rotated. Under `jit` the row is flagged instead, and keeps its tokens.
+            CacheOverflowError: No page is free to copy a shared page to.
         """
         mask = checks.array("mask (a mark for each token, not indices)", mask, "bool", (self.batch_size, "T"))
-        if not np.size(mask):
+        if real is not None:
+            real = checks.array("real", real, "bool int float", mask.shape)
+        step = Chunk.checked(mask.shape, self.batch_size, mask=real)
+        if not step.tokens:
             return self
-        after = with_state(self, programs.keep(self._spec, state_of(self), mask))
-        if checks.is_traced(after):
-            return after
-        if (refused := checks.on_host(after.overflowed) & ~checks.on_host(self.overflowed)).any():
-            raise CacheOverflowError(
-                f"Row {refused.argmax()} cannot move the tokens that it keeps: it shares their pages, and "
-                "too few are free for copies. Make room with rewind() or reset(), or use a larger num_pages."
-            )
-        return after
+        state, refusals = programs.keep(self._spec, state_of(self), mask, step)
+        if not checks.is_traced(state):
+            jax.tree.map(checks.on_host, refusals).raise_if_any()
+        return with_state(self, state)
 
     def reset(self, rows: Values | None = None) -> "KVCache":
         """Empties the rows marked in bool `[B]`, or all."""
@@ -258,9 +273,9 @@ class KVCache:
         self._spec.check_rows(len(indices))
         stored, metadata, offsets = with_metadata(self, row_ops.take, indices)._state
         if not self._spec.page_size:
-            stored = programs.take_storage(self._spec, stored, indices)
+            stored = programs.select(self._spec, stored, indices)
         if offsets is not None:
-            offsets = programs.take_offsets(self._spec, offsets, indices)
+            offsets = programs.select(self._spec, offsets, indices)
         taken = State(stored, metadata, offsets)
         return KVCache(taken, self._spec, read_from(self, new_carrier(taken)))
 
@@ -290,9 +305,27 @@ class KVCache:
 
     def __repr__(self) -> str:
         options = description.options_of(self._spec)
-        rows = getattr(self._state.metadata.lengths, "shape", ("?",))[-1]  # A pytree may hold any leaves.
+        shape = getattr(self._state.metadata.lengths, "shape", ())  # A pytree may hold any leaves.
+        rows = shape[-2] if len(shape) > 1 else "?"
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
+
+    def __getstate__(self) -> object:
+        from jax_kv.saving import pickling  # Saving is built on this class.
+
+        return pickling.pack(self)
+
+    def __setstate__(self, packed: object) -> None:
+        from jax_kv.saving import pickling
+
+        vars(self).update(pickling.unpack(packed))
+
+    # A copy stays in this process, so it need not go the way of a pickle.
+    def __copy__(self) -> "KVCache":
+        return dataclasses.replace(self)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "KVCache":
+        return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
 
     def _state_on_own_devices(self, other: "KVCache") -> State:
         """The arrays of `other`, on this cache's devices, so that one program can read both caches."""
@@ -322,20 +355,35 @@ def spec_of(cache: KVCache) -> Spec:
 
 
 def state_of(cache: KVCache) -> State:
-    """The cache's arrays. Raises if a caller has sliced or stacked them."""
+    """The cache's arrays. Raises if a caller has sliced or stacked them so that they no longer agree."""
     spec, (stored, metadata, _) = cache._spec, cache._state
-    expected = (spec.layers, cache.batch_size), spec.num_pages or cache.batch_size
-    if (metadata.lengths.shape, len(stored.data)) != expected:
+    pool = metadata.pool
+    rows = metadata.lengths.shape[:1]
+    whole = metadata.lengths.shape == (*rows, spec.layers) and len(stored.data) == (spec.num_pages or rows[0])
+    if whole and pool is not None:  # Traced rows that are out of order are frozen instead.
+        order = checks.concrete(pool.rows) if isinstance(pool.rows, Array | np.ndarray) else None
+        whole = pool.free_count.shape == (1,) and (order is None or np.array_equal(order, range(rows[0])))
+    if not whole:
+        pages = " The rows of a paged cache share one pool, so its arrays have no common row axis." * bool(
+            pool
+        )
         raise ValueError(
-            "This cache's arrays were sliced or stacked, but they have no common row axis. Select rows "
-            "with take(), stack layers with num_layers=, and call a stack of caches under vmap."
+            f"This cache's arrays were sliced or stacked.{pages} Select rows with take(), stack layers with "
+            "num_layers=, and call a stack of caches under vmap."
         )
     return cache._state
 
 
 def lengths_in_layer(cache: KVCache, layer: ArrayLike | None) -> Array:
     """int32 `[B]`, for a caller's `layer` argument."""
-    return jnp.take(state_of(cache).metadata.lengths, cache._spec.layer_index(layer), axis=0, mode="clip")
+    return jnp.take(state_of(cache).metadata.lengths, cache._spec.layer_index(layer), axis=1, mode="clip")
+
+
+def lengths_before(cache: KVCache, chunk: Chunk) -> Array:
+    """`KVCache.lengths`, for a caller who says which tokens come next."""
+    if cache._spec.layers == 1:
+        return cache.lengths
+    return programs.lengths_before(cache._spec, state_of(cache).metadata, chunk)
 
 
 def with_state(cache: KVCache, state: State) -> KVCache:
@@ -387,7 +435,9 @@ def raise_if_refused(before: KVCache, after: KVCache, chunk: Chunk, stores: bool
     row = refused[0]
     if checks.on_host(before.overflowed)[row]:
         cause = "it is frozen by an earlier overflow. Call resume(), reset() or put() first"
-    elif before._spec.ring:
+    elif before.ring and stores and int(checks.on_host(before.lengths)[row]) + counts[row] > LONGEST_ROW:
+        cause = f"a ring counts at most {LONGEST_ROW:,} tokens. reset() the row"
+    elif before.ring:
         cause = (
             "their window reaches a key that was evicted. Use a smaller window (dropping n tokens with "
             "rewind or keep, or n + 1 queries that only read, need capacity >= window + n), or reset() the "

@@ -19,7 +19,13 @@ class Pool(NamedTuple):
     table: Array  # int32 [B, pages a row]: each row's pages in order, then NO_PAGE
     references: Array  # int32 [P]: the number of rows that hold each page
     free: Array  # int32 [P]: a stack of the pages that nobody holds
-    free_count: Array  # int32 []: the height of that stack
+    free_count: Array  # int32 [1]: the height of that stack
+    rows: Array  # int32 [B]: 0, 1, 2 and so on
+
+    @property
+    def scrambled(self) -> Array:
+        """bool `[]`: a caller has indexed these arrays by row, so that they no longer agree."""
+        return (self.rows != lax.broadcasted_iota(jnp.int32, self.rows.shape, self.rows.ndim - 1)).any(-1)
 
 
 class PageCopies(NamedTuple):
@@ -38,13 +44,19 @@ def pool_of(table: Array, num_pages: int) -> Pool:
     height = jnp.cumsum(unused[::-1], dtype=jnp.int32)[::-1]
     ids = jnp.arange(num_pages, dtype=jnp.int32)
     free = jnp.zeros_like(ids).at[jnp.where(unused, height - 1, num_pages)].set(ids, mode="drop")
-    return Pool(table, references, free, height[0])
+    return Pool(table, references, free, height[:1], jnp.arange(len(table), dtype=jnp.int32))
+
+
+def with_table(pool: Pool, table: Array) -> Pool:
+    """The pool, counted afresh for a new table. One that was scrambled stays so."""
+    new = pool_of(table, len(pool.free))
+    return new._replace(rows=jnp.where(pool.scrambled, -1, new.rows))
 
 
 def trim(pool: Pool, lengths: Array, page_size: int) -> Pool:
     """Gives back the pages past each row's length."""
     kept = jnp.arange(pool.table.shape[1], dtype=jnp.int32)[None] < pages_for(lengths, page_size)[:, None]
-    return pool_of(jnp.where(kept, pool.table, NO_PAGE), len(pool.free))
+    return with_table(pool, jnp.where(kept, pool.table, NO_PAGE))
 
 
 def extend(
@@ -75,7 +87,7 @@ def extend(
     other_holders = jnp.where(touched & ~fresh, pool.references[held] - 1, 0)
 
     def allocate(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
-        served, taking = _take_turns(batch, rows, held, fresh, other_holders, pool.free_count)
+        served, taking = _take_turns(batch, rows, held, fresh, other_holders, pool.free_count[0])
         taken_before = sum_before(taking.ravel()).reshape(taking.shape)
         ids, copied = _from_stack(pool, taken_before), taking & ~fresh
         table = table.at[rows, jnp.where(taking, columns, width)].set(ids, mode="drop")
@@ -92,7 +104,7 @@ def extend(
     table, references, free_count, served, copies = lax.cond(
         (fresh | (other_holders > 0)).any(), allocate, no_allocation, pool.table, pool.references
     )
-    return Pool(table, references, pool.free, free_count), served, copies
+    return pool._replace(table=table, references=references, free_count=free_count), served, copies
 
 
 def _take_turns(
@@ -161,18 +173,18 @@ def replace(pool: Pool, rows: Array, wanted: Array, lengths: Array, page_size: i
             jnp.where(served, left, free_count),
         ), served
 
-    _, turns = lax.scan(take_turn, (pool.references, pool.free_count), rows)
+    _, turns = lax.scan(take_turn, (pool.references, pool.free_count[0]), rows)
     served = jnp.zeros_like(wanted).at[rows].max(turns, mode="drop")
 
-    pool = pool_of(jnp.where(served[:, None], NO_PAGE, pool.table), len(pool.free))
+    pool = with_table(pool, jnp.where(served[:, None], NO_PAGE, pool.table))
     need, nth = jnp.where(served, need, 0), jnp.arange(pool.table.shape[1], dtype=jnp.int32)[None]
     table = jnp.where(nth < need[:, None], _from_stack(pool, sum_before(need)[:, None] + nth), pool.table)
-    return pool_of(table, len(pool.free)), served
+    return with_table(pool, table), served
 
 
 def _from_stack(pool: Pool, depths: Array) -> Array:
     """The free pages that lie this far below the top of the stack."""
-    return pool.free[jnp.maximum(pool.free_count - 1 - depths, 0)]
+    return pool.free[jnp.maximum(pool.free_count[0] - 1 - depths, 0)]
 
 
 def _add(references: Array, pages: Array, where: Array, amount: int) -> Array:

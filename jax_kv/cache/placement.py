@@ -21,14 +21,13 @@ def stored_rows(spec: Spec) -> MeshAxes:
 
 def partition(spec: Spec) -> State:
     """A `PartitionSpec` for each array of the state."""
-    rows: Any = P(None, stored_rows(spec))
-    storage: Any = P(stored_rows(spec), None, spec.mesh_axes(2))
-    offsets: Any = P(None, stored_rows(spec), spec.mesh_axes(2))
-    pool = Pool(*[P()] * 4) if spec.page_size else None  # type: ignore[arg-type]
+    rows: Any = P(stored_rows(spec))
+    heads: Any = P(stored_rows(spec), None, spec.mesh_axes(2))
+    pool = Pool._make([P()] * len(Pool._fields)) if spec.page_size else None
     return State(
-        Encoded(storage, storage if spec.quantize else None),
-        CacheMetadata(rows, rows, rows if spec.ring else None, pool),
-        offsets if spec.quantize else None,
+        Encoded(heads, heads if spec.quantize else None),
+        CacheMetadata(rows, rows, rows if spec.ring else None, pool, rows, rows),
+        heads if spec.quantize else None,
     )
 
 

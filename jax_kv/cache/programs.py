@@ -10,18 +10,19 @@ from jax import Array, P
 
 from jax_kv.cache import append as append_ops
 from jax_kv.cache import keep as keep_ops
-from jax_kv.cache import placement
+from jax_kv.cache import last_step, placement
+from jax_kv.cache import put as put_ops
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.formats import Encoded
-from jax_kv.cache.spec import Spec
+from jax_kv.cache.spec import LARGEST_SIZE, Spec
 from jax_kv.cache.state import CacheMetadata, State, empty
+from jax_kv.derivatives import Tree
 
 _MOST_BYTES = 2**56  # More than any machine addresses. XLA aborts on a shape whose size overflows.
 
 
 def allocate(spec: Spec, batch_size: int) -> State:
-    if (size := spec.storage_bytes(batch_size)) > _MOST_BYTES:
+    if (size := spec.storage_bytes(batch_size)) > _MOST_BYTES or (spec.num_pages or 0) > LARGEST_SIZE:
         raise _too_large(spec, batch_size, size)
     try:
         return jax.block_until_ready(_allocator(spec, batch_size)())
@@ -54,21 +55,16 @@ def update_metadata(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def take_storage(spec: Spec, stored: Encoded, indices: Array) -> Encoded:
-    layout = placement.partition(spec).storage
-    return placement.automatically(spec, row_ops.take_storage, layout)(stored, indices)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def take_offsets(spec: Spec, offsets: Array, indices: Array) -> Array:
-    layout = placement.partition(spec).key_offsets
-    return placement.automatically(spec, row_ops.take_offsets, layout)(offsets, indices)
+def select(spec: Spec, arrays: Tree, indices: Array) -> Tree:
+    """These rows of the storage or the key offsets."""
+    layout = jax.tree.map(lambda _: placement.partition(spec).storage.data, arrays)
+    return placement.automatically(spec, row_ops.select, layout)(arrays, indices)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
     def on_shard(state: State, layer: Array, chunk: Chunk, new: tuple[Array, Array | None]) -> State:
-        chunk = dataclasses.replace(chunk, batch=state.metadata.lengths.shape[1])
+        chunk = dataclasses.replace(chunk, batch=len(state.metadata.lengths))
         return append_ops.append(spec, state, layer, chunk, *placement.own_heads(spec, new))
 
     layout, new = placement.partition(spec), (key, value)
@@ -78,10 +74,13 @@ def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, val
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def keep(spec: Spec, state: State, mask: Array) -> State:
-    layout, on_shard = placement.partition(spec), functools.partial(keep_ops.keep, spec)
-    inputs = layout, P(placement.stored_rows(spec))
-    return placement.on_each_shard(spec, on_shard, inputs, layout)(state, mask)
+def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, keep_ops.Refusals]:
+    def on_shard(state: State, marks: Array, step: Chunk) -> tuple[State, keep_ops.Refusals]:
+        return keep_ops.keep(spec, state, marks, dataclasses.replace(step, batch=len(marks)))
+
+    layout, rows = placement.partition(spec), P(placement.stored_rows(spec))
+    inputs = layout, rows, placement.of_chunk(spec, step)
+    return placement.on_each_shard(spec, on_shard, inputs, (layout, rows))(state, marks, step)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -90,10 +89,20 @@ def positions(spec: Spec, chunk: Chunk, lengths: Array) -> Array:
     return placement.automatically(spec, Chunk.positions, P(rows))(chunk, lengths)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def lengths_before(spec: Spec, metadata: CacheMetadata, chunk: Chunk) -> Array:
+    """Each row's length before the step that this chunk is in, for a caller who names no layer."""
+
+    def report(metadata: CacheMetadata, chunk: Chunk) -> Array:
+        return last_step.reported_lengths(metadata.lengths, metadata.last_step, chunk)
+
+    return placement.automatically(spec, report, P(placement.stored_rows(spec)))(metadata, chunk)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
     def copy(state: State, indices: Array, other: State) -> tuple[State, Array]:
-        return row_ops.put(spec, state, indices, other_spec, other)
+        return put_ops.put(spec, state, indices, other_spec, other)
 
     return placement.automatically(spec, copy, (placement.partition(spec), P()))(state, indices, other)
 

@@ -7,24 +7,29 @@ from jax import Array, lax
 from jax_kv.cache import addressing, append, entries, pages, storage
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
+from jax_kv.cache.last_step import LastStep
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import CacheMetadata, State
+from jax_kv.cache.state import CacheMetadata, LayerMetadata, State
+from jax_kv.derivatives import Tree
 
 
 def reset(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
-    metadata = shorten(spec, metadata, jnp.where(rows, 0, metadata.lengths))
-    return metadata._replace(overflowed=metadata.overflowed & ~rows[None])
+    metadata = shorten(spec, metadata, jnp.where(rows[:, None], 0, metadata.lengths))
+    return metadata._replace(
+        overflowed=metadata.overflowed & ~rows[:, None], rotated=metadata.rotated & ~rows
+    )
 
 
 def resume(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
     """Clears the rows' flags. Layers that took a step's tokens before another layer refused drop them."""
-    refused_at = jnp.where(metadata.overflowed, metadata.lengths, 0).max(0, keepdims=True)
-    lengths = jnp.where(rows & metadata.frozen, jnp.minimum(metadata.lengths, refused_at), metadata.lengths)
-    return shorten(spec, metadata, lengths)._replace(overflowed=metadata.overflowed & ~rows[None])
+    lengths, flags = metadata.lengths, metadata.overflowed
+    refused_at = jnp.where(flags, lengths, append.LONGEST_ROW).min(1, keepdims=True)
+    lengths = jnp.where(rows[:, None] & ~flags, jnp.minimum(lengths, refused_at), lengths)
+    return shorten(spec, metadata, lengths)._replace(overflowed=flags & ~rows[:, None])
 
 
 def rewind(spec: Spec, metadata: CacheMetadata, n: Array) -> CacheMetadata:
-    lengths = jnp.maximum(metadata.lengths - jnp.where(metadata.frozen | (n < 0), 0, n)[None], 0)
+    lengths = jnp.maximum(metadata.lengths - jnp.where(metadata.frozen | (n < 0), 0, n)[:, None], 0)
     return shorten(spec, metadata, lengths)._replace(overflowed=flagged(metadata, n < 0))
 
 
@@ -49,7 +54,7 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Chu
 
 def flagged(metadata: CacheMetadata, rows: Array) -> Array:
     """`overflowed`, set for `rows`. A frozen row keeps its flags, which tell `resume` which layer refused."""
-    return metadata.overflowed | (rows & ~metadata.frozen)[None]
+    return metadata.overflowed | (rows & ~metadata.frozen)[:, None]
 
 
 def steps_back(lengths: Array, positions: Array, chunk: Chunk) -> Array:
@@ -60,127 +65,61 @@ def steps_back(lengths: Array, positions: Array, chunk: Chunk) -> Array:
 
 
 def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadata:
-    """Cuts the rows to `lengths` `[L, B]`, and frees the pages that no layer needs."""
+    """Cuts the rows to `lengths` `[B, L]`, and frees the pages that no layer needs."""
     oldest, pool = metadata.oldest, metadata.pool
     if oldest is not None:
         oldest = jnp.minimum(oldest, lengths)
     if pool is not None:
-        pool = pages.trim(pool, lengths.max(0), spec.slots)
-    return CacheMetadata(lengths, metadata.overflowed, oldest, pool)
+        pool = pages.trim(pool, lengths.max(1), spec.slots)
+    last_step = LastStep.of(metadata.last_step).shortened(lengths.max(1)).joined()
+    return metadata._replace(lengths=lengths, oldest=oldest, pool=pool, last_step=last_step)
 
 
 def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
-    """The metadata of the rows at `indices`. Paged rows share pages; unpaged rows need `take_storage`."""
-    lengths, overflowed, oldest, pool = metadata
-    valid = (indices >= 0) & (indices < lengths.shape[1])
-
-    def select(array: Array) -> Array:
-        return jnp.take(array, indices, axis=1, mode="clip")
-
+    """The metadata of the rows at `indices`. Paged rows share pages; unpaged rows need `select` too."""
+    exists = ((indices >= 0) & (indices < len(metadata.lengths)))[:, None]
+    taken, pool = select(metadata._replace(pool=None), indices), metadata.pool
     if pool is not None:
-        # Shortening counts the references afresh.
-        pool = pool._replace(table=jnp.take(pool.table, indices, axis=0, mode="clip"))
-    metadata = CacheMetadata(
-        select(lengths), select(overflowed) | ~valid[None], jax.tree.map(select, oldest), pool
-    )
-    return shorten(spec, metadata, jnp.where(valid, metadata.lengths, 0))
+        pool = pool._replace(table=select(pool.table, indices))  # Shortening counts the references afresh.
+    taken = taken._replace(overflowed=taken.overflowed | ~exists, pool=pool)
+    return shorten(spec, taken, jnp.where(exists, taken.lengths, 0))
 
 
-def take_storage(stored: Encoded, indices: Array) -> Encoded:
-    return jax.tree.map(lambda array: jnp.take(array, indices, axis=0, mode="clip"), stored)
-
-
-def take_offsets(offsets: Array, indices: Array) -> Array:
-    return jnp.take(offsets, indices, axis=1, mode="clip")
-
-
-def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State) -> tuple[State, Array]:
-    """Returns the state, and which rows of `other` were refused. A row is put in all layers or none."""
-    metadata, theirs = state.metadata, other.metadata
-    batch = metadata.lengths.shape[1]
-    in_range, indices = (indices >= 0) & (indices < batch), indices.clip(0, batch - 1)
-    zeros, sources = jnp.zeros(batch, jnp.int32), jnp.arange(len(indices), dtype=jnp.int32)
-    # For each row of this cache: how often `indices` names it, and the row of `other` that it is to take.
-    named = zeros.at[indices].add(in_range.astype(jnp.int32))
-    source = zeros.at[indices].max(jnp.where(in_range, sources, 0))
-
-    first = oldest_of(theirs)
-    if spec.ring:
-        first = jnp.maximum(first, theirs.lengths - spec.capacity)
-    fits = ((first == 0) & (theirs.lengths <= spec.capacity)).all(0) | spec.ring
-    lengths, served, pool = theirs.lengths[:, source], (named == 1) & fits[source], metadata.pool
-    if pool is not None:
-        rows = jnp.sort(jnp.where(in_range, indices, batch))
-        pool, served = pages.replace(pool, rows, served, lengths.max(0), spec.slots)
-    metadata = CacheMetadata(
-        jnp.where(served, lengths, metadata.lengths),
-        jnp.where(served, theirs.overflowed[:, source], flagged(metadata, named > 0)),
-        None if metadata.oldest is None else jnp.where(served, first[:, source], metadata.oldest),
-        pool,
-    )
-
-    copied = in_range & served[indices]  # For each row of `other`.
-    layers = jnp.arange(spec.layers, dtype=jnp.int32)[:, None, None]
-    positions = addressing.counting_from(first, min(spec.capacity, other_spec.capacity))
-    tokens, offsets = _converted(
-        spec,
-        other_spec,
-        _tokens(other_spec, other.storage, layers, theirs, positions),
-        _offsets(other_spec, other),
-    )
-    tokens, offsets = jax.tree.map(
-        lambda array: jnp.repeat(array, spec.head_copies, axis=-2), (tokens, offsets)
-    )
-    places = addressing.locate(metadata.table, indices[:, None], positions, spec.slots)
-    where = copied[None, :, None] & (positions < theirs.lengths[..., None])
-    if state.key_offsets is not None:
-        offsets = state.key_offsets.at[:, jnp.where(copied, indices, batch)].set(
-            offsets[:, :, 0], mode="drop"
-        )
-    return State(storage.scatter(state.storage, layers, places, tokens, where), metadata, offsets), ~copied
-
-
-def _converted(
-    spec: Spec, other_spec: Spec, tokens: Encoded, offsets: Array | None
-) -> tuple[Encoded, Array | None]:
-    """Entries `[L, B, T, ...]` and key offsets `[L, B, 1, K, D]`, from `other_spec`'s format to `spec`'s."""
-    if (spec.dtype, spec.quantize) == (other_spec.dtype, other_spec.quantize):
-        if offsets is not None:  # The two caches may pad a head differently.
-            offsets = entries.as_offsets(spec, offsets[..., : spec.head_dim])
-        return entries.assemble(spec, entries.parts_of(other_spec, tokens)), offsets
-    key, value = entries.unpack(other_spec, tokens, offsets)
-    offsets = entries.as_offsets(spec, key[:, :, :1].astype(spec.dtype)) if spec.quantize else None
-    return entries.pack(spec, key, value, offsets), offsets
+def select(arrays: Tree, indices: Array) -> Tree:
+    """These rows of each array."""
+    return jax.tree.map(lambda array: jnp.take(array, indices, axis=0, mode="clip"), arrays)
 
 
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
-    """As `KVCache.read`. A traced layer that does not exist gives NaN."""
+    """As `KVCache.read`. A traced layer that does not exist gives NaN, and so does a scrambled pool."""
     metadata = state.metadata.of_layer(layer)
     positions = addressing.counting_from(oldest_of(metadata), spec.capacity)
     live = (positions < metadata.lengths[:, None])[..., None, None]
     exists = (layer >= 0) & (layer < spec.layers)
-    offsets = _offsets(spec, state)
+    if metadata.pool is not None:
+        exists &= ~metadata.pool.scrambled
+    offsets = distinct_offsets(spec, state)
     if offsets is not None:
-        offsets = lax.dynamic_index_in_dim(offsets, layer, keepdims=False)
-    tokens = entries.unpack(spec, _tokens(spec, state.storage, layer, metadata, positions), offsets)
+        offsets = lax.dynamic_index_in_dim(offsets, layer, axis=1)
+    rows = jnp.arange(len(positions), dtype=jnp.int32)[:, None]
+    tokens = entries.unpack(spec, gather_entries(spec, state, rows, layer, positions), offsets)
     return jax.tree.map(lambda part: jnp.where(exists, jnp.where(live, part, 0), jnp.nan), tokens)
 
 
-def oldest_of(metadata: CacheMetadata) -> Array:
+def oldest_of(metadata: CacheMetadata | LayerMetadata) -> Array:
     """Each row's first live position, which is 0 unless a ring has evicted tokens."""
     return jnp.zeros_like(metadata.lengths) if metadata.oldest is None else metadata.oldest
 
 
-def _tokens(spec: Spec, stored: Encoded, layers: Array, metadata: CacheMetadata, positions: Array) -> Encoded:
-    """The entries at each row's `positions`, without the copies of heads."""
-    rows = jnp.arange(metadata.lengths.shape[-1], dtype=jnp.int32)[:, None]
-    places = addressing.locate(metadata.table, rows, positions, spec.slots)
-    tokens = storage.gather(spec, stored, layers, places)
+def gather_entries(spec: Spec, state: State, rows: Array, layers: Array, positions: Array) -> Encoded:
+    """The entries at these `positions`, without the copies of heads. The other indices broadcast to them."""
+    places = addressing.locate(state.metadata.table, rows, positions, spec.slots)
+    tokens = storage.gather(spec, state.storage, layers, places)
     return jax.tree.map(lambda array: lax.slice_in_dim(array, 0, None, spec.head_copies, axis=-2), tokens)
 
 
-def _offsets(spec: Spec, state: State) -> Array | None:
-    """The key offsets as `[L, B, 1, K, D]`, to broadcast over tokens, without the copies of heads."""
+def distinct_offsets(spec: Spec, state: State) -> Array | None:
+    """The key offsets `[B, L, K, D]`, without the copies of heads."""
     if state.key_offsets is None:
         return None
-    return lax.slice_in_dim(state.key_offsets, 0, None, spec.head_copies, axis=2)[:, :, None]
+    return lax.slice_in_dim(state.key_offsets, 0, None, spec.head_copies, axis=2)

@@ -16,7 +16,7 @@ from jax_kv.cache.formats import Joined, Quantize, storage_dtype
 _SLOT_MULTIPLE = 64  # The GPU kernel's tile of keys.
 _SMALLEST_PAGE = 16  # The GPU kernel copies this many keys at once, never across a page's or a ring's end.
 _SPARE_SLOTS = 16  # Past an unpaged row's capacity: see `Spec.slots`.
-_LARGEST_SIZE = 2**29  # Sums of positions and windows stay within int32.
+LARGEST_SIZE = 2**29  # Sums of positions and windows stay within int32.
 
 MeshAxes = str | tuple[str, ...] | None  # One entry of a `PartitionSpec`.
 
@@ -162,8 +162,8 @@ def checked(given: Spec, batch_size: int) -> Spec:
     required = "capacity", "num_kv_heads", "head_dim", "value_dim"
     sizes: dict[str, Any] = {name: getattr(given, name) for name in required}
     sizes |= {name: value for name, value in optional.items() if value is not None}
-    sizes = {name: checks.size(name, value, most=_LARGEST_SIZE) for name, value in sizes.items()}
-    checks.size("batch_size", batch_size, most=_LARGEST_SIZE)
+    sizes = {name: checks.size(name, value, most=LARGEST_SIZE) for name, value in sizes.items()}
+    checks.size("batch_size", batch_size, most=LARGEST_SIZE)
     spec = dataclasses.replace(given, dtype=checks.float_dtype("dtype", given.dtype), **sizes)
     checks.flags(ring=spec.ring, values_in_keys=spec.values_in_keys)
     if spec.values_in_keys and spec.value_dim > spec.head_dim:

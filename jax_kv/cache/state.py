@@ -1,4 +1,7 @@
-"""The arrays of a cache. `L` is the number of layers, 1 if they are not stacked."""
+"""The arrays of a cache. `L` is the number of layers, 1 if they are not stacked.
+
+Without pages, every array has the rows as its first axis, so that indexing each one selects rows.
+"""
 
 from typing import NamedTuple
 
@@ -8,16 +11,41 @@ from jax import Array, lax
 
 from jax_kv.cache import pages
 from jax_kv.cache.formats import Encoded, storage_dtype
+from jax_kv.cache.last_step import LastStep
 from jax_kv.cache.spec import Spec
+
+
+class LayerMetadata(NamedTuple):
+    """One layer's part of `CacheMetadata`, with no axis `L`, and the pool."""
+
+    lengths: Array
+    overflowed: Array
+    oldest: Array | None
+    pool: pages.Pool | None
+
+    @property
+    def table(self) -> Array | None:
+        return None if self.pool is None else self.pool.table
 
 
 class CacheMetadata(NamedTuple):
     """What each row holds. The layers have their own lengths and flags, and share the pool."""
 
-    lengths: Array  # int32 [L, B]
-    overflowed: Array  # bool [L, B]: set in the layer that refused the row
-    oldest: Array | None  # int32 [L, B]: in a ring, the first position that has not been evicted
+    lengths: Array  # int32 [B, L]
+    # bool [B, L]: set in the layer that refused the row, and in the layers that `resume` is to leave alone.
+    overflowed: Array
+    oldest: Array | None  # int32 [B, L]: in a ring, the first position that has not been evicted
     pool: pages.Pool | None
+    last_step: Array  # int32 [B, fields]: see `LastStep`
+    rotated: Array  # bool [B]: a layer's RoPE takes this row's positions from its length
+
+    @classmethod
+    def fresh(
+        cls, lengths: Array, overflowed: Array, oldest: Array | None, pool: pages.Pool | None
+    ) -> "CacheMetadata":
+        """The metadata of rows that remember nothing of how they were written."""
+        last_step = jnp.zeros((len(lengths), len(LastStep._fields)), jnp.int32)
+        return cls(lengths, overflowed, oldest, pool, last_step, jnp.zeros(len(lengths), bool))
 
     @property
     def table(self) -> Array | None:
@@ -25,24 +53,25 @@ class CacheMetadata(NamedTuple):
 
     @property
     def frozen(self) -> Array:
-        """bool `[B]`: a row that one layer refused is frozen in all."""
-        return self.overflowed.any(-2)
+        """bool `[B]`: a row that one layer refused is frozen in all. So is every row of a scrambled pool."""
+        frozen = self.overflowed.any(-1)
+        return frozen if self.pool is None else frozen | self.pool.scrambled[..., None]
 
-    def of_layer(self, layer: Array | int) -> "CacheMetadata":
-        """One layer's metadata, without the axis `L`, and the pool."""
-        own = jax.tree.map(
-            lambda array: lax.dynamic_index_in_dim(array, layer, keepdims=False), self._replace(pool=None)
+    def of_layer(self, layer: Array | int) -> LayerMetadata:
+        lengths, overflowed, oldest = jax.tree.map(
+            lambda array: lax.dynamic_index_in_dim(array, layer, axis=1, keepdims=False),
+            (self.lengths, self.overflowed, self.oldest),
         )
-        return own._replace(pool=self.pool)
+        return LayerMetadata(lengths, overflowed, oldest, self.pool)
 
-    def with_layer(self, layer: Array, new: "CacheMetadata") -> "CacheMetadata":
-        """This metadata with one layer and the pool replaced. `new` has the form that `of_layer` gives."""
-        layers = jax.tree.map(
-            lambda array, part: lax.dynamic_update_index_in_dim(array, part, layer, 0),
-            self._replace(pool=None),
-            new._replace(pool=None),
+    def with_layer(self, layer: Array, new: LayerMetadata) -> "CacheMetadata":
+        """This metadata with one layer and the pool replaced."""
+        lengths, overflowed, oldest = jax.tree.map(
+            lambda array, part: lax.dynamic_update_index_in_dim(array, part, layer, axis=1),
+            (self.lengths, self.overflowed, self.oldest),
+            (new.lengths, new.overflowed, new.oldest),
         )
-        return layers._replace(pool=new.pool)
+        return self._replace(lengths=lengths, overflowed=overflowed, oldest=oldest, pool=new.pool)
 
 
 class State(NamedTuple):
@@ -51,24 +80,24 @@ class State(NamedTuple):
     # values share the array so that one launch writes both.
     storage: Encoded
     metadata: CacheMetadata
-    # float32 [L, B, K, D] if quantised: see `formats.py`. A row's first token in a layer sets its offsets.
+    # float32 [B, L, K, D] if quantised: see `formats.py`. A row's first token in a layer sets its offsets.
     key_offsets: Array | None = None
 
 
 def offsets_shape(spec: Spec, batch_size: int) -> tuple[int, int, int, int]:
-    return spec.layers, batch_size, spec.stored_heads, spec.padded(spec.head_dim)
+    return batch_size, spec.layers, spec.stored_heads, spec.padded(spec.head_dim)
 
 
 def empty(spec: Spec, batch_size: int) -> State:
     shape = spec.storage_shape(batch_size)
     data = jnp.zeros((*shape, spec.stored_dim), storage_dtype(spec.dtype, spec.quantize))
     scales = jnp.zeros((*shape, len(spec.joined_dims)), jnp.float32) if spec.quantize else None
-    rows = (spec.layers, batch_size)
+    rows = (batch_size, spec.layers)
     pool = None
     if spec.num_pages:
         table = jnp.full((batch_size, spec.pages_a_row), pages.NO_PAGE, jnp.int32)
         pool = pages.pool_of(table, spec.num_pages)
     oldest = jnp.zeros(rows, jnp.int32) if spec.ring else None
-    metadata = CacheMetadata(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)
+    metadata = CacheMetadata.fresh(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)
     offsets = jnp.zeros(offsets_shape(spec, batch_size), jnp.float32) if spec.quantize else None
     return State(Encoded(data, scales), metadata, offsets)

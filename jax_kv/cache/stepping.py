@@ -9,14 +9,34 @@ from jax_kv import checks
 from jax_kv.cache import programs
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.kv_cache import KVCache, lengths_in_layer, spec_of, with_metadata
+from jax_kv.cache.kv_cache import (
+    KVCache,
+    lengths_in_layer,
+    spec_of,
+    state_of,
+    with_metadata,
+    with_state,
+)
 from jax_kv.checks import on_host
 from jax_kv.errors import CacheOverflowError
 
 
 def next_positions(cache: KVCache, chunk: Chunk) -> Array:
-    """`KVCache.positions`, for a chunk that is checked already."""
-    return programs.positions(spec_of(cache), chunk, cache.lengths)
+    """The positions of a checked chunk, for a model in which every layer stores."""
+    return programs.positions(spec_of(cache), chunk, _last_lengths(cache))
+
+
+def _last_lengths(cache: KVCache) -> Array:
+    return state_of(cache).metadata.lengths[:, -1]
+
+
+def note_rotation(cache: KVCache, by_length: bool) -> KVCache:
+    """Notes whether RoPE takes its positions from the cache's lengths, which `keep` must then not upset."""
+    state = state_of(cache)
+    rotated = state.metadata.rotated
+    # Computed from the old array, so that it is placed and typed like the old array.
+    metadata = state.metadata._replace(rotated=rotated | ~rotated if by_length else rotated & ~rotated)
+    return with_state(cache, state._replace(metadata=metadata))
 
 
 def positions_in_layer(cache: KVCache, layer: ArrayLike | None, chunk: Chunk, stores: bool) -> Array:
@@ -36,7 +56,7 @@ def seek(cache: KVCache, input_pos: ArrayLike | None, chunk: Chunk, window: int)
     else:
         shape = chunk.batch if chunk.packing is None else 1, chunk.tokens
         positions = jnp.atleast_2d(checks.integers("input_pos", input_pos, shape[1:], shape))
-    back = row_ops.steps_back(cache.lengths, positions, chunk)
+    back = row_ops.steps_back(_last_lengths(cache), positions, chunk)
     if (known := checks.concrete(back)) is None:
         return with_metadata(cache, row_ops.rewind_to_append, (back, chunk, np.int32(window)))
     if (known < 0).any():

@@ -36,7 +36,7 @@ def save_cache(path: str | os.PathLike[str], cache: KVCache) -> None:
     contents = transfer.download(spec, state, order)
     with atomic.replacing(path) as temporary:
         try:
-            file_format.write(temporary, spec, order, metadata.overflowed, contents)
+            file_format.write(temporary, spec, order, metadata.overflowed.T, contents)
         except SafetensorError as error:
             raise OSError(f"{path} could not be written, and is unchanged: {error}") from error
 
@@ -82,9 +82,9 @@ def _check_savable(cache: KVCache) -> None:
 
 
 def _order_of(spec: Spec, metadata: CacheMetadata) -> TokenOrder:
-    lengths = np.asarray(metadata.lengths, np.int64)
+    lengths = np.asarray(metadata.lengths, np.int64).T
     if metadata.table is not None:
         return TokenOrder.paged(
             lengths, spec.slots, np.asarray(metadata.table)[held_entries(lengths, spec.slots)]
         )
-    return TokenOrder.unpaged(lengths, np.asarray(metadata.oldest, np.int64) if spec.ring else 0 * lengths)
+    return TokenOrder.unpaged(lengths, np.asarray(metadata.oldest, np.int64).T if spec.ring else 0 * lengths)

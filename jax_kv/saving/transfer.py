@@ -28,6 +28,7 @@ _Destination = tuple[Array | None, Tokens, Array]
 _Conversion = tuple[Array | None, Array | None]
 
 _pool_of = jax.jit(pages.pool_of, static_argnums=1)
+_fresh_metadata = jax.jit(CacheMetadata.fresh)
 
 
 class Contents(NamedTuple):
@@ -58,7 +59,7 @@ def download(spec: Spec, state: State, order: TokenOrder) -> Contents:
             whole[start : start + len(some)] = bits.view(whole.dtype)
     if state.key_offsets is None:
         return Contents(parts, None)
-    offsets = checks.on_host(state.key_offsets)[:, :, :: spec.head_copies, : spec.head_dim]
+    offsets = checks.on_host(state.key_offsets).swapaxes(0, 1)[:, :, :: spec.head_copies, : spec.head_dim]
     return Contents(parts, np.where((order.lengths > 0)[..., None, None], offsets, 0))
 
 
@@ -92,7 +93,7 @@ def upload(
     if offsets is None:
         return State(stored, metadata)
     padding = [(0, 0)] * 3 + [(0, spec.padded(spec.head_dim) - spec.head_dim)]
-    offsets = np.pad(offsets.repeat(spec.head_copies, 2), padding)
+    offsets = np.pad(offsets.swapaxes(0, 1).repeat(spec.head_copies, 2), padding)
     layout = placement.shardings(spec, placement.partition(spec).key_offsets)
     return State(stored, metadata, jax.device_put(offsets, layout))
 
@@ -120,8 +121,8 @@ def _batches(spec: Spec, order: TokenOrder) -> Iterator[tuple[int, Tokens]]:
 
 def _metadata(spec: Spec, order: TokenOrder, overflowed: np.ndarray) -> CacheMetadata:
     pool = jax.device_get(_pool_of(order.table(spec.pages_a_row), spec.num_pages)) if spec.page_size else None
-    oldest = order.oldest.astype(np.int32) if spec.ring else None
-    metadata = CacheMetadata._make((order.lengths.astype(np.int32), overflowed, oldest, pool))
+    oldest = order.oldest.T.astype(np.int32) if spec.ring else None
+    metadata = jax.device_get(_fresh_metadata(order.lengths.T.astype(np.int32), overflowed.T, oldest, pool))
     layout = placement.shardings(spec, placement.partition(spec).metadata)
     return jax.device_put(metadata, layout)
 

@@ -134,7 +134,7 @@ class Forms(Pair):
         return self
 
     def keep(self, mask):
-        self.cache = keep(self.cache, mask)
+        self.cache = keep(self.cache, mask, real=np.ones_like(mask))
         self.oracle.keep(mask)
 
     def check_positions(self, width, mask=None, chunk_mask=None, cu_seqlens=None, **_):

@@ -78,13 +78,19 @@ def ramp(cache, counts, width, *, attend=jax_kv.attend, **options):
     """
     mask = np.arange(width) < np.asarray(counts)[:, None]
     shape = (*mask.shape, cache._spec.num_kv_heads, cache._spec.head_dim)
-    value = np.broadcast_to(np.asarray(cache.positions(mask))[..., None, None], shape).astype(
-        cache._spec.dtype
-    )
+    value = np.broadcast_to(
+        np.asarray(cache.positions(mask, layer=options.get("layer")))[..., None, None], shape
+    ).astype(cache._spec.dtype)
     out, cache = attend(*spoil_padding((0 * value, value, value), mask), cache, mask=mask, **options)
     out = np.asarray(out, np.float64)
     assert not out[~mask].any()
     return [row[:count, 0, 0].tolist() for row, count in zip(out, counts, strict=True)], cache
+
+
+def layer_lengths(cache):
+    """Each layer's length of each row."""
+    layers = range(cache.num_layers) if cache.num_layers else [None]
+    return [cache.positions(1, layer=layer)[:, 0].tolist() for layer in layers]
 
 
 def stored(cache, layer=None):

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 
 import numpy as np
 
@@ -67,8 +66,9 @@ class Row:
     values: list = dataclasses.field(default_factory=list)
     oldest: int = 0
     frozen: bool = False
-    refused_at: float = math.inf  # In a stack: the length of the layer that refused the row.
-    last_read: int = 0  # The queries of the latest call, if it only read.
+    takes_back: int = 0  # In a stack: the tokens that this layer took in a step which another refused.
+    last_count: int = 0  # The tokens of the latest call.
+    last_read: int = 0  # The same, if that call only read.
     pages: list = dataclasses.field(default_factory=list)  # Objects that stand for pages.
 
 
@@ -134,6 +134,7 @@ class ListCache:
         """Stores the row's tokens, if there are any, or else freezes it and returns False."""
         if sound and not len(real):
             return True
+        row.last_count = len(real) if sound else 1
         row.last_read = len(real) if key is None and sound else 0
         before = len(row.keys) - row.last_read
         evicted = window is not None and max(before + 1 - window, 0) < row.oldest
@@ -242,7 +243,7 @@ def _put(layers, indices, others):
                 row.frozen = True
                 continue
             row.keys, row.values, row.pages = list(source.keys), list(source.values), list(rows[0].pages)
-            row.frozen, row.refused_at = source.frozen, source.refused_at
+            row.frozen, row.takes_back = source.frozen, source.takes_back
             row.oldest = max(source.oldest, len(source.keys) - cache.capacity)
 
 
@@ -270,12 +271,14 @@ class ListStack:
         out = method(cache, *inputs, **options)
         for ran, was_frozen, rows in zip(cache.rows, were_frozen, self._rows(), strict=True):
             # A causal call that only reads follows its layer's write. Other layers may not have had theirs.
-            began = len(ran.keys) - ran.last_read * options.get("causal", True)
-            lengths = [len(row.keys) for row in rows]
+            began = len(ran.keys) - ran.last_read
+            unfinished = began in [len(row.keys) for row in rows]
+            if inputs[-2] is None:
+                unfinished &= bool(ran.last_read) and options.get("causal", True)
             for row in rows:
                 row.pages, row.frozen = list(ran.pages), ran.frozen
-                if ran.frozen and not was_frozen:
-                    row.refused_at = began if began in lengths else len(ran.keys)
+                if ran.frozen and not was_frozen and unfinished and len(row.keys) == began + ran.last_count:
+                    row.takes_back = ran.last_count
         return out
 
     def rewind(self, counts):
@@ -296,12 +299,10 @@ class ListStack:
     def resume(self, marks):
         for layer in self.layers:
             layer.resume(marks)
-        self._rewind(
-            [[max(len(row.keys) - row.refused_at, 0) for row in layer.rows] for layer in self.layers]
-        )
+        self._rewind([[row.takes_back for row in layer.rows] for layer in self.layers])
         for rows in self._rows():
             for row in rows:
-                row.refused_at = row.refused_at if row.frozen else math.inf
+                row.takes_back *= row.frozen
 
     def take(self, indices):
         for layer in self.layers:

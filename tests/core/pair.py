@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jax_kv import KVCache
-from tests.core.helpers import assert_close, jitted, poisoned, spoil_padding, tokens
+from tests.core.helpers import assert_close, jitted, layer_lengths, poisoned, spoil_padding, tokens
 from tests.core.oracle import ListStack
 
 HEADS, KV_HEADS, DIM = 2, 1, 32
@@ -37,7 +37,11 @@ class Pair:
 
     def check(self):
         cache, last = self.cache, self.oracle.layers[-1]
-        assert cache.lengths.tolist() == [len(row.keys) for row in last.rows]
+        lengths = np.array([[len(row.keys) for row in layer.rows] for layer in self.oracle.layers])
+        assert layer_lengths(cache) == lengths.tolist()
+        # Where the last layer alone is empty, another may stand in for it.
+        known = (lengths[-1] > 0) | ~lengths.any(0)
+        assert np.asarray(cache.lengths)[known].tolist() == lengths[-1, known].tolist()
         assert cache.overflowed.tolist() == [row.frozen for row in last.rows]
         assert cache.free_pages == last.free_pages
         for layer, oracle in zip(self.layers, self.oracle.layers, strict=True):
@@ -50,9 +54,9 @@ class Pair:
 
 def assert_pool_is_sound(cache):
     """Rows hold pages for their longest layer, the counts match the table, and every other page is free."""
-    lengths, _, _, (table, references, free, free_count) = jax.device_get(cache._state.metadata)
+    lengths, _, _, (table, references, free, (free_count,), _), *_ = jax.device_get(cache._state.metadata)
     starts = np.arange(table.shape[1]) * cache._spec.page_size
-    np.testing.assert_array_equal(table >= 0, starts < lengths.max(0)[:, None])
+    np.testing.assert_array_equal(table >= 0, starts < lengths.max(1)[:, None])
     np.testing.assert_array_equal(references, np.bincount(table[table >= 0], minlength=len(free)))
     assert sorted(free[:free_count]) == np.flatnonzero(references == 0).tolist()
 

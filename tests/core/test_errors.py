@@ -107,7 +107,7 @@ def test_options_that_depend_on_the_cache():
         (lambda cache: cache.put([1, 1], cache), ValueError, "each row at most once"),
         (lambda cache: cache.put([1], cache), ValueError, r"indices must be of shape \[2\]"),
         (lambda cache: cache.put([0, 1], poisoned()), ValueError, "num_kv_heads: it has 1, not 2"),
-        (lambda cache: jax.tree.map(lambda x: x[np.array([1, 0])], cache).reset(), ValueError, "with take"),
+        (lambda cache: jax.tree.map(lambda x: x[None], cache).reset(), ValueError, "with take"),
         (lambda cache: cache.positions(np.ones((3, 1))), ValueError, r"mask must be of shape \[2, T\]"),
     ],
 )

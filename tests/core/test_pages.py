@@ -81,7 +81,7 @@ def test_vmap_over_pools_of_which_one_must_copy():
 
 def extend_row_by_row(pool, lengths, counts):
     """`pages.extend`, a row at a time."""
-    table, references, free, free_count = (np.array(array) for array in pool)
+    table, references, free, (free_count,), _ = (np.array(array) for array in pool)
     served, copies = [], []
     for row, length, count in zip(table, lengths, counts, strict=True):
         touched = sorted({position // 16 for position in range(length, length + count)})
@@ -110,11 +110,12 @@ def test_pages_go_out_as_if_the_rows_took_turns(width, rows):
         table = np.where(16 * columns < longest[:, None], table, -1).astype(np.int32)
         lengths = np.maximum(longest - rng.choice([0, 0, 5, 40], rows), 0)
         counts = rng.integers(0, width + 1, rows)
-        pool = pool_of(table, 6 * rows)._replace(free_count=np.int32(rng.integers(0, 2 * rows)))
+        pool = pool_of(table, 6 * rows)._replace(free_count=np.int32([rng.integers(0, 2 * rows)]))
         after, served, (sources, targets, needed) = jax.device_get(extend(pool, lengths, counts, width, 16))
         copies = list(zip(sources[:needed], targets[:needed], strict=True))
         np.testing.assert_equal(
-            (tuple(after), served.tolist(), copies), extend_row_by_row(pool, lengths, counts)
+            ((*after[:3], after.free_count[0]), served.tolist(), copies),
+            extend_row_by_row(pool, lengths, counts),
         )
 
 

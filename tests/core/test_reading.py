@@ -6,7 +6,7 @@ import pytest
 
 from jax_kv import CacheOverflowError, attend
 from tests.core.forms import KINDS, ROWS, SCORING, Forms, assert_results, assert_same_bits, inputs_for
-from tests.core.helpers import BF16, counted, jitted, poisoned
+from tests.core.helpers import BF16, counted, jitted, layer_lengths, poisoned
 from tests.core.oracle import ListCache
 
 ZERO = np.zeros((2, 3, 1, 32), BF16)
@@ -55,7 +55,7 @@ def test_resume_after_a_refused_read_puts_the_layers_back_in_step(implementation
     options = {"window": 8, "mask": np.array([[1, 1, 1], [0, 0, 0]], bool), "implementation": implementation}
     cache = read(cache, jitted, layer=0, **options)[2]
     assert cache.overflowed.tolist() == [True, False]
-    assert cache.resume()._state.metadata.lengths.tolist() == [[6, 9], [6, 6]]
+    assert layer_lengths(cache.resume()) == [[6, 9], [6, 6]]
 
 
 def test_results_over_two_caches_merge_by_their_lse(quick_implementation):

@@ -115,7 +115,7 @@ def test_decoding_equals_the_training_pass(layer, capacity, ring):
 def far_out(ring):
     """A ring of two rows, with its lengths set as if it had been decoding for 2^24 and about 2^30 tokens."""
     state = state_of(ring)
-    lengths = np.broadcast_to(np.int32([2**24, 2**30 - 2**10]), state.metadata.lengths.shape)
+    lengths = np.broadcast_to(np.int32([[2**24], [2**30 - 2**10]]), state.metadata.lengths.shape)
     metadata = state.metadata._replace(lengths=lengths, oldest=lengths - ring.capacity)
     return jax.tree.unflatten(jax.tree.structure(ring), jax.tree.leaves(state._replace(metadata=metadata)))
 

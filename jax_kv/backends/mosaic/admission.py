@@ -14,6 +14,7 @@ from jax_kv.backends.mosaic.machine.warp import Warp
 from jax_kv.backends.mosaic.problem import read_mask
 from jax_kv.cache import append
 from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.last_step import Form, LastStep
 from jax_kv.cache.pages import Pool
 from jax_kv.cache.spec import Spec
 
@@ -21,15 +22,17 @@ _LAYERS_AT_ONCE = 16
 
 
 class Inputs(NamedTuple):
-    lengths: Ref  # int32 [L, B]; None if they are updated here
+    lengths: Ref  # int32 [B, L]; None if they are updated here
     layer: Ref
     window: Ref
     softcap: Ref
     mask: Ref  # [B, T], for at most 16 tokens. For more, `counts` and `valid` replace it.
     counts: Ref = None  # int32 [B]: the real tokens
     valid: Ref = None  # bool [B]
+    unpadded: Ref = None  # int32 [B]: as in `LastStep`
     table: Ref = None
     free: Ref = None
+    rows: Ref = None
 
 
 class Updated(NamedTuple):
@@ -38,6 +41,7 @@ class Updated(NamedTuple):
     lengths: Ref = None
     references: Ref = None
     free_count: Ref = None
+    last_step: Ref = None
 
 
 class Admitted(NamedTuple):
@@ -54,6 +58,7 @@ def admitted_shapes(spec: Spec, chunk: Chunk) -> Admitted:
 def admit(
     spec: Spec,
     tokens: int,
+    form: Form | None,
     warp: Warp,
     turn: Array,
     turns: int,
@@ -62,10 +67,12 @@ def admit(
     out: Admitted,
 ) -> None:
     """A `SideJob`. The warp that has no keys does it all, because rows must take their pages in order."""
-    pl.when(turn == 0)(functools.partial(_admit, spec, tokens, warp, inputs, updated, out))
+    pl.when(turn == 0)(functools.partial(_admit, spec, tokens, form, warp, inputs, updated, out))
 
 
-def _admit(spec: Spec, tokens: int, warp: Warp, inputs: Inputs, updated: Updated, out: Admitted) -> None:
+def _admit(
+    spec: Spec, tokens: int, form: Form | None, warp: Warp, inputs: Inputs, updated: Updated, out: Admitted
+) -> None:
     lanes, batch = warp.lanes, out.counts.shape[0]
     layer = lanes.gather(inputs.layer, 0)
     window, softcap = (
@@ -77,21 +84,29 @@ def _admit(spec: Spec, tokens: int, warp: Warp, inputs: Inputs, updated: Updated
     layer = jnp.clip(layer, 0, spec.layers - 1)
     pool = None
     if out.grants is not None:
-        arrays = Pool(inputs.table, updated.references, inputs.free, updated.free_count)
+        arrays = Pool(inputs.table, updated.references, inputs.free, updated.free_count, inputs.rows)
         pool = paging.Allocator(spec, warp, arrays, out.grants)
+        sane &= ~pool.is_scrambled()
+    all_lengths = inputs.lengths if updated.lengths is None else updated.lengths
 
     def take_rows(chunk: Array, tally: Any) -> Any:
         rows = lanes.range(32) + 32 * chunk
         exist, rows = rows < batch, jnp.minimum(rows, batch - 1)
-        index = layer * batch + rows
-        lengths = lanes.gather(inputs.lengths if updated.lengths is None else updated.lengths, index)
+        index = rows if spec.layers == 1 else rows * spec.layers + layer
+        lengths = lanes.gather(all_lengths, index)
         oldest = None if updated.oldest is None else lanes.gather(updated.oldest, index)
         counts, valid = rows * 0 + tokens, exist
+        unpadded: Any = tokens if inputs.unpadded is None else lanes.gather(inputs.unpadded, rows)
         if inputs.mask is not None:
-            _, counts, valid = read_mask(lanes, inputs.mask, rows)
+            marks, counts, valid = read_mask(lanes, inputs.mask, rows)
+            # The last `n` columns are real if the highest `n` bits are set.
+            unpadded = sum(
+                (marks >> (tokens - n) == 2**n - 1).astype(jnp.int32) for n in range(1, tokens + 1)
+            )
         elif inputs.counts is not None:
             counts, valid = lanes.gather(inputs.counts, rows), lanes.gather(inputs.valid, rows)
-        counts = jnp.where(_frozen(warp, updated.overflowed, rows), 0, counts)
+        frozen = _frozen(warp, updated.overflowed, rows)
+        counts = jnp.where(frozen, 0, counts)
         taken = jnp.where(
             exist & valid & sane & append.fits(spec, lengths, oldest, counts, window), counts, 0
         )
@@ -101,6 +116,17 @@ def _admit(spec: Spec, tokens: int, warp: Warp, inputs: Inputs, updated: Updated
         lanes.scatter(out.lengths, rows, lengths, exist)
         lanes.scatter(out.counts, rows, taken, exist)
         lanes.scatter(updated.overflowed, index, True, exist & (taken != counts))
+        if spec.layers > 1:
+            _flag_other_layers(
+                warp, all_lengths, updated.overflowed, rows, lengths, jnp.where(exist, counts - taken, 0)
+            )
+        if form is not None:
+            for nth, field in enumerate(
+                record := LastStep.of_write(form, lengths, lengths + taken, unpadded)
+            ):
+                lanes.scatter(
+                    updated.last_step, rows * len(record) + nth, field, exist & ~frozen & (taken == counts)
+                )
         if oldest is not None:
             lanes.scatter(updated.oldest, index, jnp.maximum(oldest, lengths + taken - spec.capacity), exist)
         if updated.lengths is not None:
@@ -112,15 +138,31 @@ def _admit(spec: Spec, tokens: int, warp: Warp, inputs: Inputs, updated: Updated
         pool.close(tally)
 
 
+def _flag_other_layers(
+    warp: Warp, lengths: Ref, overflowed: Ref, rows: Array, start: Array, refused: Array
+) -> None:
+    """Sets the flags of `append.must_stay`. It takes no turns unless one of these rows was refused."""
+    layers = overflowed.shape[1]
+
+    def flag(layer: Array, _: None) -> None:
+        index = rows * layers + layer
+        stays = append.must_stay(warp.lanes.gather(lengths, index, refused > 0), start, refused)
+        warp.lanes.scatter(overflowed, index, True, stays)
+
+    lax.fori_loop(0, jnp.where(refused.max() > 0, layers, 0), flag, None)
+
+
 def _frozen(warp: Warp, overflowed: Ref, rows: Array) -> Array:
     """Whether each row is flagged in any layer."""
-    layers, batch = overflowed.shape
+    layers = overflowed.shape[1]
     at_once = min(layers, _LAYERS_AT_ONCE)
 
     def read(chunk: Array, frozen: Array) -> Array:
         for nth in range(at_once):
             layer = jnp.minimum(chunk * at_once + nth, layers - 1)
-            frozen |= warp.lanes.gather(overflowed, layer * batch + rows).astype(jnp.int32)
+            frozen |= warp.lanes.gather(overflowed, rows if layers == 1 else rows * layers + layer).astype(
+                jnp.int32
+            )
         return frozen
 
     return lax.fori_loop(0, -(-layers // at_once), read, rows * 0) != 0

@@ -20,7 +20,7 @@ _HEADS_A_WARP = 4  # Eight lanes take one head of one token.
 class NewTokens(NamedTuple):
     key: Ref  # [B, T, K, D], or [1, N, K, D] if packed
     value: Ref  # Like `key`, with `value_dim` features, or None if the keys hold the values
-    lengths: Ref  # int32 [B], or [L, B] for all layers: before the append
+    lengths: Ref  # int32 [B], or [B, L] for all layers: before the append
     layer: Ref
     mask: Ref = None  # [B, T], for a decode step. Without it, each row's real tokens come first.
     packed_rows: Ref = None  # int32 [N]: each packed token's row
@@ -73,14 +73,14 @@ def _offsets(
 
     Only empty rows' offsets are written, and only other rows' offsets are read, so warps cannot race.
     """
-    (row, token, head), tokens, (layers, batch, heads, width) = place, new.key.shape[1], offsets.shape
+    (row, token, head), tokens, (_, layers, heads, width) = place, new.key.shape[1], offsets.shape
     if new.packed_rows is None:
         marks = None if new.mask is None else read_mask(grid, new.mask, row).marks
         cache_row, first_token = row, real_tokens(marks, row * 0, tokens)
     else:
         cache_row = grid.gather(new.packed_rows, token)
         first_token = jnp.minimum(grid.gather(new.packed_starts, cache_row), tokens - 1)
-    row_of_layer = jnp.clip(warp.lanes.gather(new.layer, 0), 0, layers - 1) * batch + cache_row
+    row_of_layer = cache_row * layers + jnp.clip(warp.lanes.gather(new.layer, 0), 0, layers - 1)
     empty = grid.gather(new.lengths, row_of_layer if new.lengths.ndim == 2 else cache_row) == 0
     first = grid.load(new.key, (row * tokens + first_token) * heads + head, empty, width).astype(jnp.float32)
     first, index = jnp.where(jnp.abs(first) < jnp.inf, first, 0), row_of_layer * heads + head

@@ -124,5 +124,5 @@ def _append(warp: Warp, reader: Reader, segment: Array, lengths: Ref) -> None:
             grid.scatter(stored.store.scales, stored.scale_index(target, plane), scales, real)
     if lengths is not None:
         warp.lanes.scatter(
-            lengths, stored.layer * lengths.shape[1] + row.number, row.stored + count, head == 0
+            lengths, stored.entry_of(row.number, lengths.shape[1]), row.stored + count, head == 0
         )

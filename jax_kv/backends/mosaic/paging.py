@@ -48,7 +48,17 @@ class Allocator:
 
     def __init__(self, spec: Spec, warp: Warp, pool: Pool, grants: Grants):
         self._warp, self._lanes, self._page_size, self._grants = warp, warp.lanes, spec.slots, grants
-        self._table, self._references, self._free, self._free_count = pool
+        self._table, self._references, self._free, self._free_count, self._rows = pool
+
+    def is_scrambled(self) -> Array:
+        """`Pool.scrambled`."""
+        batch = self._rows.shape[0]
+
+        def count(chunk: Array, misplaced: Array) -> Array:
+            rows = jnp.minimum(self._lanes.range(32) + 32 * chunk, batch - 1)
+            return misplaced + (self._lanes.gather(self._rows, rows) != rows).astype(jnp.int32).sum()
+
+        return lax.fori_loop(0, -(-batch // 32), count, jnp.int32(0)) > 0
 
     def open(self) -> _Tally:
         return _Tally(self._lanes.gather(self._free_count, 0), jnp.int32(0), jnp.int32(0))

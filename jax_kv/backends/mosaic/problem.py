@@ -19,7 +19,7 @@ class Problem(NamedTuple):
     """The operands of a call: arrays outside a kernel, and refs inside one.
 
     To save launches, they may be less prepared than `Backend.attend`'s. `key_range.end` and
-    `store.key_offsets` may have a leading axis of layers, as in a cache. If `key_range.queries` is None,
+    `store.key_offsets` may have an axis of layers, as in a cache. If `key_range.queries` is None,
     `mask` says which queries are real. Real queries need not come first. The slopes may broadcast.
     """
 
@@ -138,8 +138,8 @@ class Reader:
         """Whatever the arrays hold, the row's positions are safe to read."""
         problem, lanes = self.problem, self._lanes
         tokens, store, given = problem.query.shape[1], problem.store, problem.key_range
-        first_of_layer = self.stored.layer * given.end.shape[-1] * (given.end.ndim == 2)
-        stored = lanes.gather(given.end, first_of_layer + number)
+        layers = given.end.shape[1] if given.end.ndim == 2 else 1
+        stored = lanes.gather(given.end, self.stored.entry_of(number, layers))
         stored = jnp.clip(stored, 0, store.slots_a_row if store.slot_major else UNBOUNDED)
         marks, real = None, number * 0 + tokens
         if problem.mask is not None:

@@ -21,7 +21,7 @@ from jax_kv.backends.mosaic.machine.kernel import Kernel, Machine
 from jax_kv.backends.mosaic.problem import Problem, Results
 from jax_kv.backends.mosaic.tiles import Settings
 from jax_kv.backends.operands import Attended, Store
-from jax_kv.cache import append, entries
+from jax_kv.cache import append, entries, last_step
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
@@ -111,6 +111,8 @@ def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Ca
     inputs, updated = job.inputs._replace(lengths=None), job.updated._replace(lengths=state.metadata.lengths)
     if chunk.mask is not None or chunk.packing is not None:
         inputs = inputs._replace(counts=chunk.counts, valid=chunk.valid)
+    if chunk.mask is not None:
+        inputs = inputs._replace(unpadded=last_step.count_unpadded(chunk))
     kernel = Kernel("admit", lambda warp, *refs: job.body(warp, warp.index, 4, *refs[:3]), blocks=1)
     updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
     stored, metadata, offsets = _with_admission(machine, state, updated, admitted)
@@ -144,9 +146,11 @@ def _admission(
     inputs = admission.Inputs(metadata.lengths, layer, call.window, call.scoring.softcap, mask)
     updated = admission.Updated(metadata.overflowed, metadata.oldest)
     if (pool := metadata.pool) is not None:
-        inputs = inputs._replace(table=pool.table, free=pool.free)
+        inputs = inputs._replace(table=pool.table, free=pool.free, rows=pool.rows)
         updated = updated._replace(references=pool.references, free_count=pool.free_count)
-    body = functools.partial(admission.admit, spec, call.chunk.tokens)
+    if (form := last_step.form_of(call.chunk)) is not None:
+        updated = updated._replace(last_step=metadata.last_step)
+    body = functools.partial(admission.admit, spec, call.chunk.tokens, form)
     return decode.SideJob(body, inputs, updated, admission.admitted_shapes(spec, call.chunk))
 
 
@@ -156,5 +160,7 @@ def _with_admission(machine: Machine, state: State, updated: admission.Updated, 
     if pool is not None and admitted.grants is not None:
         table, stored = paging.enter_pages(machine, admitted.grants, pool.table, stored)
         pool = pool._replace(table=table, references=updated.references, free_count=updated.free_count)
-    metadata = CacheMetadata(state.metadata.lengths, updated.overflowed, updated.oldest, pool)
+    metadata = state.metadata._replace(overflowed=updated.overflowed, oldest=updated.oldest, pool=pool)
+    if updated.last_step is not None:
+        metadata = metadata._replace(last_step=updated.last_step)
     return State(stored, metadata, state.key_offsets)

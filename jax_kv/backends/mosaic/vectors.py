@@ -57,14 +57,18 @@ class Vectors:
         """Where the key or the value begins in its row."""
         return self.store.joined.value_start if self.store.joined and plane == VALUES else 0
 
+    def entry_of(self, row: Array, layers: int) -> Array:
+        """The index of the row's entry for this layer in a flattened array `[B, layers]`."""
+        return row if layers == 1 else row * layers + self.layer
+
     def key_offset(
         self, grid: Grid, row: Array, head: Array, shape: tuple[int, int], first: Array | int = 0
     ) -> Array:
         """A matrix with the segment's key offset in each of its rows, from feature `first` on."""
         offsets = self.store.key_offsets
         assert offsets is not None
-        batch, heads = offsets.shape[-3:-1]
-        index = (self.layer * batch * (offsets.ndim == 4) + row) * heads + head
+        layers = offsets.shape[1] if offsets.ndim == 4 else 1
+        index = self.entry_of(row, layers) * offsets.shape[-2] + head
         return grid.load(offsets, grid.full(shape[0], index), True, shape[1], first)
 
     def scale_index(self, key_index: Array, plane: Array | int) -> Array:

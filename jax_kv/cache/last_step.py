@@ -1,0 +1,89 @@
+"""What each row remembers of its latest write, so that a later call can tell when it would go wrong.
+
+A plain decode step, of one token with no mask, records nothing and so costs nothing more. A record that it
+has left behind shows by its `end`, which is then no layer's length.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_kv.cache.chunk import Chunk
+
+
+class LastStep(NamedTuple):
+    """One row's record, or every row's as int32 `[B]`. A cache holds them side by side, as `[B, fields]`."""
+
+    start: Any  # The row's length before the write, in the layer that was written.
+    end: Any  # Its length afterwards.
+    columns: Any  # The step's `T`, or 0 if the row's last tokens do not stand in a step's columns.
+    unpadded: Any  # How many of those columns follow the row's last padding.
+    tree: Any  # 1 if the step had a `chunk_mask`.
+
+    @classmethod
+    def of(cls, records: Array) -> "LastStep":
+        return cls._make(records[..., nth] for nth in range(len(cls._fields)))
+
+    @classmethod
+    def of_write(cls, form: "Form", start: Array, end: Array, unpadded: Array | int) -> "LastStep":
+        """Elementwise, since a GPU kernel calls this too."""
+        zero = start * 0
+        return cls(start, end, zero + form.columns, zero + unpadded, zero + int(form.tree))
+
+    def joined(self) -> Array:
+        return jnp.stack(self, axis=-1)
+
+    def is_current(self, lengths: Array) -> Array:
+        """bool `[B]`: no later write has gone unrecorded. `lengths` is `[B, L]`."""
+        return (self.end > 0) & (lengths == self.end[..., None]).any(-1)
+
+    def shortened(self, longest: Array) -> "LastStep":
+        """The records of rows that were cut to at most `longest` tokens."""
+        return self._replace(
+            start=jnp.minimum(self.start, longest),
+            end=jnp.minimum(self.end, longest),
+            columns=jnp.where(longest < self.end, 0, self.columns),
+        )
+
+
+class Form(NamedTuple):
+    """The part of a record that is known while tracing."""
+
+    columns: int
+    tree: bool
+
+
+def form_of(chunk: Chunk) -> Form | None:
+    """None for a plain decode step."""
+    if chunk.packing is not None:
+        return Form(0, False)
+    if chunk.tokens == 1 and chunk.mask is None:
+        return None
+    return Form(chunk.tokens, chunk.chunk_mask is not None)
+
+
+def count_unpadded(chunk: Chunk) -> Array:
+    """`LastStep.unpadded`, int32 `[B]`."""
+    if chunk.mask is None:
+        return jnp.full(chunk.batch, chunk.tokens, jnp.int32)
+    following = jnp.arange(chunk.tokens - 1, -1, -1, dtype=jnp.int32)[None]
+    return jnp.where(chunk.real, chunk.tokens, following).min(1)
+
+
+def reported_lengths(lengths: Array, records: Array, chunk: Chunk | None = None) -> Array:
+    """One length for each row of `lengths` `[B, L]`, which holds still while a step runs through the layers.
+
+    That is the last layer's length. Where the last layer is empty, the row is either in its first step, or
+    that layer never stores, and the last layer that does stands in for it. The `chunk` that is to come
+    helps to tell the two apart: within one step, the layers that have run hold just its tokens.
+    """
+    layers = jnp.broadcast_to(jnp.arange(lengths.shape[-1], dtype=jnp.int32), lengths.shape)
+    last_storing = jnp.where(lengths > 0, layers, 0).max(-1, keepdims=True)
+    stand_in = jnp.where(layers == last_storing, lengths, 0).sum(-1, dtype=jnp.int32)
+    record = LastStep.of(records)
+    first_step = (record.is_current(lengths) & (record.start == 0)) | (stand_in == 1)
+    if chunk is not None:
+        same_columns = (record.columns == chunk.tokens) & (chunk.mask is None)  # A count that omits padding.
+        first_step = (stand_in == chunk.counts) | (first_step & same_columns)
+    return jnp.where(first_step, lengths[..., -1], stand_in)
