@@ -167,7 +167,7 @@ class KVCache:
         metadata = self._state.metadata
         if self._spec.layers == 1:
             return metadata.lengths[..., 0]
-        return _reported_lengths(metadata.lengths, metadata.last_step)
+        return _reported_lengths(metadata.lengths, metadata.overflowed, metadata.last_step)
 
     @property
     def overflowed(self) -> Array:
@@ -305,7 +305,7 @@ class KVCache:
 
     def __repr__(self) -> str:
         options = description.options_of(self._spec)
-        shape = getattr(self._state.metadata.lengths, "shape", ())  # A pytree may hold any leaves.
+        shape = list(getattr(self._state.metadata.lengths, "shape", ()))  # A pytree may hold any leaves.
         rows = shape[-2] if len(shape) > 1 else "?"
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"

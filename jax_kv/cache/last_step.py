@@ -71,12 +71,12 @@ def count_unpadded(chunk: Chunk) -> Array:
     return jnp.where(chunk.real, chunk.tokens, following).min(1)
 
 
-def reported_lengths(lengths: Array, records: Array, chunk: Chunk | None = None) -> Array:
+def reported_lengths(lengths: Array, overflowed: Array, records: Array, chunk: Chunk | None = None) -> Array:
     """One length for each row of `lengths` `[B, L]`, which holds still while a step runs through the layers.
 
-    That is the last layer's length. Where the last layer is empty, the row is either in its first step, or
-    that layer never stores, and the last layer that does stands in for it. The `chunk` that is to come
-    helps to tell the two apart: within one step, the layers that have run hold just its tokens.
+    That is the last layer's length. Where that layer is empty, either the row's first step has not reached
+    it or was refused there, or the layer never stores, and the last that does stands in for it. The `chunk`
+    that is to come helps to tell these apart: within one step, the layers that have run hold just its tokens.
     """
     layers = jnp.broadcast_to(jnp.arange(lengths.shape[-1], dtype=jnp.int32), lengths.shape)
     last_storing = jnp.where(lengths > 0, layers, 0).max(-1, keepdims=True)
@@ -86,4 +86,4 @@ def reported_lengths(lengths: Array, records: Array, chunk: Chunk | None = None)
     if chunk is not None:
         same_columns = (record.columns == chunk.tokens) & (chunk.mask is None)  # A count that omits padding.
         first_step = (stand_in == chunk.counts) | (first_step & same_columns)
-    return jnp.where(first_step, lengths[..., -1], stand_in)
+    return jnp.where(first_step | overflowed[..., -1], lengths[..., -1], stand_in)

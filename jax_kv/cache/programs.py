@@ -94,7 +94,7 @@ def lengths_before(spec: Spec, metadata: CacheMetadata, chunk: Chunk) -> Array:
     """Each row's length before the step that this chunk is in, for a caller who names no layer."""
 
     def report(metadata: CacheMetadata, chunk: Chunk) -> Array:
-        return last_step.reported_lengths(metadata.lengths, metadata.last_step, chunk)
+        return last_step.reported_lengths(metadata.lengths, metadata.overflowed, metadata.last_step, chunk)
 
     return placement.automatically(spec, report, P(placement.stored_rows(spec)))(metadata, chunk)
 

@@ -138,10 +138,11 @@ class Forms(Pair):
         self.oracle.keep(mask)
 
     def check_positions(self, width, mask=None, chunk_mask=None, cu_seqlens=None, **_):
+        layer = self.layers[-1]
         if cu_seqlens is None:
-            got = positions(self.cache, mask, chunk_mask=chunk_mask)
+            got = positions(self.cache, mask, chunk_mask=chunk_mask, layer=layer)
         else:
-            got = packed_positions(self.cache, width, cu_seqlens=cu_seqlens)
+            got = packed_positions(self.cache, width, cu_seqlens=cu_seqlens, layer=layer)
         shape = ROWS if cu_seqlens is None else 1, width
         expected = self.oracle.layers[-1].positions(shape, mask, chunk_mask=chunk_mask, cu_seqlens=cu_seqlens)
         assert (got.dtype, got.tolist()) == (np.int32, expected.tolist())
