@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, P
 from jax.sharding import NamedSharding
 
@@ -24,6 +25,7 @@ def as_automatic(function: Callable[..., Result], out_split: Any, *args: Any) ->
 
     `out_split` says how to split the results: a `PartitionSpec` for each, or a prefix of that tree.
     """
+    args = jax.tree.map(jnp.asarray, args)  # Under `jax.disable_jit`, NumPy's arrays arrive as they are.
     split_arrays = [array for array in jax.tree.leaves(args) if any(split_of(array))]
     if not split_arrays:
         return function(*args)

@@ -139,7 +139,9 @@ def test_a_hunt_for_nans_finds_none_in_flash_attns_functions():
 
     with hunting_nans():
         d_value = jax.grad(loss, (0, 1, 2, 3))(query, key, value, 5.0)[2]
-        out, *_ = jax_kv.flash_attn_with_kvcache(query, key, value, cache_seqlens=np.array([2, 0]))
+        out, *_ = jax_kv.flash_attn_with_kvcache(
+            query, key, value, cache_seqlens=np.array([2, 0]), block_table=np.array([[1], [0]])
+        )
     assert np.asarray(d_value).any((2, 3)).tolist() == [[False, True, False], [False] * 3]
     assert np.asarray(out).any((1, 2, 3)).tolist() == [True, False]
 
