@@ -3,9 +3,6 @@
 import argparse
 from collections.abc import Mapping
 
-import jax.numpy as jnp
-from jax.typing import DTypeLike
-
 
 def on_sampling(defaults: Mapping[str, object], options: argparse.Namespace) -> str | None:
     """Names the checkpoint's settings that no flag sets."""
@@ -16,12 +13,3 @@ def on_sampling(defaults: Mapping[str, object], options: argparse.Namespace) -> 
         return None
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in unused.items())
     return f"Not using the checkpoint's settings for {', '.join(unused)}. To use them, add: {flags}"
-
-
-def on_dtype(saved: DTypeLike, running: DTypeLike) -> str | None:
-    if (jnp.dtype(saved), jnp.dtype(running)) != (jnp.float16, jnp.bfloat16):
-        return None
-    return (
-        "This checkpoint was saved in float16, and bfloat16 rounds off 3 bits of each weight. "
-        "--dtype auto keeps them, in the same memory."
-    )

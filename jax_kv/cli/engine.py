@@ -36,15 +36,9 @@ class Engine:
             dtype=options.dtype,
             implementation=options.implementation,
         )
-        for line in (
-            advice.on_dtype(self.model.checkpoint_dtype, self.model.dtype),
-            advice.on_sampling(self.model.sampling_defaults, options),
-        ):
-            if line:
-                terminal.note(line, style="yellow")
-        # Many chat models' configs still name their base model's end token, not the token that ends a turn.
-        end_of_turn = tokenizer.stop_tokens if options.command == "chat" else ()
-        self._stops = stops.with_tokens([*self.model.stop_tokens, *end_of_turn], self.model.vocab_size)
+        if line := advice.on_sampling(self.model.sampling_defaults, options):
+            terminal.note(line, style="yellow")
+        self._stops = stops.with_tokens(self.model.stop_tokens, self.model.vocab_size)
         self.seed: int | None = None
         if options.temperature:
             self.seed = secrets.randbelow(2**31) if options.seed is None else options.seed

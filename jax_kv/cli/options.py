@@ -102,7 +102,7 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     add(
         "--dtype",
         choices=["auto", "float32", "bfloat16", "float16"],
-        help="auto is the checkpoint's own; default: float32 on a CPU, else bfloat16",
+        help="auto is the checkpoint's own; default: float32 on a CPU, else its own if 16-bit, or bfloat16",
     )
     add(
         "--implementation",

@@ -105,14 +105,15 @@ def test_text_that_only_begins_a_stop_text_is_printed_in_the_end(generate):
     assert generate("q", "--stop", "zzy").out == f"q{'z' * 12}\n"
 
 
-def test_only_the_models_end_tokens_count_unless_stop_names_another(generate, edited_checkpoint):
+def test_the_tokenizers_end_token_ends_a_reply_and_stop_may_name_it(generate, edited_checkpoint):
     spec = tokenizer_spec()
     vocab = spec["model"]["vocab"]
     vocab["<end>"] = vocab.pop("<0x5D>")  # In the place of "]".
     vocab["a"], spec["model"]["byte_fallback"] = vocab.pop("<0x61>"), False  # A fallback needs every byte.
     model = edited_checkpoint(tokenizer=spec, tokenizer_config={"eos_token": "<end>"})
     arguments = "a", "--model", model, "--json"
-    assert rows(generate(*arguments), "tokens") == [[*byte_ids(SCRIPT), EOS]]
+    outcome = generate(*arguments)
+    assert (rows(outcome, "tokens"), rows(outcome, "stop_text")) == ([byte_ids("[b]")], [None])
     outcome = generate(*arguments, "--stop", "<end>")
     assert (rows(outcome, "text"), rows(outcome, "stop_text")) == (["[b"], ["<end>"])
 
@@ -164,18 +165,10 @@ def test_the_checkpoints_unused_settings_are_named(edited_checkpoint, capsys, se
     assert named == ([flags] if flags else [])
 
 
-@pytest.mark.parametrize(
-    ("saved", "flag", "running", "advised"),
-    [
-        ("float16", "bfloat16", "bfloat16", True),
-        ("float16", "auto", "float16", False),
-        ("float16", "float32", "float32", False),
-        ("float32", "bfloat16", "bfloat16", False),
-    ],
-)
-def test_dtype_auto_is_advised_where_it_keeps_precision(tmp_path, capsys, saved, flag, running, advised):
-    engine = load(write_tokenizer(write_checkpoint(tmp_path, dtype=saved)), "--dtype", flag)
-    assert (engine.model.dtype.name, "--dtype auto" in capsys.readouterr().err) == (running, advised)
+@pytest.mark.parametrize(("flag", "running"), [("bfloat16", "bfloat16"), ("auto", "float16")])
+def test_the_dtype_flag(tmp_path, flag, running):
+    engine = load(write_tokenizer(write_checkpoint(tmp_path, dtype="float16")), "--dtype", flag)
+    assert engine.model.dtype.name == running
 
 
 def test_a_closed_pipe_has_its_own_status(generate, monkeypatch):
