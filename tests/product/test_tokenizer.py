@@ -60,6 +60,13 @@ def test_files_with_a_byte_order_mark_and_a_template_file_with_crlf(tmp_path):
     assert load_tokenizer(tmp_path).chat(HELLO) == byte_ids("from\nthe file")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_json_files_in_utf_16(tmp_path, encoding):
+    for path in write_tokenizer(tmp_path, chat_template="é{{ eos_token }}").iterdir():
+        path.write_text(json.dumps(json.loads(path.read_text()), ensure_ascii=False), encoding=encoding)
+    assert load_tokenizer(tmp_path).chat(HELLO) == [*byte_ids("é"), EOS]
+
+
 def test_variables_reach_the_template(tmp_path):
     assert (
         render(tmp_path, "{{ tools | tojson }}", variables={"tools": [{"name": "<é>"}]})
