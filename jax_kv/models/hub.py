@@ -16,6 +16,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import tqdm, validate_repo_id
 
+from jax_kv.escapes import escape_errors
 from jax_kv.models.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ TEMPLATE_FOLDER = "additional_chat_templates"  # The one folder within a checkpo
 _USUAL_FILES = "generation_config.json", "tokenizer_config.json"
 
 
+@escape_errors()
 def read_checkpoint(
     name_or_folder: str | os.PathLike[str],
     revision: str | None,

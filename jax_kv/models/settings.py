@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jax_kv.errors import UnsupportedError
+from jax_kv.escapes import escape_controls
 
 MAX_FLOAT = float(np.finfo(np.float32).max)
 _MIN_FLOAT = float(np.finfo(np.float32).tiny)
@@ -93,4 +94,4 @@ class Settings:
         text = (
             "missing" if value is None and key not in self.values else json.dumps(value, ensure_ascii=False)
         )
-        return f"{self._spelling(key)} is {text if len(text) <= 120 else text[:120] + '...'}"
+        return escape_controls(f"{self._spelling(key)} is {text if len(text) <= 120 else text[:120] + '...'}")

@@ -14,6 +14,7 @@ from typing import Any
 import jinja2
 
 from jax_kv.errors import UnsupportedError
+from jax_kv.escapes import escape_errors
 from jax_kv.models.control_tokens import ChatEncoder
 from jax_kv.models.hub import TEMPLATE_FOLDER, Source, read_checkpoint
 from jax_kv.models.messages import check_unicode, copy_messages, copy_variables
@@ -79,6 +80,7 @@ class Tokenizer:
             raise ValueError(f"ids holds {wrong[0]}, which is no token id. Leave out padding.")
         return self._codec.decode(row, skip_special_tokens=skip_special_tokens)
 
+    @escape_errors()
     def chat(
         self,
         messages: Sequence[Mapping[str, object]],

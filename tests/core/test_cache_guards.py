@@ -178,7 +178,8 @@ def test_a_paged_cache_that_is_indexed_under_jit_is_frozen(implementation):
         return out, cache.read(0), cache.overflowed, poisoned(num_layers=2).put([0, 1], cache).overflowed
 
     out, tokens, *flags = fork_and_step(uneven(**KINDS["paged"]), np.ones((2, 1, 1, 32), BF16))
-    assert np.isnan(out).all() and np.isnan(tokens).all()
+    assert np.isnan(out).all()
+    assert np.isnan(tokens).all()
     assert np.all(flags)
 
 
