@@ -29,8 +29,9 @@ jobs:
           # A step of its own, so that a bound in pyproject.toml does not hold JAX back.
           .venv-newest/bin/pip install --upgrade jax jaxlib jax-cuda13-plugin nvidia-cuda-nvcc
           .venv-newest/bin/pip freeze | grep -i '^jax' | tee -a "$GITHUB_STEP_SUMMARY"
-      # The tests' programs take the kernels on any version.
+      # The tests' programs take the kernels on any version. The two batches with models are left out, since
+      # Flax may trail JAX.
       - name: Test
         run: >-
           scripts/run-tests .venv-newest tests/kernel/test_compiled.py tests/kernel/test_emulated.py
-          -m "not repeated" -k "test_compiles or smoke or matches_the_oracle"
+          -m "not repeated" -k "(test_compiles and h100 and not (model or x64)) or smoke or matches_the_oracle"

@@ -21,9 +21,7 @@ from jax_kv import checks
 from jax_kv.attention.api import backend_for
 from jax_kv.backends.mosaic import support
 from jax_kv.cache import placement
-from jax_kv.models.placement import Placement
 from tests import hlo
-from tests.checkpoints import write_checkpoint
 from tests.kernel import absent_gpu
 from tests.ptxsim import cards
 
@@ -206,6 +204,10 @@ def varlen(devices):
 
 def model_step(devices, sharded, rollout=False, **kind):
     """A decoder is loaded onto CPU devices, and its shapes and shardings are then moved to the GPUs."""
+    # The other programs need no Flax, which may not yet run on the newest JAX.
+    from jax_kv.models.placement import Placement
+    from tests.checkpoints import write_checkpoint
+
     config = {
         "hidden_size": 512,
         "num_attention_heads": 8,

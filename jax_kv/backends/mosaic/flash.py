@@ -51,8 +51,8 @@ def _attend_then_append(machine: Machine, settings: Settings, store: Store, call
     problem = problem._replace(key_range=call.key_range(call.lengths, queries))
     results, store, _ = merge.merged(machine, problem, partials)
     # XLA must not read `queries` between the two launches. See `Kernel.launches_dependents`.
-    results, queries = lax.optimization_barrier((results, queries))
-    return FlashResults(*results, store, queries > 0)
+    out, queries = lax.optimization_barrier((results.out, queries))
+    return FlashResults(out, results.lse, store, queries > 0)
 
 
 def _admit(
