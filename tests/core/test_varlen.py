@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from jax import P
 
-from jax_kv import CacheOverflowError, UnsupportedError, attend, flash_attn_varlen_func
+from benchmarks.pretrained import PYTHIA, prose
+from jax_kv import CacheOverflowError, RoPE, UnsupportedError, attend, flash_attn_varlen_func, load_model
 from jax_kv.attention import varlen_backward
 from jax_kv.bert_padding import pad_input, unpad_input
 from tests import hlo
@@ -158,6 +159,18 @@ def test_gradients_where_queries_and_keys_share_a_large_offset(function):
     q, k, v = rng.normal(size=(3, 150, 2, 64)).astype(np.float32)
     offset = rng.normal(size=(2, 64)).astype(np.float32)
     assert gradient_errors(function, q + 300 * offset, k / 100 + 40 * offset, v).max() < 2
+
+
+@pytest.mark.download
+@pytest.mark.extra
+def test_gradients_in_pythias_last_layer():
+    model, inputs = load_model(PYTHIA, dtype="float32"), []
+    attention = model.layers[-1].attention
+    model.layers[-1].attention = lambda x, cache, **_: (inputs.append(x) or x, cache)
+    model.hidden(np.array([prose(PYTHIA)[:128]]), None)
+    q, k, v = (project(inputs[0]) for project in (attention.query, attention.key, attention.value))
+    q, k = (RoPE(rotary_dim=16)(x, np.arange(128)) for x in (q, k))
+    assert gradient_errors(one_sequence, *(np.asarray(x[0]) for x in (q, k, v))).max() < 2
 
 
 def assert_even_weights(function, dtype):
