@@ -58,7 +58,7 @@ def _unpad(x: Array, mask: Array) -> tuple[Array, Array, Array, Array]:
         seqlens = real.sum(1, dtype=jnp.int32)
         ends = jnp.cumsum(seqlens, dtype=jnp.int32)
         refused = ~checks.valid_mask_rows(mask)
-        if jnp.issubdtype(x.dtype, jnp.inexact):
+        if jnp.issubdtype(x.dtype, jnp.floating):
             x = checks.fill_nan(x, jnp.expand_dims(refused, range(1, x.ndim)))
         else:
             ends = jnp.where(refused, -1, ends)

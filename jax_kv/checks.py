@@ -14,7 +14,6 @@ Values = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # An array, or
 Shape = tuple[int | str, ...]  # A string names an axis of any size.
 
 INT32_MAX = 2**31 - 1
-_NAN_BITS = np.int32(0x7FC00000)
 _DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16))
 
 
@@ -48,8 +47,9 @@ def fill_nan(floats: Array, where: Array) -> Array:
 
     The NaN is made from its bits, and only there: `jax.debug_nans` would report a constant NaN in every call.
     """
-    nans = jax.lax.bitcast_convert_type(jnp.where(where, _NAN_BITS, np.int32(0)), jnp.float32)
-    return jnp.where(where, nans.astype(floats.dtype), floats)
+    bits = np.array(np.nan, floats.dtype).view(f"uint{8 * floats.dtype.itemsize}")
+    nans = jax.lax.bitcast_convert_type(jnp.where(where, bits, np.zeros_like(bits)), floats.dtype)
+    return jnp.where(where, nans, floats)
 
 
 def size(name: str, value: Any, least: int = 1, most: int | None = None) -> int:

@@ -271,8 +271,8 @@ def test_bfloat16_in_strict_and_x64_modes(load, expected):
     assert_close(logits, expected[:, -1:], 0.1)
 
 
-def test_a_setting_assigned_to_a_layer_takes_effect(load, model, expected):
-    changed = nnx.clone(model)
+def test_a_setting_assigned_to_a_layer_takes_effect(load, expected):
+    changed = load()
     for block in changed.layers:
         block.attention.rope = RoPE(theta=10.0)
     logits = uncached(changed)
