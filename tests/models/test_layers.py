@@ -264,11 +264,10 @@ def test_an_assigned_back_end_takes_effect(layer):
 
 def test_every_other_option_refuses_assignment(layer):
     changed, options = nnx.clone(layer), inspect.signature(type(layer).__init__).parameters
-    before = jax.tree.structure(changed)
     for name in options.keys() - {"self", "rngs", "rope", "scale", "window", "softcap", "implementation"}:
         with pytest.raises(AttributeError, match=f"{name} .* cannot be assigned"):
             setattr(changed, name, 1)
     for name, value in {"window": 0, "rope": RoPE(rotary_dim=10), "implementation": "gpu"}.items():
         with pytest.raises(ValueError, match=f"(?i){name}"):
             setattr(changed, name, value)
-    assert jax.tree.structure(changed) == before
+    assert (changed.window, changed.rope, changed.implementation) == (3, OPTIONS["rope"], None)
