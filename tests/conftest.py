@@ -13,12 +13,26 @@ if "JAX_KV_EMULATED_CARD" in os.environ:
     os.environ["PJRT_NPROC"] = "16"
 
 
+# The emulator runs every case of the GPU kernels in `tests/core`. These also hold the interpreter to account.
+_ALSO_INTERPRETED = {
+    "test_prefill_then_a_chunk_then_decode",
+    "test_the_gpu_kernels_step_every_form",
+    "test_windows_left_padding_and_rows_that_see_nothing",
+    "test_every_back_end_gives_the_output_and_gradients",
+    "test_vmap_over_caches",
+    "test_x64_with_strict_promotion",
+}
+
+
 def _is_repeated(item):
-    """Whether this is an `extra` case in `tests/core`, on a slower instruction set or in the interpreter."""
+    """Whether this case in `tests/core` is interpreted and emulated, or `extra` on a slower instruction set."""
+    if item.path.parent.name != "core":
+        return False
     marks = [mark.name for mark in item.iter_markers()]
     interpreted = "kernel" in marks and "implementation" in item.fixturenames
-    # A slower instruction set brings a mark `extra` of its own.
-    return item.path.parent.name == "core" and marks.count("extra") + interpreted > 1
+    if interpreted and item.originalname not in _ALSO_INTERPRETED:
+        return True
+    return marks.count("extra") + interpreted > 1  # A slower instruction set has a mark `extra` of its own.
 
 
 @pytest.hookimpl(tryfirst=True)
