@@ -86,8 +86,9 @@ def attend(
 ) -> tuple[Array, CacheOrNone] | tuple[Array, CacheOrNone, Array]:
     """Appends the real tokens to the cache and attends: prefill, chunks and decode alike.
 
-    A new token stands at its row's length, plus the number of earlier real new tokens that it sees. ALiBi and
-    the window measure from there, and `cache.positions` gives the same positions for RoPE.
+    A new token stands at its row's length, plus its rank among the real new tokens of its segment, or its
+    depth if `chunk_mask` is a tree. ALiBi and the window measure from there, and `cache.positions` gives the
+    same positions for RoPE.
 
     Args:
         query: `[B, T, H, D]`. Head `h` reads key/value head `h // (H // K)`.
@@ -274,11 +275,16 @@ def _checked_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array
 def _refuse_causal_options(ring: bool, **options: object) -> None:
     """For `causal=False`."""
     given = [name for name, value in options.items() if value is not None] + ["a ring"] * ring
-    if given:
-        raise ValueError(
-            f"causal=False lets each query see all of its row, so it cannot be combined with "
-            f"{' or '.join(given)}. To open up only the new tokens, keep causal=True and pass chunk_mask."
-        )
+    if not given:
+        return
+    if "window" in given:
+        cure = "For a window on both sides, keep causal=True and pass chunk_mask = abs(i - j) < window."
+    else:
+        cure = "To open up only the new tokens, keep causal=True and pass chunk_mask."
+    raise ValueError(
+        "causal=False lets each query see all of its row, so it cannot be combined with "
+        f"{' or '.join(given)}. {cure}"
+    )
 
 
 def _ring_window(window: Array | None, capacity: int) -> Any:

@@ -76,11 +76,16 @@ class Call(NamedTuple):
             return key_range._replace(packed_at=chunk.packing.starts)
         if chunk.chunk_mask is None:
             return key_range
-        sees, depths = chunk.chunk_mask, chunk.real_first(chunk.depths)
+        sees = chunk.chunk_mask
         if chunk.scattered:
             sees = chunk.real_first(chunk.real_first(sees).swapaxes(1, 2)).swapaxes(1, 2)
         query, key = (lax.broadcasted_iota(jnp.int32, sees.shape, axis) for axis in (1, 2))
         sees = (sees | (query == key)) & (key < chunk.counts[:, None, None])
+        if self.window is None and self.scoring.slopes is None:
+            # Nothing measures distances, so a count serves as the depth, and spares the test for a tree.
+            depths = jnp.tril(sees, -1).sum(2, dtype=jnp.int32)
+        else:
+            depths = chunk.real_first(chunk.depths)
         sees &= depths[:, :, None] - depths[:, None] <= key_range.window().left
         return key_range._replace(chunk_mask=ChunkMask.of(sees, depths))
 

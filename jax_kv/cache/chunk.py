@@ -182,16 +182,20 @@ class Chunk:
 
     @property
     def depths(self) -> Array:
-        """int32, like the tokens: how many earlier real tokens of the chunk each real token sees.
+        """int32, like the tokens: how far after its row's stored tokens each real token stands.
 
-        That is its rank in a sequence, its depth in a tree, or its place in a segment.
+        That is its rank in its sequence or segment, or its depth if the `chunk_mask` describes trees.
         """
         real, ids = self.real, self.segment_ids
         if self.chunk_mask is not None:
-            seen = jnp.tril(self.chunk_mask, -1) & real[:, None]
+            together = real[:, :, None] & real[:, None]
             if ids is not None:
-                seen &= ids[:, :, None] == ids[:, None]
-            return seen.sum(2, dtype=jnp.int32)
+                together &= ids[:, :, None] == ids[:, None]
+            earlier = jnp.tril(together, -1)
+            seen = earlier & self.chunk_mask
+            # A mask that is no tree, such as a band, only hides keys. Its tokens keep their order.
+            in_order = (together & _breaks_tree(seen)[:, None]).any(2)
+            return jnp.where(in_order[..., None], earlier, seen).sum(2, dtype=jnp.int32)
         if ids is not None:
             # On explicit mesh axes vmap needs both sharded alike, so each takes on the other's sharding.
             alike = jnp.where(real, ids, 0), real & jnp.equal(ids, ids)
@@ -203,6 +207,17 @@ class Chunk:
         return jnp.where(
             self.real, self.depths if lengths is None else self.for_tokens(lengths) + self.depths, 0
         )
+
+
+def _breaks_tree(seen: Array) -> Array:
+    """bool `[B, T]`, from the earlier tokens that each token sees, bool `[B, T, T]`.
+
+    In a tree, the last of those is the token's parent, and the others are exactly what the parent sees.
+    """
+    columns = jnp.arange(seen.shape[2], dtype=jnp.int32)[None, None]
+    parents = jnp.where(seen, columns, 0).max(2, keepdims=True, initial=0)
+    inherited = jnp.take_along_axis(seen, parents, axis=1, mode="clip")
+    return ((seen != inherited) & (columns != parents)).any(2)
 
 
 def _checked_ids(segment_ids: ArrayLike, batch: int, tokens: int) -> Any:

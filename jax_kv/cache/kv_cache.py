@@ -195,7 +195,7 @@ class KVCache:
     ) -> Array:
         """int32 `[B, T]`: the position that each real new token will get, and 0 at padding.
 
-        That is its row's length, plus the number of earlier real new tokens that it sees. With `cu_seqlens`,
+        That is its row's length, plus its rank in the chunk or its depth in a tree. With `cu_seqlens`,
         pass the count `N` of packed tokens, and get `[1, N]`. `layer` names a stacked layer to count in.
         """
         if np.ndim(mask_or_count) == 0:

@@ -35,14 +35,19 @@ def _softmax(
 
 
 def visibility(b, real, *, causal=True, chunk_mask=None, segment_ids=None):
-    """Among row `b`'s `real` new tokens: which ones each sees, and how many earlier ones that is."""
+    """Among row `b`'s `real` new tokens: which ones each sees, and how far from the first it stands."""
     if chunk_mask is not None:
         sees = np.asarray(chunk_mask)[b][np.ix_(real, real)] | np.eye(len(real), dtype=bool)
     else:
         sees = np.tri(len(real), dtype=bool) | (not causal)
-    if segment_ids is not None:
-        sees &= segment_ids[b, real][:, None] == segment_ids[b, real]
-    return sees, np.tril(sees, -1).sum(1)
+    ids = np.zeros(len(real)) if segment_ids is None else segment_ids[b, real]
+    sees &= ids[:, None] == ids
+    paths = [np.flatnonzero(sees[i, :i]).tolist() for i in range(len(real))]
+    depths = np.array([len(path) for path in paths], int)
+    for segment in map(np.flatnonzero, np.unique(ids)[:, None] == ids):
+        if any(paths[i] and paths[paths[i][-1]] != paths[i][:-1] for i in segment):  # It is no tree.
+            depths[segment] = range(len(segment))
+    return sees, depths
 
 
 def _tokens_by_row(shape, rows, mask, cu_seqlens):

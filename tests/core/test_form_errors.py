@@ -18,7 +18,7 @@ READS = {"key": None, "value": None}
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"causal": False, "window": 9}, ValueError, "causal=False.*combined with window"),
+        ({"causal": False, "window": 9}, ValueError, r"causal=False.*with window.*abs\(i - j\) < window"),
         ({"causal": False, "alibi_slopes": np.ones(4)}, ValueError, "causal=False.*with alibi_slopes"),
         ({"causal": False, "chunk_mask": SEES}, ValueError, "causal=False.*with chunk_mask"),
         ({"causal": False, "window": 9, "cache": None}, ValueError, "causal=False.*with window"),

@@ -23,8 +23,8 @@ LAUNCHES = {
     **dict.fromkeys(["chunk", "prefill options"], 10),
     **{"sharded rows, paged": 7, "watched": 3, "watched pages": 6, "flash watched": 3},
     **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 8, "mla int8": 3},
-    **{"tree": 5, "tree options": 12, "prefill narrow values": 4, "prefill varlen": 10},
-    **{"prefill prefix wide": 7, "prefill prefix options": 16},
+    **{"tree": 5, "tree options": 15, "prefill narrow values": 4, "prefill varlen": 10},
+    **{"prefill prefix wide": 7, "prefill prefix options": 19},
     **{"prefill packed": 17, "prefill packed ring": 18},
     **{"prefill ring": 15, "model": 30, "paged model": 32, "sharded model": 40},
 }

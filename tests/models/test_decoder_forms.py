@@ -108,6 +108,16 @@ def test_segments_may_together_exceed_the_context(model, expected):
         model(tokens, None, segment_ids=too_long)
 
 
+def test_a_band_is_a_window(tmp_path_factory):
+    model = load_model(write_checkpoint(tmp_path_factory.mktemp("plain")))
+    distance = np.subtract.outer(range(12), range(12))
+    band = np.stack([(distance >= 0) & (distance < 3)] * 2)
+    windowed = load_model(
+        write_checkpoint(tmp_path_factory.mktemp("window"), model_type="mistral", sliding_window=3)
+    )
+    assert_close(model(TOKENS, model.init_cache(2, 12), chunk_mask=band)[0], windowed(TOKENS, None)[0])
+
+
 def test_a_bidirectional_prefix(tmp_path):
     model = load_model(write_checkpoint(tmp_path))
     logits, _ = model(TOKENS, model.init_cache(2, 12), causal=False, batch_invariant=True)

@@ -159,6 +159,18 @@ def test_a_tree_without_a_cache(p):
     assert_close(y, [dense.layer(p, x, TREE, DEPTHS) for x in X])
 
 
+def test_a_mask_that_is_no_tree_leaves_its_tokens_in_order(twin, p):
+    band = abs(np.subtract.outer(range(5), range(5))) < 3
+    blocks = np.equal.outer(*[[0, 0, 1, 1, 1]] * 2)
+    masks, depths = np.stack([band, TREE, blocks]), np.array([range(5), DEPTHS, [0, 1, 0, 1, 2]])
+    positions = twin.begun.positions(5, chunk_mask=masks)
+    np.testing.assert_array_equal(positions, PAST_MASK.sum(1)[:, None] + depths)
+    y, _ = twin.call(X, twin.begun, chunk_mask=masks)
+    assert_close(y, [after_past(p, row, X[row], masks[row], depths[row]) for row in range(3)])
+    y, _ = twin.call(X, None, chunk_mask=masks)
+    assert_close(y, [dense.layer(p, *each) for each in zip(X, masks, depths, strict=True)])
+
+
 def test_segments_each_start_at_position_0(twin, p):
     y, _ = twin.call(X, None, segment_ids=SEGMENTS)
     for row, ids in enumerate(SEGMENTS):
