@@ -7,17 +7,19 @@ from the offset whenever that is smaller than the key, and a negative scale mark
     number = code * scale + (offset if scale < 0 else 0)
 """
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_kv import compat, derivatives
+from jax_kv import checks, compat, derivatives
 
 Quantize = Literal["int8", "fp8"]
 Spread = Callable[[Array], Array]  # From one number for each vector, to one for each of its features.
+Fold = Callable[[Callable[[Array, Any], Array], Sequence[float], Array], Array]  # As `functools.reduce`.
 
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 SMALLEST_SCALE = 1e-30  # The first key is its own offset, and a scale of 0 could not mark that.
@@ -62,17 +64,24 @@ def encode(vectors: Array, quantize: Quantize | None, offsets: Array | None = No
         return Encoded(_as(vectors, stored))
     vectors = derivatives.marked(vectors.astype(jnp.float32), "quantised keys and values are rounded")
     # Eight bits hold no NaN or infinity. A scale of NaN shows wherever a back end applies it.
-    scales = jnp.where(jnp.isfinite(vectors).all(-1), _largest(vectors) / LARGEST[quantize], jnp.nan)
+    scales = checks.fill_nan(_largest(vectors) / LARGEST[quantize], ~jnp.isfinite(vectors).all(-1))
     if offsets is not None:
         offsets = jnp.broadcast_to(offsets, vectors.shape)
-    scaled, scales = to_scale(vectors, scales, offsets, quantize, lambda each: each[..., None])
+    scaled, scales = to_scale(
+        vectors, scales, offsets, quantize, lambda each: each[..., None], _fold_in_a_loop
+    )
     if quantize == "int8":
         return Encoded(jnp.round(scaled).astype(stored), scales[..., None])
     return Encoded(lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), stored), scales[..., None])
 
 
 def to_scale(
-    vectors: Array, scales: Array, offsets: Array | None, quantize: Quantize, spread: Spread
+    vectors: Array,
+    scales: Array,
+    offsets: Array | None,
+    quantize: Quantize,
+    spread: Spread,
+    fold: Fold = functools.reduce,
 ) -> tuple[Array, Array]:
     """The numbers to round to codes, and the scales to store. The GPU's `encode` kernel calls this too.
 
@@ -90,24 +99,34 @@ def to_scale(
     if quantize == "int8":
         # Nudged no further than this, a number is still within half a code of the scale without an offset.
         limit = jnp.where(near, 0.5 * (scales / smaller - 1), 0)
-        scaled = _nudged(scaled, offsets, limit, spread)
+        scaled = _nudged(scaled, offsets, limit, spread, fold)
     return scaled, stored_scales
 
 
-def _nudged(scaled: Array, offsets: Array, limit: Array, spread: Spread) -> Array:
+def _nudged(scaled: Array, offsets: Array, limit: Array, spread: Spread, fold: Fold) -> Array:
     """Moves each key by a fraction of a code along its offset, so that its rounding errors cancel there.
 
     Where keys share a large offset, queries are large in the same direction, and would multiply that part of
     the error. This is noise shaping, and reading the codes needs no knowledge of it.
     """
     direction = offsets / spread(jnp.maximum(_largest(offsets), SMALLEST_SCALE))
-    nudge, moved = limit * 0, scaled
-    for step in _NUDGES:
+
+    def move(nudge: Array) -> Array:
+        return scaled + spread(nudge) * direction
+
+    def refine(nudge: Array, step: Any) -> Array:
         # Whole numbers have the same sum in any order, so the codes do not depend on the chunk's shape.
-        error = jnp.round((jnp.round(moved) - scaled) * direction * 1024).sum(-1)
-        nudge = jnp.clip(nudge - jnp.clip(error, -step, step), -limit, limit)
-        moved = scaled + spread(nudge) * direction
-    return moved
+        error = jnp.round((jnp.round(move(nudge)) - scaled) * direction * 1024).sum(-1)
+        return jnp.clip(nudge - jnp.clip(error, -step, step), -limit, limit)
+
+    zeros = jnp.minimum(limit, 0)  # The limit is never negative, but may be infinite.
+    return move(fold(refine, _NUDGES, zeros))
+
+
+def _fold_in_a_loop(function: Callable[[Array, Any], Array], items: Sequence[float], first: Array) -> Array:
+    """`functools.reduce` as a loop. Unrolled, a chain of sums takes XLA many seconds to fuse for a GPU."""
+    last, _ = lax.scan(lambda state, item: (function(state, item), None), first, np.array(items, np.float32))
+    return last
 
 
 def _largest(vectors: Array) -> Array:

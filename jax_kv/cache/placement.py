@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import P, lax
 from jax.sharding import NamedSharding
 
@@ -97,7 +98,7 @@ def _unsplit(args: tuple[Any, ...]) -> tuple[Any, ...]:
                 "without sharding=. Pass a NamedSharding over [B, capacity, K, D] as sharding=, or make "
                 "this call inside your own shard_map."
             )
-    return args
+    return jax.tree.map(jnp.asarray, args)  # Under `jax.disable_jit`, NumPy's arrays arrive as they are.
 
 
 def _over(spec: Spec, partition: Any, *, explicit: bool) -> Any:

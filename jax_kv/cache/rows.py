@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv import checks
 from jax_kv.cache import addressing, append, entries, pages, storage
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
@@ -103,7 +104,7 @@ def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
         offsets = lax.dynamic_index_in_dim(offsets, layer, axis=1)
     rows = jnp.arange(len(positions), dtype=jnp.int32)[:, None]
     tokens = entries.unpack(spec, gather_entries(spec, state, rows, layer, positions), offsets)
-    return jax.tree.map(lambda part: jnp.where(exists, jnp.where(live, part, 0), jnp.nan), tokens)
+    return jax.tree.map(lambda part: checks.fill_nan(jnp.where(live, part, 0), ~exists), tokens)
 
 
 def oldest_of(metadata: CacheMetadata | LayerMetadata) -> Array:

@@ -114,6 +114,19 @@ def test_a_hunt_for_nans_finds_none_in_a_cached_step(implementation):
     assert np.asarray(out).any((2, 3)).tolist() == SOME.tolist()
 
 
+@pytest.mark.exhaustive
+def test_a_hunt_for_nans_finds_none_in_a_quantised_cache():
+    query, key, value = jax.device_get(inputs(3, rows=1))
+    cache = create("paged")
+    with hunting_nans():
+        out, cache = jax_kv.attend(
+            query, key * query.dtype.type(1e12), value, cache, cu_seqlens=[0, 2, 2], layer=1
+        )
+        _, values = cache.read(1)
+    assert np.asarray(out).any((2, 3)).tolist() == [[True, True, False]]
+    assert np.asarray(values).any((2, 3)).sum(1).tolist() == [2, 0]
+
+
 def test_a_hunt_for_nans_finds_none_in_training():
     def loss(query, key, value):
         options = {"mask": SOME, "segment_ids": np.array([[0, 0, 1]] * 2), **SCORING}

@@ -79,7 +79,13 @@ def _call(
         "value_start": -1 if store.joined is None else store.joined.value_start
     }
     call = jax.ffi.ffi_call(TARGET, (like, like[..., 0]), vmap_method="expand_dims")
-    out, lse = call(*operands, instruction_set=instruction_set, **jax.tree.map(np.int64, settings))
+    # The kernel writes nothing for a packed token that is in no row, and old memory may look like NaN.
+    with jax.debug_nans(False):
+        out, lse = call(*operands, instruction_set=instruction_set, **jax.tree.map(np.int64, settings))
+        if starts is not None:
+            written = ragged.owners(starts, key_range.queries, query.shape[1]).ranks[None, :, None] >= 0
+            out = jnp.where(written[..., None], out, 0)
+            lse = jnp.where(written, lse, 0)
     return Attended(out.astype(query.dtype), lse)
 
 
