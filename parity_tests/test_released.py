@@ -1,4 +1,4 @@
-"""What release 0.1.0 documented of this suite and of `torch_ref`. The rest is in `tests/test_released.py`."""
+"""What the released manual says of this suite and of `torch_ref`. The rest is in `tests/test_released.py`."""
 
 import argparse
 import types

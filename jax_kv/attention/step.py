@@ -117,7 +117,7 @@ def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Cal
     if new is None:
         metadata = state.metadata.with_layer(layer, plan.after)
     else:
-        metadata = append.commit(state.metadata, layer, plan, chunk)
+        metadata = append.commit(spec, state.metadata, layer, plan, chunk)
     return call.finished(attended, key_range.queries > 0), State(stored, metadata, offsets)
 
 

@@ -35,16 +35,16 @@ def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, val
     layer, planned = admit(spec, state.metadata, layer, chunk, jnp.int32(1), chunk.valid)
     new, offsets = encoded(spec, state.key_offsets, layer, planned.lengths_before, chunk, key, value)
     stored = write(spec, state.storage, layer, planned, chunk, new)
-    return State(stored, commit(state.metadata, layer, planned, chunk), offsets)
+    return State(stored, commit(spec, state.metadata, layer, planned, chunk), offsets)
 
 
-def commit(metadata: CacheMetadata, layer: Array, plan: Plan, chunk: Chunk) -> CacheMetadata:
+def commit(spec: Spec, metadata: CacheMetadata, layer: Array, plan: Plan, chunk: Chunk) -> CacheMetadata:
     """The metadata of all layers, after the chunk was appended to one."""
     metadata = metadata.with_layer(layer, plan.after)
     if plan.refused is not None:
         flags = must_stay(metadata.lengths, plan.after.lengths[:, None], plan.refused[:, None])
         metadata = metadata._replace(overflowed=metadata.overflowed | flags)
-    if (form := last_step.form_of(chunk)) is None:
+    if (form := last_step.form_of(spec, chunk)) is None:
         return metadata
     record = LastStep.of_write(form, plan.lengths_before, plan.after.lengths, last_step.count_unpadded(chunk))
     return metadata._replace(

@@ -1,7 +1,7 @@
 """What each row remembers of its latest write, so that a later call can tell when it would go wrong.
 
-A plain decode step, of one token with no mask, records nothing and so costs nothing more. A record that it
-has left behind shows by its `end`, which is then no layer's length.
+Some steps, plain decode among them, record nothing and so cost nothing more. A record that they have left
+behind shows by its `end`, which is then no layer's length.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.spec import Spec
 
 
 class LastStep(NamedTuple):
@@ -54,13 +55,12 @@ class Form(NamedTuple):
     tree: bool
 
 
-def form_of(chunk: Chunk) -> Form | None:
-    """None for a plain decode step."""
-    if chunk.packing is not None:
-        return Form(0, False)
-    if chunk.tokens == 1 and chunk.mask is None:
+def form_of(spec: Spec, chunk: Chunk) -> Form | None:
+    """None if the step needs no record: `keep` reads those of masks, and stacked layers those of prompts."""
+    has_mask = chunk.mask is not None or chunk.chunk_mask is not None
+    if not has_mask and (chunk.tokens == 1 or spec.layers == 1):
         return None
-    return Form(chunk.tokens, chunk.chunk_mask is not None)
+    return Form(chunk.tokens if chunk.packing is None else 0, chunk.chunk_mask is not None)
 
 
 def count_unpadded(chunk: Chunk) -> Array:

@@ -91,7 +91,7 @@ def run(
         else:
             wrong = ((cached_ids < -1) | (cached_ids >= vocab_size)).any(axis=1)
             wrong |= (cached_ids >= 0).sum(axis=1, dtype=jnp.int32) > held
-        return jnp.where(wrong, jnp.nan, penalty)
+        return checks.fill_nan(penalty, wrong)
 
     penalty = meshes.by_row(check_history, logits)(sampler.repetition_penalty, held, cached_ids)
     sampler = sampler._replace(repetition_penalty=penalty)
@@ -108,7 +108,7 @@ def run(
         fed = choice.taken & (carry.stored < room)
         logits, overflowed, buffers = forward(carry.buffers, choice.tokens[:, None], fed[:, None])
         kept = fed & ~overflowed
-        logprobs = jnp.where(live, jnp.where(kept, choice.logprobs, jnp.nan), 0)
+        logprobs = jnp.where(live, checks.fill_nan(choice.logprobs, live & ~kept), 0)
         return _Carry(
             step=step + 1,
             live=kept & ~stopped,
@@ -129,7 +129,7 @@ def run(
         lengths=jnp.zeros(batch, jnp.int32),
         logprobs=jnp.zeros((batch, budget), jnp.float32),
         history=meshes.by_row(start_history, logits)(tokens, mask, cached_ids),
-        logits=jnp.where(refused[:, None], jnp.nan, logits),
+        logits=checks.fill_nan(logits, refused[:, None]),
         buffers=buffers,
     )
     if budget:
@@ -165,7 +165,8 @@ def _prefill(
         padding = (0, 0), (chunks * width - count, 0)
         return [jnp.pad(array, padding).reshape(batch, chunks, width) for array in (tokens, mask)]
 
-    start = jnp.full((batch, vocab_size), jnp.nan, jnp.float32), buffers
+    empty = ~mask.any(axis=1, keepdims=True)
+    start = checks.fill_nan(jnp.zeros((batch, vocab_size), jnp.float32), empty), buffers
     if chunks == 1:
         return read(start, tokens, mask)
     tokens, mask = (array.swapaxes(0, 1) for array in meshes.by_row(in_chunks, tokens)(tokens, mask))

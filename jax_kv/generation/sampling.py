@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_kv import checks
+
 # (logits [B, vocab], tokens so far [B, max_new_tokens], step) -> logits
 LogitsFn = Callable[[Array, Array, Array], Array]
 
@@ -84,7 +86,7 @@ def choose(
     history = history.having_seen(tokens[:, None], taken[:, None])
     if history.tokens is not None:
         history = history._replace(tokens=with_column(history.tokens, step, tokens))
-    return Choice(tokens, jnp.where(drawable, logprobs, jnp.nan), taken, history)
+    return Choice(tokens, checks.fill_nan(logprobs, ~drawable), taken, history)
 
 
 def penalised(logits: Array, seen: Array, penalty: Array) -> Array:

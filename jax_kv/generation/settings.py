@@ -43,7 +43,7 @@ def checked_sampler(
 
     temperatures = _for_each_row("temperature", temperature, batch, checked_temperature, np.float32)
     if key is None and checks.is_traced(temperatures):
-        temperatures = jnp.where(temperatures > 0, jnp.nan, temperatures)
+        temperatures = checks.fill_nan(temperatures, temperatures > 0)
     return Sampler(
         temperatures,
         _for_each_row("top_k", top_k, batch, _top_k, np.int32),

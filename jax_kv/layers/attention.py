@@ -19,7 +19,7 @@ from jax_kv.backends import dispatch
 from jax_kv.backends.protocol import Implementation
 from jax_kv.cache import CacheOptions, KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.stepping import positions_in_layer
+from jax_kv.cache.stepping import note_rotation, positions_in_layer
 from jax_kv.layers.flax_options import Precision, precision_name
 from jax_kv.layers.rope import RoPE, Rotation, rotated_pairs, rotation_at
 
@@ -160,6 +160,11 @@ class Attention:
         checks.flags(append=append)
         if cache is None and not append:
             raise ValueError("append=False reads keys and values from a cache, but cache is None")
+        if self.rope is not None and positions is None and not append and causal is False:
+            raise ValueError(
+                "with append=False and causal=False the queries need not be the cache's last tokens, so RoPE "
+                "cannot place them: pass positions=, or give a cross-attention layer no rope"
+            )
         form: dict[str, Any] = {
             "mask": mask,
             "chunk_mask": chunk_mask,
@@ -192,6 +197,8 @@ class Attention:
                 batch_invariant=batch_invariant,
                 **form,
             )
+        if cache is not None and append:
+            cache = cast(CacheOrNone, self._note_rotation(cache, chunk, positions))
         return projections.out(heads.astype(query_dtype)), cache
 
     def append(
@@ -209,7 +216,12 @@ class Attention:
         x, chunk = self._checked_input(x, cache, stores=True, mask=mask)
         rotation = self._rotation_of(positions, chunk, cache, layer, stores=True)
         key, value = self._key_and_value(projections, x, rotation, cache.dtype)
-        return cache.append(key, value, mask=mask, layer=layer)
+        return self._note_rotation(cache.append(key, value, mask=mask, layer=layer), chunk, positions)
+
+    def _note_rotation(self, cache: KVCache, chunk: Chunk, positions: checks.Values | None) -> KVCache:
+        """Tells the cache if its lengths place the tokens. A prompt does so, and decode pays nothing."""
+        by_length = self.rope is not None and positions is None
+        return note_rotation(cache) if by_length and chunk.tokens > 1 else cache
 
     def _checked_input(
         self, x: ArrayLike, cache: KVCache | None, stores: bool, **form: Any

@@ -58,7 +58,6 @@ class Decoder(nnx.Module):
         vocab_size: The number of token ids.
         max_length: The longest context.
         stop_tokens: The ids that end a text.
-        checkpoint_dtype: The dtype that the weights were stored in, which `dtype="auto"` selects.
     """
 
     def __init__(
@@ -67,12 +66,10 @@ class Decoder(nnx.Module):
         modules: Modules,
         placement: Placement,
         generation: GenerationConfig,
-        checkpoint_dtype: np.dtype,
     ) -> None:
         self.embedding, self.layers, self.final_norm = modules.embedding, modules.layers, modules.final_norm
         self.head = nnx.data(modules.head)
         self.stop_tokens, self._sampling = generation
-        self.checkpoint_dtype = checkpoint_dtype
         self._setup = forward.Setup(config, placement, np.dtype(modules.embedding.param_dtype))
 
     @property

@@ -71,7 +71,7 @@ def _read_model(
     blank = blank_modules(config, chosen)
     specs = list(map(finder.find, paths_of(blank), (leaf.shape for leaf in jax.tree.leaves(blank))))
     modules = jax.tree.unflatten(jax.tree.structure(blank), checkpoint.load(specs, chosen))
-    return Decoder(config, modules, placement, generation, checkpoint.dtype)
+    return Decoder(config, modules, placement, generation)
 
 
 def _choose_dtype(dtype: DTypeLike | None, stored: np.dtype, mesh: Mesh | None) -> np.dtype:

@@ -144,3 +144,23 @@ def test_a_bidirectional_prefix(tmp_path):
 def test_misuse_is_refused(model, begun, misuse, error, message):
     with pytest.raises(error, match=message):
         misuse(model, begun)
+
+
+def test_evicting_from_the_middle_is_refused_and_loses_nothing(model, begun):
+    marks = np.tile(np.arange(8) != 3, (2, 1))
+    later = step(model, TOKENS[:, 8:9], begun)[1]
+    for cache in (begun, later, begun.reset().put([1, 0], begun)):
+        with pytest.raises(ValueError, match=r"Row 0 holds keys that a layer has rotated.*positions="):
+            cache.keep(marks)
+    refused = jax.jit(type(begun).keep)(begun, marks)
+    assert refused.overflowed.all()
+    np.testing.assert_array_equal(refused.resume().read(0), begun.read(0))
+    assert begun.keep(np.tile(np.arange(8) < 5, (2, 1))).lengths.tolist() == [5, 5]
+
+
+def test_a_tree_may_lose_its_own_tokens_and_no_earlier_ones(model, begun):
+    tree = np.array([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]] * 2, bool)
+    _, cache = model(TOKENS[:, 8:11], begun, chunk_mask=tree)
+    assert cache.keep(np.array([[1, 0, 1]] * 2, bool)).lengths.tolist() == [10, 10]
+    with pytest.raises(ValueError, match="rotated"):
+        cache.keep(np.array([[0, 1, 0, 1]] * 2, bool))

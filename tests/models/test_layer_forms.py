@@ -282,3 +282,17 @@ def test_init_cache_refuses_what_contradicts_the_layer(twin):
     with pytest.raises(ValueError, match="values_in_keys"):
         twin.init_cache(3, 16, values_in_keys=True)
     assert repr(twin.init_cache(3, 16, value_dim=6, values_in_keys=False)) == repr(twin.begun)
+
+
+def test_only_a_caller_who_gives_the_positions_may_evict_from_the_middle():
+    layer, marks = nnx_layer(), np.tile(np.arange(5) != 1, (3, 1))
+    with pytest.raises(ValueError, match="rotated"):
+        layer.append(X, layer.init_cache(3, 16)).keep(marks)
+    cache = layer.append(X, layer.init_cache(3, 16), positions=np.arange(5))
+    assert cache.keep(marks).lengths.tolist() == [4] * 3
+
+
+def test_rotating_the_queries_of_cross_attention_needs_their_positions():
+    layer = nnx_layer()
+    with pytest.raises(ValueError, match=r"RoPE cannot place them: pass positions="):
+        layer(X, layer.init_cache(3, 16), append=False, causal=False)

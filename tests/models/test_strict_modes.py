@@ -37,7 +37,7 @@ def test_no_rank_is_promoted(tmp_path, family):
     config, generation = read_config(Source(tmp_path), None)
 
     def cached(modules):
-        model = Decoder(config, modules, Placement(None), generation, FLOAT32)
+        model = Decoder(config, modules, Placement(None), generation)
         cache = model.init_cache(2, 8)
         return model(TOKENS, cache, mask=TOKENS > 5, input_pos=TOKENS - 8, last_only=True)[0]
 

@@ -97,3 +97,10 @@ def test_a_loaded_model_on_a_mesh(tmp_path, axis_type):
     with strict():
         result, out = jax_kv.generate(model, PROMPTS, **options), jax_kv.rollout(model, PROMPTS, **options)
     assert_same(out, result)
+
+
+@pytest.mark.exhaustive
+def test_a_hunt_for_nans_finds_none():
+    with jax.disable_jit(), jax.debug_nans(True):
+        out = jax_kv.rollout(Table.counting(), np.array(PROMPTS), max_new_tokens=1, repetition_penalty=1.1)
+    assert out.tokens.tolist() == [[2], [6]]

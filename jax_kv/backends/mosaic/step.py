@@ -148,7 +148,7 @@ def _admission(
     if (pool := metadata.pool) is not None:
         inputs = inputs._replace(table=pool.table, free=pool.free, rows=pool.rows)
         updated = updated._replace(references=pool.references, free_count=pool.free_count)
-    if (form := last_step.form_of(call.chunk)) is not None:
+    if (form := last_step.form_of(spec, call.chunk)) is not None:
         updated = updated._replace(last_step=metadata.last_step)
     body = functools.partial(admission.admit, spec, call.chunk.tokens, form)
     return decode.SideJob(body, inputs, updated, admission.admitted_shapes(spec, call.chunk))
