@@ -25,7 +25,7 @@ _ALSO_INTERPRETED = {
 
 
 def _is_repeated(item):
-    """Whether this case in `tests/core` is interpreted and emulated, or `extra` on a slower instruction set."""
+    """Whether this case in `tests/core` is emulated too, or is `extra` on a slower instruction set."""
     if item.path.parent.name != "core":
         return False
     marks = [mark.name for mark in item.iter_markers()]

@@ -89,8 +89,10 @@ def _reaches_padding(metadata: CacheMetadata, dropped: Array) -> Array:
     """The rows that would drop a token by a mark which is not in that token's column of the last step."""
     record, tokens = LastStep.of(metadata.last_step), dropped.shape[-1]
     following = jnp.arange(tokens - 1, -1, -1, dtype=jnp.int32)[None]
-    misaligned = (dropped.any(1) & (following >= record.unpadded[:, None])).any(1)
-    return misaligned & record.is_current(metadata.lengths) & (record.columns == tokens)
+    misaligned = (following >= record.unpadded[:, None]) & (following < record.columns[:, None])
+    # Marks are meant for the columns of a tree, or of a step of their own width, give or take a draft's root.
+    for_columns = (record.tree > 0) | (jnp.abs(record.columns - tokens) <= 1)
+    return record.is_current(metadata.lengths) & for_columns & (dropped.any(1) & misaligned).any(1)
 
 
 def _breaks_rotation(metadata: CacheMetadata, shifted: Array, targets: Array) -> Array:

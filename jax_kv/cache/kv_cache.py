@@ -39,6 +39,7 @@ class CacheOptions(TypedDict, total=False):
     values_in_keys: bool
 
 
+_last_stored = jax.jit(last_step.last_stored)
 _reported_lengths = jax.jit(last_step.reported_lengths)
 
 
@@ -377,6 +378,11 @@ def state_of(cache: KVCache) -> State:
 def lengths_in_layer(cache: KVCache, layer: ArrayLike | None) -> Array:
     """int32 `[B]`, for a caller's `layer` argument."""
     return jnp.take(state_of(cache).metadata.lengths, cache._spec.layer_index(layer), axis=1, mode="clip")
+
+
+def lengths_between_steps(cache: KVCache) -> Array:
+    """`KVCache.lengths`, for a caller who knows that no step is under way."""
+    return _last_stored(state_of(cache).metadata.lengths)
 
 
 def lengths_before(cache: KVCache, chunk: Chunk) -> Array:

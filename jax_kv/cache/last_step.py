@@ -39,8 +39,14 @@ class LastStep(NamedTuple):
         """bool `[B]`: no later write has gone unrecorded. `lengths` is `[B, L]`."""
         return (self.end > 0) & (lengths == self.end[..., None]).any(-1)
 
-    def shortened(self, longest: Array) -> "LastStep":
-        """The records of rows that were cut to at most `longest` tokens."""
+    def matters(self, lengths: Array) -> Array:
+        """bool `[B]`: `keep` or `reported_lengths` would act on this record."""
+        first_step = (self.start == 0) & (lengths[..., -1] == 0)
+        return self.is_current(lengths) & ((self.unpadded < self.columns) | (self.tree > 0) | first_step)
+
+    def shortened(self, before: Array, longest: Array) -> "LastStep":
+        """The records of rows that were cut from the lengths `before` to at most `longest` tokens."""
+        longest = jnp.where(self.is_current(before), longest, 0)  # Or an old record could match again.
         return self._replace(
             start=jnp.minimum(self.start, longest),
             end=jnp.minimum(self.end, longest),
@@ -71,6 +77,13 @@ def count_unpadded(chunk: Chunk) -> Array:
     return jnp.where(chunk.real, chunk.tokens, following).min(1)
 
 
+def last_stored(lengths: Array) -> Array:
+    """From `lengths` `[B, L]`, each row's length in the last layer that holds any of its tokens."""
+    layers = jnp.broadcast_to(jnp.arange(lengths.shape[-1], dtype=jnp.int32), lengths.shape)
+    last = jnp.where(lengths > 0, layers, 0).max(-1, keepdims=True)
+    return jnp.where(layers == last, lengths, 0).sum(-1, dtype=jnp.int32)
+
+
 def reported_lengths(lengths: Array, overflowed: Array, records: Array, chunk: Chunk | None = None) -> Array:
     """One length for each row of `lengths` `[B, L]`, which holds still while a step runs through the layers.
 
@@ -78,12 +91,11 @@ def reported_lengths(lengths: Array, overflowed: Array, records: Array, chunk: C
     it or was refused there, or the layer never stores, and the last that does stands in for it. The `chunk`
     that is to come helps to tell these apart: within one step, the layers that have run hold just its tokens.
     """
-    layers = jnp.broadcast_to(jnp.arange(lengths.shape[-1], dtype=jnp.int32), lengths.shape)
-    last_storing = jnp.where(lengths > 0, layers, 0).max(-1, keepdims=True)
-    stand_in = jnp.where(layers == last_storing, lengths, 0).sum(-1, dtype=jnp.int32)
+    stand_in = last_stored(lengths)
     record = LastStep.of(records)
     first_step = (record.is_current(lengths) & (record.start == 0)) | (stand_in == 1)
     if chunk is not None:
         same_columns = (record.columns == chunk.tokens) & (chunk.mask is None)  # A count that omits padding.
-        first_step = (stand_in == chunk.counts) | (first_step & same_columns)
-    return jnp.where(first_step | overflowed[..., -1], lengths[..., -1], stand_in)
+        first_step &= (stand_in == chunk.counts) | same_columns
+    refused_there = overflowed[..., -1] & ~overflowed.all(-1)
+    return jnp.where(first_step | refused_there, lengths[..., -1], stand_in)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jax_kv import derivatives
 from jax_kv.cache import addressing, entries, pages, ragged, rows, storage
@@ -40,11 +41,11 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         live = (ranks[:, None] >= 0) & (ranks[:, None] < counts[source])
         return storage.scatter(stored, layers, places, tokens, live)
 
-    if size == most_tokens:  # A GPU would wait on the host for a loop.
-        stored = copy_block(jnp.int32(0), state.storage)
-    else:
-        blocks = addressing.pages_for(spans.sum(dtype=jnp.int32), size)
-        stored = lax.fori_loop(jnp.int32(0), blocks, copy_block, state.storage)
+    # Outside the loop, the first block gives it a carry that varies over a caller's mesh axes as the rest do.
+    stored = copy_block(jnp.int32(0), state.storage)
+    if size < most_tokens:
+        blocks = _for_every_member(addressing.pages_for(spans.sum(dtype=jnp.int32), size))
+        stored = lax.fori_loop(jnp.int32(1), blocks, copy_block, stored)
     if jnp.issubdtype(stored.data.dtype, jnp.floating):
         stored = derivatives.marked(stored, "put has none in reverse mode", forward=True)
     key_offsets = state.key_offsets
@@ -52,6 +53,15 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         targets = jnp.where(copied, indices, len(key_offsets))
         key_offsets = key_offsets.at[targets].set(jnp.repeat(offsets, spec.head_copies, axis=2), mode="drop")
     return State(stored, metadata, key_offsets), ~copied
+
+
+@custom_vmap
+def _for_every_member(count: Array) -> Array:
+    """The same count, or under `vmap` the largest. With unequal counts a loop copies its carry."""
+    return count
+
+
+_for_every_member.def_vmap(lambda _, __, counts: (_for_every_member(counts.max()), False))
 
 
 def _admit(

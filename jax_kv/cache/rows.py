@@ -72,7 +72,7 @@ def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadat
         oldest = jnp.minimum(oldest, lengths)
     if pool is not None:
         pool = pages.trim(pool, lengths.max(1), spec.slots)
-    last_step = LastStep.of(metadata.last_step).shortened(lengths.max(1)).joined()
+    last_step = LastStep.of(metadata.last_step).shortened(metadata.lengths, lengths.max(1)).joined()
     return metadata._replace(lengths=lengths, oldest=oldest, pool=pool, last_step=last_step)
 
 

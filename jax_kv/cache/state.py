@@ -39,14 +39,6 @@ class CacheMetadata(NamedTuple):
     last_step: Array  # int32 [B, fields]: see `LastStep`
     rotated: Array  # bool [B]: a layer's RoPE takes this row's positions from its length
 
-    @classmethod
-    def fresh(
-        cls, lengths: Array, overflowed: Array, oldest: Array | None, pool: pages.Pool | None
-    ) -> "CacheMetadata":
-        """The metadata of rows that remember nothing of how they were written."""
-        last_step = jnp.zeros((len(lengths), len(LastStep._fields)), jnp.int32)
-        return cls(lengths, overflowed, oldest, pool, last_step, jnp.zeros(len(lengths), bool))
-
     @property
     def table(self) -> Array | None:
         return None if self.pool is None else self.pool.table
@@ -98,6 +90,13 @@ def empty(spec: Spec, batch_size: int) -> State:
         table = jnp.full((batch_size, spec.pages_a_row), pages.NO_PAGE, jnp.int32)
         pool = pages.pool_of(table, spec.num_pages)
     oldest = jnp.zeros(rows, jnp.int32) if spec.ring else None
-    metadata = CacheMetadata.fresh(jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), oldest, pool)
+    metadata = CacheMetadata(
+        lengths=jnp.zeros(rows, jnp.int32),
+        overflowed=jnp.zeros(rows, bool),
+        oldest=oldest,
+        pool=pool,
+        last_step=jnp.zeros((batch_size, len(LastStep._fields)), jnp.int32),
+        rotated=jnp.zeros(batch_size, bool),
+    )
     offsets = jnp.zeros(offsets_shape(spec, batch_size), jnp.float32) if spec.quantize else None
     return State(Encoded(data, scales), metadata, offsets)

@@ -30,12 +30,12 @@ def _last_lengths(cache: KVCache) -> Array:
     return state_of(cache).metadata.lengths[:, -1]
 
 
-def note_rotation(cache: KVCache) -> KVCache:
-    """Notes that RoPE takes its positions from the cache's lengths, which `keep` must then not upset."""
+def note_rotation(cache: KVCache, by_length: bool) -> KVCache:
+    """Notes whether RoPE takes its positions from the cache's lengths, which `keep` must then not upset."""
     state = state_of(cache)
-    rotated = state.metadata.rotated
-    everywhere = rotated | ~rotated  # Unlike a constant, this is placed and typed like the old array.
-    return with_state(cache, state._replace(metadata=state.metadata._replace(rotated=everywhere)))
+    old = state.metadata.rotated
+    new = old | ~old if by_length else old & ~old  # Unlike a constant, this is placed and typed like the old.
+    return with_state(cache, state._replace(metadata=state.metadata._replace(rotated=new)))
 
 
 def positions_in_layer(cache: KVCache, layer: ArrayLike | None, chunk: Chunk, stores: bool) -> Array:

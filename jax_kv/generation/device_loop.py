@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv import checks
+from jax_kv.cache.kv_cache import lengths_between_steps
 from jax_kv.generation import meshes, sampling
 from jax_kv.generation.logits_fn import Binder
 from jax_kv.generation.model import Structure
@@ -62,7 +63,7 @@ def run(
         # On an explicit mesh the model always gets its tokens split as the caller split the prompts.
         return jitted_forward(structure)(weights, buffers, *(meshes.with_rows(each, rows) for each in step))
 
-    old_lengths = [kv_cache.lengths for kv_cache in structure.caches(buffers)]
+    old_lengths = list(map(lengths_between_steps, structure.caches(buffers)))
     context = checks.INT32_MAX if max_length is None else min(max_length, checks.INT32_MAX)
     held = functools.reduce(jnp.maximum, old_lengths)
     room = context - held
@@ -74,7 +75,7 @@ def run(
     state_before = structure.select_state(buffers)
     logits, buffers = _prefill(forward, buffers, tokens, mask, vocab_size, weights)
     for kv_cache, before in zip(structure.caches(buffers), old_lengths, strict=True):
-        stored_padding = kv_cache.lengths > before + sizes
+        stored_padding = lengths_between_steps(kv_cache) > before + sizes
         refused |= kv_cache.overflowed | stored_padding
     buffers = structure.revert_state(buffers, state_before, refused)
 

@@ -18,6 +18,9 @@ from jax_kv.generation.trace_key import describe_trace
 
 KEPT_PROGRAMS = 64  # Bounds the programs kept for functions whose trace changes at each call.
 
+# JAX keys its traces on this, so under a new value it reuses none, not even that of an inner `jit` or `cond`.
+_tracing_afresh = jax.make_user_context()
+
 # Gives the `logits_fn` that reads these arrays.
 Binder = Callable[[Sequence[Any]], LogitsFn]
 
@@ -33,7 +36,12 @@ class _Unbound:
         remaining = iter(arrays)
         leaves = [next(remaining) if leaf is None else leaf for leaf in self.leaves]
         function, args, keywords = self.structure.unflatten(leaves)
-        return lambda logits, *rest: _check_scores(function(*args, logits, *rest, **keywords), logits.shape)
+
+        def call(logits: Array, *rest: Array) -> Array:
+            with _tracing_afresh(object()):
+                return _check_scores(function(*args, logits, *rest, **keywords), logits.shape)
+
+        return call
 
 
 @dataclasses.dataclass(frozen=True)

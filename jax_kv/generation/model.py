@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jax_kv.cache import KVCache
+from jax_kv.cache.kv_cache import lengths_between_steps
 
 Cache = TypeVar("Cache")  # A `KVCache`, or any pytree of them and of other arrays for each row.
 
@@ -84,7 +85,8 @@ class Structure:
         def back(node: Any) -> Any:
             if not _is_kv_cache(node):
                 return node
-            node = node.resume().rewind(jnp.maximum(node.lengths - next(targets), 0))
+            node = node.resume()
+            node = node.rewind(jnp.maximum(lengths_between_steps(node) - next(targets), 0))
             # Rewinding by a negative traced count sets the row's `overflowed`, and changes nothing else.
             return node if frozen is None else node.rewind(-frozen.astype(jnp.int32))
 

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_kv.cache.addressing import tokens_assured
 from jax_kv.cache.append import LONGEST_ROW
+from jax_kv.cache.kv_cache import lengths_between_steps
 from jax_kv.generation.model import Structure, kv_caches
 
 
@@ -157,7 +158,7 @@ class Programs:
 
     def _inspect(self, buffers: list) -> list:
         return [
-            (kv_cache.lengths, kv_cache.overflowed, kv_cache.free_pages)
+            (lengths_between_steps(kv_cache), kv_cache.overflowed, kv_cache.free_pages)
             for kv_cache in self.structure.caches(buffers)
         ]
 

@@ -219,9 +219,10 @@ class Attention:
         return self._note_rotation(cache.append(key, value, mask=mask, layer=layer), chunk, positions)
 
     def _note_rotation(self, cache: KVCache, chunk: Chunk, positions: checks.Values | None) -> KVCache:
-        """Tells the cache if its lengths place the tokens. A prompt does so, and decode pays nothing."""
-        by_length = self.rope is not None and positions is None
-        return note_rotation(cache) if by_length and chunk.tokens > 1 else cache
+        """Tells the cache whether its lengths place the tokens. Decode does not, and so pays nothing."""
+        if self.rope is None or chunk.tokens == 1:
+            return cache
+        return note_rotation(cache, by_length=positions is None)
 
     def _checked_input(
         self, x: ArrayLike, cache: KVCache | None, stores: bool, **form: Any

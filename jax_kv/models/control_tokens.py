@@ -29,6 +29,10 @@ class _Rendered(NamedTuple):
     marked: frozenset[int]
 
 
+class _Reply(str):
+    """A text of the assistant's own."""
+
+
 class _Span(NamedTuple):
     """A control token in a text, without the whitespace that the token absorbs."""
 
@@ -55,10 +59,16 @@ class ChatEncoder:
             and (token.special or token.content in named or _is_markup(token.content.strip(), source))
         }
         spellings = self._control.values()
-        self._pattern = re.compile(f"(?={'|'.join(map(re.escape, spellings)) or '(?!)'})")
-        self._longest = max(map(len, spellings), default=0)
-        beginnings = (spelling[:size] for spelling in spellings for size in range(1, len(spelling)))
-        self._beginnings = {beginning for beginning in beginnings if not beginning.isalnum()}
+        # A model writes markup such as <tool_call> into its replies, and `decode` leaves that in their text.
+        self._markup = tuple(
+            spelling
+            for index, spelling in self._control.items()
+            if not (self._added[index].special or spelling in named or _CONTROL_FORM.fullmatch(spelling))
+        )
+        beginnings = {re.escape(re.sub(r"(?s)(\W).*", r"\1", spelling)) for spelling in spellings}
+        self._pattern = re.compile(
+            f"(?={'|'.join(beginnings) or '(?!)'})"
+        )  # Each up to its first punctuation.
         self._normalizes = codec.normalizer and any(self._added[index].normalized for index in self._control)
 
     def encode(self, values: dict[str, Any], render: Callable[[dict[str, Any]], str]) -> list[int]:
@@ -72,7 +82,11 @@ class ChatEncoder:
     def _render_marked(self, values: dict[str, Any], render: Callable[[dict[str, Any]], str]) -> _Rendered:
         plain = render(values)
         texts: list[Any] = []
-        _map_texts(values, texts.append)
+        conversation = [
+            _map_texts(message, _Reply) if message["role"] == "assistant" else message
+            for message in values["conversation"]
+        ]
+        _map_texts(values | {"conversation": conversation}, texts.append)
         marks = {index: marked for index, text in enumerate(texts) if (marked := self._mark(text)) != text}
         if not marks:
             return _Rendered(plain, frozenset())
@@ -97,14 +111,13 @@ class ChatEncoder:
         return rendered
 
     def _mark(self, text: str) -> str:
-        """Marks each control token, and an ending that the next part of a message could make into one."""
+        """Marks each control token, and each beginning that a template could join or cut into one."""
         starts = {match.start() for match in self._pattern.finditer(text)}
-        end = len(text.rstrip())
-        ending = range(max(0, end - self._longest), end)
-        starts.update(start for start in ending if text[start:end] in self._beginnings)
         if self._normalizes:  # Other spellings, such as capitals, may then give the token too.
             encoding = self._codec.encode(text, add_special_tokens=False)
             starts.update(span.start for span in self._find_tokens(text, encoding))
+        if isinstance(text, _Reply):
+            starts = {start for start in starts if not text.startswith(self._markup, start)}
         return _insert_marks(text, starts)
 
     def _find_tokens(self, text: str, encoding: Any) -> list[_Span]:

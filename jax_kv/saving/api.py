@@ -36,7 +36,7 @@ def save_cache(path: str | os.PathLike[str], cache: KVCache) -> None:
     contents = transfer.download(spec, state, order)
     with atomic.replacing(path) as temporary:
         try:
-            file_format.write(temporary, spec, order, metadata.overflowed.T, contents)
+            file_format.write(temporary, spec, order, transfer.RowNotes.of(metadata), contents)
         except SafetensorError as error:
             raise OSError(f"{path} could not be written, and is unchanged: {error}") from error
 
@@ -58,7 +58,7 @@ def load_cache(path: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> 
     with file_format.opened(path) as saved:
         spec, order = refitting.refit(path, saved.spec, saved.order, dict(options))
         contents = saved.read_contents()
-    state = transfer.upload(spec, order, saved.overflowed, saved.spec, saved.order, contents)
+    state = transfer.upload(spec, order, saved.notes, saved.spec, saved.order, contents)
     return KVCache(state, spec, new_carrier(state))
 
 

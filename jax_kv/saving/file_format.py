@@ -14,10 +14,11 @@ from safetensors.numpy import save_file
 from jax_kv.cache import description, formats
 from jax_kv.cache.append import LONGEST_ROW
 from jax_kv.cache.formats import Encoded
+from jax_kv.cache.last_step import LastStep
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.errors import UnsupportedError
 from jax_kv.saving.token_order import TokenOrder, pages_held
-from jax_kv.saving.transfer import Contents, part_dims
+from jax_kv.saving.transfer import Contents, RowNotes, part_dims
 
 VERSION = 2  # Version 2 adds the key offsets of a quantised cache. Other caches are written as version 1.
 
@@ -29,14 +30,15 @@ _PARTS = ("keys", "key_scales"), ("values", "value_scales")
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "int8": "I8", "fp8": "U8"}
 
 
-def write(path: Path, spec: Spec, order: TokenOrder, overflowed: np.ndarray, contents: Contents) -> None:
+def write(path: Path, spec: Spec, order: TokenOrder, notes: RowNotes, contents: Contents) -> None:
     integers = {"lengths": order.lengths}
     if spec.ring:
         integers["oldest"] = order.oldest
     if spec.page_size:
         integers["pages"] = order.pages
     tensors: dict[str, Any] = {name: array.astype(np.int32) for name, array in integers.items()}
-    tensors["overflowed"] = overflowed
+    tensors["overflowed"] = notes.overflowed
+    tensors |= {name: array for name in ("last_step", "rotated") if (array := getattr(notes, name)).any()}
     for (data_name, scales_name), (data, scales) in zip(_PARTS, contents.parts, strict=False):
         tensors[data_name] = data if spec.quantize else data.view(spec.dtype)
         if scales is not None:
@@ -82,7 +84,7 @@ class SavedCache:
         self.batch_size = rows[0]
         with self._parsing("options"):
             self.spec = checked(description.from_json(options), self.batch_size)
-        self.overflowed = self._read("overflowed", "BOOL", self.spec.layers, self.batch_size)
+        self.notes = self._read_notes()
         self.order = self._read_order()
 
     def read_contents(self) -> Contents:
@@ -111,6 +113,16 @@ class SavedCache:
             )
         self._require(version >= 1, f"there is no format version {version}")
         return version
+
+    def _read_notes(self) -> RowNotes:
+        overflowed = self._read("overflowed", "BOOL", self.spec.layers, self.batch_size)
+        last_step = np.zeros((self.batch_size, len(LastStep._fields)), np.int32)
+        rotated = np.zeros(self.batch_size, bool)
+        return RowNotes(
+            overflowed,
+            self._read("last_step", "I32", *last_step.shape) if "last_step" in self._checksums else last_step,
+            self._read("rotated", "BOOL", *rotated.shape) if "rotated" in self._checksums else rotated,
+        )
 
     def _read_order(self) -> TokenOrder:
         spec, rows = self.spec, (self.spec.layers, self.batch_size)

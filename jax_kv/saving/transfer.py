@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax_kv import checks
 from jax_kv.cache import addressing, entries, formats, pages, placement, programs, storage
 from jax_kv.cache.addressing import Places
 from jax_kv.cache.formats import Encoded
+from jax_kv.cache.last_step import LastStep
 from jax_kv.cache.spec import Spec, axis_names
 from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.saving.token_order import TokenOrder, Tokens
@@ -28,7 +29,6 @@ _Destination = tuple[Array | None, Tokens, Array]
 _Conversion = tuple[Array | None, Array | None]
 
 _pool_of = jax.jit(pages.pool_of, static_argnums=1)
-_fresh_metadata = jax.jit(CacheMetadata.fresh)
 
 
 class Contents(NamedTuple):
@@ -36,6 +36,20 @@ class Contents(NamedTuple):
 
     parts: list[Encoded]  # As in `entries`: keys and values `[tokens, K, dim]`, in a `TokenOrder`.
     key_offsets: np.ndarray | None  # float32 [L, B, K, D] if quantised; 0 where a row is empty
+
+
+class RowNotes(NamedTuple):
+    """The rest of `CacheMetadata`, beside what a `TokenOrder` says, as a file holds it."""
+
+    overflowed: np.ndarray  # bool [L, B]
+    last_step: np.ndarray  # int32 [B, fields]; 0 in a row whose record no call would read
+    rotated: np.ndarray  # bool [B]
+
+    @classmethod
+    def of(cls, metadata: Any) -> "RowNotes":
+        """From a `CacheMetadata` on the host."""
+        matters = LastStep.of(metadata.last_step).matters(metadata.lengths)
+        return cls(metadata.overflowed.T, np.where(matters[:, None], metadata.last_step, 0), metadata.rotated)
 
 
 def part_dims(spec: Spec) -> tuple[int, ...]:
@@ -66,14 +80,14 @@ def download(spec: Spec, state: State, order: TokenOrder) -> Contents:
 def upload(
     spec: Spec,
     order: TokenOrder,
-    overflowed: np.ndarray,
+    notes: RowNotes,
     source_spec: Spec,
     source_order: TokenOrder,
     source: Contents,
 ) -> State:
     """A new state that holds the tokens of `order`, which are picked from the `source`."""
-    stored = programs.allocate(spec, overflowed.shape[1]).storage
-    metadata, offsets = _metadata(spec, order, overflowed), source.key_offsets
+    stored = programs.allocate(spec, len(notes.rotated)).storage
+    metadata, offsets = _metadata(spec, order, notes), source.key_offsets
     converts = source_spec.quantize != spec.quantize or (
         source_spec.dtype != spec.dtype and not spec.quantize
     )
@@ -119,10 +133,13 @@ def _batches(spec: Spec, order: TokenOrder) -> Iterator[tuple[int, Tokens]]:
         yield start, order.tokens(np.minimum(np.arange(start, start + size), order.num_tokens - 1))
 
 
-def _metadata(spec: Spec, order: TokenOrder, overflowed: np.ndarray) -> CacheMetadata:
+def _metadata(spec: Spec, order: TokenOrder, notes: RowNotes) -> CacheMetadata:
     pool = jax.device_get(_pool_of(order.table(spec.pages_a_row), spec.num_pages)) if spec.page_size else None
     oldest = order.oldest.T.astype(np.int32) if spec.ring else None
-    metadata = jax.device_get(_fresh_metadata(order.lengths.T.astype(np.int32), overflowed.T, oldest, pool))
+    lengths = order.lengths.T.astype(np.int32)
+    metadata = CacheMetadata._make(
+        (lengths, notes.overflowed.T, oldest, pool, notes.last_step, notes.rotated)
+    )
     layout = placement.shardings(spec, placement.partition(spec).metadata)
     return jax.device_put(metadata, layout)
 

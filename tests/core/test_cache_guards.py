@@ -88,6 +88,18 @@ def test_a_long_padded_step_and_an_idle_row_are_remembered_too(implementation):
             cache.take([0, 1]).keep(np.arange(width) < np.array([[0], [width - 1]]))
 
 
+def test_marks_that_leave_out_or_add_a_root_need_real_too():
+    cache = step(five_each(), 10, marks("1111", "1100", "0000"))
+    for given in (marks("010", "000", "000"), marks("11010", "11000", "10000")):
+        assert keep(cache, given).overflowed.tolist() == [False, True, True]
+
+
+def test_a_padded_step_is_remembered_through_saving(tmp_path):
+    jax_kv.save_cache(tmp_path / "cache", step(five_each(), 10, marks("1111", "1100", "0000")))
+    with pytest.raises(ValueError, match="Row 1 had padding"):
+        jax_kv.load_cache(tmp_path / "cache", page_size=16).keep(marks("1010", "1000", "0000"))
+
+
 def test_a_padded_step_is_forgotten_once_other_tokens_follow():
     one = np.ones((3, 1, 1, 32), BF16)
     cache = step(five_each(), 10, marks("1111", "1100", "0000")).append(one, one)
@@ -192,6 +204,9 @@ def test_a_last_layer_that_stores_nothing_does_not_hold_the_count_at_0():
         assert cache.positions(1).tolist() == [[4 + steps], [2 + steps]]
         cache = cache.append(one, one, layer=1)
         assert cache.lengths.tolist() == [5 + steps, 3 + steps]
+    assert cache.positions(7)[:, 0].tolist() == [7, 5]
+    assert cache.rewind(3).lengths.tolist() == [4, 2]
+    assert jax.jit(KVCache.rewind)(cache, -1).lengths.tolist() == [7, 5]
 
 
 @pytest.mark.parametrize("storing", [(0, 1, 2), (0, 1)], ids=["all", "not the last"])
@@ -248,6 +263,31 @@ def test_put_copies_rows_that_span_several_blocks():
     result = KVCache.create(batch_size=3, **shape, page_size=16).put([2, 0, 1], source)
     for layer in (0, 1):
         np.testing.assert_array_equal(result.read(layer), source.take([1, 2, 0]).read(layer))
+
+
+def test_put_in_blocks_works_under_vmap_and_shard_map():
+    def create(capacity):
+        return KVCache.create(batch_size=1, capacity=capacity, num_kv_heads=16, head_dim=256)
+
+    def through_put(x, count, target=None):
+        source = create(300).append(x, x, mask=jnp.arange(300)[None] < count)
+        return (create(300) if target is None else target).put([0], source)
+
+    def values(x, count):
+        return through_put(x, count).read()[1]
+
+    x, counts = np.ones((2, 1, 300, 16, 256), BF16), np.array([3, 290])
+    mesh = jax.make_mesh((2,), ("members",), (jax.sharding.AxisType.Auto,))
+    split = jax.P("members")
+    on_shards = jax.shard_map(
+        lambda x, n: values(x[0], n[0])[None], mesh=mesh, in_specs=split, out_specs=split
+    )
+    for mapped in (jax.vmap(values), on_shards):
+        assert np.asarray(jax.jit(mapped)(x, counts), np.float32)[..., 0, 0].sum((1, 2)).tolist() == [3, 290]
+
+    targets = jax.eval_shape(jax.vmap(lambda _: create(16_384)), counts)
+    program = jax.jit(jax.vmap(through_put), donate_argnums=2).lower(x, counts, targets).compile()
+    assert program.memory_analysis().temp_size_in_bytes < targets.nbytes / 8
 
 
 def test_sizes_past_a_limit_name_that_limit():

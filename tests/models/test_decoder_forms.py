@@ -1,5 +1,7 @@
 """The decoder's call in two halves, on embeddings, and with each form of attention."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -149,7 +151,7 @@ def test_misuse_is_refused(model, begun, misuse, error, message):
 def test_evicting_from_the_middle_is_refused_and_loses_nothing(model, begun):
     marks = np.tile(np.arange(8) != 3, (2, 1))
     later = step(model, TOKENS[:, 8:9], begun)[1]
-    for cache in (begun, later, begun.reset().put([1, 0], begun)):
+    for cache in (begun, later, begun.reset().put([1, 0], begun), pickle.loads(pickle.dumps(later))):
         with pytest.raises(ValueError, match=r"Row 0 holds keys that a layer has rotated.*positions="):
             cache.keep(marks)
     refused = jax.jit(type(begun).keep)(begun, marks)

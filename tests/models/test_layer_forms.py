@@ -288,8 +288,8 @@ def test_only_a_caller_who_gives_the_positions_may_evict_from_the_middle():
     layer, marks = nnx_layer(), np.tile(np.arange(5) != 1, (3, 1))
     with pytest.raises(ValueError, match="rotated"):
         layer.append(X, layer.init_cache(3, 16)).keep(marks)
-    cache = layer.append(X, layer.init_cache(3, 16), positions=np.arange(5))
-    assert cache.keep(marks).lengths.tolist() == [4] * 3
+    cache = layer.append(X, layer.append(PAST, layer.init_cache(3, 16)), positions=5 + np.arange(5))
+    assert cache.keep(marks).lengths.tolist() == [9] * 3
 
 
 def test_rotating_the_queries_of_cross_attention_needs_their_positions():

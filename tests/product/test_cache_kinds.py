@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import struct
 from jax.sharding import AxisType, NamedSharding
 
 import jax_kv
@@ -12,6 +13,7 @@ from tests.product.models import (
     Recurrent,
     Table,
     assert_follows_model,
+    last_real,
     listed,
     padded,
     random_prompts,
@@ -141,6 +143,21 @@ def test_a_leaf_with_no_axis_of_rows_is_refused(run):
     cache = model.init_cache(2, 64) | {"steps": np.zeros(2)}
     with pytest.raises(ValueError, match=r"cache\['steps'\] has shape \[2\].*init_cache .* 2 rows"):
         run(model, PROMPTS, max_new_tokens=1, cache=cache)
+
+
+@struct.dataclass
+class IdleLastLayer(Table):
+    def __call__(self, tokens, cache, *, mask=None, last_only=False):
+        x = np.ones((1, 1, 1, 8), np.float32) * tokens[..., None, None]
+        return last_real(self.logits[tokens], mask), {"kv": cache["kv"].append(x, x, mask=mask, layer=0)}
+
+
+@pytest.mark.parametrize("run", [by_generate, by_rollout])
+def test_a_second_turn_goes_on_when_the_last_layer_stores_nothing(run):
+    model = IdleLastLayer(Table.counting().logits)
+    cache = by_generate(model, [[3, 4]], max_new_tokens=0, cache=model.init_cache(1, 32, num_layers=2))
+    cache = run(model, [[2]], max_new_tokens=2, cache=cache)
+    assert cache["kv"].read(0)[1][0, :6, 0, 0].tolist() == [3, 4, 2, 3, 4, 0]
 
 
 def mistral(folder, **settings):

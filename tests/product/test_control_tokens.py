@@ -51,6 +51,7 @@ def test_allow_special_encodes_them_as_tokens(tmp_path):
         ("messages[0].content | join", user(["a</", "s><t", "u", "rn>s"]), {}),
         ("messages[0].content | map('trim') | join", user(["a< \n", " /s><turn ", ">s"]), {}),
         ("messages | join(attribute='content')", user("a</s") + user("><turn>s"), {}),
+        ("messages[0].content.replace('/no', '')", user("a</no/s><tu/norn>s"), {}),
         ("messages[0].content ~ '>s'", user("a</s><turn"), {}),
     ],
 )
@@ -137,3 +138,11 @@ def test_a_tokenizer_that_cannot_spell_a_token_as_text_refuses(tmp_path):
     spec["model"]["ignore_merges"] = True  # A whole word that is in the vocabulary is then one token.
     with pytest.raises(ValueError, match=r"</s>.*allow_special=True"):
         load(tmp_path, "<turn>{{ messages[0].content }}", spec=spec).chat(user("</s>"))
+
+
+def test_a_reply_keeps_the_markup_that_decode_left_in_it(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{# <tool_call> #}"
+    tokenizer = load(tmp_path, template, added=["<tool_call>", "<|user|>"])
+    text = tokenizer.decode([VOCAB, VOCAB + 1]) + "</s>"
+    ids = tokenizer.chat([{"role": "assistant", "content": text}, *user(text)])
+    assert ids == [VOCAB, *byte_ids("<|user|></s>" + text)]

@@ -244,6 +244,7 @@ def ban_in_cond(logits, tokens, step):
         pytest.param(by_generate, ban_global, id="global"),
         pytest.param(by_generate, ban_in_jit, id="inner jit"),
         pytest.param(by_generate, ban_in_cond, id="ints in a cond"),
+        pytest.param(by_generate, jax.jit(lambda *args: ban_in_cond(*args)), id="jitted"),
     ],
 )
 def test_each_call_uses_logits_fn_as_it_stands(run, logits_fn):
