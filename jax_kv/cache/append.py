@@ -1,5 +1,6 @@
 """Appending to one layer: deciding which rows have room, then writing their tokens."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -84,7 +85,12 @@ def admit_queries(
 
     With `mid_step`, a row may be refused after some layers have stored the chunk and before the others have.
     """
-    counts, own = jnp.where(metadata.frozen, 0, chunk.counts), metadata.of_layer(layer)
+    # Joined layer by layer, since a reduction over the last axis would be a GPU launch of its own.
+    frozen = functools.reduce(jnp.logical_or, jnp.unstack(metadata.overflowed, axis=1))
+    if metadata.pool is not None:
+        frozen |= metadata.pool.unreadable
+    counts = jnp.where(frozen, 0, chunk.counts)
+    own = metadata.of_layer(layer)
     before = own.lengths - counts
     valid &= (layer >= 0) & (layer < spec.layers) & fits(spec, before, own.oldest, counts, window)
     admitted, refused = jnp.where(valid, counts, 0), (counts > 0) & ~valid

@@ -98,4 +98,4 @@ def reported_lengths(lengths: Array, overflowed: Array, records: Array, chunk: C
         same_columns = (record.columns == chunk.tokens) & (chunk.mask is None)  # A count that omits padding.
         first_step &= (stand_in == chunk.counts) | same_columns
     refused_there = overflowed[..., -1] & ~overflowed.all(-1)
-    return jnp.where(first_step | refused_there, lengths[..., -1], stand_in)
+    return jnp.where((lengths[..., -1] == 0) & (first_step | refused_there), 0, stand_in)

@@ -23,9 +23,19 @@ class Pool(NamedTuple):
     rows: Array  # int32 [B]: 0, 1, 2 and so on
 
     @property
+    def misplaced(self) -> Array:
+        """bool `[B]`: the rows that a caller has moved by indexing these arrays."""
+        return self.rows != lax.broadcasted_iota(jnp.int32, self.rows.shape, self.rows.ndim - 1)
+
+    @property
     def scrambled(self) -> Array:
-        """bool `[]`: a caller has indexed these arrays by row, so that they no longer agree."""
-        return (self.rows != lax.broadcasted_iota(jnp.int32, self.rows.shape, self.rows.ndim - 1)).any(-1)
+        """bool `[]`: a row is misplaced, so the reference counts may be wrong for every row."""
+        return self.misplaced.any(-1)
+
+    @property
+    def unreadable(self) -> Array:
+        """The rows that cannot even be read. Pages have moved too only if they are as many as the rows."""
+        return self.scrambled if len(self.free) == len(self.rows) else self.misplaced
 
 
 class PageCopies(NamedTuple):

@@ -109,7 +109,7 @@ def run(
         fed = choice.taken & (carry.stored < room)
         logits, overflowed, buffers = forward(carry.buffers, choice.tokens[:, None], fed[:, None])
         kept = fed & ~overflowed
-        logprobs = jnp.where(live, checks.fill_nan(choice.logprobs, live & ~kept), 0)
+        logprobs = checks.fill_nan(jnp.where(kept, choice.logprobs, 0), live & ~kept)
         return _Carry(
             step=step + 1,
             live=kept & ~stopped,

@@ -195,6 +195,15 @@ def test_a_paged_cache_that_is_indexed_under_jit_is_frozen(implementation):
     assert np.all(flags)
 
 
+@pytest.mark.parametrize(("num_pages", "first_row"), [(2, np.nan), (3, 2.5)])
+def test_a_call_that_only_reads_such_a_cache_is_right_or_nan(num_pages, first_row):
+    def fork_and_read(cache, x):
+        return jax_kv.attend(x, None, None, leaves_with_rows(cache, np.array([0, 0])), layer=0)[0]
+
+    out = jax.jit(fork_and_read)(uneven(num_pages=num_pages, **KINDS["paged"]), np.zeros((2, 1, 1, 32), BF16))
+    np.testing.assert_array_equal(np.asarray(out, float)[:, 0, 0, 0], [first_row, np.nan])
+
+
 def test_a_last_layer_that_stores_nothing_does_not_hold_the_count_at_0():
     cache = counted(poisoned(num_layers=4), [4, 2], layer=1)
     assert cache.positions(1, layer=1).tolist() == [[4], [2]]

@@ -107,7 +107,7 @@ def test_a_stacked_layer_stands_at_its_own_length(p):
         return layer(X, cache, layer=index, append=False)
 
     y, cache = run(nnx_layer(), nnx_layer().init_cache(3, 16, num_layers=2, page_size=16), 0)
-    assert cache.lengths.tolist() == [0, 0, 0]
+    assert cache.positions(1, layer=1).tolist() == [[0]] * 3
     assert_close(y, [after_past(p, row, X[row]) for row in range(3)])
 
 
@@ -189,10 +189,10 @@ def test_packed_rows_go_on_from_their_own_lengths(twin, p):
 
 
 def test_cross_attention_may_have_more_queries_than_keys(twin, p):
-    y, _ = twin.call(X, twin.begun, append=False, causal=False)
+    y, _ = twin.call(X, twin.begun, positions=np.arange(5), append=False, causal=False)
     for row, real in enumerate(PAST_MASK):
         stored = dense.key_and_value(p, PAST[row, real], range(real.sum()))
-        assert_close(y[row], dense.layer(p, X[row], True, np.arange(-5, 0) + real.sum(), stored))
+        assert_close(y[row], dense.layer(p, X[row], True, np.arange(5), stored))
 
 
 def test_alibi_and_sinks(twin, p):
