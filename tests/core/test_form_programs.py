@@ -181,7 +181,7 @@ def test_vmap_over_caches_and_their_options(name, form, kind):
     def step(cache, call):
         attend = functools.partial(jax_kv.attend, return_lse=True, implementation=name)
         out, cache, lse = attend(*call[0], cache, **call[1])
-        return (out, lse), cache.keep(call[2])
+        return (out, lse), cache.keep(call[2], real=np.ones((ROWS, 9), bool))
 
     stacked = jax.tree.map(lambda *x: np.stack(x), *zip([pair.cache for pair in pairs], calls, strict=True))
     batched = jax.device_get(jax.jit(jax.vmap(step))(*stacked))

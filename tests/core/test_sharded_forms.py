@@ -124,7 +124,7 @@ def test_inside_a_shard_map_of_the_user(name, kind, form):
     def local(inputs, chunk, marks):
         def step(cache, _=None):
             out, cache = jax_kv.attend(*inputs, cache, implementation=name, **chunk)
-            return cache.keep(marks), out
+            return cache.keep(marks, real=np.ones(marks.shape, bool)), out
 
         cache = jax_kv.KVCache.create(batch_size=ROWS, **{**KINDS[kind], "num_kv_heads": 1})
         cache = jax.tree.map(
