@@ -39,7 +39,6 @@ class CacheOptions(TypedDict, total=False):
     values_in_keys: bool
 
 
-_last_stored = jax.jit(last_step.last_stored)
 _reported_lengths = jax.jit(last_step.reported_lengths)
 
 
@@ -365,9 +364,8 @@ def state_of(cache: KVCache) -> State:
         order = checks.concrete(pool.rows) if isinstance(pool.rows, Array | np.ndarray) else None
         whole = pool.free_count.shape == (1,) and (order is None or np.array_equal(order, range(rows[0])))
     if not whole:
-        pages = " The rows of a paged cache share one pool, so its arrays have no common row axis." * bool(
-            pool
-        )
+        shared = " The rows of a paged cache share one pool, so its arrays have no common row axis."
+        pages = "" if pool is None else shared
         raise ValueError(
             f"This cache's arrays were sliced or stacked.{pages} Select rows with take(), stack layers with "
             "num_layers=, and call a stack of caches under vmap."
@@ -378,11 +376,6 @@ def state_of(cache: KVCache) -> State:
 def lengths_in_layer(cache: KVCache, layer: ArrayLike | None) -> Array:
     """int32 `[B]`, for a caller's `layer` argument."""
     return jnp.take(state_of(cache).metadata.lengths, cache._spec.layer_index(layer), axis=1, mode="clip")
-
-
-def lengths_between_steps(cache: KVCache) -> Array:
-    """`KVCache.lengths`, for a caller who knows that no step is under way."""
-    return _last_stored(state_of(cache).metadata.lengths)
 
 
 def lengths_before(cache: KVCache, chunk: Chunk) -> Array:

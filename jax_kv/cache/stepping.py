@@ -1,12 +1,13 @@
 """What a layer or a model does with a cache before a step."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_kv import checks
-from jax_kv.cache import programs
+from jax_kv.cache import last_step, programs
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.kv_cache import (
@@ -20,10 +21,17 @@ from jax_kv.cache.kv_cache import (
 from jax_kv.checks import on_host
 from jax_kv.errors import CacheOverflowError
 
+_last_stored = jax.jit(last_step.last_stored)
+
 
 def next_positions(cache: KVCache, chunk: Chunk) -> Array:
     """The positions of a checked chunk, for a model in which every layer stores."""
     return programs.positions(spec_of(cache), chunk, _last_lengths(cache))
+
+
+def lengths_between_steps(cache: KVCache) -> Array:
+    """`KVCache.lengths`, for a caller who knows that no step is under way."""
+    return _last_stored(state_of(cache).metadata.lengths)
 
 
 def _last_lengths(cache: KVCache) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv import checks
-from jax_kv.cache.kv_cache import lengths_between_steps
+from jax_kv.cache.stepping import lengths_between_steps
 from jax_kv.generation import meshes, sampling
 from jax_kv.generation.logits_fn import Binder
 from jax_kv.generation.model import Structure

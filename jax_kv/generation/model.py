@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jax_kv.cache import KVCache
-from jax_kv.cache.kv_cache import lengths_between_steps
+from jax_kv.cache.stepping import lengths_between_steps
 
 Cache = TypeVar("Cache")  # A `KVCache`, or any pytree of them and of other arrays for each row.
 

@@ -116,9 +116,8 @@ def rollout(
 
     if runner is not None:
         traced_fn, read_arrays = trace(logits_fn, batch, vocab_size, budget)
-        if checks.is_traced(
-            read_arrays
-        ):  # The function closes over a value of the caller's `grad` or `vmap`.
+        # The function may close over a value of the caller's `grad` or `vmap`.
+        if checks.is_traced(read_arrays):
             runner = None
     if runner is None:
         program = functools.partial(device_loop.run, structure, unbound, budget, max_length)

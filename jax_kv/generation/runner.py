@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_kv.cache.addressing import tokens_assured
 from jax_kv.cache.append import LONGEST_ROW
-from jax_kv.cache.kv_cache import lengths_between_steps
+from jax_kv.cache.stepping import lengths_between_steps
 from jax_kv.generation.model import Structure, kv_caches
 
 

@@ -65,10 +65,9 @@ class ChatEncoder:
             for index, spelling in self._control.items()
             if not (self._added[index].special or spelling in named or _CONTROL_FORM.fullmatch(spelling))
         )
+        # Each spelling up to its first punctuation.
         beginnings = {re.escape(re.sub(r"(?s)(\W).*", r"\1", spelling)) for spelling in spellings}
-        self._pattern = re.compile(
-            f"(?={'|'.join(beginnings) or '(?!)'})"
-        )  # Each up to its first punctuation.
+        self._pattern = re.compile(f"(?={'|'.join(beginnings) or '(?!)'})")
         self._normalizes = codec.normalizer and any(self._added[index].normalized for index in self._control)
 
     def encode(self, values: dict[str, Any], render: Callable[[dict[str, Any]], str]) -> list[int]:

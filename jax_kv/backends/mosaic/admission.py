@@ -121,12 +121,10 @@ def _admit(
                 warp, all_lengths, updated.overflowed, rows, lengths, jnp.where(exist, counts - taken, 0)
             )
         if form is not None:
-            for nth, field in enumerate(
-                record := LastStep.of_write(form, lengths, lengths + taken, unpadded)
-            ):
-                lanes.scatter(
-                    updated.last_step, rows * len(record) + nth, field, exist & ~frozen & (taken == counts)
-                )
+            record = LastStep.of_write(form, lengths, lengths + taken, unpadded)
+            written = exist & ~frozen & (taken == counts)
+            for nth, field in enumerate(record):
+                lanes.scatter(updated.last_step, rows * len(record) + nth, field, written)
         if oldest is not None:
             lanes.scatter(updated.oldest, index, jnp.maximum(oldest, lengths + taken - spec.capacity), exist)
         if updated.lengths is not None:

@@ -17,7 +17,7 @@ from jax_kv.backends import varying
 from jax_kv.backends.calls import Call, FlashCall, FlashResults
 from jax_kv.backends.fallback import native_where
 from jax_kv.backends.mosaic import support, tiles
-from jax_kv.backends.mosaic.machine.kernel import Machine, plain_numerics
+from jax_kv.backends.mosaic.machine.kernel import plain_numerics
 from jax_kv.backends.mosaic.tiles import DecodeTiles, Gpu, PrefillTiles, Settings
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.backends.protocol import Backend, Implementation, Request, Unfused
@@ -57,7 +57,7 @@ class _Kernels(abc.ABC):
             and append.evicts_own_window(spec, call.chunk.tokens)
         ):
             return unfused(self, state, layer, call)
-        return self._run(_ordered_step, (spec,), unfused, state, layer, call)
+        return self._run(step.step, (spec,), unfused, state, layer, call)
 
     def flash_step(self, store: Store, call: FlashCall, unfused: Unfused) -> FlashResults:
         from jax_kv.backends.mosaic import flash
@@ -143,19 +143,6 @@ class InterpretedBackend(_Kernels):
 @functools.cache
 def _warn_once(obstacle: str) -> None:
     _log.warning("jax_kv attends with XLA rather than its GPU kernels: %s.", obstacle)
-
-
-def _ordered_step(
-    machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
-) -> tuple[Attended, State]:
-    """`step.step`, whose new state XLA cannot read until the last launch (`Kernel.launches_dependents`)."""
-    from jax_kv.backends.mosaic import step
-
-    attended, state = step.step(machine, settings, spec, state, layer, call)
-    if not step.fuses(call):
-        return attended, state
-    out, state = lax.optimization_barrier((attended.out, state))
-    return attended._replace(out=out), state
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -12,7 +12,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_kv.backends.calls import Call
 from jax_kv.backends.mosaic import admission, decode, encode, launch, merge, paging, tiles
@@ -38,7 +38,10 @@ def step(
 ) -> tuple[Attended, State]:
     if fuses(call):
         results, state = _decode_step(machine, settings, spec, state, layer, call)
-        return _attended(spec, call, results), state
+        attended = _attended(spec, call, results)
+        # XLA must not read the new state before the last launch. See `Kernel.launches_dependents`.
+        out, state = lax.optimization_barrier((attended.out, state))
+        return attended._replace(out=out), state
     if call.key is None:
         state, counts = call.admitted_queries(spec, state, layer)
         ends = state.metadata.of_layer(layer).lengths
