@@ -12,7 +12,7 @@ from flax import nnx
 import jax_kv
 from benchmarks.timing import Measure, seconds_of
 from benchmarks.workload import TOLERANCES, Workload
-from jax_kv.backends.protocol import Backend
+from jax_kv.backends.base import Backend
 
 State = TypeVar("State")
 

@@ -8,29 +8,29 @@ import typing as _typing
 
 _HOMES = {
     "KVCache": "cache",
-    "save_cache": "saving.api",
-    "load_cache": "saving.api",
-    "attend": "attention.api",
+    "save_cache": "cache.save",
+    "load_cache": "cache.save",
+    "attend": "attention.attend",
     "flash_attn_with_kvcache": "attention.flash",
     "flash_attn_varlen_func": "attention.varlen",
     "bert_padding": "bert_padding",
     "nnx": "nnx",
     "linen": "linen",
-    "RoPE": "layers.rope",
-    "LinearScaling": "layers.rope",
-    "Llama3Scaling": "layers.rope",
-    "YaRNScaling": "layers.rope",
+    "RoPE": "rope",
+    "LinearScaling": "rope",
+    "Llama3Scaling": "rope",
+    "YaRNScaling": "rope",
     "load_model": "models.loading",
     "load_tokenizer": "models.tokenizer",
-    "generate": "generation.loop",
-    "stream": "generation.loop",
+    "generate": "generation.generate",
+    "stream": "generation.generate",
     "rollout": "generation.rollout",
     "Decoder": "models.decoder",
     "Tokenizer": "models.tokenizer",
     "Model": "generation.model",
-    "Result": "generation.loop",
-    "Stream": "generation.loop",
-    "Step": "generation.loop",
+    "Result": "generation.generate",
+    "Stream": "generation.generate",
+    "Step": "generation.generate",
     "Rollout": "generation.rollout",
     "CacheOverflowError": "errors",
     "UnsupportedError": "errors",
@@ -40,30 +40,30 @@ if _typing.TYPE_CHECKING:
     from jax_kv import bert_padding as bert_padding
     from jax_kv import linen as linen
     from jax_kv import nnx as nnx
-    from jax_kv.attention.api import attend as attend
+    from jax_kv.attention.attend import attend as attend
     from jax_kv.attention.flash import flash_attn_with_kvcache as flash_attn_with_kvcache
     from jax_kv.attention.varlen import flash_attn_varlen_func as flash_attn_varlen_func
     from jax_kv.cache import KVCache as KVCache
+    from jax_kv.cache.save import load_cache as load_cache
+    from jax_kv.cache.save import save_cache as save_cache
     from jax_kv.errors import CacheOverflowError as CacheOverflowError
     from jax_kv.errors import UnsupportedError as UnsupportedError
-    from jax_kv.generation.loop import Result as Result
-    from jax_kv.generation.loop import Step as Step
-    from jax_kv.generation.loop import Stream as Stream
-    from jax_kv.generation.loop import generate as generate
-    from jax_kv.generation.loop import stream as stream
+    from jax_kv.generation.generate import Result as Result
+    from jax_kv.generation.generate import Step as Step
+    from jax_kv.generation.generate import Stream as Stream
+    from jax_kv.generation.generate import generate as generate
+    from jax_kv.generation.generate import stream as stream
     from jax_kv.generation.model import Model as Model
     from jax_kv.generation.rollout import Rollout as Rollout
     from jax_kv.generation.rollout import rollout as rollout
-    from jax_kv.layers.rope import LinearScaling as LinearScaling
-    from jax_kv.layers.rope import Llama3Scaling as Llama3Scaling
-    from jax_kv.layers.rope import RoPE as RoPE
-    from jax_kv.layers.rope import YaRNScaling as YaRNScaling
     from jax_kv.models.decoder import Decoder as Decoder
     from jax_kv.models.loading import load_model as load_model
     from jax_kv.models.tokenizer import Tokenizer as Tokenizer
     from jax_kv.models.tokenizer import load_tokenizer as load_tokenizer
-    from jax_kv.saving.api import load_cache as load_cache
-    from jax_kv.saving.api import save_cache as save_cache
+    from jax_kv.rope import LinearScaling as LinearScaling
+    from jax_kv.rope import Llama3Scaling as Llama3Scaling
+    from jax_kv.rope import RoPE as RoPE
+    from jax_kv.rope import YaRNScaling as YaRNScaling
 else:
     __all__ = list(_HOMES)
 

@@ -9,7 +9,7 @@ from jax import Array, P
 from jax.typing import ArrayLike
 
 from jax_kv import checks
-from jax_kv.attention.explicit_axes import as_automatic, split_of
+from jax_kv.sharding import auto_partition, split_of
 
 __all__ = ["pad_input", "unpad_input"]
 
@@ -67,7 +67,7 @@ def _unpad(x: Array, mask: Array) -> tuple[Array, Array, Array, Array]:
         return packed, indices, jnp.pad(ends, (1, 0)), seqlens
 
     rows, _, *features = split_of(x)
-    return as_automatic(pack, (P(rows, *features), P(rows), P(), P(rows)), x, mask)
+    return auto_partition(pack, (P(rows, *features), P(rows), P(), P(rows)))(x, mask)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -81,4 +81,4 @@ def _pad(packed: Array, indices: Array, batch: int, seqlen: int) -> Array:
     tokens, *features = split_of(packed)
     mesh = jax.typeof(packed).sharding.mesh
     devices = math.prod(mesh.shape[name] for name in jax.tree.leaves(tokens))
-    return as_automatic(spread, P(None if batch % devices else tokens, None, *features), packed, indices)
+    return auto_partition(spread, P(None if batch % devices else tokens, None, *features))(packed, indices)

@@ -84,7 +84,8 @@ def _tied(reason: str, result: Array, source: Array) -> Array:
 
 @functools.partial(_tied.defjvp, symbolic_zeros=True)
 def _(reason: str, primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    result, (own, of_source) = _tied(reason, *primals), tangents
+    result = _tied(reason, *primals)
+    own, of_source = tangents
     if isinstance(of_source, SymbolicZero):
         return result, own
     own = jnp.zeros_like(result) if isinstance(own, SymbolicZero) else own

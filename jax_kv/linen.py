@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_kv.attention.api import CacheOrNone
-from jax_kv.backends.protocol import Implementation
+from jax_kv import layer as _layer
+from jax_kv.attention.attend import CacheOrNone
+from jax_kv.backends.base import Implementation
 from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.checks import Values
-from jax_kv.layers import attention as _layer
-from jax_kv.layers.flax_options import Initializer, Precision, check_parameter_options, lecun_normal
-from jax_kv.layers.rope import RoPE
+from jax_kv.flax_options import Initializer, Precision, check_parameter_options, lecun_normal
+from jax_kv.rope import RoPE
 
 __all__ = ["CachedAttention"]
 
@@ -77,7 +77,9 @@ class CachedAttention(nn.Module):
                 **options,
             )
 
-        width, heads, kv_heads = (self.in_features,), self.num_heads, attention.num_kv_heads
+        width = (self.in_features,)
+        heads = self.num_heads
+        kv_heads = attention.num_kv_heads
         self.query = dense(width, (heads, attention.head_dim), self.kernel_init)
         self.key = dense(width, (kv_heads, attention.head_dim), self.kernel_init)
         self.value = dense(width, (kv_heads, attention.value_dim), self.kernel_init)

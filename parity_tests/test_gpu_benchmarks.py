@@ -10,7 +10,7 @@ from benchmarks import report
 from benchmarks.gpu import attention, jax_side, profiler, runner, sweep
 from benchmarks.race import MEMORY, OURS, DeviceTime, Race
 from benchmarks.workload import KINDS, Workload
-from jax_kv.backends.mosaic import tiles
+from jax_kv.backends.gpu import tiles
 from parity_tests.harness import flash_attn_3
 from parity_tests.harness.devices import device
 from torch_ref import providers

@@ -14,7 +14,7 @@ import jax_kv
 from benchmarks.gpu.chain import FLUSH_PASSES, Chain, Contestant, large_array_size, on_card, steps_for
 from benchmarks.workload import TOLERANCES, Workload
 from jax_kv import KVCache
-from jax_kv.backends.protocol import Backend
+from jax_kv.backends.base import Backend
 
 _COMPILERS = concurrent.futures.ThreadPoolExecutor(max_workers=8)
 _compiling: list[concurrent.futures.Future] = []

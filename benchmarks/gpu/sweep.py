@@ -7,8 +7,8 @@ from benchmarks.gpu.attention import RAGGED, full, prefill
 from benchmarks.gpu.runner import Plan, sized
 from benchmarks.race import Race
 from benchmarks.workload import Workload
-from jax_kv.backends.mosaic.backend import PallasBackend
-from jax_kv.backends.mosaic.tiles import DecodeTiles, PrefillTiles
+from jax_kv.backends.gpu.backend import PallasBackend
+from jax_kv.backends.gpu.tiles import DecodeTiles, PrefillTiles
 
 AS_CHOSEN = "as chosen"  # The tiles that the back end chooses by itself.
 _WORKLOADS = {

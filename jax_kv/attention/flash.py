@@ -8,20 +8,20 @@ import numpy as np
 from jax import Array, P
 
 from jax_kv import checks
-from jax_kv.attention.explicit_axes import as_automatic, split_of
 from jax_kv.attention.flash_options import (
     checked_block_table,
     checked_flash_scoring,
     checked_reach,
     refuse_traced,
 )
-from jax_kv.attention.rotary import rotate
 from jax_kv.backends import dispatch
+from jax_kv.backends.base import Backend, Implementation, Request, WholeSteps
 from jax_kv.backends.calls import FlashCall, FlashResults
 from jax_kv.backends.operands import Store
-from jax_kv.backends.protocol import Backend, Implementation, Request, WholeSteps
 from jax_kv.cache import addressing, storage
 from jax_kv.errors import CacheOverflowError
+from jax_kv.rope import rotate
+from jax_kv.sharding import auto_partition, split_of
 
 _Pair = tuple[Array, Array]  # Keys and values, or cosines and sines.
 
@@ -163,12 +163,14 @@ def _step(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
 
     rows, tokens, heads, _ = out_split = split_of(call.query)
     splits = FlashResults._make((out_split, P(rows, heads, tokens), jax.tree.map(split_of, store), P(rows)))
-    return as_automatic(step, splits, store, call)
+    return auto_partition(step, splits)(store, call)
 
 
 def _unfused(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
     """The step around a back end's `attend`: rotate, write the new tokens, then attend."""
-    q, lengths, fits = call.query, call.lengths, _fits(store, call)
+    q = call.query
+    lengths = call.lengths
+    fits = _fits(store, call)
     batch, tokens, heads, _ = q.shape
     if call.new is not None:
         k, v = call.new
@@ -179,7 +181,8 @@ def _unfused(backend: Backend, store: Store, call: FlashCall) -> FlashResults:
             k = _rotate(k, *call.rotary, positions, call.interleaved)
         store, fits = _write(store, positions, k, v, fits)
 
-    end, count = jnp.where(fits, lengths + call.added, 0), jnp.where(fits, tokens, 0).astype(jnp.int32)
+    end = jnp.where(fits, lengths + call.added, 0)
+    count = jnp.where(fits, tokens, 0).astype(jnp.int32)
     out, lse = backend.attend(q, store, call.key_range(end, count), call.scoring.normalised(batch, heads))
     out = checks.fill_nan(out, ~fits[:, None, None, None])
     return FlashResults(out, checks.fill_nan(lse.swapaxes(1, 2), ~fits[:, None, None]), store, fits)

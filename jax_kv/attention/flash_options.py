@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_kv import checks
-from jax_kv.attention.api import checked_scoring
+from jax_kv.attention.attend import checked_scoring
 from jax_kv.backends.operands import HIGHEST_CAP, UNBOUNDED, Scoring
 
 

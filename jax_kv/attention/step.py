@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, P, lax
 
-from jax_kv import compat
+from jax_kv import compat, sharding
+from jax_kv.backends.base import Backend, WholeSteps
 from jax_kv.backends.calls import Call
 from jax_kv.backends.operands import UNBOUNDED, Attended, KeyRange, Scoring, Store
-from jax_kv.backends.protocol import Backend, WholeSteps
 from jax_kv.cache import append, placement
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
@@ -25,19 +25,24 @@ def step(
     spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
 ) -> tuple[list[Array], State]:
     """Returns a list of the output and, if it is asked for, the log-sum-exp."""
-    rows, heads, whole = spec.mesh_axes(0), spec.mesh_axes(2), P()
+    rows = spec.mesh_axes(0)
+    heads = spec.mesh_axes(2)
+    whole = P()
     if call.query.shape[2] % spec.stored_heads:
         return _with_even_groups(spec, backend, return_lse, state, layer, call)
-    queries, tokens = placement.of_queries(spec, call.chunk), placement.of_keys(spec, call.chunk)
-    scoring, chunk = Scoring._make((whole, whole, P(rows, heads))), placement.of_chunk(spec, call.chunk)
+    queries = placement.of_queries(spec, call.chunk)
+    tokens = placement.of_keys(spec, call.chunk)
+    scoring = Scoring._make((whole, whole, P(rows, heads)))
+    chunk = placement.of_chunk(spec, call.chunk)
     split: dict[str, Any] = {"query": queries, "key": tokens, "value": tokens, "sinks": P(heads)}
     axes = Call._make([whole] * len(Call._fields))._replace(chunk=chunk, scoring=scoring, **split)
     # Slopes and sinks may lack their leading axes, and broadcast.
     inputs = jax.tree.map(
         lambda axes, array: None if array is None else P(*axes[max(len(axes) - array.ndim, 0) :]), axes, call
     )
-    layout, local = placement.partition(spec), functools.partial(_step, spec, backend, return_lse)
-    sharded = placement.on_each_shard(spec, local, (layout, whole, inputs), (queries, layout))
+    layout = placement.partition(spec)
+    local = functools.partial(_step, spec, backend, return_lse)
+    sharded = sharding.on_each_shard(spec.mesh, local, (layout, whole, inputs), (queries, layout))
     return sharded(state, layer, call)
 
 
@@ -53,7 +58,7 @@ def _with_even_groups(
     def pick(array: Any, indices: np.ndarray, axis: int, out: P) -> Any:
         if array is None or not array.ndim:
             return array
-        return placement.automatically(spec, lambda x: jnp.take(x, indices, axis, mode="clip"), out)(array)
+        return sharding.partition_on(spec.mesh, lambda x: jnp.take(x, indices, axis, mode="clip"), out)(array)
 
     call = call._replace(
         query=pick(call.query, repeated, 2, by_row),
@@ -68,7 +73,8 @@ def _step(
     spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
 ) -> tuple[list[Array], State]:
     """The step on one device's rows and heads."""
-    row_axes, own_rows = spec.mesh_axes(0), call.chunk.batch // spec.shards(0)
+    row_axes = spec.mesh_axes(0)
+    own_rows = call.chunk.batch // spec.shards(0)
     key, value = placement.own_heads(spec, (call.key, call.value))
     chunk = dataclasses.replace(call.chunk, batch=len(state.metadata.lengths))
     call = call._replace(key=key, value=value, chunk=chunk)
@@ -92,15 +98,18 @@ def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Cal
         state, counts = call.admitted_queries(spec, state, layer)
         layer = layer.clip(0, spec.layers - 1)
         plan = append.Plan(state.metadata.of_layer(layer), counts, None)
-        new, offsets = None, state.key_offsets
+        new = None
+        offsets = state.key_offsets
     else:
         layer, plan = append.admit(spec, state.metadata, layer, call.chunk, call.window, call.valid)
         new, offsets = append.encoded(
             spec, state.key_offsets, layer, plan.lengths_before, call.chunk, call.key, call.value
         )
-    chunk, stored, own_offsets = call.chunk, state.storage, call.own_offsets(offsets, layer)
+    chunk = call.chunk
+    stored = state.storage
+    own_offsets = call.own_offsets(offsets, layer)
     key_range = call.key_range(call.own(plan.after.lengths), call.own(plan.counts))
-    query = call.own_chunk.real_first(call.query)
+    query = call.own_chunk.move_padding_last(call.query)
     scoring = call.scoring.normalised(len(key_range.end), query.shape[2])
 
     if new is not None and append.evicts_own_window(spec, chunk.tokens):
@@ -125,7 +134,8 @@ def _attend_before_writing(
     backend: Backend, query: Array, ring: Store, new: Store, key_range: KeyRange, scoring: Scoring
 ) -> Attended:
     """A long chunk attends to the ring as it stands and to itself, and the two results are merged."""
-    before, starts = key_range.end - key_range.queries, key_range.packed_at
+    before = key_range.end - key_range.queries
+    starts = key_range.packed_at
     past = backend.attend(query, ring, key_range._replace(end=before, origin=before), scoring)
     if starts is None:
         return past.merge(backend.attend(query, new, key_range._replace(end=key_range.queries), scoring))

@@ -8,14 +8,14 @@ from jax import Array, P
 from jax.typing import ArrayLike
 
 from jax_kv import checks
-from jax_kv.attention.explicit_axes import as_automatic
 from jax_kv.attention.flash_options import checked_block_table, checked_flash_scoring, checked_reach
 from jax_kv.attention.varlen_forward import Sequences, packed_attention, paged_attention
 from jax_kv.backends import dispatch
+from jax_kv.backends.base import Implementation, Request
 from jax_kv.backends.operands import Store
-from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache.chunk import Packing
 from jax_kv.errors import CacheOverflowError, UnsupportedError
+from jax_kv.sharding import auto_partition
 
 
 def flash_attn_varlen_func(
@@ -135,8 +135,8 @@ def _checked_tokens(q: ArrayLike, k: ArrayLike, v: ArrayLike, paged: bool) -> tu
 
 def _packing(name: str, offsets: checks.Values, batch: int, total: int) -> Packing:
     """Traced offsets may be split over devices, but every device needs all of them."""
-    checked = functools.partial(Packing.checked, name, batch=batch, total=total)
-    return as_automatic(checked, P(), offsets) if checks.is_traced(offsets) else checked(offsets)
+    checked = functools.partial(Packing.create, name, batch=batch, total=total)
+    return auto_partition(checked, P())(offsets) if checks.is_traced(offsets) else checked(offsets)
 
 
 def _paged_keys(cu_seqlens_k: checks.Values, batch: int) -> Packing:

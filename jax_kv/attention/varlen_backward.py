@@ -115,7 +115,8 @@ def backward(
     waiting = lengths > 0
     for above, size in _TILES:
         if above < max(len(query), len(keys)):
-            chosen, waiting = waiting & (lengths > above), waiting & (lengths <= above)
+            chosen = waiting & (lengths > above)
+            waiting = waiting & (lengths <= above)
             sums = _add_sequences(sums, chosen, size, queries, keys, values, key_range, scoring)
     return jax.tree.map(lambda total, primal: total.astype(primal.dtype), sums, primals)
 
@@ -131,14 +132,17 @@ def _add_sequences(
     scoring: Scoring,
 ) -> Gradients:
     """Adds the gradients of the `chosen` sequences, bool `[B]`, in tiles of `size` queries and keys."""
-    (total, heads, dim), (total_keys, kv_heads, _) = queries.query.shape, keys.shape
-    block_q, block_k = min(size, total), min(size, total_keys)
+    total, heads, dim = queries.query.shape
+    total_keys, kv_heads, _ = keys.shape
+    block_q = min(size, total)
+    block_k = min(size, total_keys)
     blocks = jnp.where(chosen, -(-key_range.queries // block_q), 0)
     rows, ranks = ragged.end_to_end(blocks, total // block_q + len(blocks))
 
     def add_query_block(index: Array, sums: Gradients) -> Gradients:
         assert key_range.packed_at is not None
-        row, first = rows[index], ranks[index] * block_q
+        row = rows[index]
+        first = ranks[index] * block_q
         offset = key_range.packed_at[row]
         block = _Block.of(offset + first, offset + key_range.queries[row], block_q, total)
         grouped = _Queries(*(x.reshape(kv_heads, -1, *x.shape[1:]) for x in map(block.read, queries)))

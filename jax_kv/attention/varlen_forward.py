@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from jax_kv import checks, derivatives
-from jax_kv.attention.explicit_axes import as_automatic, split_of
+from jax_kv import checks, derivatives, sharding
 from jax_kv.attention.varlen_backward import backward
-from jax_kv.backends import varying
+from jax_kv.backends.base import Backend
 from jax_kv.backends.operands import KeyRange, Scoring, Store
-from jax_kv.backends.protocol import Backend
 from jax_kv.cache import addressing
 from jax_kv.cache.chunk import Packing
+from jax_kv.sharding import auto_partition, split_of
 
 
 class Sequences(NamedTuple):
@@ -54,8 +53,8 @@ def paged_attention(
 ) -> tuple[Array, Array]:
     """The output `[N, H, D]`, and bool `[B]`: the sequences whose keys all lie on pages that exist."""
     out_split = P(*split_of(query)[1:]), P()
-    return as_automatic(
-        functools.partial(_attend_pages, backend), out_split, query, store, sequences, scoring
+    return auto_partition(functools.partial(_attend_pages, backend), out_split)(
+        query, store, sequences, scoring
     )
 
 
@@ -83,9 +82,9 @@ def packed_attention(
         scoring = scoring.normalised(len(sequences.valid), query.shape[2])
         # Under `shard_map` a shared operand's gradient is a sum over devices, whose loops differ in length.
         # Marking the operand as varying here keeps that sum outside the loops.
-        return _attend(backend, varying.alike(_Operands(query, store, sequences, scoring)))[0]
+        return _attend(backend, sharding.vary_together(_Operands(query, store, sequences, scoring)))[0]
 
-    return as_automatic(attend, P(*split_of(query)[1:]), query, store, sequences, scoring)
+    return auto_partition(attend, P(*split_of(query)[1:]))(query, store, sequences, scoring)
 
 
 class _Operands(NamedTuple):

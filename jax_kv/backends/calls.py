@@ -70,7 +70,8 @@ class Call(NamedTuple):
 
     def key_range(self, end: Array, queries: Any) -> KeyRange:
         """What the queries see, when they are the last of their rows' `end` tokens."""
-        chunk, window_size = self.own_chunk, None if self.window is None else self.window[None]
+        chunk = self.own_chunk
+        window_size = None if self.window is None else self.window[None]
         key_range = KeyRange(end, queries, window_size=window_size, ahead=self.ahead)
         if chunk.packing is not None:
             return key_range._replace(packed_at=chunk.packing.starts)
@@ -78,31 +79,33 @@ class Call(NamedTuple):
             return key_range
         sees = chunk.chunk_mask
         if chunk.scattered:
-            sees = chunk.real_first(chunk.real_first(sees).swapaxes(1, 2)).swapaxes(1, 2)
+            sees = chunk.move_padding_last(chunk.move_padding_last(sees).swapaxes(1, 2)).swapaxes(1, 2)
         query, key = (lax.broadcasted_iota(jnp.int32, sees.shape, axis) for axis in (1, 2))
         sees = (sees | (query == key)) & (key < chunk.counts[:, None, None])
         if self.window is None and self.scoring.slopes is None:
             # Nothing measures distances, so a count serves as the depth, and spares the test for a tree.
             depths = jnp.tril(sees, -1).sum(2, dtype=jnp.int32)
         else:
-            depths = chunk.real_first(chunk.depths)
+            depths = chunk.move_padding_last(chunk.depths)
         sees &= depths[:, :, None] - depths[:, None] <= key_range.window().left
         return key_range._replace(chunk_mask=ChunkMask.of(sees, depths))
 
     def finished(self, attended: Attended, served: Array) -> Attended:
         """What the caller gets, from a back end's results for the rows that were `served`, bool `[B]`."""
         chunk = self.own_chunk
-        out, lse = map(chunk.back_in_place, attended)
+        out, lse = map(chunk.restore_token_order, attended)
         if self.sinks is not None:  # What a back end left at padding must not reach the sinks' gradient.
-            known = (chunk.real & chunk.for_tokens(served))[..., None]
-            out, lse = jnp.where(known[..., None], out, 0), jnp.where(known, lse, 0)
+            known = (chunk.real & chunk.broadcast_to_tokens(served))[..., None]
+            out = jnp.where(known[..., None], out, 0)
+            lse = jnp.where(known, lse, 0)
         return self.blanked(Attended(out, lse).with_sinks(self.sinks), served)
 
     def blanked(self, attended: Attended, served: Array) -> Attended:
         """The results with 0 and -inf at padding, and NaN in the rows that were not `served`."""
-        chunk, (out, lse) = self.own_chunk, attended
+        chunk = self.own_chunk
+        out, lse = attended
         real = chunk.real[..., None]
-        refused = chunk.for_tokens(~served & (chunk.counts > 0))[..., None]
+        refused = chunk.broadcast_to_tokens(~served & (chunk.counts > 0))[..., None]
         out = jnp.where(real[..., None], checks.fill_nan(out, refused[..., None]), 0)
         return Attended(out, jnp.where(real, checks.fill_nan(lse, refused), -jnp.inf))
 

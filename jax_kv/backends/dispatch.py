@@ -4,9 +4,9 @@ import logging
 from typing import NamedTuple, cast, get_args
 
 from jax_kv.backends import switches
+from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.backends.cpu.backend import CpuBackend
-from jax_kv.backends.mosaic.backend import InterpretedBackend, PallasBackend
-from jax_kv.backends.protocol import Backend, Implementation, Request
+from jax_kv.backends.gpu.backend import InterpretedBackend, PallasBackend
 from jax_kv.backends.xla import XlaBackend
 from jax_kv.errors import UnsupportedError
 
@@ -27,7 +27,7 @@ def _by_preference() -> list[Backend]:
     return [PallasBackend(fallback=xla), CpuBackend(fallback=xla), xla]
 
 
-def checked(implementation: object) -> Implementation | None:
+def check_implementation(implementation: object) -> Implementation | None:
     """A valid `implementation` argument. A `Backend` instance passes too, for tests and benchmarks."""
     if not isinstance(implementation, Backend) and implementation not in (None, *get_args(Implementation)):
         raise ValueError(
@@ -45,7 +45,7 @@ def _choose(implementation: Implementation | Backend | None, request: Request) -
     default_to_xla = switches.read().default_to_xla  # Read first, so that every call refuses a bad value.
     if isinstance(implementation, Backend):
         return _insist(implementation, request)
-    if (name := checked(implementation)) is not None:
+    if (name := check_implementation(implementation)) is not None:
         return _insist(_BY_NAME[name](), request)
     if default_to_xla:
         return Choice(XlaBackend(), "JAX_KV_DEFAULT_TO_XLA is set")

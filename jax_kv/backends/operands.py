@@ -152,7 +152,8 @@ class KeyRange(NamedTuple):
 
         Under a `chunk_mask`, pass the least of the queries' depths and the greatest of their stops.
         """
-        position, stop = self.position(row), jnp.minimum(stop, self.queries[row])
+        position = self.position(row)
+        stop = jnp.minimum(stop, self.queries[row])
         left, right = self.window()
         low = jnp.maximum(0 if self.start is None else self.start[row], position + first - left)
         high = jnp.minimum(self.end[row], position + stop + right)

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jax_kv import derivatives
 from jax_kv.backends import split_rows
+from jax_kv.backends.base import Implementation, Request
 from jax_kv.backends.operands import FLOOR, UNBOUNDED, Attended, KeyRange, Scoring, Store
-from jax_kv.backends.protocol import Implementation, Request
 from jax_kv.cache import ragged
 from jax_kv.cache.formats import Encoded, decode
 
@@ -124,7 +124,9 @@ def _attend_packed(
 ) -> Attended:
     """Rows with one query are a decode step. The others are cut into short or long blocks, by their count."""
     assert key_range.packed_at is not None
-    (_, total, heads, dim), starts, counts = query.shape, key_range.packed_at, key_range.queries
+    _, total, heads, dim = query.shape
+    starts = key_range.packed_at
+    counts = key_range.queries
 
     def queries_at(tokens: Array) -> Array:
         return query[0].at[tokens].get(mode="clip")
@@ -139,7 +141,8 @@ def _attend_packed(
         rows, ranks = ragged.end_to_end(blocks, total // size + len(counts))
 
         def one_block(block: Array, results: Attended) -> Attended:
-            row, first = rows[block], ranks[block] * size
+            row = rows[block]
+            first = ranks[block] * size
             nth = first + jnp.arange(size, dtype=jnp.int32)
             new = _attend_block(tiles, queries_at(starts[row] + nth), row, first, store, key_range, scoring)
             return put(results, starts[row] + nth, nth < counts[row], new)
@@ -201,9 +204,11 @@ def _attend_block(
         logits = scoring.logits(products, distance[None], slopes)
         logits = barrier(jnp.where(live[None] & seen, logits, -jnp.inf))
         row_max = jnp.maximum(state.row_max, logits.max(-1))
-        decay, weights = jnp.exp(state.row_max - row_max), jnp.exp(logits - row_max[..., None])
+        decay = jnp.exp(state.row_max - row_max)
+        weights = jnp.exp(logits - row_max[..., None])
         added = _einsum("kqs,ksd->kqd", weights.astype(values.dtype), _zero_unless(live[:, None], values))
-        acc, row_sum = state.acc * decay[..., None] + added, state.row_sum * decay + weights.sum(-1)
+        acc = state.acc * decay[..., None] + added
+        row_sum = state.row_sum * decay + weights.sum(-1)
         return _Softmax(begin + size, acc, row_max, row_sum)
 
     def enough_keys_left(least: int, state: _Softmax) -> Array:
@@ -231,7 +236,8 @@ def _visibility(
     Returns the range of key positions to read, and a function from key positions to two matrices: each key's
     distance behind each query, and whether the query sees that key.
     """
-    origin, window = key_range.position(row), key_range.window()
+    origin = key_range.position(row)
+    window = key_range.window()
     if key_range.chunk_mask is None:
 
         def consecutive(keys: Array) -> tuple[Array, Array]:
@@ -249,7 +255,8 @@ def _visibility(
         return distance, jnp.where(own < 0, distance <= window.left, marked)
 
     real = nth < key_range.queries[row]
-    least_depth, last_stop = jnp.where(real, depths, UNBOUNDED).min(), jnp.where(real, stops, 0).max()
+    least_depth = jnp.where(real, depths, UNBOUNDED).min()
+    last_stop = jnp.where(real, stops, 0).max()
     return key_range.visible(row, least_depth, last_stop), masked
 
 

@@ -93,7 +93,8 @@ def admit_queries(
     own = metadata.of_layer(layer)
     before = own.lengths - counts
     valid &= (layer >= 0) & (layer < spec.layers) & fits(spec, before, own.oldest, counts, window)
-    admitted, refused = jnp.where(valid, counts, 0), (counts > 0) & ~valid
+    admitted = jnp.where(valid, counts, 0)
+    refused = (counts > 0) & ~valid
     if spec.layers == 1:
         return metadata._replace(overflowed=metadata.overflowed | refused[:, None]), admitted
     # As in `plan`, the barrier lets XLA update the flags without a copy.
@@ -110,10 +111,14 @@ def plan(
     spec: Spec, metadata: LayerMetadata, counts: Array, chunk: Chunk, window: Array | None, valid: Array
 ) -> Plan:
     """Admits `counts` of the chunk's tokens to each `valid` row that has room, and flags the others."""
-    lengths, oldest, pool, copies = metadata.lengths, metadata.oldest, metadata.pool, None
+    lengths = metadata.lengths
+    oldest = metadata.oldest
+    pool = metadata.pool
+    copies = None
     admitted = valid & fits(spec, lengths, oldest, counts, window)
     if pool is not None:
-        wanted, packed = jnp.where(admitted, counts, 0), chunk.packing is not None
+        wanted = jnp.where(admitted, counts, 0)
+        packed = chunk.packing is not None
         pool, served, copies = pages.extend(pool, lengths, wanted, chunk.tokens, spec.slots, packed)
         admitted &= served
     # Each of these values depends on the previous, so XLA fuses them into one GPU launch even for one row.
@@ -157,7 +162,7 @@ def encoded(
     Also returns the cache's key `offsets` (see `formats.py`). A row whose `lengths` in this layer is 0 gets
     its first new key as its offset.
     """
-    key, value = jax.tree.map(chunk.real_first, (key, value))
+    key, value = jax.tree.map(chunk.move_padding_last, (key, value))
     token_offsets = None
     if offsets is not None:
         first_keys = key[:, 0] if chunk.packing is None else key[0].at[chunk.packing.starts].get(mode="clip")
@@ -165,7 +170,7 @@ def encoded(
         updated = jnp.where((lengths == 0)[:, None, None], entries.as_offsets(spec, first_keys), old)
         offsets = lax.dynamic_update_index_in_dim(offsets, updated, layer, axis=1)
         # Read back, so that nothing needs the old offsets, and XLA updates them without a copy.
-        token_offsets = chunk.for_tokens(
+        token_offsets = chunk.broadcast_to_tokens(
             lax.dynamic_index_in_dim(lax.optimization_barrier(offsets), layer, axis=1, keepdims=False)
         )
     new = entries.pack(spec, key, value, token_offsets)
@@ -196,7 +201,9 @@ def write_tokens(
         if not spec.ring:
             return storage.write_run(stored, layer, new, lengths, counts)
     nth = jnp.arange(chunk.tokens, dtype=jnp.int32)[None] if chunk.packing is None else chunk.ranks
-    rows, lengths, counts = map(chunk.for_tokens, (jnp.arange(chunk.batch, dtype=jnp.int32), lengths, counts))
+    rows, lengths, counts = map(
+        chunk.broadcast_to_tokens, (jnp.arange(chunk.batch, dtype=jnp.int32), lengths, counts)
+    )
     places = addressing.locate(table, rows, lengths + nth, spec.slots)
     # Of a chunk that is longer than its ring, only the last tokens are stored.
     kept = (nth < counts) & (nth >= jnp.maximum(counts - spec.slots * spec.pages_a_row, 0))

@@ -25,7 +25,7 @@ class Packing(NamedTuple):
     valid: Array  # bool [B]: the row's offsets made sense
 
     @classmethod
-    def checked(cls, name: str, offsets: checks.Values, batch: int, total: int) -> "Packing":
+    def create(cls, name: str, offsets: checks.Values, batch: int, total: int) -> "Packing":
         """From flash-attn's `cu_seqlens`, int `[B + 1]`.
 
         Traced offsets cannot raise. They are cumulative, so every row from the first bad offset on is marked
@@ -62,7 +62,7 @@ class Chunk:
     packing: Packing | None = None
 
     @classmethod
-    def checked(
+    def create(
         cls,
         shape: tuple[int, ...],
         cache_rows: int | None,
@@ -94,7 +94,7 @@ class Chunk:
                     f"With cu_seqlens the inputs must be packed as [1, N, ...], got {list(shape)}."
                 )
             return cls(
-                cache_rows, tokens, packing=Packing.checked("cu_seqlens", cu_seqlens, cache_rows, tokens)
+                cache_rows, tokens, packing=Packing.create("cu_seqlens", cu_seqlens, cache_rows, tokens)
             )
         if cache_rows not in (None, batch):
             raise ValueError(
@@ -149,7 +149,7 @@ class Chunk:
         """Whether padding may lie before or among a row's real tokens."""
         return self.mask is not None and self.tokens > 1
 
-    def for_tokens(self, per_row: Array) -> Array:
+    def broadcast_to_tokens(self, per_row: Array) -> Array:
         """An array `[B, ...]`, reshaped or gathered so that it broadcasts to the tokens."""
         return (
             per_row[:, None] if self.packing is None else per_row[self.packing.owners(self.tokens).rows][None]
@@ -172,12 +172,12 @@ class Chunk:
         is_last = columns == self.row_max(columns)[:, None]
         return jnp.where(is_last[..., None], array, 0).sum(axis=1, keepdims=True)
 
-    def real_first(self, array: Array) -> Array:
+    def move_padding_last(self, array: Array) -> Array:
         """An array `[B, T, ...]`, with each row's real tokens moved in front of its padding."""
-        return padding.reorder(array, padding.real_first(self.real)) if self.scattered else array
+        return padding.reorder(array, padding.move_padding_last(self.real)) if self.scattered else array
 
-    def back_in_place(self, array: Array) -> Array:
-        """Undoes `real_first`. What lands at padding is arbitrary."""
+    def restore_token_order(self, array: Array) -> Array:
+        """Undoes `move_padding_last`. What lands at padding is arbitrary."""
         return padding.reorder(array, self.ranks) if self.scattered else array
 
     @property
@@ -186,7 +186,8 @@ class Chunk:
 
         That is its rank in its sequence or segment, or its depth if the `chunk_mask` describes trees.
         """
-        real, ids = self.real, self.segment_ids
+        real = self.real
+        ids = self.segment_ids
         if self.chunk_mask is not None:
             together = real[:, :, None] & real[:, None]
             if ids is not None:
@@ -205,7 +206,7 @@ class Chunk:
     def positions(self, lengths: Array | None) -> Array:
         """int32, like the tokens: their positions in rows that hold `lengths` tokens; 0 at padding."""
         return jnp.where(
-            self.real, self.depths if lengths is None else self.for_tokens(lengths) + self.depths, 0
+            self.real, self.depths if lengths is None else self.broadcast_to_tokens(lengths) + self.depths, 0
         )
 
 

@@ -67,7 +67,9 @@ def _rebuild(
     device_ids: list[int] | None,
     spec: list[str | list[str] | None],
 ) -> NamedSharding:
-    sizes, names, types = tuple(axis_sizes), tuple(axis_names), tuple(AxisType[kind] for kind in axis_types)
+    sizes = tuple(axis_sizes)
+    names = tuple(axis_names)
+    types = tuple(AxisType[kind] for kind in axis_types)
     devices = {device.id: device for device in jax.devices()}
     mesh: Mesh | AbstractMesh
     if device_ids is None or math.prod(sizes) > len(devices):

@@ -43,9 +43,12 @@ class Refusals(NamedTuple):
 
 def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, Refusals]:
     """`marks` `[B, T]` are for the real tokens of `step`, which are each row's last, in each layer."""
-    stored, metadata, tokens = state.storage, state.metadata, marks.shape[1]
+    stored = state.storage
+    metadata = state.metadata
+    tokens = marks.shape[1]
     marks = _at_the_end(marks, step)
-    oldest, pool = rows.oldest_of(metadata)[..., None], metadata.pool
+    oldest = rows.oldest_of(metadata)[..., None]
+    pool = metadata.pool
     positions = addressing.counting_from(metadata.lengths - tokens, tokens)  # [B, L, T]
     dropped = (~marks & ~metadata.frozen[:, None])[:, None] & (positions >= 0)
     targets = positions - jnp.cumsum(dropped, axis=-1, dtype=jnp.int32)
@@ -87,7 +90,8 @@ def _at_the_end(marks: Array, step: Chunk) -> Array:
 
 def _reaches_padding(metadata: CacheMetadata, dropped: Array) -> Array:
     """The rows that would drop a token by a mark which is not in that token's column of the last step."""
-    record, tokens = LastStep.of(metadata.last_step), dropped.shape[-1]
+    record = LastStep.of(metadata.last_step)
+    tokens = dropped.shape[-1]
     following = jnp.arange(tokens - 1, -1, -1, dtype=jnp.int32)[None]
     misaligned = (following >= record.unpadded[:, None]) & (following < record.columns[:, None])
     # Marks are meant for the columns of a tree, or of a step of their own width, give or take a draft's root.
@@ -109,7 +113,8 @@ def _unshared(
     """Copy-on-write for `counts` `[B, L]` positions from `first` on. Also says which rows found the pages."""
 
     def one_layer(carry: tuple[pages.Pool, Encoded, Array], run: tuple[Array, Array]) -> tuple[tuple, None]:
-        (pool, stored, so_far), (first, counts) = carry, run
+        pool, stored, so_far = carry
+        first, counts = run
         pool, served, copies = pages.extend(pool, first, jnp.where(so_far, counts, 0), tokens, spec.slots)
         return (pool, storage.copy_pages(stored, copies), so_far & served), None
 

@@ -9,7 +9,7 @@ def ranks(real: Array) -> Array:
     return jnp.where(real, jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1, -1)
 
 
-def real_first(real: Array) -> Array:
+def move_padding_last(real: Array) -> Array:
     """int32 `[B, T]`: the index of each row's first real token, its second, and so on."""
     batch, tokens = real.shape
     indices = jnp.broadcast_to(jnp.arange(tokens, dtype=jnp.int32), real.shape)

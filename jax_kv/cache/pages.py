@@ -88,10 +88,12 @@ def extend(
     entries = min(pool.table.size, most_pages_touched(batch, tokens, page_size, packed))
     if packed:
         rows, nth = (array[:, None] for array in end_to_end(spans, entries))
-        columns, touched = first[rows] + nth, nth >= 0
+        columns = first[rows] + nth
+        touched = nth >= 0
     else:
         rows, nth = jnp.indices((batch, entries // batch), jnp.int32, sparse=True)
-        columns, touched = first[:, None] + nth, nth < spans[:, None]
+        columns = first[:, None] + nth
+        touched = nth < spans[:, None]
     held = pool.table[rows, jnp.minimum(columns, width - 1)]
     fresh = touched & (held == NO_PAGE)
     other_holders = jnp.where(touched & ~fresh, pool.references[held] - 1, 0)
@@ -99,7 +101,8 @@ def extend(
     def allocate(table: Array, references: Array) -> tuple[Array, Array, Array, Array, PageCopies]:
         served, taking = _take_turns(batch, rows, held, fresh, other_holders, pool.free_count[0])
         taken_before = sum_before(taking.ravel()).reshape(taking.shape)
-        ids, copied = _from_stack(pool, taken_before), taking & ~fresh
+        ids = _from_stack(pool, taken_before)
+        copied = taking & ~fresh
         table = table.at[rows, jnp.where(taking, columns, width)].set(ids, mode="drop")
         references = _add(_add(references, ids, taking, 1), held, copied, -1)
         free_count = pool.free_count - taking.sum(dtype=jnp.int32)
@@ -187,7 +190,8 @@ def replace(pool: Pool, rows: Array, wanted: Array, lengths: Array, page_size: i
     served = jnp.zeros_like(wanted).at[rows].max(turns, mode="drop")
 
     pool = with_table(pool, jnp.where(served[:, None], NO_PAGE, pool.table))
-    need, nth = jnp.where(served, need, 0), jnp.arange(pool.table.shape[1], dtype=jnp.int32)[None]
+    need = jnp.where(served, need, 0)
+    nth = jnp.arange(pool.table.shape[1], dtype=jnp.int32)[None]
     table = jnp.where(nth < need[:, None], _from_stack(pool, sum_before(need)[:, None] + nth), pool.table)
     return with_table(pool, table), served
 

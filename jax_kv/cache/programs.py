@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax import Array, P
 
+from jax_kv import sharding
 from jax_kv.cache import append as append_ops
 from jax_kv.cache import keep as keep_ops
 from jax_kv.cache import last_step, placement
@@ -42,7 +43,7 @@ def _too_large(spec: Spec, batch_size: int, size: int) -> MemoryError:
 @functools.lru_cache(maxsize=64)
 def _allocator(spec: Spec, batch_size: int) -> Callable[[], State]:
     """Each device makes its own part, so the whole cache need not fit on one device."""
-    layout = placement.shardings(spec, placement.partition(spec))
+    layout = sharding.to_shardings(spec.mesh, placement.partition(spec))
     return jax.jit(lambda: empty(spec, batch_size), out_shardings=layout)
 
 
@@ -51,14 +52,14 @@ def update_metadata(
     spec: Spec, operation: Callable[..., CacheMetadata], metadata: CacheMetadata, argument: Any
 ) -> CacheMetadata:
     out = placement.partition(spec).metadata
-    return placement.automatically(spec, functools.partial(operation, spec), out)(metadata, argument)
+    return sharding.partition_on(spec.mesh, functools.partial(operation, spec), out)(metadata, argument)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def select(spec: Spec, arrays: Tree, indices: Array) -> Tree:
     """These rows of the storage or the key offsets."""
     layout = jax.tree.map(lambda _: placement.partition(spec).storage.data, arrays)
-    return placement.automatically(spec, row_ops.select, layout)(arrays, indices)
+    return sharding.partition_on(spec.mesh, row_ops.select, layout)(arrays, indices)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -67,10 +68,11 @@ def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, val
         chunk = dataclasses.replace(chunk, batch=len(state.metadata.lengths))
         return append_ops.append(spec, state, layer, chunk, *placement.own_heads(spec, new))
 
-    layout, new = placement.partition(spec), (key, value)
+    layout = placement.partition(spec)
+    new = (key, value)
     tokens = placement.of_keys(spec, chunk)
     inputs = layout, P(), placement.of_chunk(spec, chunk), jax.tree.map(lambda _: tokens, new)
-    return placement.on_each_shard(spec, on_shard, inputs, layout)(state, layer, chunk, new)
+    return sharding.on_each_shard(spec.mesh, on_shard, inputs, layout)(state, layer, chunk, new)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -78,15 +80,16 @@ def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, ke
     def on_shard(state: State, marks: Array, step: Chunk) -> tuple[State, keep_ops.Refusals]:
         return keep_ops.keep(spec, state, marks, dataclasses.replace(step, batch=len(marks)))
 
-    layout, rows = placement.partition(spec), P(placement.stored_rows(spec))
+    layout = placement.partition(spec)
+    rows = P(placement.stored_rows(spec))
     inputs = layout, rows, placement.of_chunk(spec, step)
-    return placement.on_each_shard(spec, on_shard, inputs, (layout, rows))(state, marks, step)
+    return sharding.on_each_shard(spec.mesh, on_shard, inputs, (layout, rows))(state, marks, step)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def positions(spec: Spec, chunk: Chunk, lengths: Array) -> Array:
     rows = spec.mesh_axes(0) if chunk.packing is None else None
-    return placement.automatically(spec, Chunk.positions, P(rows))(chunk, lengths)
+    return sharding.partition_on(spec.mesh, Chunk.positions, P(rows))(chunk, lengths)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -96,7 +99,7 @@ def lengths_before(spec: Spec, metadata: CacheMetadata, chunk: Chunk) -> Array:
     def report(metadata: CacheMetadata, chunk: Chunk) -> Array:
         return last_step.reported_lengths(metadata.lengths, metadata.overflowed, metadata.last_step, chunk)
 
-    return placement.automatically(spec, report, P(placement.stored_rows(spec)))(metadata, chunk)
+    return sharding.partition_on(spec.mesh, report, P(placement.stored_rows(spec)))(metadata, chunk)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -104,10 +107,10 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
     def copy(state: State, indices: Array, other: State) -> tuple[State, Array]:
         return put_ops.put(spec, state, indices, other_spec, other)
 
-    return placement.automatically(spec, copy, (placement.partition(spec), P()))(state, indices, other)
+    return sharding.partition_on(spec.mesh, copy, (placement.partition(spec), P()))(state, indices, other)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
     axes = P(spec.mesh_axes(0), None, placement.kv_heads(spec))
-    return placement.automatically(spec, functools.partial(row_ops.read, spec), (axes, axes))(state, layer)
+    return sharding.partition_on(spec.mesh, functools.partial(row_ops.read, spec), (axes, axes))(state, layer)

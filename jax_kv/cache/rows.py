@@ -23,7 +23,8 @@ def reset(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
 
 def resume(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
     """Clears the rows' flags. Layers that took a step's tokens before another layer refused drop them."""
-    lengths, flags = metadata.lengths, metadata.overflowed
+    lengths = metadata.lengths
+    flags = metadata.overflowed
     refused_at = jnp.where(flags, lengths, append.LONGEST_ROW).min(1, keepdims=True)
     lengths = jnp.where(rows[:, None] & ~flags, jnp.minimum(lengths, refused_at), lengths)
     return shorten(spec, metadata, lengths)._replace(overflowed=flags & ~rows[:, None])
@@ -41,7 +42,8 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Chu
     def refuse(n: Array) -> Array:
         """`n`, with -1 in the rows that would be refused after this rewind."""
         rewound = rewind(spec, metadata, n)
-        last, wanted = rewound.of_layer(spec.layers - 1), jnp.where(rewound.frozen, 0, chunk.counts)
+        last = rewound.of_layer(spec.layers - 1)
+        wanted = jnp.where(rewound.frozen, 0, chunk.counts)
         plan = append.plan(spec, last, wanted, chunk, window, chunk.valid)
         return jnp.where(plan.counts < wanted, -1, n)
 
@@ -61,13 +63,15 @@ def flagged(metadata: CacheMetadata, rows: Array) -> Array:
 def steps_back(lengths: Array, positions: Array, chunk: Chunk) -> Array:
     """How far to rewind each row so that its real tokens get these positions; negative if they cannot."""
     starts = positions - chunk.depths  # All of a row's tokens must give the same start.
-    start, lowest = chunk.row_max(starts), -chunk.row_max(-starts)
+    start = chunk.row_max(starts)
+    lowest = -chunk.row_max(-starts)
     return jnp.where(chunk.counts > 0, jnp.where((start == lowest) & (start >= 0), lengths - start, -1), 0)
 
 
 def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadata:
     """Cuts the rows to `lengths` `[B, L]`, and frees the pages that no layer needs."""
-    oldest, pool = metadata.oldest, metadata.pool
+    oldest = metadata.oldest
+    pool = metadata.pool
     if oldest is not None:
         oldest = jnp.minimum(oldest, lengths)
     if pool is not None:
@@ -79,7 +83,8 @@ def shorten(spec: Spec, metadata: CacheMetadata, lengths: Array) -> CacheMetadat
 def take(spec: Spec, metadata: CacheMetadata, indices: Array) -> CacheMetadata:
     """The metadata of the rows at `indices`. Paged rows share pages; unpaged rows need `select` too."""
     exists = ((indices >= 0) & (indices < len(metadata.lengths)))[:, None]
-    taken, pool = select(metadata._replace(pool=None), indices), metadata.pool
+    taken = select(metadata._replace(pool=None), indices)
+    pool = metadata.pool
     if pool is not None:
         pool = pool._replace(table=select(pool.table, indices))  # Shortening counts the references afresh.
     taken = taken._replace(overflowed=taken.overflowed | ~exists, pool=pool)

@@ -12,22 +12,16 @@ from jax.typing import ArrayLike
 from jax_kv import checks
 from jax_kv.cache.addressing import pages_for
 from jax_kv.cache.formats import Joined, Quantize, storage_dtype
+from jax_kv.sharding import AnyMesh, MeshAxes, axis_names
 
 _SLOT_MULTIPLE = 64  # The GPU kernel's tile of keys.
 _SMALLEST_PAGE = 16  # The GPU kernel copies this many keys at once, never across a page's or a ring's end.
 _SPARE_SLOTS = 16  # Past an unpaged row's capacity: see `Spec.slots`.
 LARGEST_SIZE = 2**29  # Sums of positions and windows stay within int32.
 
-MeshAxes = str | tuple[str, ...] | None  # One entry of a `PartitionSpec`.
-
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-def axis_names(entry: MeshAxes) -> tuple[str, ...]:
-    """The names in the entry, always as a tuple."""
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +132,10 @@ class Spec:
         value = checks.array("value", value, "float", (*key.shape[:3], self.value_dim))
         checks.same_dtype(self.dtype, "the cache", value=value)
         return key, value
+
+    @property
+    def mesh(self) -> AnyMesh | None:
+        return None if self.sharding is None else self.sharding.mesh
 
     def mesh_axes(self, axis: int) -> MeshAxes:
         """The mesh axes that split this axis of `[B, capacity, K, D]`, if any."""

@@ -9,8 +9,7 @@ from jax.typing import ArrayLike
 from jax_kv import checks
 from jax_kv.cache import last_step, programs
 from jax_kv.cache import rows as row_ops
-from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.kv_cache import (
+from jax_kv.cache.cache import (
     KVCache,
     lengths_in_layer,
     spec_of,
@@ -18,6 +17,7 @@ from jax_kv.cache.kv_cache import (
     with_metadata,
     with_state,
 )
+from jax_kv.cache.chunk import Chunk
 from jax_kv.checks import on_host
 from jax_kv.errors import CacheOverflowError
 
@@ -68,7 +68,7 @@ def seek(cache: KVCache, input_pos: ArrayLike | None, chunk: Chunk, window: int)
         return with_metadata(cache, row_ops.rewind_to_append, (back, chunk, np.int32(window)))
     if (known < 0).any():
         row = int(known.argmin())
-        own = on_host(chunk.real) & on_host(chunk.for_tokens(jnp.arange(chunk.batch)) == row)
+        own = on_host(chunk.real) & on_host(chunk.broadcast_to_tokens(jnp.arange(chunk.batch)) == row)
         given = np.broadcast_to(on_host(positions), own.shape)[own]
         raise CacheOverflowError(
             "input_pos must be consecutive (in a tree, follow the depths) and start between 0 and the "

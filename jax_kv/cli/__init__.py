@@ -7,7 +7,8 @@ import sys
 from jax_kv.cli.options import parse
 
 FAILED = 1
-INTERRUPTED, CLOSED_PIPE = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
+INTERRUPTED = 130  # What a shell reports for SIGINT and SIGPIPE.
+CLOSED_PIPE = 141
 
 
 def main() -> None:

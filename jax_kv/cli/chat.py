@@ -66,7 +66,9 @@ class _Conversation:
         terminal.note(f"Back end {engine.backend(self._cache)}{seed}")
 
     def reset(self) -> None:
-        self._messages, self._cache, self._cached = self._opening, self._cache.reset(), []
+        self._messages = self._opening
+        self._cache = self._cache.reset()
+        self._cached = []
         terminal.note("Starting over.")
 
     def answer(self, text: str) -> int:
@@ -78,7 +80,8 @@ class _Conversation:
             if self._options.message is not None:
                 raise
             # The cache may have been consumed, so the next turn reads the whole conversation again.
-            self._cached, self._cache = [], self._engine.new_cache(1, self._cache.capacity)
+            self._cached = []
+            self._cache = self._engine.new_cache(1, self._cache.capacity)
             terminal.note("\nThat turn is abandoned, and the earlier ones are kept. Ctrl-C again leaves.")
             return INTERRUPTED
 
@@ -91,7 +94,8 @@ class _Conversation:
         except ValueError as error:
             terminal.error(str(error))
             return FAILED
-        reply, printed = generation.replies[0], 0
+        reply = generation.replies[0]
+        printed = 0
         for _ in generation:
             terminal.write(reply.text[printed:])
             printed = len(reply.text)
@@ -99,7 +103,8 @@ class _Conversation:
                 break
         result = generation.finish()
         terminal.write(reply.text[printed:] + "\n")
-        self._cache, self._turn = result.cache, self._turn + 1
+        self._cache = result.cache
+        self._turn = self._turn + 1
         self._cached = (ids + result.tokens[0])[: int(result.cache.lengths[0])]
         capacity = self._cache.capacity
         fill = min(len(self._cached), capacity)
@@ -132,7 +137,8 @@ class _Conversation:
         kept = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
         wrapped = len(self._cached) > self._cache.capacity
         if kept < len(self._cached) and wrapped:  # The ring has evicted keys that a rewind would need.
-            self._cache, kept = self._cache.reset(), 0
+            self._cache = self._cache.reset()
+            kept = 0
         elif kept < len(self._cached):
             self._cache = self._cache.rewind(len(self._cached) - kept)
         self._cached = ids[:kept]

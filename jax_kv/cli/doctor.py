@@ -17,16 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_kv.attention.api import attend, backend_for
+from jax_kv.attention.attend import attend, choose_backend
 from jax_kv.backends import switches
+from jax_kv.backends.base import Implementation
 from jax_kv.backends.cpu.library import LIBRARY
-from jax_kv.backends.mosaic import support
-from jax_kv.backends.protocol import Implementation
+from jax_kv.backends.gpu import support
 from jax_kv.cache import KVCache
 from jax_kv.cli import launches, terminal
 
 _PACKAGES = "jax-kv", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "tokenizers"
-_HEAD_DIM, _GROUP = 128, 4
+_HEAD_DIM = 128
+_GROUP = 4
 # Between them these launch every GPU kernel.
 LAUNCHES = (
     "decode, paged, after a fork",
@@ -80,9 +81,9 @@ def _findings(implementation: Implementation | None) -> Iterator[tuple[str, str]
     yield "GPU kernel", support.obstacle(by_default=True) or "this JAX supports it"
     yield "CPU kernel", LIBRARY.obstacle or f"built, and uses {LIBRARY.instruction_sets[0]} instructions"
     for dtype in ("bfloat16", "float16", "float32"):
-        chosen = backend_for(_empty_cache(_SMALL, dtype), None)
+        chosen = choose_backend(_empty_cache(_SMALL, dtype), None)
         yield f"Back end, {dtype}", f"{chosen.backend.name}: {chosen.reason}"
-    kernel = backend_for(_empty_cache(_SMALL), implementation).backend.name
+    kernel = choose_backend(_empty_cache(_SMALL), implementation).backend.name
     if kernel == "xla":
         yield "Kernel check", "not run, because no kernel applies here"
     else:

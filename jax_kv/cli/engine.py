@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import jax
 
 import jax_kv
-from jax_kv.attention.api import backend_for
+from jax_kv.attention.attend import choose_backend
 from jax_kv.cache import KVCache
 from jax_kv.cli import advice, terminal
 from jax_kv.cli.reply import Reply, Stops
-from jax_kv.generation.loop import Result, Step, Stream, stop_rows
+from jax_kv.generation.generate import Result, Step, Stream, stop_rows
 from jax_kv.models.tokenizer import Tokenizer
 
 
@@ -55,7 +55,7 @@ class Engine:
         )
 
     def backend(self, cache: KVCache) -> str:
-        return backend_for(cache, self._options.implementation).backend.name
+        return choose_backend(cache, self._options.implementation).backend.name
 
     def start(
         self,
@@ -104,7 +104,8 @@ class Generation:
 
     def __iter__(self) -> Iterator[None]:
         """Adds one step to the replies in each iteration, until all have finished."""
-        start, tokens = time.perf_counter(), 0
+        start = time.perf_counter()
+        tokens = 0
         for index, step in enumerate(itertools.chain(self._first, self._steps)):
             self._add(step)
             if index:

@@ -7,7 +7,7 @@ from jax_kv.cli import terminal
 from jax_kv.cli.engine import Engine, Generation, load_tokenizer
 from jax_kv.cli.prompts import read_prompts
 from jax_kv.cli.reply import Reply
-from jax_kv.generation.loop import Result
+from jax_kv.generation.generate import Result
 from jax_kv.generation.request import Request
 
 
@@ -60,12 +60,14 @@ class _Printer:
     def show(self, replies: list[Reply]) -> None:
         while self._row < len(replies):
             text = "\n" * (self._row > 0) + self._prompts[self._row] + replies[self._row].text
-            new, self._printed = text[self._printed :], len(text)
+            new = text[self._printed :]
+            self._printed = len(text)
             terminal.write(new)
             if not replies[self._row].finished:
                 return
             terminal.write("\n")
-            self._row, self._printed = self._row + 1, 0
+            self._row = self._row + 1
+            self._printed = 0
 
     def end_line(self) -> None:
         if self._printed:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jax_kv
-from jax_kv.backends.protocol import Implementation
+from jax_kv.backends.base import Implementation
 
 # Relative to a vector's largest number. Each back end rounds its softmax weights and output to bfloat16.
 TOLERANCE = 3 * 2.0**-7

@@ -19,11 +19,13 @@ _BYTE_ORDER_MARKS = {  # The mark of UTF-32 begins with that of UTF-16, so it co
 
 def read_prompts(options: argparse.Namespace) -> list[str]:
     """The arguments as they stand, then what each file holds."""
-    prompts, files = list(options.prompts), options.file
+    prompts = list(options.prompts)
+    files = options.file
     if "" in prompts:
         raise ValueError(f"Prompt {prompts.index('') + 1} is empty; expected some text to continue.")
     if prompts == ["-"] and not files:
-        prompts, files = [], ["-"]
+        prompts = []
+        files = ["-"]
     elif not prompts and not files:
         if sys.stdin is None or sys.stdin.isatty():
             raise ValueError('No prompt. Give one, as in: jax-kv generate "Once upon a time", or use --file.')

@@ -72,17 +72,23 @@ class Reply:
         """Ends the reply, which releases what was held back."""
         if not self.finished:
             self._extend(self._stream.finish())
-            self.text, self._held, self.finished = self.text + self._held, "", True
+            self.text = self.text + self._held
+            self._held = ""
+            self.finished = True
 
     def _extend(self, piece: str) -> None:
-        pending, stops = self._held + piece, self._stops.texts
+        pending = self._held + piece
+        stops = self._stops.texts
         if stops and (match := re.search("|".join(map(re.escape, stops)), pending)):
-            self.text, self._held = self.text + pending[: match.start()], ""
-            self.stop_text, self.finished = match[0], True
+            self.text = self.text + pending[: match.start()]
+            self._held = ""
+            self.stop_text = match[0]
+            self.finished = True
             return
         # The first place at which a stop text may begin.
         starts = (
             start for start in range(len(pending)) for stop in stops if stop.startswith(pending[start:])
         )
         safe = next(starts, len(pending))
-        self.text, self._held = self.text + pending[:safe], pending[safe:]
+        self.text = self.text + pending[:safe]
+        self._held = pending[safe:]

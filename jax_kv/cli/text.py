@@ -26,7 +26,8 @@ class TextStream:
         piece = self._pending_text()
         if not piece or piece.endswith(_INCOMPLETE):
             return ""
-        self._context, self._pending = self._pending, []
+        self._context = self._pending
+        self._pending = []
         return piece
 
     def finish(self) -> str:
@@ -36,5 +37,6 @@ class TextStream:
         return piece
 
     def _pending_text(self) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + self._pending)
+        before = self._decode(self._context)
+        after = self._decode(self._context + self._pending)
         return after.removeprefix(before) if after.startswith(before) else self._decode(self._pending)

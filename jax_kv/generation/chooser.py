@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Sharding
 
-from jax_kv.generation import meshes, sampling
+from jax_kv import sharding
+from jax_kv.generation import sampling
 from jax_kv.generation.logits_fn import KEPT_PROGRAMS, Binder
 from jax_kv.generation.request import Request
 from jax_kv.generation.runner import Runner
@@ -41,7 +42,8 @@ class Chooser:
         so that the step which fails leaves the cache as it was.
         """
         if (live != self._live).any():
-            self._live, self._placed_live = live, self._place(live)
+            self._live = live
+            self._placed_live = self._place(live)
         outcome, self._state = self._program(self._state, *self._settings, logits, self._placed_live)
         return outcome
 
@@ -55,7 +57,9 @@ def _compile(bind: Binder | None, replicated: Sharding) -> Any:
             return sampling.choose(sampler, None if bind is None else bind(arrays), *inputs)
 
         history, step = state
-        choice = meshes.by_row(run, logits)(sampler, arrays, logits, history, step, live)
+        choice = sharding.auto_partition(run, sharding.row_split_of(logits))(
+            sampler, arrays, logits, history, step, live
+        )
         mask = choice.taken & (choice.taken == live).all()
         return (choice.tokens[:, None], mask[:, None], choice.logprobs), (choice.history, step + 1)
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv import checks
+from jax_kv import checks, sharding
 from jax_kv.cache.stepping import lengths_between_steps
-from jax_kv.generation import meshes, sampling
+from jax_kv.generation import sampling
 from jax_kv.generation.logits_fn import Binder
 from jax_kv.generation.model import Structure
 from jax_kv.generation.request import PREFILL_CHUNK
@@ -56,12 +56,13 @@ def run(
     `budget` is `max_new_tokens`. `bind(arrays)` is `logits_fn`.
     """
     tokens, mask, sampler, stops, cached_ids = inputs
-    batch, vocab_size = len(tokens), len(stops)
-    rows = meshes.rows_of(tokens)
+    batch = len(tokens)
+    vocab_size = len(stops)
+    rows = sharding.row_split_of(tokens)
 
     def forward(buffers: list, *step: Array) -> tuple[Array, Array, list]:
         # On an explicit mesh the model always gets its tokens split as the caller split the prompts.
-        return jitted_forward(structure)(weights, buffers, *(meshes.with_rows(each, rows) for each in step))
+        return jitted_forward(structure)(weights, buffers, *(sharding.reshard(each, rows) for each in step))
 
     old_lengths = list(map(lengths_between_steps, structure.caches(buffers)))
     context = checks.INT32_MAX if max_length is None else min(max_length, checks.INT32_MAX)
@@ -94,7 +95,9 @@ def run(
             wrong |= (cached_ids >= 0).sum(axis=1, dtype=jnp.int32) > held
         return checks.fill_nan(penalty, wrong)
 
-    penalty = meshes.by_row(check_history, logits)(sampler.repetition_penalty, held, cached_ids)
+    penalty = sharding.auto_partition(check_history, sharding.row_split_of(logits))(
+        sampler.repetition_penalty, held, cached_ids
+    )
     sampler = sampler._replace(repetition_penalty=penalty)
 
     def choose(sampler: Sampler, arrays: list, stops: Array, *state: Any) -> tuple[Choice, Array]:
@@ -102,8 +105,10 @@ def run(
         return choice, stops[choice.tokens]
 
     def decode(carry: _Carry) -> _Carry:
-        step, live, logits = carry.step, carry.live, carry.logits
-        choice, stopped = meshes.by_row(choose, logits)(
+        step = carry.step
+        live = carry.live
+        logits = carry.logits
+        choice, stopped = sharding.auto_partition(choose, sharding.row_split_of(logits))(
             sampler, arrays, stops, logits, carry.history, step, live
         )
         fed = choice.taken & (carry.stored < room)
@@ -116,7 +121,9 @@ def run(
             refused=carry.refused | (choice.taken & ~kept),
             stored=carry.stored + kept.astype(jnp.int32),
             lengths=carry.lengths + live.astype(jnp.int32),
-            logprobs=meshes.by_row(sampling.with_column, logits)(carry.logprobs, step, logprobs),
+            logprobs=sharding.auto_partition(sampling.with_column, sharding.row_split_of(logits))(
+                carry.logprobs, step, logprobs
+            ),
             history=choice.history,
             logits=logits,
             buffers=buffers,
@@ -129,12 +136,14 @@ def run(
         stored=jnp.where(refused, 0, sizes),
         lengths=jnp.zeros(batch, jnp.int32),
         logprobs=jnp.zeros((batch, budget), jnp.float32),
-        history=meshes.by_row(start_history, logits)(tokens, mask, cached_ids),
+        history=sharding.auto_partition(start_history, sharding.row_split_of(logits))(
+            tokens, mask, cached_ids
+        ),
         logits=checks.fill_nan(logits, refused[:, None]),
         buffers=buffers,
     )
     if budget:
-        carry = meshes.typed_for_loop(decode, carry, (weights, inputs, arrays))
+        carry = sharding.cast_first_carry(decode, carry, (weights, inputs, arrays))
         carry = lax.while_loop(lambda carry: (carry.step < budget) & carry.live.any(), decode, carry)
     assert carry.history.tokens is not None
     # If one layer refused a token, the layers that stored it are rewound to match.
@@ -170,8 +179,11 @@ def _prefill(
     start = checks.fill_nan(jnp.zeros((batch, vocab_size), jnp.float32), empty), buffers
     if chunks == 1:
         return read(start, tokens, mask)
-    tokens, mask = (array.swapaxes(0, 1) for array in meshes.by_row(in_chunks, tokens)(tokens, mask))
-    start = meshes.typed_for_loop(
+    tokens, mask = (
+        array.swapaxes(0, 1)
+        for array in sharding.auto_partition(in_chunks, sharding.row_split_of(tokens))(tokens, mask)
+    )
+    start = sharding.cast_first_carry(
         lambda carry: read(carry, tokens[0], mask[0]), start, (weights, tokens, mask)
     )
     return lax.scan(lambda carry, chunk: (read(carry, *chunk), None), start, (tokens, mask))[0]

@@ -81,7 +81,7 @@ def trace(
         jax.ShapeDtypeStruct((batch, budget), np.int32),
         jax.ShapeDtypeStruct((), np.int32),
     ]
-    # The function will run under `meshes.by_row`, where no axis is explicit.
+    # The function will run under `sharding.auto_partition`, where no axis is explicit.
     mesh = jax.sharding.get_abstract_mesh()
     with jax.sharding.use_abstract_mesh(
         mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
@@ -107,7 +107,8 @@ def _as_call(function: Any) -> tuple[Any, tuple, dict]:
 
     A `Partial` hides its function from `flatten`, and a bound method hides its object.
     """
-    args, keywords = (), {}
+    args = ()
+    keywords = {}
     if isinstance(function, jax.tree_util.Partial):
         function, args, keywords = function.func, function.args, function.keywords
     if inspect.ismethod(function):

@@ -53,7 +53,8 @@ class Structure:
                 f"With last_only=True the model gave logits of shape {logits.shape}; expected "
                 f"({len(tokens)}, 1, vocab), for each row's last real token."
             )
-        caches, passed = kv_caches(cache), {*map(id, buffers)}
+        caches = kv_caches(cache)
+        passed = {*map(id, buffers)}
         # A `KVCache` made only of the buffers that were passed in has not been updated.
         stale = any(passed.issuperset(map(id, jax.tree.leaves(kv_cache))) for kv_cache in caches)
         if stale or jax.tree.structure(cache) != self.cache_tree:

@@ -137,7 +137,8 @@ class Programs:
         buffer_layouts: tuple[tuple[tuple[int, ...], Sharding], ...],
         replicated: Sharding,
     ) -> None:
-        self.structure, self.replicated = structure, replicated
+        self.structure = structure
+        self.replicated = replicated
         self.vocab_size: int | None = None
         self.compiled_shapes: set[tuple[int, ...]] = set()
         # With every sharding named, a step's outputs can be its next inputs without a new compilation,

@@ -74,7 +74,8 @@ def choose(
         assert history.tokens is not None
         scores = lax.stop_gradient(logits_fn(scores, history.tokens, step))
 
-    best, samples = lax.argmax(scores, 1, np.int32), sampler.temperature > 0
+    best = lax.argmax(scores, 1, np.int32)
+    samples = sampler.temperature > 0
     tokens = lax.cond(
         samples.any(), lambda: jnp.where(samples, _draw(sampler, scores, step), best), lambda: best
     )

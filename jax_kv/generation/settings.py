@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_kv import checks
-from jax_kv.generation import meshes
+from jax_kv import checks, sharding
 from jax_kv.generation.sampling import Sampler
 
 Setting = ArrayLike | Sequence[ArrayLike | None]  # One number, or one for each row.
 Keys = Array | np.ndarray | Sequence[Array]  # One random key, or one for each row.
 
-_MIN_FLOAT, _MAX_FLOAT = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_MIN_FLOAT = float(np.finfo(np.float32).tiny)
+_MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
 def checked_sampler(
@@ -165,4 +165,4 @@ def _draw_seeds(keys: Array) -> Array:
     if jax.random.key_impl(keys) == "threefry2x32":
         return jax.vmap(draw)(keys)
     # Under vmap an "rbg" key draws every row's numbers from the first key.
-    return lax.map(draw, meshes.with_rows(keys, jax.P()))
+    return lax.map(draw, sharding.reshard(keys, jax.P()))

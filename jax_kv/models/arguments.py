@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jax_kv import checks
 from jax_kv.cache import KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
-from jax_kv.layers.attention import check_cache
+from jax_kv.layer import check_cache
 from jax_kv.models.config import Config
 from jax_kv.models.forward import Inputs
 
@@ -21,7 +21,7 @@ def checked_inputs(table: Array, tokens: Any, cache: KVCache | None, **form: Any
     tokens = checks.token_rows(tokens, "int float", ("B", "T"), ("B", "T", width))
     offsets = form.get("cu_seqlens")
     check_cache(cache, len(tokens) if offsets is None else None)
-    chunk = Chunk.checked(tokens.shape, None if cache is None else cache.batch_size, **form)
+    chunk = Chunk.create(tokens.shape, None if cache is None else cache.batch_size, **form)
     if offsets is not None:
         offsets = checks.integers("cu_seqlens", offsets, ("B + 1",))
     if tokens.ndim == 3:

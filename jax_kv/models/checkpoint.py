@@ -116,7 +116,8 @@ class Checkpoint:
 
     def discard_if_copy(self, name: str, original: str) -> None:
         """Forgets a tensor if it only repeats another."""
-        first, second = self._stored[name], self._stored[original]
+        first = self._stored[name]
+        second = self._stored[original]
         if first.shape != second.shape or len(first.shape) != 2:
             return
         for chunk in _chunks(*first.shape):
@@ -148,7 +149,8 @@ class Checkpoint:
                 "belongs to these weights"
             )
         for weight in weights:
-            stored, shape = self._stored[weight.name], weight.stored_shape
+            stored = self._stored[weight.name]
+            shape = weight.stored_shape
             if stored.shape != shape:
                 raise ValueError(
                     f"{weight.name} in {stored.path} has shape {stored.shape}, but config.json implies "
@@ -170,7 +172,8 @@ class Checkpoint:
         """One shard of a weight, converted on the way."""
         assert index is not None
         shape = tuple(len(range(size)[cut]) for cut, size in zip(index, weight.shape, strict=True))
-        shard, (rows, columns) = _aligned_empty(shape, dtype), weight.stored_part(index)
+        shard = _aligned_empty(shape, dtype)
+        rows, columns = weight.stored_part(index)
         as_stored = (
             shard.reshape(-1, len(rows)).T if 0 in weight.column_axes else shard.reshape(len(rows), -1)
         )

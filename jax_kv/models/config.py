@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 
-from jax_kv.layers.attention import Attention, Transform
-from jax_kv.layers.rope import RoPE
+from jax_kv.layer import Attention, Transform
 from jax_kv.models.families import FAMILIES, Family
 from jax_kv.models.generation_config import GenerationConfig, read_generation_config
 from jax_kv.models.hub import Source
 from jax_kv.models.rope_config import context_of, read_ropes
 from jax_kv.models.settings import MAX_COUNT, Settings
+from jax_kv.rope import RoPE
 
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
 ACTIVATIONS: dict[str, Transform] = {
@@ -155,7 +155,8 @@ def _check_classes(settings: Settings, family: Family) -> None:
 
 
 def _attention(settings: Settings, family: Family, implementation: str | None) -> Attention:
-    width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+    width = settings.count("hidden_size")
+    heads = settings.count("num_attention_heads")
     if settings.get("head_dim") is None and width % heads:
         raise settings.invalid("hidden_size", f"a multiple of num_attention_heads ({heads})")
     head_dim = settings.count("head_dim", width // heads, most=MAX_COUNT // heads)

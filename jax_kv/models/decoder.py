@@ -10,17 +10,17 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_kv import checks
-from jax_kv.attention.api import CacheOrNone
+from jax_kv.attention.attend import CacheOrNone
 from jax_kv.cache import CacheOptions, KVCache
-from jax_kv.cache.kv_cache import raise_if_refused
+from jax_kv.cache.cache import raise_if_refused
 from jax_kv.cache.stepping import seek
-from jax_kv.layers.attention import check_cache
-from jax_kv.layers.rope import LongRoPEScaling
+from jax_kv.layer import check_cache
 from jax_kv.models import arguments, forward
 from jax_kv.models.config import Config
 from jax_kv.models.generation_config import GenerationConfig, SamplingDefaults
 from jax_kv.models.modules import Modules, window_of
 from jax_kv.models.placement import Placement
+from jax_kv.rope import LongRoPEScaling
 
 _Output = TypeVar("_Output")
 
@@ -67,7 +67,9 @@ class Decoder(nnx.Module):
         placement: Placement,
         generation: GenerationConfig,
     ) -> None:
-        self.embedding, self.layers, self.final_norm = modules.embedding, modules.layers, modules.final_norm
+        self.embedding = modules.embedding
+        self.layers = modules.layers
+        self.final_norm = modules.final_norm
         self.head = nnx.data(modules.head)
         self.stop_tokens, self._sampling = generation
         self._setup = forward.Setup(config, placement, np.dtype(modules.embedding.param_dtype))
@@ -108,7 +110,9 @@ class Decoder(nnx.Module):
         """
         checks.size("batch_size", batch_size)
         checks.size("capacity", capacity)
-        config, placement, layers = self._setup.config, self._setup.placement, len(self.layers)
+        config = self._setup.config
+        placement = self._setup.placement
+        layers = len(self.layers)
         arguments.check_capacity(config, capacity)
         if create_options.get("num_layers", layers) != layers:
             raise ValueError(f"num_layers is the model's own ({layers}): leave it out")

@@ -15,12 +15,12 @@ from jax_kv.cache import KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.stepping import next_positions, seek
 from jax_kv.checks import INT32_MAX, fill_nan
-from jax_kv.layers.rope import Rotation
 from jax_kv.models import products
 from jax_kv.models.config import Config
 from jax_kv.models.modules import Block, Linear, Modules, blank_modules, window_of
 from jax_kv.models.placement import Placement
 from jax_kv.nnx import settings_of, with_settings
+from jax_kv.rope import Rotation
 
 Output = TypeVar("Output")
 
@@ -86,8 +86,11 @@ def embed(modules: Modules, setup: Setup, tokens: Array) -> Array:
 def hidden(
     modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None
 ) -> tuple[Array, KVCache | None]:
-    placement, chunk, layers = setup.placement, inputs.chunk, list(modules.layers)
-    real, x = placement.by_row(chunk.real), placement.by_row(inputs.tokens)
+    placement = setup.placement
+    chunk = inputs.chunk
+    layers = list(modules.layers)
+    real = placement.by_row(chunk.real)
+    x = placement.by_row(inputs.tokens)
     x = embed(modules, setup, jnp.where(real, x, 0)) if x.ndim == 2 else jnp.where(real[..., None], x, 0)
     if cache is not None and spec_of(cache).ring and len({window_of(each, cache) for each in layers}) > 1:
         # After a rewind, a wide window can reach an evicted key that a narrow window does not. Refuse
@@ -113,7 +116,8 @@ def hidden(
 
 
 def unembed(modules: Modules, setup: Setup, states: Array) -> Array:
-    config, placement = setup.config, setup.placement
+    config = setup.config
+    placement = setup.placement
     if modules.head is None:
         logits = products.outputs_first(states, modules.embedding.embedding[...])
     else:
@@ -165,7 +169,8 @@ def _through_loaded_layers(
     for layer, block in enumerate(layers):
         # With `last_only`, the final layer's MLP is needed only for each row's last token.
         prunes = setup.last_only and layer == len(layers) - 1 and x.shape[:2] != (chunk.batch, 1)
-        rotation, index = rotations[block.attention.rope], _layer_index(layer, cache)
+        rotation = rotations[block.attention.rope]
+        index = _layer_index(layer, cache)
         x, cache = _loaded_block(setup, block, x, cache, index, rotation, form, chunk if prunes else None)
     return x, cache
 
@@ -186,7 +191,8 @@ def _loaded_block(
     vars(block)["attention"] = with_settings(block.attention, settings)
     attended, cache = block.attend(x, cache, layer=layer, **form, **_flags(setup))
     if last_of is not None:
-        x, attended = last_of.last_real(x), last_of.last_real(attended)
+        x = last_of.last_real(x)
+        attended = last_of.last_real(attended)
     return block.feed_forward(x, attended), cache
 
 

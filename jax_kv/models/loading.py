@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_kv import checks
-from jax_kv.backends.protocol import Implementation
+from jax_kv.backends.base import Implementation
 from jax_kv.models.checkpoint import Checkpoint, refuse_adapter
 from jax_kv.models.config import read_config
 from jax_kv.models.decoder import Decoder

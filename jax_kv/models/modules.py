@@ -12,10 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_kv.cache import KVCache, spec_of
-from jax_kv.layers.rope import RoPE
 from jax_kv.models import products
 from jax_kv.models.config import ACTIVATIONS, Config
 from jax_kv.nnx import CachedAttention, settings_of, with_settings
+from jax_kv.rope import RoPE
 
 _ZEROS = jax.nn.initializers.zeros
 
@@ -24,7 +24,8 @@ class Norm(nnx.Module):
     """A norm over the last axis, computed in float32. `kind` is as `Family.norm`."""
 
     def __init__(self, features: int, config: Config, dtype: np.dtype) -> None:
-        self.kind, self.epsilon = config.family.norm, config.epsilon
+        self.kind = config.family.norm
+        self.epsilon = config.epsilon
         self.scale = nnx.Param(jnp.zeros(features, dtype))
         self.bias = nnx.data(nnx.Param(jnp.zeros(features, dtype)) if self.kind == "layer" else None)
 
@@ -58,7 +59,8 @@ def _as_float32_of_rank(vector: nnx.Param, rank: int) -> Array:
 
 class MLP(nnx.Module):
     def __init__(self, config: Config, dtype: np.dtype) -> None:
-        width, inner = config.attention.in_features, config.mlp_features
+        width = config.attention.in_features
+        inner = config.mlp_features
         linear = functools.partial(Linear, dtype=dtype, use_bias=config.mlp_bias)
         self.activation = config.activation
         self.gate = nnx.data(None if config.family.names.gate is None else linear(width, inner))
@@ -66,7 +68,8 @@ class MLP(nnx.Module):
         self.down = linear(inner, width)
 
     def __call__(self, x: Array) -> Array:
-        activation, up = ACTIVATIONS[self.activation], self.up(x).astype(x.dtype)
+        activation = ACTIVATIONS[self.activation]
+        up = self.up(x).astype(x.dtype)
         inner = activation(up) if self.gate is None else activation(self.gate(x).astype(x.dtype)) * up
         return self.down(inner).astype(x.dtype)
 
@@ -75,7 +78,8 @@ class Block(nnx.Module):
     """One layer: attention and then an MLP, each added to its input."""
 
     def __init__(self, config: Config, window: int | None, rope: RoPE | None, dtype: np.dtype) -> None:
-        names, width = config.family.names, config.attention.in_features
+        names = config.family.names
+        width = config.attention.in_features
         self.parallel_residual = config.parallel_residual
         self.attention_norm = Norm(width, config, dtype)
         self.attention = _attention(config, window, rope, dtype)
@@ -95,7 +99,8 @@ class Block(nnx.Module):
         """The attention half of the layer, with its residual."""
         attention = self.attention
         if isinstance(attention, CachedAttention):
-            settings, window = settings_of(attention), window_of(self, cache)
+            settings = settings_of(attention)
+            window = window_of(self, cache)
             if window != settings.window:
                 attention = with_settings(attention, dataclasses.replace(settings, window=window))
         y, cache = attention(self.attention_norm(x), cache, **options)
@@ -128,7 +133,8 @@ class Modules(NamedTuple):
 @functools.lru_cache(maxsize=32)
 def blank_modules(config: Config, dtype: np.dtype) -> Modules:
     """The modules with a `jax.ShapeDtypeStruct` for each array. They are shared, so copy before changing."""
-    width, vocab = config.attention.in_features, config.vocab_size
+    width = config.attention.in_features
+    vocab = config.vocab_size
 
     def embedding() -> nnx.Embed:
         module = nnx.Embed(vocab, width, param_dtype=dtype, embedding_init=_ZEROS, rngs=nnx.Rngs(0))
@@ -173,7 +179,8 @@ def _attention(config: Config, window: int | None, rope: RoPE | None, dtype: np.
     )
     attention.out.dot_general = products.adaptable
     if config.qkv_bias and not config.out_bias:
-        attention.out.use_bias, attention.out.bias = False, nnx.data(None)
+        attention.out.use_bias = False
+        attention.out.bias = nnx.data(None)
     if config.family.names.query_norm:
         attention.query_norm = cast(Any, Norm(settings.head_dim, config, dtype))
         attention.key_norm = cast(Any, Norm(settings.head_dim, config, dtype))

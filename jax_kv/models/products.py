@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.layers.attention import dot_general
+from jax_kv.layer import dot_general
 
 _FEW_ROWS = 64  # With more rows, repacking the matrix pays for itself.
 _BAND = 32  # The rows of a kernel that a CPU multiplies at a time.
@@ -23,7 +23,8 @@ def adaptable(x: Array, kernel: Array, dimension_numbers: Any, **options: Any) -
     qwix recognises a kernel only as the unmodified right operand. On an explicit mesh, its adapters need the
     contracted axes of `x` unsplit.
     """
-    (summed, _), sharding = dimension_numbers[0], jax.typeof(x).sharding
+    summed, _ = dimension_numbers[0]
+    sharding = jax.typeof(x).sharding
     if any(sharding.spec[axis] is not None for axis in summed):
         whole = (None if axis in summed else split for axis, split in enumerate(sharding.spec))
         x = jax.reshard(x, sharding.update(spec=jax.P(*whole)))
@@ -48,7 +49,8 @@ def outputs_first(x: Array, kernel: Array) -> Array:
 def inputs_first(x: Array, kernel: Array, dimension_numbers: Any, **options: Any) -> Array:
     """The `dot_general` of an `nnx.LinearGeneral`, whose kernel's leading axes are the last axes of `x`."""
     (_, summed), _ = dimension_numbers
-    leading, outputs = x.shape[: -len(summed)], kernel.shape[len(summed) :]
+    leading = x.shape[: -len(summed)]
+    outputs = kernel.shape[len(summed) :]
     # An explicit mesh can follow a reshape only one group of axes at a time.
     rows = x.reshape(*leading, -1).reshape(math.prod(leading), -1)
     matrix = kernel.reshape(-1, *outputs).reshape(rows.shape[1], -1)

@@ -6,7 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jax_kv.layers.rope import (
+from jax_kv.models.families import Family
+from jax_kv.models.settings import Settings
+from jax_kv.rope import (
     LinearScaling,
     Llama3Scaling,
     LongRoPEScaling,
@@ -15,8 +17,6 @@ from jax_kv.layers.rope import (
     YaRNScaling,
     yarn_gain,
 )
-from jax_kv.models.families import Family
-from jax_kv.models.settings import Settings
 
 _log = logging.getLogger(__name__)
 
@@ -158,7 +158,8 @@ def _scaling(rope: Settings, kind: str, max_length: int, pairs: int) -> Scaling 
         return LinearScaling(rope.positive("factor"))
     original = rope.count(_ORIGINAL_LENGTH)
     if kind == "llama3":
-        low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+        low = rope.positive("low_freq_factor")
+        high = rope.positive("high_freq_factor")
         if low >= high:
             raise rope.invalid("low_freq_factor", f"less than high_freq_factor ({high})")
         return Llama3Scaling(rope.positive("factor"), original, low, high)

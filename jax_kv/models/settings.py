@@ -28,8 +28,10 @@ class Settings:
         defaults: Mapping[str, Any] | None = None,
         aliases: Mapping[str, str] | None = None,
     ) -> None:
-        self.where, self.values = where, values
-        self._defaults, self._aliases = defaults or {}, aliases or {}
+        self.where = where
+        self.values = values
+        self._defaults = defaults or {}
+        self._aliases = aliases or {}
 
     def get(self, key: str) -> Any:
         value = self.values.get(self._spelling(key))

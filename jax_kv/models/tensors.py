@@ -16,7 +16,9 @@ class TensorFinder:
     """
 
     def __init__(self, config: Config, checkpoint: Checkpoint, placement: Placement) -> None:
-        self._config, self._placement, self._names = config, placement, config.family.names
+        self._config = config
+        self._placement = placement
+        self._names = config.family.names
         present = [root for root in self._names.roots if any(name.startswith(root) for name in checkpoint)]
         self._root = max(present, key=len, default="")
         embedding = f"{self._root}{self._names.embedding}.weight"
@@ -41,10 +43,12 @@ class TensorFinder:
         This is Megatron's tensor parallelism: `query`, `key`, `value`, `gate` and `up` are split by output,
         and `out` and `down` by input, so that attention and the MLP each need one all-reduce.
         """
-        config, placement = self._config, self._placement
+        config = self._config
+        placement = self._placement
         kv_heads = config.attention.num_kv_heads
         heads = placement.cached_heads(kv_heads) and placement.features(config.attention.num_heads)
-        inner, vocab = placement.features(config.mlp_features), placement.features(config.vocab_size)
+        inner = placement.features(config.mlp_features)
+        vocab = placement.features(config.vocab_size)
         kv = placement.features(kv_heads)
         kernels = {"query": (None, heads), "key": (None, kv), "value": (None, kv), "out": (heads,)}
         kernels |= {"gate": (inner,), "up": (inner,), "down": (None, inner)}
@@ -54,7 +58,8 @@ class TensorFinder:
         return kernels.get(module, ())
 
     def _fusion(self, module: str) -> Fusion:
-        attention, names = self._config.attention, self._names
+        attention = self._config.attention
+        names = self._names
         heads = {"query": attention.num_heads, "key": attention.num_kv_heads, "value": attention.num_kv_heads}
         rows = {
             part: attention.head_dim * (1 if names.fused_by_head else count) for part, count in heads.items()

@@ -6,9 +6,9 @@ import functools
 import jax
 import numpy as np
 
-from jax_kv.backends.mosaic import backend
-from jax_kv.backends.mosaic.machine.card import Card
-from jax_kv.backends.mosaic.tiles import Gpu, Settings
+from jax_kv.backends.gpu import backend
+from jax_kv.backends.gpu.tiles import Gpu, Settings
+from jax_kv.backends.gpu.warp.card import Card
 from tests import ptxsim
 from tests.ptxsim import cards
 

@@ -18,8 +18,8 @@ import numpy as np
 
 import jax_kv
 from jax_kv import checks
-from jax_kv.attention.api import backend_for
-from jax_kv.backends.mosaic import support
+from jax_kv.attention.attend import choose_backend
+from jax_kv.backends.gpu import support
 from jax_kv.cache import placement
 from tests import hlo
 from tests.kernel import absent_gpu
@@ -107,7 +107,7 @@ def step(
         cache = jax.eval_shape(create)
     sharding = kind.get("sharding")
     if sharding:
-        layout = placement.shardings(cache._spec, placement.partition(cache._spec))
+        layout = jax_kv.sharding.to_shardings(cache._spec.mesh, placement.partition(cache._spec))
         cache = dataclasses.replace(
             cache, _state=jax.tree.map(lambda x, s: shaped(x.shape, x.dtype, s), cache._state, layout)
         )
@@ -139,7 +139,7 @@ def step(
     report = summarise(absent_gpu.build(attend, (cache, query, key, value, extras), devices[0], 0), cache)
     with jax.default_device(devices[0]):
         try:
-            backend_for(cache, "pallas", query)
+            choose_backend(cache, "pallas", query)
         except jax_kv.UnsupportedError as error:
             return {**report, "refusal": str(error)}
     return report

@@ -56,7 +56,7 @@ def test_without_a_part_of_mosaic_xla_serves_and_the_part_is_named(monkeypatch, 
 
 
 def test_the_listed_parts_are_those_that_the_kernels_use():
-    from jax_kv.backends.mosaic import support
+    from jax_kv.backends.gpu import support
 
     paths = set(pathlib.Path(support.__file__).parent.rglob("*.py")) - {pathlib.Path(support.__file__)}
     used = re.findall(r"\b(?:plgpu|mgpu)(?:\.\w+)+", "".join(path.read_text() for path in paths))
@@ -64,7 +64,7 @@ def test_the_listed_parts_are_those_that_the_kernels_use():
 
 
 def test_the_tested_versions_are_those_that_ci_compiles_on():
-    from jax_kv.backends.mosaic import support
+    from jax_kv.backends.gpu import support
 
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
     assert set(re.findall(r"jax-cuda13-plugin==([\d.]+)", str(groups))) == set(support.TESTED)

@@ -36,7 +36,7 @@ def test_every_kind_and_option_matches_the_oracle(card):
 @exhaustive
 def test_the_smoke_launches_are_right_and_those_of_doctor_run_every_kernel():
     report = json.loads(run("tests.kernel.smoke", "h100"))
-    sources = (pathlib.Path(jax_kv.__file__).parent / "backends/mosaic").glob("*.py")
+    sources = (pathlib.Path(jax_kv.__file__).parent / "backends/gpu").glob("*.py")
     every = re.findall(r'\bKernel\(\s*"(\w+)"', "".join(path.read_text() for path in sources))
     launches = [report[name] for name in doctor.LAUNCHES]
     assert {kernel for launch in launches for kernel in launch["kernels"]} == set(every)

@@ -10,12 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
 
-from jax_kv import derivatives
-from jax_kv.backends import varying
+from jax_kv import derivatives, sharding
+from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.backends.cpu.library import LIBRARY, TARGET
 from jax_kv.backends.fallback import native_where
 from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
-from jax_kv.backends.protocol import Backend, Implementation, Request
 from jax_kv.cache import ragged
 
 
@@ -62,7 +61,8 @@ def _call(
 ) -> Attended:
     """The operands are in the order of `native/handler.cc`, and an empty array stands for None."""
     stored = store.keys, store.values, store.scales, store.key_offsets, store.layer, store.table
-    starts, mask = key_range.packed_at, key_range.chunk_mask
+    starts = key_range.packed_at
+    mask = key_range.chunk_mask
     runs = None if starts is None else jnp.stack([starts, key_range.queries], axis=-1)
     marks = (None, None) if mask is None else (mask.depths, mask.words)
     given = (
@@ -73,7 +73,9 @@ def _call(
         *marks,
         *scoring,
     )
-    operands = varying.alike([jnp.zeros(0, jnp.float32) if array is None else array for array in given])
+    operands = sharding.vary_together(
+        [jnp.zeros(0, jnp.float32) if array is None else array for array in given]
+    )
     like = jnp.zeros_like(operands[0], shape=(*query.shape[:3], store.value_dim(query.shape[3])))
     settings = dataclasses.asdict(tiles) | {
         "value_start": -1 if store.joined is None else store.joined.value_start

@@ -12,8 +12,7 @@ from jax.sharding import AxisType
 from safetensors.numpy import load_file
 
 from jax_kv import KVCache, load_cache, save_cache
-from jax_kv.cache import spec_of
-from jax_kv.saving import transfer
+from jax_kv.cache import spec_of, transfer
 from tests.core.helpers import counted, poisoned, ramp
 from tests.core.saving.helpers import (
     append,

@@ -11,7 +11,7 @@ import pytest
 from safetensors import SafetensorError
 
 from jax_kv import load_cache, save_cache
-from jax_kv.saving import file_format
+from jax_kv.cache import file_format
 from tests.core.saving.helpers import assert_holds, released
 
 

@@ -1,0 +1,111 @@
+"""Quantises new tokens in one launch, as `cache.append.encoded` does in many."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.backends.gpu.problem import read_mask, real_tokens
+from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
+from jax_kv.backends.gpu.warp.lanes import Grid, Ref
+from jax_kv.backends.gpu.warp.warp import Warp
+from jax_kv.cache.formats import LARGEST, Encoded, Quantize, storage_dtype, to_scale
+from jax_kv.cache.spec import Spec
+
+_HEADS_A_WARP = 4  # Eight lanes take one head of one token.
+
+
+class NewTokens(NamedTuple):
+    key: Ref  # [B, T, K, D], or [1, N, K, D] if packed
+    value: Ref  # Like `key`, with `value_dim` features, or None if the keys hold the values
+    lengths: Ref  # int32 [B], or [B, L] for all layers: before the append
+    layer: Ref
+    mask: Ref = None  # [B, T], for a decode step. Without it, each row's real tokens come first.
+    packed_rows: Ref = None  # int32 [N]: each packed token's row
+    packed_starts: Ref = None  # int32 [B]: each row's first packed token
+
+
+def encoded(
+    machine: Machine, spec: Spec, new: NewTokens, offsets: Array, *, before_decode: bool
+) -> tuple[Encoded, Array]:
+    """The tokens as `[B, planes, K, T, D]`, in their given order, and the cache's updated `offsets`."""
+    batch, tokens, heads, _ = new.key.shape
+    shape = batch, spec.planes, heads, tokens
+    data = jax.ShapeDtypeStruct((*shape, spec.stored_dim), storage_dtype(spec.dtype, spec.quantize))
+    scales = jax.ShapeDtypeStruct((*shape, len(spec.joined_dims)), jnp.float32)
+    blocks = -(-batch * tokens * heads // (4 * _HEADS_A_WARP))
+    kernel = Kernel("encode", functools.partial(_encode, spec), blocks, launches_dependents=before_decode)
+    offsets, results = machine.launch(kernel, new, offsets, Encoded._make([data, scales]))
+    return results, offsets
+
+
+def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, shared: None) -> None:
+    batch, tokens, heads, _ = new.key.shape
+    grid = warp.grid(_HEADS_A_WARP, 4)
+    vector = (4 * warp.block + warp.index) * _HEADS_A_WARP + grid.range(_HEADS_A_WARP)
+    exists = vector < batch * tokens * heads
+    vector = jnp.minimum(vector, batch * tokens * heads - 1)
+    row = lax.div(vector, tokens * heads)
+    head = lax.rem(vector, heads)
+    token = lax.rem(lax.div(vector, heads), tokens)
+    key_index = (spec.planes * row * heads + head) * tokens + token
+    key_width = spec.padded(spec.head_dim)
+
+    def store(vectors: Array, offsets: Array | None, index: Array, nth: int) -> None:
+        """Quantises and stores at `index`. `nth` is 1 for a value that is joined to its key, or else 0."""
+        assert spec.quantize
+        spread = functools.partial(grid.per_row, columns=vectors.shape[1])
+        scaled, scales = to_scale(vectors, _scales(spec.quantize, vectors), offsets, spec.quantize, spread)
+        codes = jnp.round(scaled).astype(jnp.int32) if spec.quantize == "int8" else _fp8_bits(scaled)
+        grid.store(out.data, index, exists, codes, jnp.int32(nth * key_width))
+        grid.scatter(out.scales, index * len(spec.joined_dims) + nth, scales, exists)
+
+    key = grid.load(new.key, vector, exists, key_width).astype(jnp.float32)
+    store(key, _offsets(warp, grid, new, offsets, (row, token, head), exists), key_index, 0)
+    if new.value is not None:
+        value = grid.load(new.value, vector, exists, spec.padded(spec.value_dim)).astype(jnp.float32)
+        place = (key_index, 1) if spec.joined else (key_index + heads * tokens, 0)
+        store(value, None, *place)
+
+
+def _offsets(
+    warp: Warp, grid: Grid, new: NewTokens, offsets: Ref, place: tuple[Array, Array, Array], exists: Array
+) -> Array:
+    """The offset of the key at `place` in `new.key`. An empty row's is its first real key, which is stored.
+
+    Only empty rows' offsets are written, and only other rows' offsets are read, so warps cannot race.
+    """
+    row, token, head = place
+    tokens = new.key.shape[1]
+    _, layers, heads, width = offsets.shape
+    if new.packed_rows is None:
+        marks = None if new.mask is None else read_mask(grid, new.mask, row).marks
+        cache_row = row
+        first_token = real_tokens(marks, row * 0, tokens)
+    else:
+        cache_row = grid.gather(new.packed_rows, token)
+        first_token = jnp.minimum(grid.gather(new.packed_starts, cache_row), tokens - 1)
+    row_of_layer = cache_row * layers + jnp.clip(warp.lanes.gather(new.layer, 0), 0, layers - 1)
+    empty = grid.gather(new.lengths, row_of_layer if new.lengths.ndim == 2 else cache_row) == 0
+    first = grid.load(new.key, (row * tokens + first_token) * heads + head, empty, width).astype(jnp.float32)
+    first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
+    index = row_of_layer * heads + head
+    grid.store(offsets, index, exists & empty & (token == first_token), first)
+    return first + grid.load(offsets, index, ~empty, width)
+
+
+def _scales(quantize: Quantize, vectors: Array) -> Array:
+    largest = jnp.abs(vectors).max(axis=1)
+    return jnp.where(largest < jnp.inf, largest * (1 / LARGEST[quantize]), jnp.nan)
+
+
+def _fp8_bits(x: Array) -> Array:
+    """float8_e4m3fn, rounded to even, for `|x| <= 448`. Cards before sm_89 have no instruction for it."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    exponent = jnp.maximum((bits >> 23) & 0xFF, 121)  # Below 2^-6, fp8 is subnormal.
+    # Added to 2^20 times its power of two, a number is rounded to three bits, which end up lowest.
+    rounder = (exponent + 20) << 23
+    rounded = lax.bitcast_convert_type(jnp.abs(x) + lax.bitcast_convert_type(rounder, jnp.float32), jnp.int32)
+    return ((bits >> 24) & 0x80) + ((exponent - 121) << 3) + rounded - rounder

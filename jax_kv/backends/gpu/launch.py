@@ -1,0 +1,79 @@
+"""Attention over stored keys, by whichever kernel suits the shapes."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_kv.backends.gpu import decode, merge, prefill, prefill_hopper, tiles
+from jax_kv.backends.gpu.problem import Problem, Results, result_shapes
+from jax_kv.backends.gpu.tiles import Settings
+from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
+from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+from jax_kv.cache import ragged
+
+
+def attend(
+    machine: Machine, settings: Settings, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+) -> Attended:
+    if tiles.needs_padding(store):
+        store = dataclasses.replace(store, keys=aligned(store.keys), values=aligned(store.values))
+    problem = Problem(aligned(query), store, key_range, scoring)
+    out, lse = (results if key_range.packed_at is None else _packed_results)(machine, settings, problem)
+    return Attended(out[..., : store.value_dim(query.shape[-1])], lse.swapaxes(1, 2))
+
+
+def results(machine: Machine, settings: Settings, problem: Problem) -> Results:
+    sizes = settings.choose(machine.gpu, problem.query, problem.store, problem.scoring.slopes is not None)
+    if isinstance(sizes, tiles.DecodeTiles):
+        partials, _, _ = decode.partial_results(machine, settings, problem, decode.SideJob())
+        return merge.merged(machine, problem, partials)[0]
+    return _prefilled(machine, sizes, problem)
+
+
+def _prefilled(machine: Machine, sizes: tiles.PrefillTiles, problem: Problem) -> Results:
+    body = prefill_hopper.prefill if sizes.specialised else prefill.prefill
+    kernel = Kernel(
+        "prefill",
+        functools.partial(prefill.unless_idle, body, sizes),
+        blocks=problem.segments * prefill.query_tiles(problem, sizes),
+        warps=sizes.warps + 4 * sizes.specialised,
+        shared=sizes.buffers(problem.query, problem.store),
+    )
+    return machine.launch(kernel, problem, None, result_shapes(problem))[1]
+
+
+def _packed_results(machine: Machine, settings: Settings, problem: Problem) -> Results:
+    """The decode kernel takes the rows whose queries fit one warp, and the prefill kernel the others."""
+    query = problem.query
+    key_range = problem.key_range
+    starts = key_range.packed_at
+    counts = key_range.queries
+    total = query.shape[1]
+    assert starts is not None
+    few = tiles.few_packed_tokens(query, problem.store)
+    short = counts <= few
+    padded = query[0].at[starts[:, None] + jnp.arange(few, dtype=jnp.int32)].get(mode="clip")
+    padded_range = key_range._replace(queries=jnp.where(short, counts, 0), packed_at=None)
+    out, lse = results(machine, settings, problem._replace(query=padded, key_range=padded_range))
+    rows, ranks = ragged.owners(starts, counts, total)
+    ranks = ranks.clip(0, few - 1)
+    decoded = Results(out[rows, ranks][None], lse[rows, :, ranks].T[None])
+    if total <= few:
+        return decoded
+
+    sizes = settings.for_prefill(machine.gpu, query, problem.store, problem.scoring.slopes is not None)
+    needed = jnp.where(short, 0, -(-counts * problem.group // sizes.queries))
+    most = problem.packed // sizes.queries + min(len(counts), total // (few + 1))
+    prefilled = _prefilled(machine, sizes, problem._replace(tiles=ragged.end_to_end(needed, most)))
+    short = short[rows]
+    return Results(
+        jnp.where(short[:, None, None], decoded.out, prefilled.out),
+        jnp.where(short, decoded.lse, prefilled.lse),
+    )
+
+
+def aligned(vectors: Array) -> Array:
+    """Padded to a multiple of 16 bytes, which is what one thread copies."""
+    return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, -vectors.shape[-1] % 8)])

@@ -1,0 +1,162 @@
+"""`cache.pages.extend` and copy-on-write, in kernels.
+
+Pages are granted while other warps read the table, so a later launch enters them and makes the copies.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_kv.backends.gpu.loops import each_marked, picked, take_turns
+from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
+from jax_kv.backends.gpu.warp.lanes import Ref
+from jax_kv.backends.gpu.warp.warp import Warp
+from jax_kv.cache.addressing import most_pages_touched
+from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.formats import Encoded
+from jax_kv.cache.pages import NO_PAGE, Pool
+from jax_kv.cache.spec import Spec, round_up
+
+_ROWS_A_COPY = 16
+
+
+class Grants(NamedTuple):
+    pages: Ref  # int32 [N, 2]: an index into the flattened table, and the page that goes there
+    copies: Ref  # int32 [N, 2]: a shared page, and the page that it must be copied to
+    counts: Ref  # int32 [2]: the lengths of those two lists
+
+
+class _Tally(NamedTuple):
+    """The number of free pages left, and the lengths of the two lists in `Grants` so far."""
+
+    free: Array
+    pages: Array
+    copies: Array
+
+
+def grant_shapes(spec: Spec, chunk: Chunk) -> Grants:
+    most = most_pages_touched(chunk.batch, chunk.tokens, spec.slots, chunk.packing is not None)
+    pairs = jax.ShapeDtypeStruct((most, 2), jnp.int32)
+    return Grants(pairs, pairs, jax.ShapeDtypeStruct((2,), jnp.int32))
+
+
+class Allocator:
+    """Grants pages, in one warp. Rows are served one by one, but only a step's first layer needs any page."""
+
+    def __init__(self, spec: Spec, warp: Warp, pool: Pool, grants: Grants):
+        self._warp = warp
+        self._lanes = warp.lanes
+        self._page_size = spec.slots
+        self._grants = grants
+        self._table, self._references, self._free, self._free_count, self._rows = pool
+
+    def is_scrambled(self) -> Array:
+        """`Pool.scrambled`."""
+        batch = self._rows.shape[0]
+
+        def count(chunk: Array, misplaced: Array) -> Array:
+            rows = jnp.minimum(self._lanes.range(32) + 32 * chunk, batch - 1)
+            return misplaced + (self._lanes.gather(self._rows, rows) != rows).astype(jnp.int32).sum()
+
+        return lax.fori_loop(0, -(-batch // 32), count, jnp.int32(0)) > 0
+
+    def open(self) -> _Tally:
+        return _Tally(self._lanes.gather(self._free_count, 0), jnp.int32(0), jnp.int32(0))
+
+    def close(self, tally: _Tally) -> None:
+        self._lanes.scatter(self._free_count, 0, tally.free)
+        self._lanes.scatter(self._grants.counts, 0, tally.pages)
+        self._lanes.scatter(self._grants.counts, 1, tally.copies)
+
+    def extend(
+        self, tally: _Tally, rows: Array, lengths: Array, counts: Array, tokens: int
+    ) -> tuple[Array, _Tally]:
+        """For 32 rows: the tokens that found their pages, which is all of a row's or none."""
+        first, last = (
+            rows * self._table.shape[1] + lax.div(at, self._page_size)
+            for at in (lengths, lengths + counts - 1)
+        )
+        needy = counts > 0
+        if tokens <= self._page_size + 1:  # The new tokens touch no page between `first` and `last`.
+            needy = self._look_up(first, needy)[0] | self._look_up(last, needy)[0]
+
+        def serve(this: Array, carry: tuple[Array, _Tally]) -> tuple[Array, _Tally]:
+            served, tally = self._serve(carry[1], picked(first, this), picked(last, this))
+            return jnp.where(this & ~served, 0, carry[0]), tally
+
+        return each_marked(self._lanes, needy, serve, (counts, tally))
+
+    def _look_up(self, entries: Array, touched: Array) -> tuple[Array, Array, Array]:
+        """For entries of the table: whether each needs a new page, its page, and that page's references."""
+        held = self._lanes.gather(self._table, entries, touched)
+        holders = self._lanes.gather(self._references, held, touched & (held != NO_PAGE))
+        return touched & (holders != 1), held, holders
+
+    def _serve(self, tally: _Tally, first: Array, last: Array) -> tuple[Array, _Tally]:
+        """Grants all the pages that the entries `first .. last` need, or none. Returns whether it did."""
+        lanes = self._lanes
+        chunks = lax.div(last - first, 32) + 1
+
+        def look_up(chunk: Array) -> tuple[Array, ...]:
+            entries = lanes.range(32) + first + 32 * chunk
+            return entries, *self._look_up(entries, entries <= last)
+
+        def take(chunk: Array, tally: _Tally) -> _Tally:
+            entries, needed, held, holders = look_up(chunk)
+            shared = needed & (held != NO_PAGE)
+            taken = lanes.cumsum(needed)
+            copied = lanes.cumsum(shared)
+            pages = lanes.gather(self._free, tally.free - taken, needed)
+            lanes.scatter(self._references, pages, 1, needed)
+            lanes.scatter(self._references, held, holders - 1, shared)
+            for side, (grant, copy) in enumerate([(entries, held), (pages, pages)]):
+                lanes.scatter(self._grants.pages, 2 * (tally.pages + taken - 1) + side, grant, needed)
+                lanes.scatter(self._grants.copies, 2 * (tally.copies + copied - 1) + side, copy, shared)
+            self._warp.sync()
+            return _Tally(tally.free - taken.max(), tally.pages + taken.max(), tally.copies + copied.max())
+
+        need = lax.fori_loop(
+            0, chunks, lambda chunk, need: need + look_up(chunk)[1].astype(jnp.int32).sum(), jnp.int32(0)
+        )
+        served = need <= tally.free
+        return served, lax.fori_loop(0, jnp.where(served, chunks, 0), take, tally)
+
+
+def enter_pages(machine: Machine, grants: Grants, table: Array, stored: Encoded) -> tuple[Array, Encoded]:
+    """Puts the granted pages in the table, and copies the shared ones, with every layer's planes."""
+    scales = None if stored.scales is None else stored.scales.reshape(len(stored.scales), -1, 16)
+    kernel = Kernel(
+        "pages", functools.partial(_enter, 4 * machine.gpu.multiprocessors), machine.gpu.multiprocessors
+    )
+    (table, data, scales), _ = machine.launch(kernel, grants, (table, stored.data, scales), None)
+    return table, Encoded(data, None if stored.scales is None else scales.reshape(stored.scales.shape))
+
+
+def _enter(turns: int, warp: Warp, grants: Grants, updated: Any, *_: None) -> None:
+    lanes = warp.lanes
+    turn = 4 * warp.block + warp.index
+    table, *arrays = updated
+    pages, copies = (lanes.gather(grants.counts, nth) for nth in (0, 1))
+
+    def enter(chunk: Array) -> None:
+        nth = lanes.range(32) + 32 * chunk
+        entry, page = (lanes.gather(grants.pages, 2 * nth + side, nth < pages) for side in (0, 1))
+        lanes.scatter(table, entry, page, nth < pages)
+
+    def copy(array: Ref, page_rows: int, chunks: int, task: Array) -> None:
+        source, target = (lanes.gather(grants.copies, 2 * lax.div(task, chunks) + side) for side in (0, 1))
+        grid = warp.grid(4, 16 // array.dtype.itemsize)
+        rows = grid.range(_ROWS_A_COPY) + lax.rem(task, chunks) * _ROWS_A_COPY
+        contents = grid.load(
+            array, source * page_rows + rows, rows < page_rows, round_up(array.shape[-1], grid.span)
+        )
+        grid.store(array, target * page_rows + rows, rows < page_rows, contents)
+
+    take_turns(turn, turns, lax.div(pages + 31, 32), enter)
+    for array in jax.tree.leaves(arrays):
+        page_rows = array.size // array.shape[0] // array.shape[-1]
+        chunks = -(-page_rows // _ROWS_A_COPY)
+        take_turns(turn, turns, copies * chunks, functools.partial(copy, array, page_rows, chunks))

@@ -1,0 +1,247 @@
+"""Arrays in the registers of one warp, and how they move to and from global memory.
+
+Pallas gives a program four warps that act as one. Here each warp has arrays and scalars of its own: the
+layouts declare the warps to be replicas, so Mosaic never makes one wait for another.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import arith
+
+from jax_kv.backends.gpu.warp import ptx
+from jax_kv.backends.gpu.warp.ptx import READ, SCALAR, WRITTEN, Layout, Register
+
+Ref = Any  # An array in memory: a `ptx.View` on a card, and a JAX ref in the interpreter.
+_REPLICAS = (plgpu.Replicated(4),)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes:
+    """Vectors that are dealt out to `down` groups of lanes, one element at a time."""
+
+    down: int = 32
+
+    @property
+    def rows(self) -> Layout:
+        lanes = (-2,) if self.down == 32 else (-2, plgpu.Replicated(32 // self.down))
+        return plgpu.Layout.TILED(plgpu.Tiling(((self.down,), (1,))), _REPLICAS, lanes, -1)
+
+    def range(self, count: int) -> Array:
+        def emit() -> list[Register]:
+            group, _ = ptx.divide(ptx.lane(), 32 // self.down)
+            return [ptx.join(ptx.linear((group, 1), plus=n)) for n in range(0, count, self.down)]
+
+        return ptx.inline(emit, result=((count,), np.int32, self.rows))
+
+    def full(self, count: int, value: Any) -> Array:
+        return plgpu.layout_cast(jnp.full(count, value), self.rows)
+
+    def gather(self, ref: Ref, index: Any, where: Any = True) -> Array:
+        """Elements of the flattened `ref`, and 0 unless `where`. `index` is a scalar or a vector."""
+        shape = jnp.shape(index)
+        index, where = self._operands(jnp.shape(index), index, where)
+        dtype = np.dtype(np.uint8) if ref.dtype == bool else ref.dtype
+
+        def emit(base: Register, index: Any, where: Any) -> list[Register]:
+            loaded = [
+                ptx.load("global", ptx.element(base, i, dtype.itemsize), 0, ptx.vector_of(1, dtype), w)
+                for i, w in zip(scalars(index), scalars(where), strict=True)
+            ]
+            return loaded if shape else ptx.split(loaded[0])
+
+        values = ptx.inline(emit, (ref, READ), index, where, result=(shape, dtype, index[1]))
+        return values.astype(jnp.int32) != 0 if ref.dtype == bool else values
+
+    def scatter(self, ref: Ref, index: Any, values: Any, where: Any = True, row: Any = 0) -> None:
+        """The reverse of `gather`. `index` counts from the start of `row`, to reach past 2^31 elements."""
+        values = jnp.asarray(values)
+        values = values.astype(jnp.int32).astype(jnp.uint8) if ref.dtype == bool else values.astype(ref.dtype)
+        size = values.dtype.itemsize
+        width = ref.shape[-1] if ref.shape else 0
+
+        def emit(base: Register, row: Register, *operands: Any) -> None:
+            start = ptx.element(base, row, width * size)
+            for i, value, wanted in zip(*map(scalars, operands), strict=True):
+                ptx.store("global", ptx.element(start, i, size), 0, ptx.join(value), wanted)
+
+        operands = self._operands(jnp.shape(index), index, values, where)
+        ptx.inline(emit, (ref, WRITTEN), (jnp.int32(row), SCALAR), *operands)
+
+    def cumsum(self, values: Array) -> Array:
+        """The inclusive prefix sums of an int32 or bool vector. `down` must be 32."""
+
+        def shuffle(mode: str, register: Register, lane: int, then: str = "") -> Register:
+            clamp = 0 if mode == "up" else 31
+            text = f"{{ .reg .pred p; shfl.sync.{mode}.b32 $0|p, $1, {lane}, {clamp}, -1; {then} }}"
+            return ptx.asm(text, register, results=[ptx.integer()])[0]
+
+        def emit(registers: np.ndarray) -> list[Register]:
+            sums = []
+            before = ptx.constant(0)
+            for total in scalars(registers):
+                for step in (1, 2, 4, 8, 16):
+                    total = arith.addi(total, shuffle("up", total, step, "@!p mov.b32 $0, 0;"))
+                sums.append(ptx.join(arith.addi(before, total)))
+                before = arith.addi(before, shuffle("idx", total, 31))
+            return sums
+
+        values = values.astype(jnp.int32)
+        return ptx.inline(emit, (values, self.rows), result=(values.shape, np.int32, self.rows))
+
+    def _operands(self, shape: tuple[int, ...], *values: Any) -> list[tuple[Any, Layout]]:
+        return [(jnp.broadcast_to(value, shape), self.rows if shape else SCALAR) for value in values]
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid(Lanes):
+    """Matrices, over which the lanes are laid as `down` rows. A lane holds `run` neighbouring columns.
+
+    Its vectors have one element for each row of a matrix.
+    """
+
+    run: int = 2
+
+    @property
+    def span(self) -> int:
+        """The columns that the lanes cover at once. A matrix has a multiple of this many."""
+        return 32 // self.down * self.run
+
+    @property
+    def matrix(self) -> Layout:
+        return plgpu.Layout.TILED(
+            plgpu.Tiling(((self.down, self.span), (self.run,))), _REPLICAS, (-3, -2), -1
+        )
+
+    @property
+    def columns(self) -> Layout:
+        return self.matrix.reduce(0)
+
+    def corner(self) -> tuple[Register, Register]:
+        """While lowering: the first row and column that this thread holds."""
+        row, column = ptx.divide(ptx.lane(), 32 // self.down)
+        return row, ptx.linear((column, self.run))
+
+    def column_range(self, count: int) -> Array:
+        def emit() -> list[Register]:
+            _, column = self.corner()
+            runs = [range(first, first + self.run) for first in range(0, count, self.span)]
+            return [ptx.join(*(ptx.linear((column, 1), plus=n) for n in run)) for run in runs]
+
+        return ptx.inline(emit, result=((count,), np.int32, self.columns))
+
+    def zeros(self, rows: int, columns: int) -> Array:
+        return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), self.matrix)
+
+    def per_row(self, vector: Array, columns: int) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (len(vector), columns), [0]), self.matrix)
+
+    def per_column(self, vector: Array, rows: int) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (rows, len(vector)), [1]), self.matrix)
+
+    def keep_columns(self, matrix: Array, low: Array, high: Array) -> Array:
+        """-inf outside each row's columns `low .. high - 1`. Comparing with an iota takes more registers."""
+
+        def emit(registers: np.ndarray, low: np.ndarray, count: np.ndarray) -> np.ndarray:
+            hidden = ptx.single(-np.inf)
+            kept = registers.copy()
+            for row, (first, limit) in enumerate(zip(scalars(low), scalars(count), strict=True)):
+                start = arith.subi(self.corner()[1], first)
+                for nth, register in enumerate(registers[row]):
+                    values = enumerate(ptx.split(register), nth * self.span)
+                    tests = [(ptx.below(ptx.linear((start, 1), plus=n), limit), x) for n, x in values]
+                    kept[row, nth] = ptx.join(*(arith.select(seen, x, hidden) for seen, x in tests))
+            return kept
+
+        bounds = self._operands(matrix.shape[:1], low, jnp.maximum(high - low, 0))
+        return ptx.inline(
+            emit, (matrix, self.matrix), *bounds, result=(matrix.shape, np.float32, self.matrix)
+        )
+
+    def keep_marked(self, matrix: Array, words: Sequence[Array]) -> Array:
+        """-inf in column `n` of each row, unless bit `n % 32` of its entry in `words[n // 32]` is set."""
+
+        def emit(registers: np.ndarray, *words: np.ndarray) -> np.ndarray:
+            hidden = ptx.single(-np.inf)
+            kept = registers.copy()
+            for row, marks in enumerate(zip(*map(scalars, words), strict=True)):
+                own = [arith.shrui(word, self.corner()[1]) for word in marks]
+                for nth, register in enumerate(registers[row]):
+                    values = enumerate(ptx.split(register), nth * self.span)
+                    tests = [(ptx.bit(own[n // 32], n % 32), x) for n, x in values]
+                    kept[row, nth] = ptx.join(*(arith.select(seen, x, hidden) for seen, x in tests))
+            return kept
+
+        marks = self._operands(matrix.shape[:1], *words)
+        return ptx.inline(emit, (matrix, self.matrix), *marks, result=(matrix.shape, np.float32, self.matrix))
+
+    def gather_columns(self, ref: Ref, index: Array) -> Array:
+        """`gather` of int32, for a vector that has one element for each column."""
+
+        def emit(base: Register, index: np.ndarray) -> list[Register]:
+            def load(at: Register) -> Register:
+                loaded = ptx.load("global", ptx.element(base, at, 4), 0, ptx.vector_of(1, np.int32))
+                return ptx.split(loaded)[0]
+
+            return [ptx.join(*map(load, ptx.split(register))) for register in index]
+
+        return ptx.inline(
+            emit, (ref, READ), (index, self.columns), result=(index.shape, np.int32, self.columns)
+        )
+
+    def load(self, ref: Ref, rows: Array, where: Any, columns: int, first: Any = 0) -> Array:
+        """Rows of `ref`, taken as a matrix of its last axis, from column `first` on.
+
+        The result is 0 past the last column of `ref`, and in the rows for which `where` is false.
+        """
+
+        def emit(*operands: Any) -> list[Register]:
+            kind = ptx.vector_of(self.run, ref.dtype)
+            places = self.places(ref, columns, isinstance(first, int), *operands)
+            return [ptx.load("global", address, offset, kind, inside) for address, offset, inside in places]
+
+        operands = (ref, READ), *self._operands(rows.shape, rows, where), (jnp.int32(first), SCALAR)
+        return ptx.inline(emit, *operands, result=((len(rows), columns), ref.dtype, self.matrix))
+
+    def store(self, ref: Ref, rows: Array, where: Any, matrix: Array, first: Any = 0) -> None:
+        """The reverse of `load`."""
+
+        def emit(registers: np.ndarray, *operands: Any) -> None:
+            places = self.places(ref, matrix.shape[1], isinstance(first, int), *operands)
+            for register, (address, offset, inside) in zip(registers.flat, places, strict=True):
+                ptx.store("global", address, offset, register, inside)
+
+        operands = (ref, WRITTEN), *self._operands(rows.shape, rows, where), (jnp.int32(first), SCALAR)
+        ptx.inline(emit, (matrix.astype(ref.dtype), self.matrix), *operands)
+
+    def places(
+        self, ref: Ref, columns: int, from_start: bool, base: Register, rows: Any, where: Any, first: Register
+    ) -> list[tuple[Register, int, Register]]:
+        """Each register's address, as a register and an offset, and whether it lies in the matrix.
+
+        `from_start` promises that `first` is 0, which spares most of the checks on columns.
+        """
+        width = ref.shape[-1]
+        size = ref.dtype.itemsize
+        column = arith.addi(self.corner()[1], first)
+        places = []
+        for row, wanted in zip(scalars(rows), scalars(where), strict=True):
+            address = ptx.element(ptx.element(base, column, size), row, width * size)
+            for offset in range(0, columns, self.span):
+                inside = wanted
+                if not from_start or offset + self.span > width:
+                    inside = arith.andi(wanted, ptx.below(column, ptx.constant(max(width - offset, 0))))
+                places.append((address, offset * size, inside))
+        return places
+
+
+def scalars(registers: Any) -> list[Register]:
+    """A thread's elements of a scalar, or of a vector that has one element in each register."""
+    if not isinstance(registers, np.ndarray):
+        return [registers]
+    return [ptx.split(register)[0] for register in registers]

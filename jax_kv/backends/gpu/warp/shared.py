@@ -1,0 +1,174 @@
+"""Shared memory on a card: swizzled matrices, scales and barriers, filled by `cp.async`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxlib.mlir.dialects import arith
+
+from jax_kv.backends.gpu.warp import buffers, ptx
+from jax_kv.backends.gpu.warp.buffers import PIECE
+from jax_kv.backends.gpu.warp.lanes import Grid, Lanes, Ref, scalars
+from jax_kv.backends.gpu.warp.ptx import READ, SCALAR, Layout, Register
+
+Addresses = Callable[[int, int], tuple[Register, int]]
+
+
+def _address(ref: Ref) -> Array:
+    return ptx.inline(
+        lambda base: arith.trunci(ptx.integer(), base), (ref, READ), result=((), np.int32, SCALAR)
+    )
+
+
+def _copy(target: Register, offset: int, source: Register, shift: int, size: int, wanted: Register) -> None:
+    """A `cp.async` of `size` bytes. If `wanted` is false, nothing is read, and zeros are written."""
+    count = arith.select(wanted, ptx.constant(size), ptx.constant(0))
+    form = "cg.shared.global.L2::128B" if size == 16 else "ca.shared.global"
+    ptx.asm(f"cp.async.{form} [$0+{offset}], [$1+{shift}], {size}, $2;", target, source, count)
+
+
+class Matrices:
+    """Matrices in the layout that `wgmma` reads, which also spares `ldmatrix` any bank conflict.
+
+    Each is a row-major grid of *atoms* of 8 rows by `swizzle` bytes. Inside an atom, the number of a 16-byte
+    chunk is XORed with the number of its 128-byte line.
+    """
+
+    def __init__(self, shape: buffers.Matrices, ref: Ref):
+        self.shape = shape
+        self._base = _address(ref)
+
+    def start(self, stage: Array, row: Array | int = 0) -> tuple[Array, Layout]:
+        """The address of a row that is a multiple of 8, as an operand of `ptx.inline`."""
+        return self._base + (stage * self.shape.rows + row) * self.shape.row_bytes, SCALAR
+
+    def addresses(self, start: Register, row: Register, byte: Register) -> Addresses:
+        """While lowering: a function from a step down and across to the address of this thread's bytes.
+
+        The thread begins at `row` and `byte`. Neither shares a bit with any step, so XOR can add a step.
+        """
+        width = self.shape.swizzle
+        row_bytes = self.shape.row_bytes
+        chunks = (width // 16 - 1) << 4
+        atom, row = ptx.divide(row, 8)
+        inside = ptx.linear((row, width), (byte, 1))
+        twist = arith.andi(arith.shrui(inside, ptx.constant(3)), ptx.constant(chunks))
+        own = ptx.linear((start, 1), (atom, 8 * row_bytes), (arith.xori(inside, twist), 1))
+        moved = functools.cache(lambda bits: arith.xori(own, ptx.constant(bits)))
+
+        def address(down: int, across: int) -> tuple[Register, int]:
+            inside = down % 8 * width + across % width
+            atom_offset = down // 8 * 8 * row_bytes + across // width * 8 * width
+            return moved(inside ^ ((inside >> 3) & chunks)), atom_offset
+
+        return address
+
+    def copy(self, stage: Any, first: Any, source: Ref, rows: Array, where: Array, column: int) -> None:
+        """Starts to copy `rows` of `source` to the rows from `first` on, with zeros as in `Grid.load`.
+
+        The copy begins at `column` of `source`. If that is not 0, columns are not checked against its width.
+        """
+        grid = Grid(*self.shape.lanes)
+        size = self.shape.dtype.itemsize
+
+        def emit(start: Register, base: Register, index: Any, wanted: Any) -> None:
+            targets = self.places(grid, len(rows), start)
+            sources = grid.places(source, self.shape.columns, True, base, index, wanted, ptx.constant(0))
+            for target, (address, shift, inside) in zip(targets, sources, strict=True):
+                _copy(*target, address, shift + column * size, grid.run * size, inside)
+
+        ptx.inline(emit, self.start(stage, first), (source, READ), (rows, grid.rows), (where, grid.rows))
+
+    def store(self, stage: Any, matrix: Array, grid: Grid) -> None:
+        def emit(start: Register, registers: np.ndarray) -> None:
+            for place, register in zip(self.places(grid, len(matrix), start), registers.flat, strict=True):
+                ptx.store("shared", *place, register)
+
+        ptx.inline(emit, self.start(stage), (matrix.astype(self.shape.dtype), grid.matrix))
+
+    def load(self, stage: Any, grid: Grid) -> Array:
+        rows = self.shape.rows
+
+        def emit(start: Register) -> list[Register]:
+            kind = ptx.vector_of(grid.run, self.shape.dtype)
+            return [ptx.load("shared", *place, kind) for place in self.places(grid, rows, start)]
+
+        result = (rows, self.shape.columns), self.shape.dtype, grid.matrix
+        return ptx.inline(emit, self.start(stage), result=result)
+
+    def places(self, grid: Grid, rows: int, start: Register) -> list[tuple[Register, int]]:
+        """While lowering: the address and offset of each register of a matrix that lies at `start`."""
+        row, column = grid.corner()
+        size = self.shape.dtype.itemsize
+        address = self.addresses(start, row, ptx.linear((column, size)))
+        steps = range(0, self.shape.row_bytes, grid.span * size)
+        return [address(down, across) for down in range(0, rows, grid.down) for across in steps]
+
+
+class Scales:
+    """Each piece has 16 scales for its keys, and then 16 for its values."""
+
+    def __init__(self, shape: buffers.Scales, ref: Ref):
+        self._keys = shape.keys
+        self._base = _address(ref)
+
+    def copy(self, stage: Any, first: Any, source: Ref, index: Array, where: Array) -> None:
+        """Starts to copy a piece's 32 scales from the flattened `source`."""
+
+        def emit(start: Register, base: Register, index: np.ndarray, where: np.ndarray) -> None:
+            address = ptx.element(base, scalars(index)[0], 4)
+            _copy(ptx.linear((start, 1), (ptx.lane(), 4)), 0, address, 0, 4, scalars(where)[0])
+
+        start = self._base + (stage * self._keys + first) * 8
+        ptx.inline(emit, (start, SCALAR), (source, READ), (index, Lanes().rows), (where, Lanes().rows))
+
+    def load(self, stage: Any, plane: int, grid: Grid) -> Array:
+        """The scales of the keys (plane 0) or of the values (plane 1), one for each column of `grid`."""
+
+        def emit(start: Register) -> list[Register]:
+            address = ptx.linear((start, 1), (grid.corner()[1], 4))
+            kind = ptx.vector_of(grid.run, np.float32)
+            offsets = (key + key // PIECE * PIECE + plane * PIECE for key in range(0, self._keys, grid.span))
+            return [ptx.load("shared", address, 4 * offset, kind) for offset in offsets]
+
+        start = self._base + stage * self._keys * 8
+        return ptx.inline(emit, (start, SCALAR), result=((self._keys,), np.float32, grid.columns))
+
+
+class Barriers:
+    """`mbarrier`s, on sm_90. A stage's barrier is used once for every `stages` tiles."""
+
+    def __init__(self, shape: buffers.Barriers, ref: Ref):
+        self._shape = shape
+        self._base = _address(ref)
+
+    def initialise(self) -> None:
+        """One warp calls this, and then the block synchronises."""
+
+        def emit(base: Register) -> None:
+            address = ptx.linear((base, 1), (ptx.lane(), 8))
+            exists = ptx.below(ptx.lane(), ptx.constant(self._shape.stages))
+            ptx.asm(f"@$1 mbarrier.init.shared.b64 [$0], {self._shape.arrivals};", address, exists)
+
+        ptx.inline(emit, (self._base, SCALAR))
+
+    def arrive(self, tile: Any) -> None:
+        self._issue("mbarrier.arrive.shared.b64 _, [$0];", tile)
+
+    def arrive_after_copies(self, tile: Array) -> None:
+        """Each thread arrives when the copies that it has started so far have landed."""
+        self._issue("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", tile)
+
+    def wait(self, tile: Any) -> None:
+        retry = "retry: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra retry;"
+        self._issue(f"{{ .reg .pred done; {retry} }}", tile)
+
+    def _issue(self, text: str, tile: Array) -> None:
+        def emit(base: Register, tile: Register) -> None:
+            phase, stage = ptx.divide(tile, self._shape.stages)
+            ptx.asm(text, ptx.linear((base, 1), (stage, 8)), ptx.divide(phase, 2)[1])
+
+        ptx.inline(emit, (self._base, SCALAR), (jnp.int32(tile), SCALAR))

@@ -1,0 +1,65 @@
+"""The warp that a kernel's body is given on a card."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jax_kv.backends.gpu.warp import mma, ptx
+from jax_kv.backends.gpu.warp.lanes import Grid, Lanes
+
+
+@dataclasses.dataclass(frozen=True)
+class Warp:
+    """32 threads that run a kernel's body together."""
+
+    block: Array
+    index: Array  # In its block.
+    count: int  # The warps of a block.
+
+    lanes = Lanes()
+    grid = Grid
+    scores = staticmethod(mma.scores)
+    staged_scores = staticmethod(mma.staged_scores)
+    accumulate = staticmethod(mma.accumulate)
+
+    def share(self, tasks: int, task: Callable[[Array], None]) -> None:
+        """Does this warp's part of the tasks `0 .. tasks - 1`, which the block does together."""
+        for first in range(0, tasks, self.count):
+            nth = self.index + first
+            pl.when(first + self.count <= tasks or nth < tasks)(functools.partial(task, nth))
+
+    def opaque(self, number: Array) -> Array:
+        """The same number, hidden from the compiler, which then recomputes what depends on it.
+
+        That frees the registers that would have held those results through a loop.
+        """
+        result = (), np.int32, ptx.SCALAR
+        return ptx.inline(
+            lambda register: ptx.asm("", updated=[register])[0], (number, ptx.SCALAR), result=result
+        )
+
+    def commit_copies(self) -> None:
+        """Makes a group of the copies started since the last group, even if there are none."""
+        _issue("cp.async.commit_group;")
+
+    def wait_for_copies(self, later: int) -> None:
+        """Waits for each thread's own copies, except for those in the last `later` groups."""
+        _issue(f"cp.async.wait_group {later};")
+
+    def sync(self) -> None:
+        """What one of the warp's threads did to memory before this, the others see after it."""
+        _issue("bar.warp.sync 0xffffffff;")
+
+    def sync_warpgroup(self) -> None:
+        ptx.inline(lambda barrier: ptx.asm("bar.sync $0, 128;", barrier), ((self.index >> 2) + 1, ptx.SCALAR))
+
+    def sync_block(self) -> None:
+        _issue("bar.sync 0;")
+
+
+def _issue(text: str) -> None:
+    ptx.inline(lambda: ptx.asm(text))

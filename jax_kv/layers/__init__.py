@@ -1,1 +1,0 @@
-"""What the Flax layers and the decoder share: the attention layer without its parameters, and RoPE."""
