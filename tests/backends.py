@@ -5,13 +5,12 @@ import os
 import jax
 import pytest
 
-from jax_kv.backends.cpu.backend import CpuBackend
-from jax_kv.backends.cpu.library import LIBRARY
+from tests import internals
 
 # If the kernel was not built, its tests fail with the reason. `make test` runs the fastest instruction set.
 NATIVE = [
     pytest.param(name, marks=[pytest.mark.native, *[pytest.mark.extra] * (nth > 0)])
-    for nth, name in enumerate(LIBRARY.instruction_sets or ["baseline"])
+    for nth, name in enumerate(internals.INSTRUCTION_SETS or ["baseline"])
 ]
 WITHOUT_GPU_KERNEL = ["xla", *NATIVE]
 # The interpreter takes seconds to compile each shape, so `make test` runs it only where a test names it.
@@ -26,4 +25,4 @@ def resolve(name):
         return EmulatedBackend.of(card)
     if name == "kernel":
         return "pallas" if jax.default_backend() == "gpu" else "pallas_interpret"
-    return name if name == "xla" else CpuBackend(name)
+    return name if name == "xla" else internals.CpuBackend(name)

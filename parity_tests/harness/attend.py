@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 import jax_kv
-from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, jax_dtype, to_jax, to_torch
 from parity_tests.harness.judge import Judge, ParityError, Results, errors, exactly
 from parity_tests.harness.script import BATCH, Padding, Script, as_read, first_slots
+from tests.internals import CpuBackend
 from torch_ref import Provider
 
 

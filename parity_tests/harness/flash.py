@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import jax_kv
-from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, all_to_jax, device, to_jax, to_torch
 from parity_tests.harness.function import KVCACHE, Function
 from parity_tests.harness.grid import label
 from parity_tests.harness.judge import Judge, Results, exactly, rounded_once
+from tests.internals import CpuBackend
 from torch_ref import Provider
 
 BATCH, HEADS = 3, 6

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import device, full_precision, one_torch_thread
 from parity_tests.harness.function import DeclinedError, Function
 from parity_tests.report import Comparison
+from tests.internals import CpuBackend
 from torch_ref import Provider, ProviderLacksError, get_provider
 
 Results = dict[str, Tensor]

@@ -10,11 +10,11 @@ from flax import nnx
 from torch import Tensor
 
 import jax_kv
-from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, jax_dtype, to_jax, to_torch
 from parity_tests.harness.judge import Judge, Results, exactly
 from parity_tests.harness.script import BATCH, Script, as_read, first_slots
 from parity_tests.harness.weights import flax_parameters, randomised, small_config
+from tests.internals import CpuBackend
 from torch_ref import Config, PaddedAttention, Provider
 from torch_ref.providers.maths import Maths
 

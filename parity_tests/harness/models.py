@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import jax_kv
-from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, device, jax_dtype, to_jax, to_torch
 from parity_tests.harness.judge import Judge, Results
 from parity_tests.harness.script import BATCH, Script, as_read, first_slots
 from parity_tests.harness.weights import randomised, save_checkpoint, small_config
+from tests.internals import CpuBackend
 from torch_ref import GPT, Config, Gemma, Provider, Starcoder2
 from torch_ref.blocks import Decoder
 from torch_ref.providers.maths import Maths

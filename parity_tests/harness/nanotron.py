@@ -15,12 +15,12 @@ from torch import Tensor
 
 import jax_kv
 from jax_kv import bert_padding
-from jax_kv.backends.cpu.backend import CpuBackend
 from parity_tests.harness.devices import Random, to_jax, to_torch
 from parity_tests.harness.judge import Judge, Results, exactly
 from parity_tests.harness.layers import LayerCase, TorchLayer
 from parity_tests.harness.script import BATCH, Script, as_read, first_slots
 from parity_tests.harness.weights import randomised
+from tests.internals import CpuBackend
 from torch_ref import Config, PaddedAttention, Provider
 from torch_ref.providers.maths import Maths
 

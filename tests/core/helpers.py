@@ -1,12 +1,11 @@
 """Inputs and comparisons. Most tests keep to the same few shapes, because each new one is a compilation."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_kv
+from tests import internals
 
 BF16 = jnp.bfloat16
 # For two rows of four query heads.
@@ -30,9 +29,7 @@ def poisoned(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32, dtype=BF16
         bits = np.full(array.shape, -1, f"i{array.dtype.itemsize}")  # All ones is NaN in every float format.
         return jax.device_put(bits.view(array.dtype), array.sharding if options.get("sharding") else None)
 
-    return dataclasses.replace(
-        cache, _state=cache._state._replace(storage=jax.tree.map(spoil, cache._state.storage))
-    )
+    return jax.tree.map(lambda leaf: spoil(leaf) if internals.holds_tokens(leaf) else leaf, cache)
 
 
 def tokens(rng, batch, count, heads, kv_heads, dim, dtype=BF16, quantize=None, value_dim=None):
@@ -77,10 +74,10 @@ def ramp(cache, counts, width, *, attend=jax_kv.attend, **options):
     Each output is then the mean of the positions that the token sees. Returns those of each row.
     """
     mask = np.arange(width) < np.asarray(counts)[:, None]
-    shape = (*mask.shape, cache._spec.num_kv_heads, cache._spec.head_dim)
+    shape = (*mask.shape, cache.num_kv_heads, cache.head_dim)
     value = np.broadcast_to(
         np.asarray(cache.positions(mask, layer=options.get("layer")))[..., None, None], shape
-    ).astype(cache._spec.dtype)
+    ).astype(cache.dtype)
     out, cache = attend(*spoil_padding((0 * value, value, value), mask), cache, mask=mask, **options)
     out = np.asarray(out, np.float64)
     assert not out[~mask].any()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import hlo
+from tests import hlo, internals
 
 LARGE = {"batch_size": 4, "capacity": 65_536, "num_kv_heads": 4, "head_dim": 64}
 
@@ -13,7 +13,7 @@ WITH_AND_WITHOUT_THE_KERNEL = pytest.mark.parametrize(
 
 
 def assert_in_place(program, cache):
-    memory, data = program.memory_analysis(), cache._state.storage.data
+    memory, data = program.memory_analysis(), internals.storage_of(cache)
     assert memory.alias_size_in_bytes >= cache.nbytes
     assert memory.temp_size_in_bytes < 0.01 * max(cache.nbytes, 2**28)  # The large cache's bytes in bf16.
     assert not hlo.moves(program.as_text(), data.size // data.shape[1])

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from jax_kv import KVCache
+from tests import internals
 from tests.core.helpers import assert_close, jitted, layer_lengths, poisoned, spoil_padding, tokens
 from tests.core.oracle import ListStack
 
@@ -49,16 +50,7 @@ class Pair:
             for part, expected in zip(got, oracle.read(got[0].shape), strict=True):
                 np.testing.assert_array_equal(part, expected)
         if last.page_size:
-            assert_pool_is_sound(cache)
-
-
-def assert_pool_is_sound(cache):
-    """Rows hold pages for their longest layer, the counts match the table, and every other page is free."""
-    lengths, _, _, (table, references, free, (free_count,), _), *_ = jax.device_get(cache._state.metadata)
-    starts = np.arange(table.shape[1]) * cache._spec.page_size
-    np.testing.assert_array_equal(table >= 0, starts < lengths.max(1)[:, None])
-    np.testing.assert_array_equal(references, np.bincount(table[table >= 0], minlength=len(free)))
-    assert sorted(free[:free_count]) == np.flatnonzero(references == 0).tolist()
+            internals.assert_pool_is_sound(cache)
 
 
 def in_step(rng, layers):

@@ -1,7 +1,5 @@
 """Calls that could lose tokens or give wrong positions without a word are right, or are refused."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 
 import jax_kv
 from jax_kv import CacheOverflowError, KVCache
+from tests import internals
 from tests.core.helpers import BF16, counted, jitted, layer_lengths, poisoned, ramp, stored
 from tests.core.test_keep import marks
 from tests.marks import only
@@ -305,9 +304,6 @@ def test_sizes_past_a_limit_name_that_limit():
     with pytest.raises(ValueError, match="count of tokens must be at most 536,870,912"):
         poisoned().positions(2**62)
 
-    ring = poisoned(ring=True)
-    lengths = np.full_like(ring._state.metadata.lengths, 2**30 - 2)
-    metadata = ring._state.metadata._replace(lengths=lengths, oldest=lengths - ring.capacity)
-    ring = dataclasses.replace(ring, _state=ring._state._replace(metadata=metadata))
+    ring = internals.set_ring_length(poisoned(ring=True), 2**30 - 2)
     with pytest.raises(CacheOverflowError, match=r"Row 1, .* a ring counts at most 1,073,741,823 tokens"):
         ramp(ring, [1, 2], 6)

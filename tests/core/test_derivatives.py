@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import jax_kv
-from jax_kv import UnsupportedError, compat
+from jax_kv import UnsupportedError
 from tests.core.helpers import BF16, poisoned, tokens
 from tests.marks import only
 
 refused = functools.partial(pytest.raises, UnsupportedError, match="cache=None")
 DEFAULT = pytest.param(None, marks=pytest.mark.native)
 ARGUMENTS = ["query", "key", "value", "scale"]
+BF16_IS_STORED_AS_INTEGERS = jax.__version_info__ < (0, 11)
 
 
 def point(dtype=jnp.float32):
@@ -121,7 +122,7 @@ def test_queries_have_a_derivative_in_a_quantised_cache():
 def test_bfloat16_values_have_a_derivative_unless_they_are_stored_as_integers():
     given = point(BF16)
     cached, uncached = (attended(cache, "value", given) for cache in (poisoned(), None))
-    if not compat.WIDENS_BF16_TO_UPDATE:
+    if not BF16_IS_STORED_AS_INTEGERS:
         np.testing.assert_allclose(
             *(forward(each, given["value"]) for each in (cached, uncached)), atol=2**-6
         )
@@ -150,7 +151,7 @@ def test_a_later_call_has_no_silent_zero_for_what_an_earlier_call_stored(then):
 
     with refused():
         backward(later, given["value"])
-    if compat.WIDENS_BF16_TO_UPDATE:
+    if BF16_IS_STORED_AS_INTEGERS:
         with refused():
             forward(later, given["value"])
 

@@ -16,8 +16,9 @@ SHAPE = {"batch_size": 2, "capacity": 20, "num_kv_heads": 2, "head_dim": 16}
 
 
 def step(x, cache, implementation=None):
-    spec = cache._spec
-    value, layer = None if spec.values_in_keys else x[..., : spec.value_dim], 1 if spec.num_layers else None
+    values_in_keys = cache.dtype == jnp.float32  # Of the kinds here, only the one in float32 is MLA.
+    value = None if values_in_keys else x[..., : cache.value_dim]
+    layer = 1 if cache.num_layers else None
     return jax_kv.attend(x, x, value, cache, layer=layer, implementation=implementation)
 
 

@@ -1,6 +1,5 @@
 """`flash_attn_with_kvcache`: cases with known answers, and its guards. The parity suite has the grid."""
 
-import dataclasses
 import functools
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_kv import CacheOverflowError, UnsupportedError, flash_attn_with_kvcache
-from jax_kv.backends.xla import XlaBackend
+from tests import internals
 from tests.core.helpers import BF16, tokens
 
 
@@ -131,14 +130,8 @@ def test_traced_softcap_of_zero_is_no_cap():
 
 @pytest.mark.parametrize(("num_splits", "asked"), [(0, False), (1, True), (2, False)])
 def test_one_split_asks_the_back_end_for_batch_invariance(num_splits, asked):
-    calls = []
+    def call(implementation):
+        options = {"num_splits": num_splits, "implementation": implementation}
+        jax.eval_shape(functools.partial(flash_attn_with_kvcache, **options), QUERY, ramps(2, 8), ramps(2, 8))
 
-    @dataclasses.dataclass(frozen=True)
-    class Recording(XlaBackend):
-        def batch_invariant(self):
-            calls.append(self)
-            return self
-
-    call = functools.partial(flash_attn_with_kvcache, num_splits=num_splits, implementation=Recording())
-    jax.eval_shape(call, QUERY, ramps(2, 8), ramps(2, 8))
-    assert bool(calls) == asked
+    assert internals.asks_for_batch_invariance(call) == asked

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from jax_kv import CacheOverflowError, KVCache, attend
+from tests import internals
 from tests.core.forms import keep
 from tests.core.helpers import BF16, counted, poisoned, stored
-from tests.core.pair import assert_pool_is_sound
 
 # Token 0 is the root, 1 and 2 are its children, and 3 and 4 are the children of 2 and 1.
 TREE = np.array([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 0, 1, 0, 0], [1, 0, 1, 1, 0], [1, 1, 0, 0, 1]], bool)
@@ -88,7 +88,7 @@ def test_pages_are_copied_only_where_tokens_move():
     ]:
         cache = forks().keep(mask)
         assert (stored(cache)[0][-4:], stored(cache)[1], cache.free_pages) == (last, list(range(20)), free)
-        assert_pool_is_sound(cache)
+        internals.assert_pool_is_sound(cache)
 
 
 def test_row_that_finds_no_page_to_copy_to_loses_nothing():

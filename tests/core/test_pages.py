@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import jax_kv
-from jax_kv.cache import pages
-from tests import hlo
-from tests.core.helpers import BF16, jitted, poisoned, ramp, stored
+from tests import hlo, internals
+from tests.core.forms import append
+from tests.core.helpers import BF16, jitted, poisoned, ramp, stored, tokens
+from tests.core.pair import Pair
 from tests.marks import exhaustive, only
 
 
@@ -41,16 +42,13 @@ def test_empty_pool_harms_no_row():
     assert stored(cache) == [[0, 1, 2]] * 2
 
 
-def pool_in(cache):
-    return jax.tree.map(np.ndarray.tolist, jax.device_get(cache._state.metadata.pool))
-
-
 def test_only_the_first_layer_of_a_step_takes_pages():
     cache = poisoned(page_size=16, num_pages=6, num_layers=2)
     for counts, free in [([20, 0], 4), ([20, 1], 2)]:  # The second step also copies the forks' last page.
         _, first = ramp(cache, counts, 40, layer=0)
         _, second = ramp(first, counts, 40, layer=1)
-        assert (first.free_pages, pool_in(second)) == (free, pool_in(first))
+        assert first.free_pages == second.free_pages == free
+        assert internals.page_table(second) == internals.page_table(first)
         cache = second.take([0, 0])
     assert stored(second, 0) == stored(second, 1) == [list(range(40)), list(range(21))]
 
@@ -59,7 +57,7 @@ def test_a_lagging_layer_copies_each_shared_page_with_all_its_layers(implementat
     _, cache = ramp(poisoned(page_size=16, num_pages=6, num_layers=2), [40, 0], 40, layer=0)
     outs, cache = ramp(cache.take([0, 0]), [20, 40], 40, layer=1, implementation=implementation)
     assert outs == [[p / 2 for p in range(count)] for count in (20, 40)]
-    assert pool_in(cache).table == [[3, 4, 2, -1, -1, -1, -1], [0, 1, 5, -1, -1, -1, -1]]
+    assert internals.page_table(cache) == [[3, 4, 2, -1, -1, -1, -1], [0, 1, 5, -1, -1, -1, -1]]
     np.testing.assert_array_equal(cache.read(0)[1][:, :40, 0, 0], [range(40)] * 2)
 
 
@@ -79,44 +77,24 @@ def test_vmap_over_pools_of_which_one_must_copy():
     assert stack.free_pages.tolist() == [1, 1]
 
 
-def extend_row_by_row(pool, lengths, counts):
-    """`pages.extend`, a row at a time."""
-    table, references, free, (free_count,), _ = (np.array(array) for array in pool)
-    served, copies = [], []
-    for row, length, count in zip(table, lengths, counts, strict=True):
-        touched = sorted({position // 16 for position in range(length, length + count)})
-        wanted = [column for column in touched if row[column] < 0 or references[row[column]] > 1]
-        served.append(len(wanted) <= free_count)
-        for column in wanted if served[-1] else []:
-            free_count -= 1
-            if row[column] >= 0:
-                references[row[column]] -= 1
-                copies.append((row[column], free[free_count]))
-            row[column] = free[free_count]
-            references[row[column]] = 1
-    return (table, references, free, free_count), served, copies
-
-
 @pytest.mark.parametrize("rows", [8, 50], ids=["compared in pairs", "sorted"])
 @pytest.mark.parametrize("width", only([17], [1, 17, 40]))
 def test_pages_go_out_as_if_the_rows_took_turns(width, rows):
     """Many rows that share pages, a layer that may lag, and a pool that is nearly empty."""
     rng = np.random.default_rng(width)
-    extend = jax.jit(pages.extend, static_argnums=(3, 4))
-    pool_of = jax.jit(pages.pool_of, static_argnums=1)
-    for _ in range(150):
-        longest, columns = rng.choice([0, 3, 16, 31, 48], rows), np.arange(6)
-        table = 6 * rng.integers(0, rows // 2, (rows, 6)) + columns
-        table = np.where(16 * columns < longest[:, None], table, -1).astype(np.int32)
-        lengths = np.maximum(longest - rng.choice([0, 0, 5, 40], rows), 0)
-        counts = rng.integers(0, width + 1, rows)
-        pool = pool_of(table, 6 * rows)._replace(free_count=np.int32([rng.integers(0, 2 * rows)]))
-        after, served, (sources, targets, needed) = jax.device_get(extend(pool, lengths, counts, width, 16))
-        copies = list(zip(sources[:needed], targets[:needed], strict=True))
-        np.testing.assert_equal(
-            ((*after[:3], after.free_count[0]), served.tolist(), copies),
-            extend_row_by_row(pool, lengths, counts),
-        )
+    pair = Pair(rows, capacity=96, page_size=16, num_pages=rows, num_layers=2)
+    refusals = 0
+    for _ in range(40):
+        _, key, value = tokens(rng, rows, width, 1, 1, 32)
+        options = {"mask": np.arange(width) < rng.integers(0, width + 1, (rows, 1)), "layer": rng.integers(2)}
+        pair.cache = append(pair.cache, key, value, **options)
+        pair.oracle.append(key, value, **options)
+        pair.check()
+        refusals += pair.cache.overflowed.sum()
+        pair.apply("resume", np.ones(rows, bool))
+        pair.apply("take", rng.integers(0, rows, rows))
+        pair.apply("rewind", rng.choice([0, 0, 0, width], rows))
+    assert 0 < refusals < 30 * rows
 
 
 def test_a_step_moves_nothing_as_large_as_the_pool():
@@ -129,7 +107,7 @@ def test_a_step_moves_nothing_as_large_as_the_pool():
     shape = {"batch_size": 2, "capacity": 2**20, "num_kv_heads": 1, "head_dim": 32, "num_layers": 2}
     cache = jax.eval_shape(lambda: jax_kv.KVCache.create(**shape, page_size=16))
     program = jax.jit(step, donate_argnums=1).lower(np.zeros((2, 1, 1, 32), BF16), cache).compile()
-    assert not hlo.moves(program.as_text(), cache._spec.num_pages)
+    assert not hlo.moves(program.as_text(), 2 * 2**20 // 16)
 
 
 @pytest.mark.parametrize("operation", ["decode", exhaustive("put one row"), "put every row"])

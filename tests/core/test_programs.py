@@ -11,7 +11,7 @@ import pytest
 
 import jax_kv
 from jax_kv import KVCache
-from tests import hlo
+from tests import hlo, internals
 from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
 from tests.core.in_place import LARGE, WITH_AND_WITHOUT_THE_KERNEL, assert_in_place
 from tests.core.oracle import ListCache
@@ -21,7 +21,7 @@ from tests.marks import exhaustive
 def compiled(function, count=1, **options):
     """`function(token, cache)` with a donated cache that is never allocated."""
     cache = jax.eval_shape(lambda: KVCache.create(**{**LARGE, **options}))
-    token = jax.ShapeDtypeStruct((LARGE["batch_size"], count, 4, 64), cache._spec.dtype)
+    token = jax.ShapeDtypeStruct((LARGE["batch_size"], count, 4, 64), cache.dtype)
     return jax.jit(function, donate_argnums=1, keep_unused=True).lower(token, cache).compile(), cache
 
 
@@ -90,7 +90,7 @@ def test_cache_of_more_than_two_to_the_31_elements():
     cache = KVCache.create(
         batch_size=2, capacity=2**18, num_kv_heads=1, head_dim=64, num_layers=40, quantize="int8"
     )
-    assert cache._state.storage.data.size > 2**31
+    assert internals.storage_of(cache).size > 2**31
     donating = jax.jit(jax_kv.attend, donate_argnums=3)
     assert ramp(cache, [1, 3], 6, attend=donating, layer=39)[0] == [[0], [0, 0.5, 1]]
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jax_kv
-from jax_kv.cache import formats
 from tests.core.helpers import BF16, poisoned
 
 FORMATS = pytest.mark.parametrize("quantize", ["int8", "fp8"])
@@ -61,8 +60,9 @@ def test_a_soft_cap_does_not_hide_an_infinite_key(quick_implementation, quantize
 
 def test_every_finite_fp8_number_is_decoded_exactly():
     bits = np.array([byte for byte in range(256) if byte & 0x7F != 0x7F], np.uint8)
-    decoded = formats.decode(formats.Encoded(jnp.asarray(bits), jnp.ones(1)), np.dtype(np.float32))
-    np.testing.assert_array_equal(decoded, bits.view(jnp.float8_e4m3fn).astype(np.float32))
+    value = bits.view(jnp.float8_e4m3fn).astype(np.float32).reshape(1, 1, 1, -1)  # So the scale is 1.
+    cache = poisoned(1, 1, head_dim=bits.size, dtype=jnp.float32, quantize="fp8").append(value, value)
+    np.testing.assert_array_equal(cache.read()[1], value)
 
 
 @pytest.mark.parametrize("count", [1, 32])

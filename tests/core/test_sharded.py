@@ -11,10 +11,11 @@ import jax
 import numpy as np
 import pytest
 from jax import NamedSharding, P
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType
 
 import jax_kv
-from jax_kv.checks import concrete
+from tests import internals
 from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
 from tests.core.meshes import BOTH, KERNELS, mesh_of
 from tests.core.oracle import ListCache
@@ -44,7 +45,7 @@ def story(sharding, implementation=None, heads=4, **kind):
 
 def assert_same(got, expected):
     for ours, theirs in zip(got, expected, strict=True):
-        ours = concrete(ours)
+        ours = np.asarray(ours) if ours.is_fully_addressable else process_allgather(ours, tiled=True)
         if ours.dtype == jax.numpy.bfloat16:
             assert_close(ours, np.asarray(theirs, np.float64))
         else:
@@ -67,7 +68,7 @@ def test_sharded_equals_one_device(name, types, axes, context, kind):
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
         got, cache = story(NamedSharding(mesh, axes), name, **kind)
     assert_same(got, story(None, name, **kind)[0])
-    data = cache._state.storage.data
+    data = internals.storage_of(cache)
     parts = (2 if "model" in axes else 1) * (2 if "data" in axes and "page_size" not in kind else 1)
     assert data.addressable_shards[0].data.size * parts == data.size
 
@@ -80,7 +81,7 @@ def test_with_more_devices_than_heads_each_holds_one_head(tmp_path, axis_type, h
     sharding = NamedSharding(mesh_of(axis_type, axis_type), P(None, None, ("data", "model")))
     (got, cache), (expected, whole) = story(sharding, None, heads, **kind), story(None, None, heads, **kind)
     assert_same(got, expected)
-    assert cache._state.storage.data.addressable_shards[0].data.size * 2 == whole._state.storage.data.size
+    assert internals.storage_of(cache).addressable_shards[0].data.size * 2 == internals.storage_of(whole).size
 
     _, key, value = tokens(np.random.default_rng(1), 4, 1, heads, 2, 32)
     contents = whole.append(key, value).read()
@@ -94,7 +95,7 @@ def test_with_more_devices_than_heads_each_holds_one_head(tmp_path, axis_type, h
         whole.put(rows, cache),
     ):
         np.testing.assert_array_equal(np.asarray(each.read(), float), np.asarray(contents, float))
-    for shard in jax_kv.load_cache(tmp_path / "cache")._state.storage.data.addressable_shards:
+    for shard in internals.storage_of(jax_kv.load_cache(tmp_path / "cache")).addressable_shards:
         assert np.asarray(shard.data, float).any()  # The second copies, which `read` skips, are filled too.
 
 

@@ -9,7 +9,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import jax_kv
-from tests import hlo
+from tests import hlo, internals
 from tests.core.forms import KINDS, ROWS, SCORING, Forms, inputs_for, offsets, random_chunk
 from tests.core.helpers import assert_close, jitted, tokens
 from tests.core.meshes import BOTH, KERNELS, mesh_of
@@ -93,7 +93,7 @@ def test_no_collective_is_larger_than_the_new_tokens(types, kind, form):
 
     program = jax.jit(step, donate_argnums=0).lower(cache, inputs, chunk, np.ones((ROWS, 9), bool)).compile()
     assert max((size for _, size in hlo.collectives(program.as_text())), default=0) <= inputs[0].size
-    assert not hlo.moves(program.as_text(), cache._state.storage.data.size // 8)
+    assert not hlo.moves(program.as_text(), internals.storage_of(cache).size // 8)
 
 
 @pytest.mark.parametrize("context", [False, exhaustive(True)])
@@ -119,6 +119,11 @@ def test_inside_a_shard_map_of_the_user(name, kind, form):
         for chunk, each in zip(chunks, marks, strict=True)
     ]
 
+    def vary(leaf):
+        return jax.lax.pcast(
+            leaf, ("data", "model") if internals.holds_tokens(leaf) else "data", to="varying"
+        )
+
     @jax.jit
     @jax.shard_map(mesh=rows.mesh, in_specs=(BOTH, rows.spec, rows.spec), out_specs=(BOTH, rows.spec))
     def local(inputs, chunk, marks):
@@ -127,9 +132,7 @@ def test_inside_a_shard_map_of_the_user(name, kind, form):
             return cache.keep(marks, real=np.ones(marks.shape, bool)), out
 
         cache = jax_kv.KVCache.create(batch_size=ROWS, **{**KINDS[kind], "num_kv_heads": 1})
-        cache = jax.tree.map(
-            lambda x: jax.lax.pcast(x, ("data", "model")[: 1 + (x.ndim == 5)], to="varying"), cache
-        )
+        cache = jax.tree.map(vary, cache)
         cache, outs = jax.lax.scan(step, cache, length=2)
         return outs[1], cache.lengths
 

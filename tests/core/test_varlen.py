@@ -10,8 +10,7 @@ from jax import P
 
 from benchmarks.pretrained import PYTHIA, prose
 from jax_kv import CacheOverflowError, RoPE, UnsupportedError, attend, flash_attn_varlen_func, load_model
-from jax_kv.attention import varlen_backward
-from tests import hlo
+from tests import hlo, internals
 from tests.core.forms import offsets
 from tests.core.helpers import BF16, assert_close, tokens
 from tests.marks import only
@@ -109,7 +108,7 @@ def test_every_back_end_gives_the_output_and_gradients(implementation):
 
 @pytest.mark.exhaustive
 def test_the_tiles_for_long_sequences():
-    total = varlen_backward._TILES[0][0] + 60
+    total = internals.LARGEST_BACKWARD_TILES_FROM + 60
     q, k, v = (x[0] for x in tokens(np.random.default_rng(0), 1, total, HEADS, KV_HEADS, DIM, jnp.float32))
     arguments = (q[:400], k, v), q[-400:], (offsets([0, 3, 300, 97, 0]), offsets([0, 5, total - 9, 4, 0])), {}
 
@@ -330,13 +329,7 @@ def test_memory_is_linear_in_the_tokens():
 
 
 def test_the_backward_pass_visits_only_tiles_that_a_query_sees(monkeypatch):
-    visited, tile = [], varlen_backward._differentiate
-
-    def counting(*arguments):
-        jax.debug.callback(lambda seen: visited.append((seen.size, bool(seen.any()))), arguments[-1].seen)
-        return tile(*arguments)
-
-    monkeypatch.setattr(varlen_backward, "_differentiate", counting)
+    visited = internals.record_backward_tiles(monkeypatch)
     q, k, v = small(1024, 1024)
     cu = offsets([512, *[8] * 60])
 
