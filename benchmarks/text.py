@@ -1,10 +1,12 @@
 """Puts text from elsewhere (errors, and names of devices, tests and functions) into a report, as text.
 
-The reports are read both as Markdown and in a terminal. This module needs only the standard library.
+The reports are read both as Markdown and in a terminal. This module does not import JAX.
 """
 
 import re
 from collections.abc import Sequence
+
+from jax_kv.escapes import escape_controls
 
 # Characters that Markdown would act on. The others stay bare, so that names read well in a terminal.
 _MARKUP = re.compile(
@@ -18,11 +20,12 @@ _MARKUP = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
+_WHITESPACE = str.maketrans({"\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
 
 def spell_line(text: object) -> str:
     """One line for a terminal, with line breaks and other control characters spelled out, as in Python."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    return escape_controls(str(text).translate(_WHITESPACE))
 
 
 def spell_lines(text: object) -> str:

@@ -1,4 +1,4 @@
-"""Spelling out the characters that a terminal would obey, in text from a checkpoint or a model."""
+"""Spelling out the characters that a terminal would obey, in text from a checkpoint, a model or an error."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0)]
 # Unicode's line and paragraph separators, and its embeddings, overrides and isolates, which reorder a line.
 _LAYOUT = [*range(0x2028, 0x202F), *range(0x2066, 0x206A)]
+_SURROGATES = range(0xD800, 0xE000)  # They stand for bytes that did not decode, and cannot be written out.
 _SPELLINGS = {
     **{code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"},
-    **{code: f"\\u{code:04x}" for code in _LAYOUT},
+    **{code: f"\\u{code:04x}" for code in (*_LAYOUT, *_SURROGATES)},
 }
 
 

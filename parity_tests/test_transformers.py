@@ -251,7 +251,7 @@ def test_gradients_of_a_packed_pass(tmp_path):
 @pytest.mark.parametrize("case", ["gpt_neox", exhaustive("phi3")])
 def test_fused_tensors_read_in_pieces_onto_a_mesh(tmp_path, monkeypatch, case):
     expected = save_reference(tmp_path, case)
-    monkeypatch.setattr(checkpoint, "_CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr(checkpoint, "_ELEMENTS_PER_READ", 1000)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("model",))
     assert_close(jax_kv.load_model(tmp_path, dtype="float32", mesh=mesh)(TOKENS, None)[0], expected)
 

@@ -9,61 +9,64 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from jax_kv.cli import FAILED, INTERRUPTED, terminal
-from jax_kv.cli.engine import Engine, load_tokenizer
+from jax_kv.cli import terminal
+from jax_kv.cli.generate import Engine, load_tokenizer
 from jax_kv.cli.options import CHAT_CAPACITY
-from jax_kv.cli.prompts import read_message
+from jax_kv.cli.terminal import FAILED, INTERRUPTED
 from jax_kv.models.tokenizer import Tokenizer
+
+_Messages = list[dict[str, str]]
 
 _HELP = "/reset starts over, /exit or Ctrl-D leaves, Ctrl-C stops a reply. End a line with \\ to go on."
 _CUT_SHORT = {
-    "length": "cut at the token limit",
-    "cache_full": "cut: the pool ran out of pages",
-    "interrupted": "interrupted",
+    "length": "; cut at the token limit",
+    "cache_full": "; cut: the pool ran out of pages",
+    "interrupted": "; interrupted",
 }
 
 
 def run(options: argparse.Namespace) -> int:
-    message = None if options.message is None else read_message(options.message)
+    message = None if options.message is None else _append_piped_text(options.message)
     if message is None and sys.stdin is None:
         raise ValueError('Standard input is closed. Give a message, as in: jax-kv chat "Hello".')
     tokenizer = load_tokenizer(options)
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]
     first = message or "Hello"
     tokenizer.chat([*opening, {"role": "user", "content": first}])  # Refuses before the weights load.
-    conversation = _Conversation(options, tokenizer, opening)
+    chat = _Chat(options, tokenizer, opening)
     if message is not None:
-        return conversation.answer(message)
+        return chat.answer(message)
     terminal.note(_HELP)
     statuses = set()
-    for line in _messages():
+    for line in _read_messages():
         command = line.strip()
         if command in ("/exit", "/quit"):
             break
         if command == "/reset":
-            conversation.reset()
+            chat.reset()
         elif re.fullmatch(r"/\w+", command):
             terminal.note(_HELP)
         elif command:
-            statuses.add(conversation.answer(line))
+            statuses.add(chat.answer(line))
     # Whoever types has seen each refusal. A script has only the status.
-    return FAILED if FAILED in statuses and not sys.stdin.isatty() else 0
+    return FAILED if FAILED in statuses and terminal.is_piped() else 0
 
 
-class _Conversation:
+class _Chat:
     """The messages so far, and a cache that holds `_cached`, the ids that the model has seen."""
 
-    def __init__(self, options: argparse.Namespace, tokenizer: Tokenizer, opening: list[dict]) -> None:
+    def __init__(self, options: argparse.Namespace, tokenizer: Tokenizer, opening: _Messages) -> None:
         self._options = options
         self._tokenizer = tokenizer
-        self._opening = self._messages = opening
-        self._engine = engine = Engine(options, tokenizer)
-        self._cache = engine.new_cache(1, options.capacity or min(CHAT_CAPACITY, engine.model.max_length))
+        self._opening = opening
+        self._messages = opening
+        self._engine = Engine(options, tokenizer)
+        model = self._engine.model
+        self._cache = self._engine.create_cache(1, options.capacity or min(CHAT_CAPACITY, model.max_length))
         self._cached: list[int] = []
-        self._limit = engine.model.max_length_in(self._cache) if options.ring else self._cache.capacity
+        self._limit = model.max_length_in(self._cache) if options.ring else self._cache.capacity
         self._turn = 0
-        seed = "" if engine.seed is None else f", seed {engine.seed}"
-        terminal.note(f"Back end {engine.backend(self._cache)}{seed}")
+        terminal.note(f"Back end {self._engine.name_backend(self._cache)}{self._engine.describe_seed()}")
 
     def reset(self) -> None:
         self._messages = self._opening
@@ -81,39 +84,41 @@ class _Conversation:
                 raise
             # The cache may have been consumed, so the next turn reads the whole conversation again.
             self._cached = []
-            self._cache = self._engine.new_cache(1, self._cache.capacity)
+            self._cache = self._engine.create_cache(1, self._cache.capacity)
             terminal.note("\nThat turn is abandoned, and the earlier ones are kept. Ctrl-C again leaves.")
             return INTERRUPTED
 
-    def _take_turn(self, messages: list[dict], interrupted: threading.Event) -> int:
+    def _take_turn(self, messages: _Messages, interrupted: threading.Event) -> int:
         try:
             ids = self._tokenizer.chat(messages)
-            budget = self._budget(len(ids))
+            budget = self._limit_reply(len(ids))
             kept = self._rewind_to(ids)
-            generation = self._engine.start([ids[kept:]], self._cache, budget, self._turn, [ids[:kept]])
+            generation = self._engine.start(
+                [ids[kept:]],
+                self._cache,
+                budget,
+                turn=self._turn,
+                history=[ids[:kept]],
+                interrupted=interrupted,
+            )
         except ValueError as error:
-            terminal.error(str(error))
+            terminal.report_error(str(error))
             return FAILED
-        reply = generation.replies[0]
-        printed = 0
-        for _ in generation:
-            terminal.write(reply.text[printed:])
-            printed = len(reply.text)
-            if interrupted.is_set():
-                break
+        generation.print_reply(0)
+        terminal.write("\n")
         result = generation.finish()
-        terminal.write(reply.text[printed:] + "\n")
+        self._messages = [*messages, {"role": "assistant", "content": generation.replies[0].text}]
         self._cache = result.cache
-        self._turn = self._turn + 1
         self._cached = (ids + result.tokens[0])[: int(result.cache.lengths[0])]
+        self._turn += 1
+        [reason] = result.finish_reasons
         capacity = self._cache.capacity
         fill = min(len(self._cached), capacity)
-        parts = [generation.summary(), f"cache {fill}/{capacity} ({fill / capacity:.0%}), {kept} reused"]
-        terminal.note("; ".join(filter(None, [*parts, _CUT_SHORT.get(result.finish_reasons[0])])))
-        self._messages = [*messages, {"role": "assistant", "content": reply.text}]
-        return INTERRUPTED if result.finish_reasons[0] == "interrupted" else 0
+        usage = f"cache {fill}/{capacity} ({fill / capacity:.0%}), {kept} reused"
+        terminal.note(f"{generation.summarize()}; {usage}{_CUT_SHORT.get(reason, '')}")
+        return INTERRUPTED if reason == "interrupted" else 0
 
-    def _budget(self, prompt_size: int) -> int:
+    def _limit_reply(self, prompt_size: int) -> int:
         """The most tokens that the reply may have. Raises if the conversation leaves room for none."""
         if self._limit is None:
             return self._options.max_new_tokens
@@ -145,7 +150,15 @@ class _Conversation:
         return kept
 
 
-def _messages() -> Iterator[str]:
+def _append_piped_text(message: str) -> str:
+    if not terminal.is_piped():
+        return message
+    terminal.note("Reading standard input")  # A pipe that is left open would otherwise look like a hang.
+    text = terminal.read_text("-")
+    return f"{message}\n\n{text}" if text else message
+
+
+def _read_messages() -> Iterator[str]:
     """What the user types, or each line of a pipe."""
     at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if at_terminal:

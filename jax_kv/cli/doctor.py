@@ -9,8 +9,8 @@ import platform
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,9 @@ from jax_kv.backends.cpu.library import LIBRARY
 from jax_kv.backends.gpu import support
 from jax_kv.cache import KVCache
 from jax_kv.cli import launches, terminal
+from jax_kv.errors import UnsupportedError
+
+_Carry = TypeVar("_Carry")
 
 _PACKAGES = "jax-kv", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "tokenizers"
 _HEAD_DIM = 128
@@ -52,20 +55,18 @@ class _Workload:
 
 
 _SMALL = _Workload(batch_size=2, length=192, num_kv_heads=1, steps=2, repeats=1)
-_WORKLOADS = {
-    "cpu": _Workload(batch_size=4, length=4096, num_kv_heads=8, steps=10, repeats=3),
-    "pallas": _Workload(batch_size=16, length=8192, num_kv_heads=8, steps=50, repeats=5),  # Far above any L2.
-    "pallas_interpret": _SMALL,
-}
+_ON_CPU = _Workload(batch_size=4, length=4096, num_kv_heads=8, steps=10, repeats=3)
+# Its keys and values are far larger than any L2 cache.
+_ON_ACCELERATOR = _Workload(batch_size=16, length=8192, num_kv_heads=8, steps=50, repeats=5)
 
 
 def run(options: argparse.Namespace) -> int:
-    for name, finding in _findings(options.implementation):
+    for name, finding in _examine(options.implementation):
         terminal.write(f"{name:<19}{finding}\n")
     return 0
 
 
-def _findings(implementation: Implementation | None) -> Iterator[tuple[str, str]]:
+def _examine(implementation: Implementation | None) -> Iterator[tuple[str, str]]:
     """One line at a time, so that whatever fails or hangs leaves the lines before it."""
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     for package in _PACKAGES:
@@ -80,14 +81,24 @@ def _findings(implementation: Implementation | None) -> Iterator[tuple[str, str]
         yield "Switch", f"{variable}={value:d}"
     yield "GPU kernel", support.obstacle(by_default=True) or "this JAX supports it"
     yield "CPU kernel", LIBRARY.obstacle or f"built, and uses {LIBRARY.instruction_sets[0]} instructions"
+    for name in get_args(Implementation):
+        yield "Implementation", _try_implementation(name)
     for dtype in ("bfloat16", "float16", "float32"):
-        chosen = choose_backend(_empty_cache(_SMALL, dtype), None)
+        chosen = choose_backend(_create_cache(_SMALL, dtype), None)
         yield f"Back end, {dtype}", f"{chosen.backend.name}: {chosen.reason}"
-    kernel = choose_backend(_empty_cache(_SMALL), implementation).backend.name
+    kernel = choose_backend(_create_cache(_SMALL), implementation).backend.name
     if kernel == "xla":
         yield "Kernel check", "not run, because no kernel applies here"
     else:
-        yield from _check_kernel(kernel, _WORKLOADS[kernel])
+        yield from _check_kernel(kernel)
+
+
+def _try_implementation(name: Implementation) -> str:
+    try:
+        choose_backend(_create_cache(_SMALL), name)
+    except UnsupportedError as error:
+        return str(error).removeprefix("implementation=")
+    return f"{name!r} can run"
 
 
 def _describe(device: jax.Device) -> str:
@@ -99,10 +110,13 @@ def _describe(device: jax.Device) -> str:
     return ", ".join(parts)
 
 
-def _check_kernel(kernel: Implementation, work: _Workload) -> Iterator[tuple[str, str]]:
+def _check_kernel(kernel: Implementation) -> Iterator[tuple[str, str]]:
+    is_interpreted = kernel.endswith("_interpret")
+    work = _ON_CPU if jax.default_backend() == "cpu" else _ON_ACCELERATOR
+    work = _SMALL if is_interpreted else work
     yield "Launching", "decode, plain"  # A line comes before each launch, to name one that hangs.
-    cache = _full_cache(work)
-    query, key, value = _random_inputs(jax.random.key(0), work, 1)
+    cache = _fill_cache(work)
+    query, key, value = _draw_tokens(jax.random.key(0), work, 1)
     ragged = cache.rewind(np.linspace(1, work.length - 3, work.batch_size).astype(np.int32))
     outputs = [attend(query, key, value, ragged, implementation=name)[:1] for name in (kernel, "xla")]
     errors = [_compare(kernel, *outputs)]
@@ -112,14 +126,14 @@ def _check_kernel(kernel: Implementation, work: _Workload) -> Iterator[tuple[str
         errors.append(_compare(kernel, launch.prepare(kernel)(), launch.prepare("xla")()))
     yield "Kernel check", f"{kernel} agrees with xla: {launches.describe_error(max(errors))}"
 
-    def decode(carry: tuple) -> tuple:
+    def decode(carry: tuple[jax.Array, KVCache]) -> tuple[jax.Array, KVCache]:
         out, cache = carry  # Each query is the last output, so that no step can be left out.
         return attend(out, key, value, cache.rewind(1), implementation=kernel)
 
-    read = work.nbytes / _seconds_per_step(decode, (query, cache), work)
+    read = work.nbytes / _time_step(decode, (query, cache), work)
     block = jnp.zeros(work.nbytes // 4, jnp.float32)
-    copied = 2 * work.nbytes / _seconds_per_step(lambda x: lax.optimization_barrier(x + 1), block, work)
-    caveat = "; interpreted, which says nothing of a GPU" * (kernel == "pallas_interpret")
+    copied = 2 * work.nbytes / _time_step(lambda x: lax.optimization_barrier(x + 1), block, work)
+    caveat = "; interpreted, which says nothing of a GPU" if is_interpreted else ""
     yield (
         "Bandwidth",
         f"{read / 1e9:.4g} GB/s decoding {work.batch_size} rows of {work.length} tokens, "
@@ -127,7 +141,7 @@ def _check_kernel(kernel: Implementation, work: _Workload) -> Iterator[tuple[str
     )
 
 
-def _compare(kernel: Implementation, results: Sequence[Any], expected: Sequence[Any]) -> float:
+def _compare(kernel: Implementation, results: launches.Operands, expected: launches.Operands) -> float:
     error = launches.measure_error(results, expected)
     if not error <= launches.TOLERANCE:
         raise RuntimeError(
@@ -137,7 +151,7 @@ def _compare(kernel: Implementation, results: Sequence[Any], expected: Sequence[
     return error
 
 
-def _empty_cache(work: _Workload, dtype: str = "bfloat16") -> KVCache:
+def _create_cache(work: _Workload, dtype: str = "bfloat16") -> KVCache:
     return KVCache.create(
         batch_size=work.batch_size,
         capacity=work.length,
@@ -147,7 +161,7 @@ def _empty_cache(work: _Workload, dtype: str = "bfloat16") -> KVCache:
     )
 
 
-def _random_inputs(key: jax.Array, work: _Workload, tokens: int) -> list[jax.Array]:
+def _draw_tokens(key: jax.Array, work: _Workload, tokens: int) -> list[jax.Array]:
     heads = work.num_kv_heads * _GROUP, work.num_kv_heads, work.num_kv_heads
     return [
         jax.random.normal(part, (work.batch_size, tokens, count, _HEAD_DIM), jnp.bfloat16)
@@ -156,19 +170,19 @@ def _random_inputs(key: jax.Array, work: _Workload, tokens: int) -> list[jax.Arr
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _full_cache(work: _Workload) -> KVCache:
+def _fill_cache(work: _Workload) -> KVCache:
     def append(cache: KVCache, key: jax.Array) -> tuple[KVCache, None]:
-        queries, keys, values = _random_inputs(key, work, 64)
+        queries, keys, values = _draw_tokens(key, work, 64)
         return attend(queries, keys, values, cache, implementation="xla")[1], None
 
-    return lax.scan(append, _empty_cache(work), jax.random.split(jax.random.key(1), work.length // 64))[0]
+    return lax.scan(append, _create_cache(work), jax.random.split(jax.random.key(1), work.length // 64))[0]
 
 
-def _seconds_per_step(step: Callable[[Any], Any], state: Any, work: _Workload) -> float:
-    def steps(state: Any) -> Any:
+def _time_step(step: Callable[[_Carry], _Carry], state: _Carry, work: _Workload) -> float:
+    def repeat(state: _Carry) -> _Carry:
         return lax.fori_loop(0, work.steps, lambda _, state: step(state), state)
 
-    program = jax.jit(steps, donate_argnums=0).lower(state).compile()
+    program = jax.jit(repeat, donate_argnums=0).lower(state).compile()
     times = []
     for _ in range(work.repeats):
         start = time.perf_counter()

@@ -5,12 +5,12 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float
 
 import jax_kv
 from jax_kv.backends.base import Implementation
@@ -22,14 +22,16 @@ _KV_HEADS = 2
 _DIM = 128
 _LENGTHS = np.array([150, 37], np.int32)
 
+Operands = Sequence[Array | np.ndarray | jax_kv.KVCache]
+
 
 class Launch(NamedTuple):
     """`call(implementation, *make_inputs())` gives the output, and a `KVCache` or flash-attn's two caches."""
 
-    call: Callable[..., Sequence[Any]]
-    make_inputs: Callable[[], Sequence[Any]]
+    call: Callable[..., Operands]
+    make_inputs: Callable[[], Operands]
 
-    def prepare(self, implementation: Implementation) -> Callable[[], Sequence[Any]]:
+    def prepare(self, implementation: Implementation) -> Callable[[], Operands]:
         """Compiles the call, to be run once. A slow compiler can thus be told from a kernel that hangs."""
         inputs = self.make_inputs()
         caches = [nth for nth, each in enumerate(inputs) if isinstance(each, jax_kv.KVCache)]
@@ -38,7 +40,7 @@ class Launch(NamedTuple):
         return lambda: jax.block_until_ready(program(*inputs))
 
 
-def measure_error(results: Sequence[Any], expected: Sequence[Any]) -> float:
+def measure_error(results: Operands, expected: Operands) -> float:
     """The largest error in any vector, relative to that vector's largest number. NaN if either has one."""
     errors = []
     for got, wanted in zip(_read_arrays(results), _read_arrays(expected), strict=True):
@@ -46,7 +48,7 @@ def measure_error(results: Sequence[Any], expected: Sequence[Any]) -> float:
     return float(np.max(errors))
 
 
-def _read_arrays(results: Sequence[Any]) -> Iterator[np.ndarray]:
+def _read_arrays(results: Operands) -> Iterator[np.ndarray]:
     for result in results:
         for array in result.read() if isinstance(result, jax_kv.KVCache) else [result]:
             yield np.asarray(array, np.float64)
@@ -60,39 +62,87 @@ def _draw(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.bfloat16)
 
 
-def _draw_tokens(count: int, rows: int = 2) -> list[np.ndarray]:
+def _draw_tokens(count: int, rows: int = 2) -> list[Float[np.ndarray, "B T _ D"]]:
+    """Queries, keys and values."""
     heads = _HEADS, _KV_HEADS, _KV_HEADS
     return [_draw(count + nth, rows, count, each, _DIM) for nth, each in enumerate(heads)]
 
 
-@functools.partial(jax.jit, static_argnames=("page_size", "quantize"))
-def _fill_cache(keys: ArrayLike, values: ArrayLike, **kind: Any) -> jax_kv.KVCache:
-    empty = jax_kv.KVCache.create(batch_size=2, capacity=384, num_kv_heads=_KV_HEADS, head_dim=_DIM, **kind)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _fill_cache(
+    keys: Float[Array, "B T K D"],
+    values: Float[Array, "B T K D"],
+    page_size: int | None,
+    quantize: Literal["int8"] | None,
+) -> jax_kv.KVCache:
+    empty = jax_kv.KVCache.create(
+        batch_size=2,
+        capacity=384,
+        num_kv_heads=_KV_HEADS,
+        head_dim=_DIM,
+        page_size=page_size,
+        quantize=quantize,
+    )
     return empty.append(keys, values, mask=np.arange(_LENGTHS.max()) < _LENGTHS[:, None])
 
 
-def _attend(tokens: int, fork: bool = False, form: dict[str, Any] | None = None, **kind: Any) -> Launch:
-    """`tokens` new tokens after two rows of unequal length, or with `fork` after two forks of the first.
+def _launch_attend(
+    tokens: int,
+    *,
+    fork: bool = False,
+    page_size: int | None = None,
+    quantize: Literal["int8"] | None = None,
+    chunk_mask: Bool[np.ndarray, "B T T"] | None = None,
+    cu_seqlens: list[int] | None = None,
+) -> Launch:
+    """`tokens` new tokens after two rows of unequal length, or with `fork` after two forks of the first."""
 
-    `form` has options for `attend`, and `kind` for `KVCache.create`.
-    """
-    options = form or {}
+    def call(
+        implementation: Implementation, query: Array, key: Array, value: Array, cache: jax_kv.KVCache
+    ) -> Operands:
+        return jax_kv.attend(
+            query,
+            key,
+            value,
+            cache,
+            chunk_mask=chunk_mask,
+            cu_seqlens=cu_seqlens,
+            implementation=implementation,
+        )
 
-    def call(implementation: Implementation, *inputs: Any) -> Sequence[Any]:
-        return jax_kv.attend(*inputs, implementation=implementation, **options)
-
-    def make_inputs() -> list[Any]:
-        cache = _fill_cache(*_draw_tokens(int(_LENGTHS.max()))[1:], **kind)
-        rows = 1 if "cu_seqlens" in options else 2
+    def make_inputs() -> Operands:
+        _, keys, values = _draw_tokens(int(_LENGTHS.max()))
+        cache = _fill_cache(keys, values, page_size, quantize)
+        rows = 2 if cu_seqlens is None else 1
         return [*_draw_tokens(tokens, rows), cache.take([0, 0]) if fork else cache]
 
     return Launch(call, make_inputs)
 
 
-def _call_flash(implementation: Implementation, *inputs: Any) -> Sequence[Any]:
-    table = np.array([[4, 0, 3], [5, 1, 2]], np.int32)
-    options: dict[str, Any] = {"cache_seqlens": _LENGTHS, "block_table": table, "causal": True}
-    return jax_kv.flash_attn_with_kvcache(*inputs, implementation=implementation, **options)
+def _call_flash(
+    implementation: Implementation,
+    query: Array,
+    k_cache: Array,
+    v_cache: Array,
+    key: Array,
+    value: Array,
+    cos: Array,
+    sin: Array,
+) -> Operands:
+    table = jnp.array([[4, 0, 3], [5, 1, 2]], jnp.int32)
+    return jax_kv.flash_attn_with_kvcache(
+        query,
+        k_cache,
+        v_cache,
+        key,
+        value,
+        cos,
+        sin,
+        cache_seqlens=jnp.asarray(_LENGTHS),
+        block_table=table,
+        causal=True,
+        implementation=implementation,
+    )
 
 
 def _make_flash_inputs() -> list[np.ndarray]:
@@ -104,13 +154,13 @@ def _make_flash_inputs() -> list[np.ndarray]:
 
 
 LAUNCHES = {
-    "decode, plain": _attend(1),
-    "decode, paged, after a fork": _attend(1, fork=True, page_size=64),
-    "decode, int8": _attend(1, quantize="int8"),
+    "decode, plain": _launch_attend(1),
+    "decode, paged, after a fork": _launch_attend(1, fork=True, page_size=64),
+    "decode, int8": _launch_attend(1, quantize="int8"),
     "decode, flash_attn_with_kvcache with rotary and block_table": Launch(_call_flash, _make_flash_inputs),
-    "prefill, plain": _attend(200),
-    "prefill, paged": _attend(200, page_size=64),
-    "prefill, int8": _attend(200, quantize="int8"),
-    "forms, a chunk mask": _attend(8, form={"chunk_mask": _draw(6, 2, 8, 8) > 0}),
-    "forms, packed on pages": _attend(200, form={"cu_seqlens": [0, 1, 200]}, page_size=64),
+    "prefill, plain": _launch_attend(200),
+    "prefill, paged": _launch_attend(200, page_size=64),
+    "prefill, int8": _launch_attend(200, quantize="int8"),
+    "forms, a chunk mask": _launch_attend(8, chunk_mask=_draw(6, 2, 8, 8) > 0),
+    "forms, packed on pages": _launch_attend(200, cu_seqlens=[0, 1, 200], page_size=64),
 }

@@ -7,7 +7,7 @@ import math
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from jax_kv.escapes import escape_controls
 
@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="jax-kv", description="Run language models on a JAX KV cache.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {_read_version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for add_command in (_add_generate, _add_chat, _add_doctor):
         add_command(commands).add_argument(
@@ -34,12 +34,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     # Only a command's own parser can take prompts from both sides of an option.
     command = commands.choices[arguments[0]]
     options = command.parse_intermixed_args(arguments[1:], argparse.Namespace(command=arguments[0]))
-    if options.command != "doctor" and (mistake := _conflict(options)):
+    if options.command != "doctor" and (mistake := _find_conflict(options)):
         command.error(mistake)
     return options
 
 
-def _version() -> str:
+def _read_version() -> str:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version("jax-kv")
     with contextlib.suppress(OSError, KeyError):  # A checkout with nothing installed.
@@ -73,7 +73,7 @@ def _add_chat(commands: argparse._SubParsersAction) -> argparse.ArgumentParser:
     parser.add_argument(
         "message",
         nargs="?",
-        type=_message,
+        type=_to_message,
         metavar="MESSAGE",
         help="answer this one message, followed by any text on standard input, and leave",
     )
@@ -89,7 +89,8 @@ def _add_doctor(commands: argparse._SubParsersAction) -> argparse.ArgumentParser
     parser = commands.add_parser("doctor", help=about, description=about)
     parser.add_argument(
         "--implementation",
-        choices=["cpu", "pallas", "pallas_interpret"],
+        type=_to_implementation,
+        metavar="NAME",
         help="check this back end, and fail if it cannot run here",
     )
     return parser
@@ -106,52 +107,53 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     )
     add(
         "--implementation",
-        choices=["xla", "cpu", "pallas", "pallas_interpret"],
-        help="the attention back end; default: the fastest that applies",
+        type=_to_implementation,
+        metavar="NAME",
+        help="the attention back end, as `jax-kv doctor` lists them; default: the fastest that applies",
     )
 
     add = parser.add_argument_group("sampling").add_argument
     add(
         "-n",
         "--max-new-tokens",
-        type=_count,
+        type=_to_count,
         default=max_new_tokens,
         metavar="N",
         help="default: %(default)s",
     )
-    add("-t", "--temperature", type=_temperature, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=_count, metavar="K", help="sample from the K best tokens")
+    add("-t", "--temperature", type=_to_temperature, metavar="T", help="default: 0, which is greedy")
+    add("--top-k", type=_to_count, metavar="K", help="sample from the K best tokens")
     add(
         "--top-p",
-        type=_probability,
+        type=_to_probability,
         metavar="P",
         help="sample from the best tokens whose probabilities reach P",
     )
     add(
         "--repetition-penalty",
-        type=_penalty,
+        type=_to_penalty,
         metavar="R",
         help="above 1, discourages tokens that are already in the text; default: 1, which is none",
     )
-    add("--seed", type=_seed, help="default: a new one, shown so that the run can be repeated")
+    add("--seed", type=_to_seed, help="default: a new one, shown so that the run can be repeated")
     add(
         "--stop",
         action="append",
         default=[],
-        type=_stop_text,
+        type=_to_stop_text,
         metavar="TEXT",
         help="end a reply where TEXT would begin; may be repeated",
     )
 
     add = parser.add_argument_group("cache").add_argument
-    add("--capacity", type=_size, metavar="N", help=f"tokens a row holds; default: {capacity}")
+    add("--capacity", type=_to_size, metavar="N", help=f"tokens a row holds; default: {capacity}")
     add("--ring", action="store_true", help="keep only the last --capacity tokens")
     add("--quantize", choices=["int8", "fp8"], help="store keys and values in 8 bits")
-    add("--page-size", type=_size, metavar="N", help="draw pages of N tokens from one pool")
-    add("--num-pages", type=_size, metavar="N", help="the pool's size; default: enough for every row")
+    add("--page-size", type=_to_size, metavar="N", help="draw pages of N tokens from one pool")
+    add("--num-pages", type=_to_size, metavar="N", help="the pool's size; default: enough for every row")
 
 
-def _conflict(options: argparse.Namespace) -> str | None:
+def _find_conflict(options: argparse.Namespace) -> str | None:
     if options.temperature is None and (options.top_k, options.top_p) != (None, None):
         return "--top-k and --top-p change nothing in greedy decoding: add --temperature, such as 0.8"
     # A chat needs no such limit, since its reply ends when the cache is full.
@@ -164,13 +166,22 @@ def _conflict(options: argparse.Namespace) -> str | None:
     return None
 
 
-def _message(text: str) -> str:
+def _to_implementation(text: str) -> str:
+    from jax_kv.backends.base import Implementation  # This imports JAX, so the help cannot list the names.
+
+    names = get_args(Implementation)
+    if text not in names:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(names)}, got {text!r}")
+    return text
+
+
+def _to_message(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("expected some text; leave it out to start a conversation")
     return text
 
 
-def _stop_text(text: str) -> str:
+def _to_stop_text(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError(
             "expected some text, since an empty text would end every reply at once"
@@ -178,21 +189,22 @@ def _stop_text(text: str) -> str:
     return text
 
 
-def _number(kind: type, allowed: Callable[[float], bool], expected: str) -> Callable[[str], float]:
+def _make_converter(kind: type, allowed: Callable[[float], bool], expected: str) -> Callable[[str], float]:
     def convert(text: str) -> float:
-        try:
-            if allowed(value := kind(text)):
+        with contextlib.suppress(ValueError):
+            value = kind(text)
+            if allowed(value):
                 return value
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
 
     return convert
 
 
-_count = _number(int, lambda value: value >= 1, "a whole number from 1")
-_size = _number(int, lambda value: 1 <= value <= _LARGEST_SIZE, f"a whole number from 1 to {_LARGEST_SIZE:,}")
-_seed = _number(int, lambda value: 0 <= value < 2**32, f"a whole number from 0 to {2**32 - 1}")
-_temperature = _number(float, lambda value: 0 <= value < math.inf, "a number from 0")
-_probability = _number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
-_penalty = _number(float, lambda value: 0 < value < math.inf, "a number above 0, such as 1.1")
+_to_count = _make_converter(int, lambda value: value >= 1, "a whole number from 1")
+_to_size = _make_converter(
+    int, lambda value: 1 <= value <= _LARGEST_SIZE, f"a whole number from 1 to {_LARGEST_SIZE:,}"
+)
+_to_seed = _make_converter(int, lambda value: 0 <= value < 2**32, f"a whole number from 0 to {2**32 - 1}")
+_to_temperature = _make_converter(float, lambda value: 0 <= value < math.inf, "a number from 0")
+_to_probability = _make_converter(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+_to_penalty = _make_converter(float, lambda value: 0 < value < math.inf, "a number above 0, such as 1.1")

@@ -1,56 +1,32 @@
-"""Text to standard output and everything else to standard error, none of it read as markup."""
+"""The command's input and output.
 
+Text goes to standard output and everything else to standard error, none of it read as markup.
+"""
+
+import codecs
 import contextlib
-import io
-import logging
+import errno
 import sys
-import traceback
-import warnings
 from collections.abc import Iterator
-from typing import Any
-
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jax_kv.escapes import escape_controls
 
+if TYPE_CHECKING:
+    from rich.console import Console
 
-def set_up_streams() -> None:
-    """Keeps a character that the terminal's encoding lacks, or a stray byte typed, from ending the run."""
-    for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stdin, "surrogateescape")):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors=errors)
+FAILED = 1
+INTERRUPTED = 130  # What a shell reports for SIGINT and SIGPIPE.
+CLOSED_PIPE = 141
 
-
-def escape_diagnostics() -> None:
-    """Spells out control characters in every library's log lines and warnings, and in a traceback.
-
-    Standard error itself cannot be filtered, because progress bars draw with those characters.
-    """
-    format_warning = warnings.formatwarning
-    warnings.formatwarning = lambda *args, **kwargs: escape_controls(format_warning(*args, **kwargs))
-    logging.setLogRecordFactory(_EscapedRecord)
-    sys.excepthook = lambda _kind, error, _frames: sys.stderr.write(_format_traceback(error))
-
-
-class _EscapedRecord(logging.LogRecord):
-    """Escaping the record also covers the handlers that other libraries install for themselves."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self.exc_info and self.exc_info[1] is not None:
-            self.exc_text = _format_traceback(self.exc_info[1]).rstrip()
-
-    def getMessage(self) -> str:
-        return escape_controls(super().getMessage())
-
-
-def _format_traceback(error: BaseException) -> str:
-    return escape_controls("".join(traceback.format_exception(error)))
-
-
-def _stderr() -> Console:
-    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+_LARGEST_FILE = 4 * 2**20  # Bytes: about a million tokens, which take seconds to encode.
+_BYTE_ORDER_MARKS = {  # The mark of UTF-32 begins with that of UTF-16, so it comes first.
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
 
 
 def write(text: str) -> None:
@@ -59,22 +35,87 @@ def write(text: str) -> None:
 
 
 def note(text: str, style: str = "dim") -> None:
-    _stderr().print(escape_controls(text), style=style, soft_wrap=True)
+    _open_console().print(escape_controls(text), style=style, soft_wrap=True)
 
 
-def error(text: str) -> None:
+def report_error(text: str) -> None:
     note(f"jax-kv: {text}", style="red")
 
 
 @contextlib.contextmanager
-def busy(text: str) -> Iterator[None]:
+def show_spinner(text: str) -> Iterator[None]:
     """Shows a spinner and the time taken, or one plain line where standard error is no terminal."""
-    stderr = _stderr()
-    if not stderr.is_interactive:
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    console = _open_console()
+    if not console.is_interactive:
         note(text)
         yield
         return
     columns = SpinnerColumn(), TextColumn(text, markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=stderr, transient=True, redirect_stdout=False) as progress:
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
         progress.add_task(text, total=None)
         yield
+
+
+def _open_console() -> "Console":
+    from rich.console import Console  # `jax-kv --help` need not wait for it.
+
+    return Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def is_piped() -> bool:
+    """Whether standard input is open, and is no terminal."""
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def name_file(file: str) -> str:
+    return "Standard input" if file == "-" else file
+
+
+def read_text(file: str) -> str:
+    """A file, or with "-" standard input, less the line end and blank lines that editors leave last.
+
+    CRLF and CR become LF. Everything else is kept, trailing and no-break spaces included.
+    """
+    text = _decode(_read_bytes(file), name_file(file))
+    lines = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return "\n".join(lines)
+
+
+def _read_bytes(file: str) -> bytes:
+    try:
+        if file == "-":
+            data = b"" if sys.stdin is None else sys.stdin.buffer.read(_LARGEST_FILE + 1)
+        else:
+            with Path(file).expanduser().open("rb") as opened:
+                data = opened.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        if error.errno == errno.EBADF:  # nohup leaves standard input open for writing only.
+            return b""
+        raise OSError(f"Cannot read the prompt file {file}: {error.strerror}.") from None
+    if len(data) > _LARGEST_FILE:
+        raise ValueError(
+            f"{name_file(file)} has more than {_LARGEST_FILE // 2**20} MiB, the limit for prompts. Split it."
+        )
+    return data
+
+
+def _decode(data: bytes, name: str) -> str:
+    """Takes UTF-8, or what a byte-order mark names. An encoding is never guessed."""
+    encoding = next((found for mark, found in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "UTF-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"{name} is not {encoding} text: line {line} has the byte 0x{data[error.start]:02x}. "
+            "Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise ValueError(
+            f"{name} holds NUL bytes, so it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8."
+        )
+    return text

@@ -6,12 +6,13 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
+from jaxtyping import Int
 from safetensors import SafetensorError, safe_open
 
 from jax_kv.errors import UnsupportedError
@@ -19,11 +20,10 @@ from jax_kv.models.hub import Source
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_ADAPTER = "adapter_config.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # The stored dtypes that can be read, each with the nearest that a model can run in.
 _FLOATS = {"F16": jnp.float16, "BF16": jnp.bfloat16, "F32": jnp.float32, "F64": jnp.float32}
-_CHUNK_ELEMENTS = 1 << 20
+_ELEMENTS_PER_READ = 1 << 20
 _ALIGNMENT = 64  # In bytes. JAX on a CPU adopts a buffer with this alignment, and copies any other.
 
 # Tensors that some versions of transformers store, but that are not weights. They are ignored.
@@ -42,7 +42,7 @@ class Fusion(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class WeightSpec:
+class Weight:
     """A weight that the decoder needs: its shape and sharding, and the tensor `name` that stores it.
 
     The tensor is a matrix or a vector. Its columns run over the weight's `column_axes`, and its rows over the
@@ -61,22 +61,24 @@ class WeightSpec:
         rows = math.prod(self.shape) // columns // self.fusion.rows * self.fusion.period
         return (rows, columns) if self.column_axes else (rows,)
 
-    def stored_part(self, index: tuple[slice, ...]) -> tuple[np.ndarray, slice]:
+    def locate_shard(self, index: tuple[slice, ...]) -> tuple[Int[np.ndarray, " rows"], slice]:
         """The stored rows and columns of a shard. A shard may cut only the first row or column axis."""
 
-        def flattened(axes: Sequence[int]) -> slice:
+        def flatten(axes: Sequence[int]) -> slice:
             if not axes:
                 return slice(None)
             start, stop, _ = index[axes[0]].indices(self.shape[axes[0]])
             inner = math.prod(self.shape[axis] for axis in axes[1:])
             return slice(start * inner, stop * inner)
 
-        rows = flattened([axis for axis in range(len(self.shape)) if axis not in self.column_axes])
+        rows = flatten([axis for axis in range(len(self.shape)) if axis not in self.column_axes])
         repeat, offset = np.divmod(np.arange(rows.start, rows.stop), self.fusion.rows)
-        return repeat * self.fusion.period + self.fusion.first + offset, flattened(self.column_axes)
+        return repeat * self.fusion.period + self.fusion.first + offset, flatten(self.column_axes)
 
 
-class _Stored(NamedTuple):
+class _Tensor(NamedTuple):
+    """What a file's header says of a tensor."""
+
     path: Path
     shape: tuple[int, ...]
     dtype: str
@@ -89,114 +91,103 @@ class Checkpoint:
     """
 
     def __init__(self, source: Source, unread: Sequence[str]) -> None:
-        self._source = source
-        self._stored: dict[str, _Stored] = {}
+        self._name = source.name
+        self._tensors: dict[str, _Tensor] = {}
         shards = _list_shards(source)
         for path, indexed in zip(source.fetch(*shards), shards.values(), strict=True):
             for name, stored in _read_header(path).items():
                 # Where a tensor stands in two shards, the index says which copy counts.
-                counts = name in indexed or name not in self._stored
+                counts = name in indexed or name not in self._tensors
                 if counts and set(unread).isdisjoint(name.split(".")):
-                    self._stored[name] = stored
+                    self._tensors[name] = stored
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._tensors
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
+        return iter(self._tensors)
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
         """The dtype of most of the stored numbers. Some checkpoints keep their norms wider than the rest."""
         counts: collections.Counter[str] = collections.Counter(F32=0)
-        for name, stored in self._stored.items():
+        for name, stored in self._tensors.items():
             if stored.dtype in _FLOATS and not name.endswith(_BUFFERS):
                 counts[stored.dtype] += math.prod(stored.shape)
         return np.dtype(_FLOATS[counts.most_common(1)[0][0]])
 
     def discard_if_copy(self, name: str, original: str) -> None:
         """Forgets a tensor if it only repeats another."""
-        first = self._stored[name]
-        second = self._stored[original]
+        first = self._tensors[name]
+        second = self._tensors[original]
         if first.shape != second.shape or len(first.shape) != 2:
             return
-        for chunk in _chunks(*first.shape):
-            ours, theirs = (self._rows(each, chunk).astype(np.float32) for each in (name, original))
+        for rows in _split_rows(*first.shape):
+            ours = self._read_rows(name, rows).astype(np.float32)
+            theirs = self._read_rows(original, rows).astype(np.float32)
             if not np.array_equal(ours, theirs):
                 return
-        del self._stored[name]
+        del self._tensors[name]
 
-    def load(self, weights: Sequence[WeightSpec], dtype: np.dtype) -> list[jax.Array]:
+    def load(self, weights: Sequence[Weight], dtype: np.dtype) -> list[jax.Array]:
         """Reads `weights` onto their devices. They must account for every stored tensor."""
         self._check(weights)
         # A weight may briefly exist twice, so the largest are loaded first, while memory is emptiest.
         largest_first = sorted(weights, key=lambda weight: -math.prod(weight.shape))
-        arrays = {weight: jax.block_until_ready(self._load(weight, dtype)) for weight in largest_first}
+        arrays = {weight: jax.block_until_ready(self._load_weight(weight, dtype)) for weight in largest_first}
         return [arrays[weight] for weight in weights]
 
-    def _check(self, weights: Sequence[WeightSpec]) -> None:
-        where = self._source.name
-        for name, stored in self._stored.items():
+    def _check(self, weights: Sequence[Weight]) -> None:
+        for name, stored in self._tensors.items():
             if stored.dtype not in _FLOATS and not name.endswith(_BUFFERS):
                 raise UnsupportedError(
                     f"{name} in {stored.path} is {stored.dtype}, so the checkpoint is quantised. Load the "
                     "float32, bfloat16 or float16 checkpoint that it was made from"
                 )
         needed = dict.fromkeys(weight.name for weight in weights)
-        if missing := [name for name in needed if name not in self._stored]:
+        if missing := [name for name in needed if name not in self._tensors]:
             raise ValueError(
-                f"{where} lacks {_first_few(missing)}. Download it again, or check that config.json "
-                "belongs to these weights"
+                f"{self._name} lacks {_list_first_few(missing)}. Download it again, or check that "
+                "config.json belongs to these weights"
             )
         for weight in weights:
-            stored = self._stored[weight.name]
+            stored = self._tensors[weight.name]
             shape = weight.stored_shape
             if stored.shape != shape:
                 raise ValueError(
                     f"{weight.name} in {stored.path} has shape {stored.shape}, but config.json implies "
                     f"{shape}. Check that config.json belongs to these weights"
                 )
-        if unused := [name for name in self._stored if name not in needed and not name.endswith(_BUFFERS)]:
+        if unused := [name for name in self._tensors if name not in needed and not name.endswith(_BUFFERS)]:
             raise UnsupportedError(
-                f"{where} holds {_first_few(unused)}, for which the model in its config.json has no place. "
-                "Ignoring weights could change the results: mend config.json, or remove them"
+                f"{self._name} holds {_list_first_few(unused)}, for which the model in its config.json has "
+                "no place. Ignoring weights could change the results: mend config.json, or remove them"
             )
 
-    def _load(self, weight: WeightSpec, dtype: np.dtype) -> jax.Array:
+    def _load_weight(self, weight: Weight, dtype: np.dtype) -> jax.Array:
+        read = functools.partial(self._read_shard, weight, dtype)
         if weight.sharding is None:
-            return jax.device_put(self._read(weight, dtype, (slice(None),) * len(weight.shape)))
-        read = functools.partial(self._read, weight, dtype)
+            return jax.device_put(read(None))
         return jax.make_array_from_callback(weight.shape, weight.sharding, read)
 
-    def _read(self, weight: WeightSpec, dtype: np.dtype, index: tuple[slice, ...] | None) -> np.ndarray:
-        """One shard of a weight, converted on the way."""
-        assert index is not None
+    def _read_shard(self, weight: Weight, dtype: np.dtype, index: tuple[slice, ...] | None) -> np.ndarray:
+        """One shard of a weight, or with no `index` all of it, converted on the way."""
+        index = index or (slice(None),) * len(weight.shape)
         shape = tuple(len(range(size)[cut]) for cut, size in zip(index, weight.shape, strict=True))
-        shard = _aligned_empty(shape, dtype)
-        rows, columns = weight.stored_part(index)
-        as_stored = (
-            shard.reshape(-1, len(rows)).T if 0 in weight.column_axes else shard.reshape(len(rows), -1)
-        )
-        for chunk in _chunks(len(rows), math.prod(weight.stored_shape[1:])):
-            wanted = rows[chunk]
-            span = self._rows(weight.name, slice(int(wanted[0]), int(wanted[-1]) + 1))
-            as_stored[chunk] = span.reshape(len(span), -1)[wanted - wanted[0], columns]
+        shard = _allocate_aligned(shape, dtype)
+        rows, columns = weight.locate_shard(index)
+        is_transposed = 0 in weight.column_axes
+        as_stored = shard.reshape(-1, len(rows)).T if is_transposed else shard.reshape(len(rows), -1)
+        for part in _split_rows(len(rows), math.prod(weight.stored_shape[1:])):
+            wanted = rows[part]
+            span = self._read_rows(weight.name, slice(int(wanted[0]), int(wanted[-1]) + 1))
+            as_stored[part] = span.reshape(len(span), -1)[wanted - wanted[0], columns]
         return shard
 
-    def _rows(self, name: str, rows: slice) -> np.ndarray:
+    def _read_rows(self, name: str, rows: slice) -> np.ndarray:
         # The file is mapped, and its pages count as this process's memory until the file is closed.
-        with safe_open(self._stored[name].path, framework="numpy") as file:
+        with safe_open(self._tensors[name].path, framework="numpy") as file:
             return file.get_slice(name)[rows]
-
-
-def refuse_adapter(source: Source) -> None:
-    """transformers applies an adapter that it finds in the folder, so the weights alone are another model."""
-    if source.has(_ADAPTER):
-        raise UnsupportedError(
-            f"{source.name} holds a peft adapter ({_ADAPTER}), which jax_kv does not apply. Merge it with "
-            "peft's merge_and_unload, and save_pretrained into a new folder. For the base model, load a "
-            "folder without the adapter"
-        )
 
 
 def _choose_weights(source: Source) -> str:
@@ -211,7 +202,7 @@ def _choose_weights(source: Source) -> str:
     for filename in (_SINGLE, _INDEX):
         if source.has(filename):
             return filename
-    raise _no_weights(source)
+    raise _explain_missing_weights(source)
 
 
 def _list_shards(source: Source) -> dict[str, set[str]]:
@@ -219,7 +210,7 @@ def _list_shards(source: Source) -> dict[str, set[str]]:
     chosen = _choose_weights(source)
     if chosen.endswith(".safetensors"):
         return {chosen: set()}
-    weight_map = source.read_json(chosen).get("weight_map")
+    weight_map = source.read_settings(chosen, required=True).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{chosen} of {source.name} has no weight_map. Download it again")
     shards: dict[str, set[str]] = {}
@@ -233,29 +224,30 @@ def _list_shards(source: Source) -> dict[str, set[str]]:
     return shards
 
 
-def _is_plain_name(filename: object) -> bool:
+def _is_plain_name(filename: object) -> TypeGuard[str]:
+    """Whether it names a file in the checkpoint's own folder. It may be a link, as in the hub's cache."""
     return isinstance(filename, str) and "/" not in filename and "\\" not in filename
 
 
-def _no_weights(source: Source) -> Exception:
+def _explain_missing_weights(source: Source) -> Exception:
     files = sorted(file for file in source.files if "/" not in file)
     if any(file.startswith("model-") and file.endswith(".safetensors") for file in files):
-        return source.missing(_INDEX)
+        return source.explain_absence(_INDEX)
     if pickles := [file for file in files if file.endswith(_PICKLES) and file != "training_args.bin"]:
         return UnsupportedError(
             f"{source.name} has no {_SINGLE}, only pickled weights ({pickles[0]}), and reading those can run "
             "code. If you trust it, convert it to safetensors with transformers' from_pretrained and "
             "save_pretrained"
         )
-    return source.missing(_SINGLE)
+    return source.explain_absence(_SINGLE)
 
 
-def _read_header(path: Path) -> dict[str, _Stored]:
+def _read_header(path: Path) -> dict[str, _Tensor]:
     try:
         with safe_open(path, framework="numpy") as file:
             names = file.keys()
             slices = {name: file.get_slice(name) for name in names}
-            return {name: _Stored(path, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+            return {name: _Tensor(path, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
     except SafetensorError as error:
         raise ValueError(
             f"{path} is cut short or damaged ({error}). Delete {path.resolve()} and download it again; in a "
@@ -263,18 +255,19 @@ def _read_header(path: Path) -> dict[str, _Stored]:
         ) from None
 
 
-def _chunks(rows: int, row_size: int) -> Iterator[slice]:
-    step = max(1, _CHUNK_ELEMENTS // row_size)
-    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+def _split_rows(rows: int, row_size: int) -> Iterator[slice]:
+    """Slices of rows that are each small enough to read at once."""
+    count = max(1, _ELEMENTS_PER_READ // row_size)
+    return (slice(first, min(first + count, rows)) for first in range(0, rows, count))
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _allocate_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def _first_few(names: Sequence[str]) -> str:
+def _list_first_few(names: Sequence[str]) -> str:
     more = f" and {len(names) - 3} more tensors" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more

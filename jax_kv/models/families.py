@@ -1,9 +1,15 @@
-"""The model families, as data: what each one's `config.json` means, and what it calls its tensors."""
+"""The model families, as data: what each one's `config.json` means, and what it calls its tensors.
+
+A new family is one entry in `FAMILIES`, and one in the `CASES` of `parity_tests/test_transformers.py`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
+from jax_kv.models.settings import Json
+
+LAYER_TYPES = "full_attention", "sliding_attention"
 _ROPE_TYPES = {name: name for name in ("default", "linear", "llama3", "yarn", "dynamic", "longrope")}
 
 
@@ -55,7 +61,7 @@ class Family:
 
     architecture: str
     multimodal: bool = False
-    defaults: Mapping[str, Any]
+    defaults: Mapping[str, Json]
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     activations: Mapping[str, str] = dataclasses.field(default_factory=dict)
     names: Names = Names()
@@ -67,8 +73,11 @@ class Family:
     rope_types: Mapping[str, str] = dataclasses.field(default_factory=_ROPE_TYPES.copy)
     windowed: Literal["none", "all", "even", "pattern", "upper", "unrotated"] = "none"
 
+    def reads(self, key: str) -> bool:
+        return key in self.defaults
 
-_LLAMA = {
+
+_LLAMA: dict[str, Json] = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -109,7 +118,7 @@ _QWEN = _LLAMA | {
     "max_window_layers": 28,
     "layer_types": None,
 }
-_GEMMA = _LLAMA | {
+_GEMMA: dict[str, Json] = _LLAMA | {
     "vocab_size": 256000,
     "hidden_size": 3072,
     "intermediate_size": 24576,
@@ -129,7 +138,7 @@ _gemma = Family(
     norm="rms_offset",
     scale_embedding=True,
 )
-_GEMMA2 = _GEMMA | {
+_GEMMA2: dict[str, Json] = _GEMMA | {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -153,7 +162,7 @@ _gemma2 = dataclasses.replace(
     windowed="even",
 )
 # transformers never caps Gemma 3's attention scores, and caps its logits only in the model for text alone.
-_GEMMA3 = _GEMMA2 | {
+_GEMMA3: dict[str, Json] = _GEMMA2 | {
     "vocab_size": 262208,
     "max_position_embeddings": 131072,
     "rope_theta": 1e6,

@@ -7,18 +7,20 @@ import operator
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jinja2
 
 from jax_kv.errors import UnsupportedError
 from jax_kv.escapes import escape_errors
-from jax_kv.models.control_tokens import ChatEncoder
+from jax_kv.models.chat import ChatEncoder, Conversation, check_unicode, copy_messages, copy_variables
 from jax_kv.models.hub import TEMPLATE_FOLDER, Source, read_checkpoint
-from jax_kv.models.messages import check_unicode, copy_messages, copy_variables
-from jax_kv.models.settings import Settings
+from jax_kv.models.settings import Json, Settings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 
 class Tokenizer:
@@ -41,14 +43,15 @@ class Tokenizer:
         if not isinstance(listed, list):
             raise config.invalid("chat_control_tokens", "a list of tokens")
         self._named_tokens = [*self._pretrained.all_special_tokens, *listed]
+        self._templates: dict[str, str] = {}
         self._template_fault: str | None = None
         try:
-            self._pretrained.chat_template = _read_templates(source, config)
+            self._templates = _read_templates(source, config)
         except ValueError as error:  # Only `chat` raises the error, since plain text needs no template.
             self._template_fault = str(error)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _new_tokenizer, (), vars(self)
+        return _create_blank_tokenizer, (), vars(self)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -91,10 +94,12 @@ class Tokenizer:
         """The ids of a whole conversation in the checkpoint's template, ready for the reply.
 
         Args:
-          messages: Such as `[{"role": "user", "content": "Hello"}]`.
+          messages: Such as `[{"role": "user", "content": "Hello"}]`. A message's `reasoning` or `thinking`
+            reaches the template as `reasoning_content` too.
           variables: More for the template to read, such as `tools` or `enable_thinking`. As in transformers,
             `tools` selects a template named "tool_use", `chat_template` selects one by name or is its text,
             and `continue_final_message` leaves the last message open. A tool may be a Python function.
+            A variable that names a token, such as `eos_token`, is always that token.
           allow_special: Whether a control token that the messages or variables spell is encoded as that
             token. By default it is text, so that a message cannot forge a turn.
         """
@@ -102,47 +107,56 @@ class Tokenizer:
             raise TypeError(f"allow_special is {allow_special!r}; expected True or False.")
         if self._template_fault is not None:
             raise ValueError(self._template_fault)
-        values = copy_variables(variables) | {"conversation": copy_messages(messages)}
+        values = copy_variables(variables)
         values.pop("messages", None)
         values.setdefault("add_generation_prompt", not values.get("continue_final_message"))
-        template = self._choose_template(values.pop("chat_template", None), values.get("tools"))
-        # A variable such as `eos_token` tells the template which token to write, so it stays a token.
         roles = {*self._pretrained.SPECIAL_TOKENS_ATTRIBUTES, *self._pretrained.special_tokens_map}
         tokens = {role: values.pop(role) for role in roles & values.keys()}
+        chosen = values.pop("chat_template", None)
+        conversation = Conversation(copy_messages(messages), values)
+        template = self._choose_template(chosen, has_tools=values.get("tools") is not None)
         render = functools.partial(self._render, template, tokens)
         if allow_special:
-            return self.encode(render(values), add_special_tokens=False)
-        templates = [template, *self._pretrained.chat_template.values()]
-        return ChatEncoder(self._codec, self._named_tokens, templates).encode(values, render)
+            return self.encode(render(conversation), add_special_tokens=False)
+        if template in self._templates.values():
+            return self._chat_encoder.encode(conversation, render)
+        # A caller's own template may write control tokens that the checkpoint's templates do not.
+        encoder = ChatEncoder(self._codec, self._named_tokens, [template, *self._templates.values()])
+        return encoder.encode(conversation, render)
 
-    def _choose_template(self, chosen: object, tools: Any) -> str:
-        names = sorted(self._pretrained.chat_template)
-        if chosen is not None and not (isinstance(chosen, str) and (chosen in names or "{" in chosen)):
+    @functools.cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._codec, self._named_tokens, self._templates.values())
+
+    def _choose_template(self, chosen: Json, has_tools: bool) -> str:
+        names = sorted(self._templates)
+        if chosen is None:
+            if not names:
+                raise UnsupportedError(
+                    f"{self._name} has no chat template, so it was probably not trained to chat. Use its "
+                    "instruction-tuned version, or have it continue plain text."
+                )
+            chosen = "tool_use" if has_tools and "tool_use" in names else "default"
+            if chosen not in names:
+                raise UnsupportedError(
+                    f"{self._name} has no chat template named default. Choose among {names} with "
+                    "variables={'chat_template': name}."
+                )
+        if not isinstance(chosen, str) or not (chosen in names or "{" in chosen):
             raise ValueError(
                 f"chat_template is {chosen!r}; expected a template's text, or one of the names that "
                 f"{self._name} has: {names}."
             )
-        if chosen is None and not names:
-            raise UnsupportedError(
-                f"{self._name} has no chat template, so it was probably not trained to chat. Use its "
-                "instruction-tuned version, or have it continue plain text."
-            )
-        try:
-            template = self._pretrained.get_chat_template(chosen, tools)
-        except ValueError:
-            raise UnsupportedError(
-                f"{self._name} has no chat template named default. Choose among {names} with "
-                "variables={'chat_template': name}."
-            ) from None
+        template = self._templates.get(chosen, chosen)
         if not template:
             raise UnsupportedError(f"The chat template of {self._name} is empty. Download it again.")
         return template
 
-    def _render(self, template: str, tokens: dict[str, Any], values: dict[str, Any]) -> str:
+    def _render(self, template: str, tokens: Mapping[str, Json], conversation: Conversation) -> str:
+        apply: Callable = self._pretrained.apply_chat_template
+        messages, variables = conversation
         try:
-            text = self._pretrained.apply_chat_template(
-                chat_template=template, tokenize=False, **tokens, **values
-            )
+            text = apply(messages, chat_template=template, tokenize=False, **tokens, **variables)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(
                 f"The chat template of {self._name} is broken at line {error.lineno}: {error.message}"
@@ -154,18 +168,10 @@ class Tokenizer:
         return text
 
 
-def special_tokens_in(tokenizer: Tokenizer, text: str) -> dict[int, str]:
-    """The special tokens that `text` spells out: each id, with its spelling."""
-    found = {}
-    for token in dict.fromkeys(tokenizer.encode(text, add_special_tokens=False)):
-        spelling = tokenizer.decode([token], skip_special_tokens=False).strip()
-        if spelling and spelling in text and not tokenizer.decode([token]):
-            found[token] = spelling
-    return found
-
-
 def load_tokenizer(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
     """Loads the tokenizer of a hub repository or a folder. None of the checkpoint's code is run.
+
+    If its settings have `split_special_tokens`, special tokens are encoded as text, a chat template's too.
 
     Args:
       name_or_folder: As for `load_model`. It must have a `tokenizer.json`.
@@ -174,7 +180,7 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], *, revision: str | No
     return read_checkpoint(name_or_folder, revision, "tokenizer.json", Tokenizer)
 
 
-def _import_transformers() -> Any:
+def _import_transformers() -> "type[PreTrainedTokenizerFast]":
     """Gives `PreTrainedTokenizerFast`, without transformers' notices that torch is absent or too old."""
 
     def is_not_about_torch(record: logging.LogRecord) -> bool:
@@ -191,29 +197,31 @@ def _import_transformers() -> Any:
     return PreTrainedTokenizerFast
 
 
-def _new_tokenizer() -> Tokenizer:
+def _create_blank_tokenizer() -> Tokenizer:
     """Starts an unpickling, which would otherwise import transformers with its notices."""
     _import_transformers()
     return object.__new__(Tokenizer)
 
 
-def _load_pretrained(source: Source, config: Settings) -> Any:
+def _load_pretrained(source: Source, config: Settings) -> "PreTrainedTokenizerFast":
     """Has transformers load a copy of the tokenizer's files.
 
     It reads nothing but UTF-8 with no byte-order mark, and in the copy it finds no other file to act on.
     """
-    settings = {}
+    settings: dict[str, Json] = {}
     for key, value in config.values.items():
         if key.endswith("_token"):
-            is_object = isinstance(value, dict) and "content" in value
-            settings[key] = value | {"__type": "AddedToken"} if is_object else value
+            if isinstance(value, dict) and "content" in value:
+                value = value | {"__type": "AddedToken"}
+            settings[key] = value
         # The templates are read apart, and `fast_tokenizer_files` selects a file that is not in the copy.
         elif value not in (None, {}) and key not in ("chat_template", "fast_tokenizer_files"):
             settings[key] = value
-    files = {"tokenizer.json": source.read_json("tokenizer.json"), "tokenizer_config.json": settings}
-    if not config.section("added_tokens_decoder"):  # Older checkpoints list their tokens in files instead.
-        older = filter(source.has, ("special_tokens_map.json", "added_tokens.json"))
-        files |= {name: source.read_json(name) for name in older}
+    vocabulary = source.read_settings("tokenizer.json", required=True)
+    files = {"tokenizer.json": vocabulary.values, "tokenizer_config.json": settings}
+    if not config.get_object("added_tokens_decoder"):  # Older checkpoints list their tokens in files instead.
+        for name in filter(source.has, ("special_tokens_map.json", "added_tokens.json")):
+            files[name] = source.read_settings(name).values
     loader = _import_transformers()
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
@@ -222,9 +230,10 @@ def _load_pretrained(source: Source, config: Settings) -> Any:
             return loader.from_pretrained(folder, local_files_only=True)
         except Exception as error:  # tokenizers raises plain Exceptions.
             reason = re.sub(r" at line \d+ column \d+", "", str(error))  # That is a place in the copy.
+            suspects = " or ".join(name for name in files if name in source.files)
             raise ValueError(
                 f"The tokenizer of {source.name} cannot be used ({type(error).__name__}: {reason}). Mend "
-                f"{' or '.join(filter(source.files.__contains__, files))}, or download it again."
+                f"{suspects}, or download it again."
             ) from error
 
 
@@ -238,9 +247,8 @@ def _read_templates(source: Source, config: Settings) -> dict[str, str]:
     if "default" in templates:
         return templates
     # chat_template.json is the processor's, in a multimodal checkpoint.
-    return (
-        _list_templates(config) or _list_templates(source.read_settings("chat_template.json"))
-    ) | templates
+    listed = _list_templates(config) or _list_templates(source.read_settings("chat_template.json"))
+    return listed | templates
 
 
 def _read_template(path: Path) -> str:
@@ -257,8 +265,12 @@ def _list_templates(file: Settings) -> dict[str, str]:
     value = file.get("chat_template") or {}
     if isinstance(value, str):
         return {"default": value}
-    if isinstance(value, list) and all(isinstance(entry, dict) and "name" in entry for entry in value):
-        value = {str(entry["name"]): entry.get("template") for entry in value}
-    if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):
-        raise file.invalid("chat_template", 'text, or a list of objects with a "name" and a "template"')
-    return value
+    if isinstance(value, list):
+        named = [entry for entry in value if isinstance(entry, dict) and "name" in entry]
+        if len(named) == len(value):
+            value = {str(entry["name"]): entry.get("template") for entry in named}
+    if isinstance(value, dict):
+        templates = {name: text for name, text in value.items() if isinstance(text, str)}
+        if len(templates) == len(value):
+            return templates
+    raise file.invalid("chat_template", 'text, or a list of objects with a "name" and a "template"')

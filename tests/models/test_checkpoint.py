@@ -88,8 +88,8 @@ def test_an_absurd_size_is_refused_before_anything_is_allocated(tmp_path, key):
         load_model(write_checkpoint(tmp_path, tensors=random_tensors(), **{key: 2**40}))
 
 
-def test_tensors_larger_than_a_chunk(clean, sharded, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_CHUNK_ELEMENTS", 7 * 32)
+def test_tensors_that_take_several_reads(clean, sharded, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_ELEMENTS_PER_READ", 7 * 32)
     assert_same(load_model(sharded), clean)
 
 

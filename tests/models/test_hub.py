@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
 from jax_kv import UnsupportedError, load_model, load_tokenizer
-from jax_kv.models.hub import Source
+from jax_kv.models.hub import read_checkpoint
 from tests.checkpoints import write_checkpoint
 from tests.marks import exhaustive
 from tests.product.tokenizer_files import EOS, TURN, byte_ids, write_tokenizer
@@ -176,9 +176,12 @@ def test_a_branch_that_has_moved_is_followed(hub, tmp_path):
 
 def test_files_come_from_one_commit_though_the_branch_moves_meanwhile(hub, tmp_path):
     (hub.revisions["main"] / "generation_config.json").write_text('{"eos_token_id": 5}')
-    source = Source(NAME)
-    hub.revisions["main"] = write_checkpoint(tmp_path / "newer")
-    assert source.read_json("generation_config.json") == {"eos_token_id": 5}
+
+    def read(source):
+        hub.revisions["main"] = write_checkpoint(tmp_path / "newer")
+        return source.read_settings("generation_config.json").values
+
+    assert read_checkpoint(NAME, None, "config.json", read) == {"eos_token_id": 5}
 
 
 @pytest.mark.parametrize("download", [load_model, exhaustive(snapshot_download)])

@@ -9,13 +9,15 @@ from jax_kv.cli import doctor
 
 
 def test_versions_devices_and_the_back_end_with_its_reason(command, monkeypatch):
-    monkeypatch.setitem(doctor._WORKLOADS, "cpu", doctor._SMALL)
+    monkeypatch.setattr(doctor, "_ON_CPU", doctor._SMALL)
     outcome = command("doctor")
     assert outcome.status == 0
     assert re.search(rf"^jax +{re.escape(jax.__version__)}$", outcome.out, re.MULTILINE)
     assert re.search(r"^Device 0 +cpu$", outcome.out, re.MULTILINE)
     assert re.search(r"^CPU kernel +built, and uses (avx512|avx2|neon|baseline) ", outcome.out, re.MULTILINE)
     assert re.search(r"^Back end, bfloat16 +cpu: \w+", outcome.out, re.MULTILINE)
+    rows = re.findall(r"^Implementation +'(\w+)' (can|cannot) run", outcome.out, re.MULTILINE)
+    assert rows[:3] == [("xla", "can"), ("cpu", "can"), ("pallas", "cannot")]
     switches = re.findall(r"^Switch +JAX_KV_(\w+)=0$", outcome.out, re.MULTILINE)
     assert switches == ["DISABLE_DEPENDENT_LAUNCH", "DISABLE_HOPPER_PREFILL", "DEFAULT_TO_XLA"]
     assert "cpu agrees with xla" in outcome.out
@@ -50,12 +52,12 @@ def test_the_gpu_branch_through_the_interpreter(command, monkeypatch):
 def test_a_kernel_that_is_wrong_in_one_head_is_caught(command, monkeypatch, launch, factor):
     attend = jax_kv.attend
 
-    def faulty(query, *arguments, implementation):
-        out, cache = attend(query, *arguments, implementation="xla")
+    def faulty(query, *arguments, implementation, **options):
+        out, cache = attend(query, *arguments, implementation="xla", **options)
         wrong = implementation != "xla" and (query.shape[1] > 1) == (launch == "prefill")
         return out.at[0, 0, 0].multiply(factor) if wrong else out, cache
 
-    monkeypatch.setitem(doctor._WORKLOADS, "cpu", doctor._SMALL)
+    monkeypatch.setattr(doctor, "_ON_CPU", doctor._SMALL)
     for module in (doctor, jax_kv):
         monkeypatch.setattr(module, "attend", faulty)
     outcome = command("doctor", "--implementation", "cpu")

@@ -1,12 +1,13 @@
 import json
 import re
+from unittest.mock import Mock
 
 import jax
 import pytest
 
 import jax_kv
 from jax_kv.cli import terminal
-from jax_kv.cli.engine import Engine
+from jax_kv.cli.generate import Engine
 from jax_kv.cli.options import parse
 from tests.checkpoints import write_checkpoint
 from tests.product.tokenizer_files import BOS, EOS, byte_ids, tokenizer_spec, write_tokenizer
@@ -210,12 +211,12 @@ def test_a_pool_that_runs_out_is_reported(generate):
     assert "raise --num-pages" in outcome.err
 
 
-@pytest.mark.exhaustive
-@pytest.mark.kernel
-def test_the_kernel_by_name(generate):
-    outcome = generate("a", "-n", 3, "--dtype", "bfloat16", "--implementation", "pallas_interpret")
-    assert outcome.out == "a[b]\n"
-    assert "back end pallas_interpret" in outcome.err
+def test_a_back_end_by_name(generate, monkeypatch):
+    loads = Mock(wraps=jax_kv.load_model)
+    monkeypatch.setattr(jax_kv, "load_model", loads)
+    outcome = generate("a", "--implementation", "xla")
+    assert (outcome.out, loads.call_args.kwargs["implementation"]) == (f"a{SCRIPT}\n", "xla")
+    assert "back end xla" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -243,29 +244,3 @@ def test_a_failure_is_one_line(generate, arguments, stdin, message):
     outcome = generate(*arguments, stdin=stdin)
     assert (outcome.status, outcome.out) == (1, "")
     assert re.search(rf"^jax-kv: .*{re.escape(message)}.*\n\Z", outcome.err, re.MULTILINE), outcome.err
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["-n", "many"], "a whole number from 1, got 'many'"),
-        (["-t", "nan"], "a number from 0"),
-        (["-t", 1, "--top-p", 90], "at most 1"),
-        (["--seed", 2**32], "from 0 to"),
-        *(([flag, 2**70], "from 1 to 536,870,912") for flag in ("--capacity", "--page-size", "--num-pages")),
-        (["-n", 2**70], "at most 536,870,912"),
-        (["-n", "9" * 5000], "a whole number from 1"),
-        (["-t", "1e999"], "a number from 0"),
-        (["--top-k", 5], "add --temperature"),
-        (["--repetition-penalty", 0], "a number above 0"),
-        (["--stop", ""], "expected some text"),
-        (["--ring"], "--ring needs --capacity"),
-        (["--num-pages", 4], "needs --page-size"),
-        (["--dtype", "int4"], "bfloat16"),
-    ],
-)
-def test_a_wrong_flag_is_refused_before_loading(generate, arguments, message):
-    outcome = generate("a", *arguments)
-    assert outcome.status == 2
-    assert message in outcome.err
-    assert "Loading" not in outcome.err

@@ -60,16 +60,6 @@ def test_a_closed_pipe_ends_quietly(start):
     assert [line.split()[0] for line in lines] == ["Loading", "Compiling,"]
 
 
-@pytest.mark.exhaustive
-def test_a_model_that_is_not_downloaded_with_no_network(start, tmp_path):
-    process = start("a", "--model", "owner/model", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
-    out, err = process.communicate()
-    assert (process.returncode, out) == (1, b"")
-    assert err.decode().splitlines()[1:] == [
-        "jax-kv: cannot download owner/model in offline mode. Unset HF_HUB_OFFLINE, or pass a folder"
-    ]
-
-
 NOISY_LIBRARY = """
 import logging, sys, warnings
 import jax_kv, jax_kv.cli

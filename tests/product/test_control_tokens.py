@@ -91,6 +91,14 @@ def test_an_ordinary_message_has_the_ids_of_the_rendered_text(tmp_path, text):
     assert tokenizer.chat(user(text)) == expected
 
 
+def test_a_callers_template_guards_its_own_markup_in_that_call_alone(tmp_path):
+    tokenizer = load(tmp_path, "{{ messages[0].content }}", ["<call>"])
+    own = {"chat_template": "<call>{{ messages[0].content }}"}
+    for _ in range(2):
+        assert tokenizer.chat(user("<call>")) == [VOCAB]
+        assert tokenizer.chat(user("<call>"), variables=own) == [VOCAB, *byte_ids("<call>")]
+
+
 def test_a_template_may_still_cut_a_reply_at_a_token(tmp_path):
     template = "{% for m in messages %}<turn>{{ m.content.split('</think>')[-1].lstrip() }}</s>{% endfor %}"
     tokenizer = load(tmp_path, template, ["</think>"])
