@@ -8,13 +8,20 @@ import pytest
 from tests import internals
 
 # If the kernel was not built, its tests fail with the reason. `make test` runs the fastest instruction set.
+FASTEST, *SLOWER = internals.INSTRUCTION_SETS or ["baseline"]
 NATIVE = [
-    pytest.param(name, marks=[pytest.mark.native, *[pytest.mark.extra] * (nth > 0)])
-    for nth, name in enumerate(internals.INSTRUCTION_SETS or ["baseline"])
+    pytest.param(FASTEST, marks=[pytest.mark.native]),
+    *(pytest.param(name, marks=[pytest.mark.native, pytest.mark.exhaustive]) for name in SLOWER),
 ]
-WITHOUT_GPU_KERNEL = ["xla", *NATIVE]
 # The interpreter takes seconds to compile each shape, so `make test` runs it only where a test names it.
-EVERY = [*WITHOUT_GPU_KERNEL, pytest.param("kernel", marks=[pytest.mark.kernel, pytest.mark.exhaustive])]
+GPU_KERNELS = pytest.param("kernel", marks=[pytest.mark.kernel, pytest.mark.exhaustive])
+WITHOUT_GPU_KERNEL = ["xla", *NATIVE]
+EVERY = [*WITHOUT_GPU_KERNEL, GPU_KERNELS]
+
+# None wraps the CPU kernel, so that XLA can stand in for it.
+WITH_AND_WITHOUT_THE_KERNEL = pytest.mark.parametrize(
+    "name", ["xla", pytest.param(None, marks=pytest.mark.native)]
+)
 
 
 def resolve(name):

@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests.backends import EVERY, NATIVE, WITHOUT_GPU_KERNEL, resolve
+from tests.backends import EVERY, NATIVE, SLOWER, WITHOUT_GPU_KERNEL, resolve
 
 jax.config.update("jax_num_cpu_devices", 4)
 if "JAX_KV_EMULATED_CARD" in os.environ:
@@ -16,23 +16,26 @@ if "JAX_KV_EMULATED_CARD" in os.environ:
 # The emulator runs every case of the GPU kernels in `tests/core`. These also hold the interpreter to account.
 _ALSO_INTERPRETED = {
     "test_prefill_then_a_chunk_then_decode",
-    "test_the_gpu_kernels_step_every_form",
+    "test_the_gpu_kernels_step_every_kind",
     "test_windows_left_padding_and_rows_that_see_nothing",
     "test_every_back_end_gives_the_output_and_gradients",
     "test_vmap_over_caches",
     "test_x64_with_strict_promotion",
 }
+# These files reach each loop and format of the CPU kernel. Nothing else depends on its instruction set.
+_ON_EVERY_INSTRUCTION_SET = {"test_attend.py", "test_flash.py", "test_quantised.py"}
 
 
 def _is_repeated(item):
-    """Whether this case in `tests/core` is emulated too, or is `extra` on a slower instruction set."""
-    if item.path.parent.name != "core":
+    """Whether CI leaves out this case of `tests/core` in the interpreter or on a slower instruction set."""
+    if item.path.parent.name != "core" or not hasattr(item, "callspec"):
         return False
-    marks = [mark.name for mark in item.iter_markers()]
-    interpreted = "kernel" in marks and "implementation" in item.fixturenames
-    if interpreted and item.originalname not in _ALSO_INTERPRETED:
-        return True
-    return marks.count("extra") + interpreted > 1  # A slower instruction set has a mark `extra` of its own.
+    backend = item.callspec.params.get("implementation") or item.callspec.params.get("quick_implementation")
+    # Such a back end brings one of these marks, so a second is the case's own.
+    is_rare = len(list(item.iter_markers("exhaustive"))) > 1
+    if backend == "kernel":
+        return is_rare or item.originalname not in _ALSO_INTERPRETED
+    return backend in SLOWER and (is_rare or item.path.name not in _ON_EVERY_INSTRUCTION_SET)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,10 +7,6 @@ def exhaustive(*values, **options):
     return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
 
 
-def extra(*values, **options):
-    return pytest.param(*values, marks=pytest.mark.extra, **options)
-
-
 def only(kept, values):
     """The `values` of one parameter, of which `make test` runs only those in `kept`."""
     assert all(value in values for value in kept)

@@ -3,6 +3,8 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -46,3 +48,13 @@ def test_public_signatures_have_real_types():
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'Cache'"):
         _ = jax_kv.Cache
+
+
+def test_import_starts_no_back_end_and_no_torch():
+    # JAX refuses to change this setting once a back end has started.
+    code = "from jax_kv import *; import sys, jax; jax.config.update('jax_num_cpu_devices', 3)"
+    code += "; print('torch' in sys.modules)"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        == "False\n"
+    )

@@ -6,9 +6,7 @@ A *form* is a string of words such as "reads packed": each word names an option 
 import jax
 import numpy as np
 
-from jax_kv import KVCache
-from tests.core.helpers import BF16, assert_close, jitted, poisoned, spoil_padding, tokens
-from tests.core.pair import Pair
+from tests.core.helpers import BF16, assert_close, spoil_padding, tokens
 
 ROWS, HEADS = 4, 4
 PLAIN = {"capacity": 200, "num_kv_heads": 2, "head_dim": 32}
@@ -22,6 +20,8 @@ KINDS = {
     "plain mla": {**PLAIN, **MLA},
     "ring narrow fp8": {**RING, "head_dim": 48, "value_dim": 20, "quantize": "fp8"},
     "paged wide int8 stacked": {**PAGED, "value_dim": 64, "quantize": "int8", "num_layers": 2},
+    "paged stacked": {**PAGED, "num_layers": 2},
+    "plain int8 stacked": {**PLAIN, "quantize": "int8", "num_layers": 2},
     "plain wide stacked": {**PLAIN, "head_dim": 24, "value_dim": 80, "num_layers": 2},
     "ring mla int8 stacked": {**RING, **MLA, "quantize": "int8", "num_layers": 2},
     "paged mla fp8": {**PAGED, **MLA, "quantize": "fp8", "page_size": 32, "num_pages": 14},
@@ -32,9 +32,6 @@ SCORING = {
     "alibi_slopes": np.linspace(0.01, 0.3, ROWS * HEADS, dtype=np.float32).reshape(ROWS, HEADS),
     "sinks": np.linspace(-1, 4, HEADS, dtype=np.float32),
 }
-
-append, keep, positions = map(jax.jit, (KVCache.append, KVCache.keep, KVCache.positions))
-packed_positions = jax.jit(KVCache.positions, static_argnums=1)
 
 
 def offsets(counts):
@@ -99,50 +96,3 @@ def assert_results(got, expected):
 def assert_same_bits(got, expected):
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(*(np.asarray(x).view(f"u{x.dtype.itemsize}") for x in (ours, theirs)))
-
-
-def poisoned_of(kind, **changes):
-    return poisoned(ROWS, **{**KINDS[kind], **changes})
-
-
-class Forms(Pair):
-    """A `Pair` of one of the `KINDS`, which takes every form of call."""
-
-    def __init__(self, kind, **changes):
-        super().__init__(ROWS, **{**KINDS[kind], **changes})
-
-    def attend(self, rng, width, implementation, reads=False, batch_invariant=False, **options):
-        """Returns the oracle's output."""
-        inputs, options = inputs_for(rng, self.kind, width, options, reads), options | {"return_lse": True}
-        out, self.cache, lse = jitted(
-            *inputs, self.cache, implementation=implementation, batch_invariant=batch_invariant, **options
-        )
-        expected = self.oracle.attend(*inputs, **options)
-        assert out.dtype == inputs[0].dtype
-        assert_results((out, lse), expected)
-        return expected[0]
-
-    def store(self, rng, width, **options):
-        _, key, value = inputs_for(rng, self.kind, width, options)
-        self.cache = append(self.cache, key, value, **options)
-        self.oracle.append(key, value, **options)
-
-    def fill(self, rng, counts):
-        """Appends up to 70 tokens to each row, in all layers."""
-        for layer in self.layers:
-            self.store(rng, 70, mask=np.arange(70) < np.array(counts)[:, None], layer=layer)
-        return self
-
-    def keep(self, mask):
-        self.cache = keep(self.cache, mask, real=np.ones_like(mask))
-        self.oracle.keep(mask)
-
-    def check_positions(self, width, mask=None, chunk_mask=None, cu_seqlens=None, **_):
-        layer = self.layers[-1]
-        if cu_seqlens is None:
-            got = positions(self.cache, mask, chunk_mask=chunk_mask, layer=layer)
-        else:
-            got = packed_positions(self.cache, width, cu_seqlens=cu_seqlens, layer=layer)
-        shape = ROWS if cu_seqlens is None else 1, width
-        expected = self.oracle.layers[-1].positions(shape, mask, chunk_mask=chunk_mask, cu_seqlens=cu_seqlens)
-        assert (got.dtype, got.tolist()) == (np.int32, expected.tolist())

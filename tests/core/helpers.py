@@ -84,10 +84,14 @@ def ramp(cache, counts, width, *, attend=jax_kv.attend, **options):
     return [row[:count, 0, 0].tolist() for row, count in zip(out, counts, strict=True)], cache
 
 
+def layers_of(cache):
+    """Each value of `layer=` that the cache takes."""
+    return list(range(cache.num_layers)) if cache.num_layers else [None]
+
+
 def layer_lengths(cache):
     """Each layer's length of each row."""
-    layers = range(cache.num_layers) if cache.num_layers else [None]
-    return [cache.positions(1, layer=layer)[:, 0].tolist() for layer in layers]
+    return [cache.positions(1, layer=layer)[:, 0].tolist() for layer in layers_of(cache)]
 
 
 def stored(cache, layer=None):
@@ -102,3 +106,12 @@ def counted(cache, counts, first=0, append=jax_kv.KVCache.append, **options):
         BF16
     )
     return append(cache, value, value, mask=np.arange(40) < np.array(counts)[:, None], **options)
+
+
+def step_layers(cache, first, real, layers=None, **options):
+    """A jitted step of these layers, or of all, whose values count from `first`, column by column."""
+    columns = first + np.arange(real.shape[1])
+    value = np.broadcast_to(columns[:, None, None], (*real.shape, 1, 32)).astype(BF16)
+    for layer in layers or layers_of(cache):
+        _, cache = jitted(value, value, value, cache, mask=real, layer=layer, **options)
+    return cache

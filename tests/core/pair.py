@@ -1,36 +1,68 @@
-"""A cache beside its oracle, and the orders in which a test may step their layers."""
+"""A cache beside its oracle."""
 
 import jax
 import numpy as np
 
 from jax_kv import KVCache
 from tests import internals
-from tests.core.helpers import assert_close, jitted, layer_lengths, poisoned, spoil_padding, tokens
+from tests.core.forms import KINDS, ROWS, assert_results, inputs_for
+from tests.core.helpers import jitted, layer_lengths, layers_of, poisoned
 from tests.core.oracle import ListStack
 
-HEADS, KV_HEADS, DIM = 2, 1, 32
+append = jax.jit(KVCache.append)
+keep = jax.jit(KVCache.keep)
+positions = jax.jit(KVCache.positions)
+packed_positions = jax.jit(KVCache.positions, static_argnums=1)
 OPERATIONS = {name: jax.jit(getattr(KVCache, name)) for name in ("rewind", "reset", "resume", "take", "put")}
 
 
 class Pair:
-    """A cache and its oracle, which take the same calls under `jit` and must agree."""
+    """A cache of one of the `KINDS` and its oracle, which take the same calls under `jit` and must agree."""
 
-    def __init__(self, batch, **kind):
-        self.kind, self.batch = kind, batch
-        self.layers = list(range(kind["num_layers"])) if kind.get("num_layers") else [None]
-        self.cache = poisoned(batch, **{"num_kv_heads": KV_HEADS, "head_dim": DIM, **kind})
-        self.oracle = ListStack(batch, **kind)
+    def __init__(self, kind, rows=ROWS, **changes):
+        self.kind = KINDS[kind] | changes
+        self.cache = poisoned(rows, **self.kind)
+        self.oracle = ListStack(rows, **self.kind)
+        self.layers = layers_of(self.cache)
 
-    def append(self, rng, width, implementation, quantize, layers=None):
-        mask = rng.random((self.batch, width)) < rng.choice([0, 0.2, 0.5, 1, 1], (self.batch, 1))
-        window = int(rng.choice([5, 30, 40]) if self.kind.get("ring") else rng.choice([30, 1000]))
-        for layer in layers or self.layers:
-            inputs = spoil_padding(
-                tokens(rng, self.batch, width, HEADS, KV_HEADS, DIM, quantize=quantize), mask
-            )
-            options = {"mask": mask, "window": window, "layer": layer}
-            out, self.cache = jitted(*inputs, self.cache, implementation=implementation, **options)
-            assert_close(out, self.oracle.attend(*inputs, **options))
+    def attend(self, rng, width, implementation, reads=False, batch_invariant=False, **options):
+        """Returns the oracle's output."""
+        inputs, options = inputs_for(rng, self.kind, width, options, reads), options | {"return_lse": True}
+        out, self.cache, lse = jitted(
+            *inputs, self.cache, implementation=implementation, batch_invariant=batch_invariant, **options
+        )
+        expected = self.oracle.attend(*inputs, **options)
+        assert out.dtype == inputs[0].dtype
+        assert_results((out, lse), expected)
+        return expected[0]
+
+    def store(self, rng, width, **options):
+        _, key, value = inputs_for(rng, self.kind, width, options)
+        self.append(key, value, **options)
+
+    def append(self, key, value, **options):
+        self.cache = append(self.cache, key, value, **options)
+        self.oracle.append(key, value, **options)
+
+    def fill(self, rng, counts):
+        """Appends up to 70 tokens to each row, in all layers."""
+        for layer in self.layers:
+            self.store(rng, 70, mask=np.arange(70) < np.array(counts)[:, None], layer=layer)
+        return self
+
+    def keep(self, mask):
+        self.cache = keep(self.cache, mask, real=np.ones_like(mask))
+        self.oracle.keep(mask)
+
+    def check_positions(self, width, mask=None, chunk_mask=None, cu_seqlens=None, **_):
+        layer = self.layers[-1]
+        if cu_seqlens is None:
+            got = positions(self.cache, mask, chunk_mask=chunk_mask, layer=layer)
+        else:
+            got = packed_positions(self.cache, width, cu_seqlens=cu_seqlens, layer=layer)
+        shape = ROWS if cu_seqlens is None else 1, width
+        expected = self.oracle.layers[-1].positions(shape, mask, chunk_mask=chunk_mask, cu_seqlens=cu_seqlens)
+        assert (got.dtype, got.tolist()) == (np.int32, expected.tolist())
 
     def apply(self, name, argument, other=None):
         self.cache = OPERATIONS[name](self.cache, argument, *([other.cache] if other else []))
@@ -51,15 +83,3 @@ class Pair:
                 np.testing.assert_array_equal(part, expected)
         if last.page_size:
             internals.assert_pool_is_sound(cache)
-
-
-def in_step(rng, layers):
-    return [layers]
-
-
-# Each gives the layers of one append, in groups. The layers of a group get the same mask.
-OUT_OF_STEP = {
-    "alone": lambda rng, layers: [[int(rng.choice(layers))]],
-    "layer-major": lambda rng, layers: [[layer] for layer in layers for _ in range(2)],
-    "reversed": lambda rng, layers: [layers[::-1]],
-}

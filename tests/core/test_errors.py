@@ -1,4 +1,4 @@
-"""Wrong shapes, dtypes and options each get one clear message."""
+"""Wrong shapes, dtypes and options, and forms that exclude each other, each get one clear message."""
 
 import logging
 
@@ -8,9 +8,30 @@ import numpy as np
 import pytest
 
 import jax_kv
-from jax_kv import KVCache, UnsupportedError
-from tests.core.helpers import BF16, poisoned
-from tests.core.valid_call import SHAPE, call, zeros
+from jax_kv import CacheOverflowError, KVCache, UnsupportedError
+from tests import internals
+from tests.core.helpers import BF16, poisoned, ramp
+
+SHAPE = {"batch_size": 2, "capacity": 100, "num_kv_heads": 2, "head_dim": 32}
+
+
+def zeros(*shape, dtype=BF16):
+    return np.zeros(shape, dtype)
+
+
+def call(**changes):
+    tokens = {"query": zeros(2, 3, 4, 32), "key": zeros(2, 3, 2, 32), "value": zeros(2, 3, 2, 32)}
+    return jax_kv.attend(**{**tokens, "cache": KVCache.create(**SHAPE), **changes})
+
+
+MASK, SEES, IDS = np.ones((2, 3), bool), np.ones((2, 3, 3), bool), np.zeros((2, 3), int)
+KEY = zeros(2, 3, 2, 32)
+PACKED = {"query": zeros(1, 3, 4, 32), "key": KEY[:1], "value": KEY[:1], "cu_seqlens": [0, 1, 3]}
+READS = {"key": None, "value": None}
+
+
+def put_from(**kind):
+    return lambda cache: cache.put([0, 1], KVCache.create(**SHAPE, **kind))
 
 
 @pytest.mark.parametrize(
@@ -74,6 +95,36 @@ def test_create(options, error, message):
         ({"layer": 0, "cache": None}, ValueError, "cache is None"),
         ({"implementation": "cudnn"}, ValueError, "implementation must be None or one of"),
         ({"implementation": "pallas", "cache": None}, UnsupportedError, "needs a cache"),
+        ({"causal": False, "window": 9}, ValueError, r"causal=False.*with window.*abs\(i - j\) < window"),
+        ({"causal": False, "alibi_slopes": np.ones(4)}, ValueError, "causal=False.*with alibi_slopes"),
+        ({"causal": False, "chunk_mask": SEES}, ValueError, "causal=False.*with chunk_mask"),
+        ({"causal": False, "window": 9, "cache": None}, ValueError, "causal=False.*with window"),
+        ({"causal": 0}, TypeError, "causal must be True or False"),
+        ({"return_lse": "yes"}, TypeError, "return_lse must be True or False"),
+        ({"batch_invariant": None}, TypeError, "batch_invariant must be True or False"),
+        ({"chunk_mask": SEES[0]}, ValueError, r"chunk_mask must be of shape \[2, 3, 3\], got \[3, 3\]"),
+        ({"chunk_mask": SEES[:, None]}, ValueError, r"chunk_mask must be of shape \[2, 3, 3\]"),
+        ({"chunk_mask": SEES * -1e9}, TypeError, "chunk_mask must be bool"),
+        ({"segment_ids": IDS}, ValueError, "segment_ids.*needs cache=None"),
+        ({"segment_ids": IDS[0], "cache": None}, ValueError, r"segment_ids must be of shape \[2, 3\]"),
+        ({"segment_ids": IDS * 0.5, "cache": None}, TypeError, "segment_ids must be int"),
+        ({**PACKED, "cache": None}, ValueError, "cu_seqlens.*With cache=None, use segment_ids"),
+        ({**PACKED, "mask": MASK[:1]}, ValueError, "cu_seqlens cannot be combined with mask"),
+        ({**PACKED, "chunk_mask": SEES[:1]}, ValueError, "cu_seqlens cannot be combined with chunk_mask"),
+        ({**PACKED, "cu_seqlens": [0, 3]}, ValueError, r"cu_seqlens must be of shape \[3\], got \[2\]"),
+        ({**PACKED, "cu_seqlens": [0.0, 1.0, 3.0]}, TypeError, "cu_seqlens must be int"),
+        ({**PACKED, "cu_seqlens": None}, ValueError, "1 rows, but the cache has 2.*pass cu_seqlens"),
+        ({**PACKED, "alibi_slopes": np.ones((1, 4))}, ValueError, r"alibi_slopes must be.*\[2, 4\]"),
+        ({"cu_seqlens": [0, 1, 3]}, ValueError, r"must be packed as \[1, N, \.\.\.\]"),
+        ({"key": zeros(2, 5, 2, 32), "cache": None}, ValueError, "cross-attention.*flash_attn_varlen_func"),
+        ({"key": None}, ValueError, "key is None, but value is not"),
+        ({"value": None}, ValueError, "value is None.*values_in_keys"),
+        ({"value": None, "cache": None}, ValueError, "both key and value are needed"),
+        ({**READS, "cache": None}, ValueError, "both key and value are needed"),
+        ({**READS, "query": zeros(2, 3, 3, 32)}, ValueError, "query has 3 heads and the cache has 2"),
+        ({**READS, "query": zeros(2, 3, 4, 16)}, ValueError, r"query, to match the cache, must be.*32\]"),
+        ({**READS, "query": zeros(2, 3, 4, 32, dtype="f")}, TypeError, "query is float32, but the cache"),
+        ({"value": zeros(2, 3, 2, 16)}, ValueError, r"value must be of shape \[2, 3, 2, 32\]"),
     ],
 )
 def test_attend(changes, error, message):
@@ -94,6 +145,27 @@ def test_options_that_depend_on_the_cache():
 
 
 @pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ({"ring": True}, {"causal": False}, "causal=False.*with a ring"),
+        ({"ring": True}, {"causal": False, **READS}, "causal=False.*with a ring"),
+        ({"values_in_keys": True}, {}, "values_in_keys.*pass value=None"),
+        ({"value_dim": 16}, {}, r"value must be of shape \[2, 3, 2, 16\]"),
+        ({"value_dim": 0}, {}, "value_dim must be at least 1"),
+        ({"value_dim": 33, "values_in_keys": True}, {}, r"value_dim \(33\) must be at most head_dim \(32\)"),
+    ],
+)
+def test_forms_that_a_kind_of_cache_excludes(kind, changes, message):
+    with pytest.raises(ValueError, match=message):
+        call(cache=KVCache.create(**SHAPE, **kind), **changes)
+
+
+def test_a_traced_flag_is_told_to_be_static():
+    with pytest.raises(TypeError, match=r"causal must be True or False.*static"):
+        jax.jit(jax_kv.attend)(KEY, KEY, KEY, None, causal=False)
+
+
+@pytest.mark.parametrize(
     ("operation", "error", "message"),
     [
         (lambda cache: cache.reset([0, 1]), TypeError, "not indices.*must be bool"),
@@ -109,9 +181,31 @@ def test_options_that_depend_on_the_cache():
         (lambda cache: cache.put([0, 1], poisoned()), ValueError, "num_kv_heads: it has 1, not 2"),
         (lambda cache: jax.tree.map(lambda x: x[None], cache).reset(), ValueError, "with take"),
         (lambda cache: cache.positions(np.ones((3, 1))), ValueError, r"mask must be of shape \[2, T\]"),
+        (lambda cache: cache.append(KEY, None), ValueError, "value is None"),
+        (lambda cache: cache.append(None, None), TypeError, "key.*must be float, got None"),
+        (lambda cache: cache.append(KEY[:1], KEY[:1]), ValueError, "1 rows, but the cache has 2"),
+        (lambda cache: cache.append(KEY, KEY, mask=MASK.T), ValueError, r"mask must be of shape \[2, 3\]"),
+        (lambda cache: cache.append(KEY, KEY, layer=0), ValueError, "no stacked layers"),
+        (lambda cache: cache.append(KEY, KEY.astype("f")), TypeError, "value is float32"),
+        (
+            lambda cache: cache.append(KEY[:1], KEY[:1], mask=MASK[:1], cu_seqlens=[0, 1, 3]),
+            ValueError,
+            "cu_seqlens cannot be combined with mask",
+        ),
+        (lambda cache: cache.keep(MASK[0]), ValueError, r"mask.*must be of shape \[2, T\]"),
+        (lambda cache: cache.keep(IDS), TypeError, "not indices.*must be bool"),
+        (lambda cache: cache.positions(4, chunk_mask=SEES), ValueError, r"chunk_mask must be.*\[2, 4, 4\]"),
+        (lambda cache: cache.positions(MASK[:1], cu_seqlens=[0, 1, 3]), ValueError, "combined with mask"),
+        (
+            lambda cache: cache.positions(3, chunk_mask=SEES[:1], cu_seqlens=[0, 1, 3]),
+            ValueError,
+            "combined with chunk_mask",
+        ),
+        (put_from(value_dim=16), ValueError, "value_dim: it has 16, not 32"),
+        (put_from(values_in_keys=True), ValueError, "values_in_keys: it has True, not False"),
     ],
 )
-def test_row_operations(operation, error, message):
+def test_cache_operations(operation, error, message):
     with pytest.raises(error, match=message):
         operation(KVCache.create(**SHAPE))
 
@@ -120,6 +214,17 @@ def test_huge_numbers_saturate_instead_of_wrapping():
     out, cache = call(value=np.ones((2, 3, 2, 32), BF16), window=2**40)
     assert (out == 1).all()
     assert cache.rewind(2**32).lengths.tolist() == [0, 0]
+
+
+def test_sizes_past_a_limit_name_that_limit():
+    with pytest.raises(MemoryError, match="1048576 rows of 1,048,576 tokens"):
+        KVCache.create(batch_size=2**20, capacity=2**20, num_kv_heads=1, head_dim=16, page_size=16)
+    with pytest.raises(ValueError, match="count of tokens must be at most 536,870,912"):
+        poisoned().positions(2**62)
+
+    ring = internals.set_ring_length(poisoned(ring=True), 2**30 - 2)
+    with pytest.raises(CacheOverflowError, match=r"Row 1, .* a ring counts at most 1,073,741,823 tokens"):
+        ramp(ring, [1, 2], 6)
 
 
 @pytest.mark.native
@@ -147,3 +252,13 @@ def test_kernel_says_what_it_cannot_do(dtype, dim, message):
         jax_kv.attend(
             token, token, token, poisoned(head_dim=dim, dtype=dtype), implementation="pallas_interpret"
         )
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "kind", [{"head_dim": 576, "value_dim": 512, "values_in_keys": True}, {"head_dim": 64, "value_dim": 512}]
+)
+def test_gpu_kernel_refuses_a_wide_head_by_name(kind):
+    query = zeros(2, 1, 1, kind["head_dim"])
+    with pytest.raises(UnsupportedError, match=r"pallas_interpret.*up to 256"):
+        jax_kv.attend(query, None, None, poisoned(**kind), implementation="pallas_interpret")

@@ -6,17 +6,16 @@ import pytest
 from tests.core.forms import (
     KINDS,
     ROWS,
-    append,
     assert_results,
     assert_same_bits,
     inputs_for,
     offsets,
-    poisoned_of,
     random_chunk,
 )
-from tests.core.helpers import jitted
+from tests.core.helpers import jitted, poisoned
 from tests.core.oracle import ListCache
-from tests.marks import exhaustive, extra
+from tests.core.pair import append
+from tests.marks import exhaustive
 
 ROW, PAST = 2, 700  # Long enough that the kernels split a row, if they are free to.
 # What the other rows hold before the call. In the second case their tokens are NaN.
@@ -27,10 +26,9 @@ OTHERS = [(0, 0, 0), (700, 650, 700), (1, 333, 17)]
     ("form", "kind", "width"),
     [
         ("causal", "paged", 1),
-        extra("packed", "ring", 101),
-        extra("causal", "plain mla", 9),
-        extra("chunk_mask", "ring", 70),
-        exhaustive("packed", "paged", 101),
+        exhaustive("causal", "plain mla", 9),
+        exhaustive("chunk_mask", "paged", 70),
+        exhaustive("packed", "ring", 101),
     ],
 )
 def test_a_rows_bits_do_not_depend_on_the_others(implementation, form, kind, width):
@@ -52,7 +50,7 @@ def test_a_rows_bits_do_not_depend_on_the_others(implementation, form, kind, wid
             )
 
         mask = np.arange(PAST) < np.insert(lengths, ROW, PAST - 9)[:, None]
-        cache = append(poisoned_of(kind, **size), *map(replaced, past), mask=mask)
+        cache = append(poisoned(ROWS, **options), *map(replaced, past), mask=mask)
         inputs, counts = list(map(replaced, new)), np.insert(other_counts, ROW, count)
         chunk, where = {**own, "mask": np.arange(width) < counts[:, None]}, np.s_[ROW, :count]
         if form == "packed":

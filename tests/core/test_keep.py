@@ -1,17 +1,26 @@
 """`append`, `keep` and `positions`, with results that can be worked out by hand."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_kv
 from jax_kv import CacheOverflowError, KVCache, attend
 from tests import internals
-from tests.core.forms import keep
-from tests.core.helpers import BF16, counted, poisoned, stored
+from tests.core.helpers import (
+    BF16,
+    counted,
+    layers_of,
+    poisoned,
+    step_layers,
+    stored,
+)
+from tests.core.pair import keep
+from tests.marks import exhaustive
 
 # Token 0 is the root, 1 and 2 are its children, and 3 and 4 are the children of 2 and 1.
 TREE = np.array([[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 0, 1, 0, 0], [1, 0, 1, 1, 0], [1, 1, 0, 0, 1]], bool)
+OLD = [1, 2, 3, 4, 5]
 
 
 def marks(*rows):
@@ -108,15 +117,85 @@ def test_row_that_one_layer_refuses_takes_no_page_for_the_next():
     assert (cache.overflowed.tolist(), cache.free_pages) == ([True, False], 1)
 
 
-@pytest.mark.parametrize("capacity", [64, 100, 1000, 4096])
-@pytest.mark.parametrize("kind", [{}, {"num_layers": 3}, {"quantize": "fp8"}], ids=str)
-def test_mla_stores_its_keys_alone(capacity, kind):
-    shape = {"batch_size": 2, "capacity": capacity, "num_kv_heads": 1, "head_dim": 576, "value_dim": 512}
-    layouts = [{}, {"ring": True}, {"page_size": 16}, {"page_size": 64}] if capacity > 100 else [{}]
-    keys = 2 * capacity * 576 * kind.get("num_layers", 1) * (1 if "quantize" in kind else 2)
-    key_offsets = 2 * 576 * 4 * ("quantize" in kind)  # A float32 key for each row.
-    for layout in layouts:
-        options = {**shape, **kind, **layout, "values_in_keys": True}
-        cache = jax.eval_shape(lambda options=options: KVCache.create(**options))
-        assert keys <= cache.nbytes - key_offsets <= 1.05 * keys, layout
-        assert (cache.batch_size, cache.dtype) == (2, jnp.bfloat16)
+def held(cache):
+    """The values that each row holds, which must be the same in every layer."""
+    first, *others = ([np.round(row).tolist() for row in stored(cache, layer)] for layer in layers_of(cache))
+    assert all(other == first for other in others)
+    return first
+
+
+def five_each(**kind):
+    cache = poisoned(3, **kind)
+    for layer in layers_of(cache):
+        cache = counted(cache, [5, 5, 5], first=1, layer=layer)
+    return cache
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {},
+        {"page_size": 16, "num_layers": 2},
+        exhaustive({"ring": True, "capacity": 16, "quantize": "int8", "num_layers": 2}),
+    ],
+    ids=str,
+)
+def test_marks_line_up_with_a_padded_step(kind):
+    real = marks("1111", "1100", "0000")
+    cache = step_layers(five_each(**kind), 10, real)
+    assert held(cache.keep(marks("1010", "1000", "0000"), real=real)) == [[*OLD, 10, 12], [*OLD, 10], OLD]
+
+    real = marks("0101", "1010", "0110")
+    cache = keep(
+        step_layers(five_each(**kind), 10, real), marks("0011", "1101", "1111"), real=real.astype(int)
+    )
+    assert held(cache) == [[*OLD, 13], [*OLD, 10], [*OLD, 11, 12]]
+
+
+def test_marks_that_reach_padding_need_real(implementation):
+    cache = step_layers(five_each(), 10, marks("1111", "1100", "0000"), implementation=implementation)
+    for given in (marks("1010", "1000", "0000"), marks("1010", "1100", "1110")):
+        with pytest.raises(ValueError, match=r"Row 1 had padding.*real="):
+            cache.keep(given)
+        refused = keep(cache, given)
+        assert refused.overflowed.tolist() == [False, True, True]
+        assert held(refused) == [[*OLD, 10, 12], [*OLD, 10, 11], OLD]
+
+    cache = step_layers(five_each(), 10, real := marks("1111", "0011", "0000"), implementation=implementation)
+    assert held(cache.keep(marks("1010", "0001", "0000") | ~real)) == [[*OLD, 10, 12], [*OLD, 13], OLD]
+
+
+def test_a_long_padded_step_and_an_idle_row_are_remembered_too(implementation):
+    for width in (1, 40):
+        real = np.arange(width) < np.array([[width], [width - 1], [width]])
+        cache = step_layers(five_each(), 10, real, implementation=implementation)
+        with pytest.raises(ValueError, match="Row 1 had padding"):
+            cache.take([0, 1]).keep(np.arange(width) < np.array([[0], [width - 1]]))
+
+
+def test_marks_that_leave_out_or_add_a_root_need_real_too():
+    cache = step_layers(five_each(), 10, marks("1111", "1100", "0000"))
+    for given in (marks("010", "000", "000"), marks("11010", "11000", "10000")):
+        assert keep(cache, given).overflowed.tolist() == [False, True, True]
+
+
+def test_a_padded_step_is_remembered_through_saving(tmp_path):
+    jax_kv.save_cache(tmp_path / "cache", step_layers(five_each(), 10, marks("1111", "1100", "0000")))
+    with pytest.raises(ValueError, match="Row 1 had padding"):
+        jax_kv.load_cache(tmp_path / "cache", page_size=16).keep(marks("1010", "1000", "0000"))
+
+
+def test_a_padded_step_is_forgotten_once_other_tokens_follow():
+    one = np.ones((3, 1, 1, 32), BF16)
+    cache = step_layers(five_each(), 10, marks("1111", "1100", "0000")).append(one, one)
+    assert held(cache.keep(marks("0001", "0001", "0001"))) == [[*OLD, 10, 1], [1, 2, 3, 4, 1], [1, 2, 1]]
+
+
+def test_real_is_checked_as_a_mask_is():
+    cache, real = five_each(), np.array([[1, 1], [1, 2], [0, 1]])
+    with pytest.raises(ValueError, match=r"real must be of shape \[3, 2\]"):
+        cache.keep(real == 0, real=real[:, :1])
+    with pytest.raises(ValueError, match="1 at real tokens and 0 at padding"):
+        cache.keep(real == 0, real=real)
+    cache = keep(cache, real == 0, real=real)
+    assert (cache.lengths.tolist(), cache.overflowed.tolist()) == ([3, 5, 4], [False, True, False])

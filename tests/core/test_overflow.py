@@ -1,12 +1,10 @@
 """Tokens that do not fit, and traced arguments that make no sense, never damage what is stored."""
 
-import jax
 import numpy as np
 import pytest
 
-import jax_kv
 from jax_kv import CacheOverflowError
-from tests.core.helpers import BF16, counted, jitted, poisoned, ramp, stored
+from tests.core.helpers import BF16, jitted, poisoned, ramp, stored
 from tests.marks import only
 
 
@@ -61,53 +59,6 @@ def test_traced_nonsense_is_refused(bad):
     assert np.isnan(out).all()
     assert cache.overflowed.all()
     assert stored(cache, 0) == stored(cache, 1) == [[0, 1], [0]]
-
-
-@pytest.mark.parametrize("windows", [(4, 2), (2, 4)])
-def test_row_that_one_layer_refuses_is_frozen_in_all_and_resumes_level(windows):
-    def step(cache, count):
-        for layer, window in enumerate(windows):
-            _, cache = ramp(cache, [count, 0], 9, attend=jitted, layer=layer, window=window)
-        return cache
-
-    cache = step(poisoned(capacity=4, ring=True, num_layers=2), 9).rewind(2)
-    cache = step(step(cache, 1), 1).rewind(1)
-    assert (cache.lengths.tolist(), cache.overflowed.tolist()) == ([7, 0], [True, False])
-    assert [stored(cache.resume(), layer)[0] for layer in (0, 1)] == [[5, 6, 0, 0]] * 2
-
-
-def test_traced_row_operations_flag_what_they_cannot_do():
-    _, cache = ramp(poisoned(), [3, 2], 6)
-    other = cache.rewind(1)
-    rewind, take, put = (jax.jit(getattr(jax_kv.KVCache, name)) for name in ("rewind", "take", "put"))
-    for result, tokens, flags in [
-        (rewind(cache, np.array([-1, 1])), [[0, 1, 2], [0]], [True, False]),
-        (take(cache, np.array([1, 2, -1])), [[0, 1], [], []], [False, True, True]),
-        (put(cache, np.array([1, 1]), other), [[0, 1, 2], [0, 1]], [False, True]),
-        (put(cache, np.array([-1, 2]), other), [[0, 1, 2], [0, 1]], [False, False]),
-    ]:
-        assert (stored(result), result.overflowed.tolist()) == (tokens, flags)
-
-
-def test_put_that_does_not_fit():
-    _, small = ramp(poisoned(capacity=5), [4, 1], 6)
-    _, large = ramp(poisoned(), [2, 6], 6)
-    with pytest.raises(CacheOverflowError, match="Row 1 of other, at length 6, does not fit capacity 5"):
-        small.put([1, 0], large)
-    result = jax.jit(jax_kv.KVCache.put)(small, np.array([1, 0]), large)
-    assert (stored(result), result.overflowed.tolist()) == ([[0, 1, 2, 3], [0, 1]], [True, False])
-
-
-@pytest.mark.parametrize("counts", [(2, 6), (6, 2)])
-def test_put_that_fits_only_one_layer_changes_no_layer(counts):
-    small, large = poisoned(capacity=5, num_layers=2), poisoned(num_layers=2)
-    for layer, count in enumerate(counts):
-        small = counted(small, [3, 3], layer=layer)
-        large = counted(large, [count, 1], first=10, layer=layer)
-    result = jax.jit(jax_kv.KVCache.put)(small, np.array([0, 1]), large)
-    assert result.overflowed.tolist() == [True, False]
-    for layer in (0, 1):
-        assert result.resume().read(layer)[1][..., 0, 0].tolist() == [[0, 1, 2, 0, 0], [10, 0, 0, 0, 0]]
 
 
 def test_ring_equals_a_windowed_cache(implementation):

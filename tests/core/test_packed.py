@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from jax_kv import CacheOverflowError, attend
-from tests.core.forms import SCORING, Forms, inputs_for, offsets
+from tests.core.forms import SCORING, inputs_for, offsets
 from tests.core.helpers import BF16, jitted, poisoned, stored
+from tests.core.pair import Pair
 
 # Each with the number of rows that are still served. There are 101 tokens.
 BAD_OFFSETS = [
@@ -38,7 +39,7 @@ def test_bad_offsets_are_an_error(bad):
 def test_traced_bad_offsets_flag_their_rows_and_write_nothing(implementation, kind, options):
     rng = np.random.default_rng(0)
     for bad, served in BAD_OFFSETS:
-        pair, bad = Forms(kind).fill(rng, [3, 70, 0, 16]), np.array(bad, np.int32)
+        pair, bad = Pair(kind).fill(rng, [3, 70, 0, 16]), np.array(bad, np.int32)
         out = pair.attend(rng, 101, implementation, layer=None, cu_seqlens=bad, **options)
         assert np.isnan(out[0, :, 0, 0]).tolist() == [t >= bad[served] * (served > 0) for t in range(101)]
         assert pair.cache.overflowed.tolist() == [row >= served for row in range(4)]
@@ -66,7 +67,7 @@ def test_packed_row_that_is_full_is_refused_alone():
 
 def test_fewer_packed_tokens_than_rows(quick_implementation):
     rng = np.random.default_rng(0)
-    pair = Forms("paged").fill(rng, [16, 70, 0, 15])
+    pair = Pair("paged").fill(rng, [16, 70, 0, 15])
     for counts in np.eye(4, dtype=int):
         pair.attend(rng, 1, quick_implementation, cu_seqlens=offsets(counts))
     pair.check()

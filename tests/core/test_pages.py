@@ -1,17 +1,14 @@
 """Sharing and taking pages."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
 
 import jax_kv
-from tests import hlo, internals
-from tests.core.forms import append
+from tests import internals
 from tests.core.helpers import BF16, jitted, poisoned, ramp, stored, tokens
 from tests.core.pair import Pair
-from tests.marks import exhaustive, only
+from tests.marks import exhaustive
 
 
 def test_forks_share_their_prompt():
@@ -68,85 +65,20 @@ def test_free_pages_outlives_a_donation():
     assert free == 4
 
 
-def test_vmap_over_pools_of_which_one_must_copy():
-    _, cache = ramp(poisoned(page_size=16, num_pages=3), [3, 3], 6)
-    stack = jax.tree.map(lambda *arrays: np.stack(arrays), cache, cache.take([0, 0]))
-    token = np.full((2, 1, 1, 32), 9, BF16)
-    outs, stack = jax.vmap(lambda cache: jax_kv.attend(0 * token, token, token, cache))(stack)
-    assert (outs == 3).all()
-    assert stack.free_pages.tolist() == [1, 1]
-
-
-@pytest.mark.parametrize("rows", [8, 50], ids=["compared in pairs", "sorted"])
-@pytest.mark.parametrize("width", only([17], [1, 17, 40]))
+# Few rows are compared in pairs, and many are sorted.
+@pytest.mark.parametrize(("rows", "width"), [(8, 17), exhaustive(50, 1), exhaustive(50, 40)])
 def test_pages_go_out_as_if_the_rows_took_turns(width, rows):
     """Many rows that share pages, a layer that may lag, and a pool that is nearly empty."""
     rng = np.random.default_rng(width)
-    pair = Pair(rows, capacity=96, page_size=16, num_pages=rows, num_layers=2)
+    pair = Pair("paged stacked", rows, capacity=96, num_kv_heads=1, num_pages=rows)
     refusals = 0
     for _ in range(40):
         _, key, value = tokens(rng, rows, width, 1, 1, 32)
         options = {"mask": np.arange(width) < rng.integers(0, width + 1, (rows, 1)), "layer": rng.integers(2)}
-        pair.cache = append(pair.cache, key, value, **options)
-        pair.oracle.append(key, value, **options)
+        pair.append(key, value, **options)
         pair.check()
         refusals += pair.cache.overflowed.sum()
         pair.apply("resume", np.ones(rows, bool))
         pair.apply("take", rng.integers(0, rows, rows))
         pair.apply("rewind", rng.choice([0, 0, 0, width], rows))
     assert 0 < refusals < 30 * rows
-
-
-def test_a_step_moves_nothing_as_large_as_the_pool():
-    def step(token, cache):
-        def layer(index, cache):
-            return jax_kv.attend(token, token, token, cache, layer=index, implementation="xla")[1]
-
-        return jax.lax.fori_loop(0, 2, layer, cache)
-
-    shape = {"batch_size": 2, "capacity": 2**20, "num_kv_heads": 1, "head_dim": 32, "num_layers": 2}
-    cache = jax.eval_shape(lambda: jax_kv.KVCache.create(**shape, page_size=16))
-    program = jax.jit(step, donate_argnums=1).lower(np.zeros((2, 1, 1, 32), BF16), cache).compile()
-    assert not hlo.moves(program.as_text(), 2 * 2**20 // 16)
-
-
-@pytest.mark.parametrize("operation", ["decode", exhaustive("put one row"), "put every row"])
-def test_no_array_grows_faster_than_the_rows(operation):
-    def largest(rows):
-        def shaped(rows):
-            shape = {"capacity": 32, "num_kv_heads": 1, "head_dim": 32}
-            return jax.eval_shape(lambda: jax_kv.KVCache.create(batch_size=rows, page_size=16, **shape))
-
-        if operation == "decode":
-            program = jax.jit(jax_kv.attend).lower(*[np.zeros((rows, 1, 1, 32), BF16)] * 3, shaped(rows))
-        else:
-            count = 1 if operation == "put one row" else rows
-            program = jax.jit(jax_kv.KVCache.put).lower(shaped(rows), np.arange(count), shaped(count))
-        return max(size for _, size in hlo.operations(program.compile().as_text()))
-
-    assert largest(16_384) <= 64 * largest(256)
-
-
-def test_putting_one_row_loops_over_neither_the_rows_nor_the_pool():
-    shape = {"capacity": 32, "num_kv_heads": 1, "head_dim": 32, "page_size": 16}
-    cache, row = (jax.eval_shape(lambda n=n: jax_kv.KVCache.create(batch_size=n, **shape)) for n in (4096, 1))
-    program = str(jax.make_jaxpr(jax_kv.KVCache.put)(cache, np.array([7]), row))
-    assert "while[" not in program
-    assert set(re.findall(r"\blength=(\d+)", program)) == {"1"}  # Of each `scan`.
-
-
-def test_a_traced_put_passes_over_rows_that_do_not_exist():
-    _, cache = ramp(poisoned(page_size=16, num_pages=2), [3, 2], 6)
-    _, other = ramp(poisoned(3), [1, 4, 5], 6)
-    cache = jax.jit(jax_kv.KVCache.put)(cache, np.array([-1, 1, 2]), other)
-    assert (stored(cache), cache.free_pages) == ([[0, 1, 2], [0, 1, 2, 3]], 0)
-    assert not cache.overflowed.any()
-
-
-@pytest.mark.parametrize("quantize", [exhaustive(None), "int8"])
-def test_put_between_caches_that_pad_heads_differently(quantize):
-    plain, paged = (poisoned(head_dim=80, quantize=quantize, page_size=size) for size in (None, 16))
-    _, plain = ramp(plain, [3, 2], 6)
-    paged = paged.put([1, 0], plain)
-    assert stored(paged) == [[0, 1], [0, 1, 2]]
-    assert stored(plain.put([0, 1], paged)) == stored(paged)

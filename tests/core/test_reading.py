@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from jax_kv import CacheOverflowError, attend
-from tests.core.forms import KINDS, ROWS, SCORING, Forms, assert_results, assert_same_bits, inputs_for
-from tests.core.helpers import BF16, counted, jitted, layer_lengths, poisoned
+from tests.core.forms import KINDS, ROWS, SCORING, assert_results, assert_same_bits, inputs_for
+from tests.core.helpers import BF16, counted, jitted, poisoned
 from tests.core.oracle import ListCache
+from tests.core.pair import Pair
 
 ZERO = np.zeros((2, 3, 1, 32), BF16)
 
@@ -48,25 +49,15 @@ def test_window_that_reaches_an_evicted_key_is_an_overflow():
     assert read(frozen.resume(), window=3)[0][0].tolist() == [6, 7, 8]
 
 
-def test_resume_after_a_refused_read_puts_the_layers_back_in_step(implementation):
-    cache = poisoned(capacity=8, ring=True, num_layers=2)
-    for layer in (0, 1, 0, 1, 0):  # The third step has reached only the first layer.
-        cache = cache.append(ZERO, ZERO, layer=layer)
-    options = {"window": 8, "mask": np.array([[1, 1, 1], [0, 0, 0]], bool), "implementation": implementation}
-    cache = read(cache, jitted, layer=0, **options)[2]
-    assert cache.overflowed.tolist() == [True, False]
-    assert layer_lengths(cache.resume()) == [[6, 9], [6, 6]]
-
-
 def test_results_over_two_caches_merge_by_their_lse(quick_implementation):
     """A shared prefix in one cache, and each row's own tokens in another. Only one counts the sinks."""
     rng, shared = np.random.default_rng(0), {"softcap": 5.0, "return_lse": True}
-    prefix = Forms("paged").fill(rng, [70, 0, 1, 33])
+    prefix = Pair("paged").fill(rng, [70, 0, 1, 33])
     mask = rng.random((ROWS, 9)) < 0.7
     inputs = inputs_for(rng, KINDS["plain"], 9, {"mask": mask})
     options = {"mask": mask, "implementation": quick_implementation, **shared}
     first, _, first_lse = attend(inputs[0], None, None, prefix.cache, causal=False, **options)
-    second, _, second_lse = attend(*inputs, Forms("plain").cache, sinks=SCORING["sinks"], **options)
+    second, _, second_lse = attend(*inputs, Pair("plain").cache, sinks=SCORING["sinks"], **options)
     lse = np.logaddexp(first_lse, second_lse)
     assert (lse[~mask] == -np.inf).all()
     out = sum(
@@ -79,7 +70,7 @@ def test_results_over_two_caches_merge_by_their_lse(quick_implementation):
 
 def test_append_and_then_reading_equals_one_attend():
     rng, kind = np.random.default_rng(0), KINDS["ring narrow fp8"]
-    cache = Forms("ring narrow fp8").fill(rng, [70, 0, 1, 33]).cache
+    cache = Pair("ring narrow fp8").fill(rng, [70, 0, 1, 33]).cache
     options = {"mask": rng.random((ROWS, 9)) < 0.7}
     query, key, value = inputs_for(rng, kind, 9, options)
     apart = attend(query, None, None, cache.append(key, value, **options), window=32, **options)

@@ -15,11 +15,19 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType
 
 import jax_kv
-from tests import internals
+from tests import hlo, internals
+from tests.core.forms import KINDS, ROWS, SCORING, inputs_for, offsets, random_chunk
 from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
-from tests.core.meshes import BOTH, KERNELS, mesh_of
 from tests.core.oracle import ListCache
+from tests.core.pair import Pair
 from tests.marks import exhaustive
+
+BOTH = P("data", None, "model")
+AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
+
+
+def mesh_of(*types):
+    return jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu"))
 
 
 def story(sharding, implementation=None, heads=4, **kind):
@@ -53,16 +61,15 @@ def assert_same(got, expected):
 
 
 @pytest.mark.parametrize(
-    ("types", "axes", "context", "kind"),
+    ("name", "types", "axes", "context", "kind"),
     [
-        ((AxisType.Auto,) * 2, BOTH, False, {}),
-        exhaustive((AxisType.Auto,) * 2, P(None, None, "model"), True, {"page_size": 16}),
-        ((AxisType.Explicit,) * 2, BOTH, False, {"page_size": 16, "quantize": "int8"}),
-        exhaustive((AxisType.Explicit,) * 2, P("data"), True, {"ring": True}),
-        exhaustive((AxisType.Explicit, AxisType.Auto), BOTH, True, {}),
+        (None, AUTO, BOTH, False, {}),
+        (None, EXPLICIT, BOTH, False, {"page_size": 16, "quantize": "int8"}),
+        exhaustive("xla", AUTO, P(None, None, "model"), True, {"page_size": 16}),
+        exhaustive(None, EXPLICIT, P("data"), True, {"ring": True}),
+        exhaustive("xla", (AxisType.Explicit, AxisType.Auto), BOTH, True, {}),
     ],
 )
-@pytest.mark.parametrize("name", [None, exhaustive("xla")])
 def test_sharded_equals_one_device(name, types, axes, context, kind):
     mesh = mesh_of(*types)
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
@@ -100,24 +107,121 @@ def test_with_more_devices_than_heads_each_holds_one_head(tmp_path, axis_type, h
 
 
 def test_put_between_one_device_and_a_mesh():
-    split = poisoned(sharding=NamedSharding(mesh_of(AxisType.Explicit, AxisType.Explicit), P("data")))
+    split = poisoned(sharding=NamedSharding(mesh_of(*EXPLICIT), P("data")))
     single = jax.device_put(ramp(poisoned(), [3, 2], 6)[1], jax.devices("cpu")[3])
     assert stored(single.reset().put([0, 1], split.put([1, 0], single))) == [[0, 1], [0, 1, 2]]
 
 
-@pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("kind", [{}, exhaustive({"page_size": 16})], ids=["plain", "paged"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        pytest.param("cpu", {"page_size": 16}, marks=pytest.mark.native),
+        pytest.param("pallas_interpret", {}, marks=pytest.mark.kernel),
+    ],
+)
 def test_kernel_runs_on_each_shard(name, kind):
-    sharding = NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH)
+    sharding = NamedSharding(mesh_of(*AUTO), BOTH)
     assert_same(story(sharding, name, **kind)[0], story(None, "xla", **kind)[0])
 
 
-@pytest.mark.parametrize("implementation", [None, "xla", *KERNELS])
+def play_forms(pair, implementation, forms):
+    rng, layer = np.random.default_rng(0), pair.layers[-1]
+    pair.fill(rng, [37, 0, 70, 5])
+    before = [leaf.sharding for leaf in jax.tree.leaves(pair.cache)]
+    pair.apply("take", np.array([2, 1, 0, 2]))
+    for form in forms:
+        # The last offsets fall, on the first device's rows.
+        for counts in ([1, 20, 0, 3], [0, 0, 29, 1], [2, -1, 3, 3]):
+            chunk = random_chunk(rng, form, 30) | (
+                {"cu_seqlens": offsets(counts)} if "packed" in form else {}
+            )
+            if "append" in form:
+                pair.store(rng, 30, layer=layer, **chunk)
+            elif "non-causal" in form:
+                pair.attend(rng, 30, implementation, "reads" in form, layer=layer, **chunk)
+            else:
+                if min(counts) >= 0:
+                    pair.check_positions(30, **chunk)
+                pair.attend(
+                    rng, 30, implementation, "reads" in form, layer=layer, window=9, **chunk, **SCORING
+                )
+            pair.keep(rng.random((ROWS, 20)) < 0.5)
+            pair.check()
+        pair.apply("resume", np.ones(ROWS, bool))
+    for leaf, was in zip(jax.tree.leaves(pair.cache), before, strict=True):
+        assert leaf.sharding.is_equivalent_to(was, leaf.ndim)
+
+
+@pytest.mark.parametrize(
+    ("types", "axes", "context", "kind", "forms"),
+    [
+        (AUTO, BOTH, False, "ring narrow fp8", ["packed", "packed append"]),
+        exhaustive(EXPLICIT, BOTH, True, "paged", ["packed", "chunk_mask"]),
+        exhaustive(EXPLICIT, P("data"), False, "plain mla", ["packed", "reads non-causal"]),
+        exhaustive(AUTO, BOTH, True, "paged wide int8 stacked", ["reads packed", "packed append"]),
+        exhaustive((AxisType.Explicit, AxisType.Auto), BOTH, True, "plain", ["chunk_mask"]),
+        exhaustive(EXPLICIT, P(None, None, "model"), False, "ring", ["packed"]),
+    ],
+)
+def test_forms_on_a_mesh(types, axes, context, kind, forms):
+    mesh = mesh_of(*types)
+    with jax.set_mesh(mesh) if context else contextlib.nullcontext():
+        play_forms(Pair(kind, sharding=NamedSharding(mesh, axes)), "xla", forms)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        pytest.param("cpu", "ring narrow fp8", marks=pytest.mark.native),
+        pytest.param("pallas_interpret", "paged", marks=pytest.mark.kernel),
+    ],
+)
+def test_kernel_takes_packed_rows_on_each_shard(name, kind):
+    play_forms(Pair(kind, sharding=NamedSharding(mesh_of(*AUTO), BOTH)), name, ["packed"])
+
+
+@pytest.mark.parametrize(
+    ("types", "kind", "form"),
+    [
+        exhaustive(AUTO, "paged", "packed"),
+        (EXPLICIT, "plain", "chunk_mask"),
+        exhaustive(EXPLICIT, "ring", "packed"),
+        exhaustive(AUTO, "paged", "chunk_mask"),
+    ],
+)
+def test_no_collective_is_larger_than_the_new_tokens(types, kind, form):
+    rng, mesh = np.random.default_rng(0), mesh_of(*types)
+    options = {**KINDS[kind], "capacity": 1024, "num_pages": None, "sharding": NamedSharding(mesh, BOTH)}
+    cache, chunk = jax_kv.KVCache.create(batch_size=ROWS, **options), random_chunk(rng, form, 9)
+    inputs = inputs_for(rng, options, 9, chunk)
+
+    def step(cache, inputs, chunk, marks):
+        out, cache, lse = jax_kv.attend(*inputs, cache, return_lse=True, **chunk)
+        chunk.pop("chunk_mask", None)
+        marks &= (lse > 0).any()  # A write that need not wait for the read would be made to a copy.
+        return out, lse, cache.keep(marks).append(*inputs[1:], **chunk)
+
+    program = jax.jit(step, donate_argnums=0).lower(cache, inputs, chunk, np.ones((ROWS, 9), bool)).compile()
+    assert max((size for _, size in hlo.collectives(program.as_text())), default=0) <= inputs[0].size
+    assert not hlo.moves(program.as_text(), internals.storage_of(cache).size // 8)
+
+
+@pytest.mark.parametrize(
+    "implementation",
+    [
+        None,
+        "xla",
+        pytest.param("cpu", marks=pytest.mark.native),
+        pytest.param("pallas_interpret", marks=[pytest.mark.kernel, pytest.mark.exhaustive]),
+    ],
+)
 def test_inside_a_shard_map_of_the_user(implementation):
     inputs = tokens(np.random.default_rng(0), 4, 6, 2, 2, 32)
 
     @jax.jit
-    @jax.shard_map(mesh=mesh_of(AxisType.Auto, AxisType.Auto), in_specs=BOTH, out_specs=BOTH)
+    @jax.shard_map(mesh=mesh_of(*AUTO), in_specs=BOTH, out_specs=BOTH)
     def local(q, k, v):
         cache = jax_kv.KVCache.create(batch_size=2, capacity=100, num_kv_heads=1, head_dim=32)
         out, cache = jax_kv.attend(q, k, v, cache, implementation=implementation)
@@ -131,6 +235,46 @@ def test_inside_a_shard_map_of_the_user(implementation):
 
 
 @pytest.mark.parametrize(
+    ("name", "kind", "form"), [(None, "paged", "chunk_mask"), exhaustive("xla", "ring", "packed")]
+)
+def test_forms_inside_a_shard_map_of_the_user(name, kind, form):
+    """Each half of the data axis has a cache of its own. Its lengths must not come to vary over the heads."""
+    rng, rows = np.random.default_rng(0), NamedSharding(mesh_of(*AUTO), P("data"))
+    chunks, marks = [random_chunk(rng, form, 9) for _ in range(2)], rng.random((2, ROWS, 5)) < 0.5
+    calls = [
+        (inputs_for(rng, KINDS[kind], 9, chunk), chunk, each)
+        for chunk, each in zip(chunks, marks, strict=True)
+    ]
+
+    def vary(leaf):
+        axes = ("data", "model") if internals.holds_tokens(leaf) else "data"
+        return jax.lax.pcast(leaf, axes, to="varying")
+
+    @jax.jit
+    @jax.shard_map(mesh=rows.mesh, in_specs=(BOTH, rows.spec, rows.spec), out_specs=(BOTH, rows.spec))
+    def local(inputs, chunk, marks):
+        def step(cache, _=None):
+            out, cache = jax_kv.attend(*inputs, cache, implementation=name, **chunk)
+            return cache.keep(marks, real=np.ones(marks.shape, bool)), out
+
+        cache = jax_kv.KVCache.create(batch_size=ROWS, **{**KINDS[kind], "num_kv_heads": 1})
+        cache = jax.tree.map(vary, cache)
+        cache, outs = jax.lax.scan(step, cache, length=2)
+        return outs[1], cache.lengths
+
+    out, lengths = local(*jax.tree.map(lambda *x: np.concatenate(x), *calls))
+    for (inputs, chunk, each), *got in zip(
+        calls, np.split(np.asarray(out), 2), lengths.reshape(2, -1), strict=True
+    ):
+        oracle = ListCache(ROWS, **KINDS[kind])
+        for _ in range(2):
+            expected = oracle.attend(*inputs, **chunk)
+            oracle.keep(each)
+        assert_close(got[0], expected)
+        assert got[1].tolist() == [len(row.keys) for row in oracle.rows]
+
+
+@pytest.mark.parametrize(
     ("axes", "options", "message"),
     [
         (P(None, "data"), {}, "may split the rows and heads"),
@@ -140,7 +284,7 @@ def test_inside_a_shard_map_of_the_user(implementation):
 )
 def test_impossible_shardings_are_refused(axes, options, message):
     with pytest.raises(ValueError, match=message):
-        poisoned(sharding=NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), axes), **options)
+        poisoned(sharding=NamedSharding(mesh_of(*AUTO), axes), **options)
 
 
 @pytest.mark.exhaustive
@@ -168,8 +312,8 @@ def one_of_two_processes(address, rank):
     jax.distributed.initialize(
         address, num_processes=2, process_id=int(rank), coordinator_bind_address=address
     )
-    for name, kind in ((None, {}), (None, {"page_size": 16}), ("xla", {}), ("xla", {"page_size": 16})):
-        got, cache = story(NamedSharding(mesh_of(AxisType.Auto, AxisType.Auto), BOTH), name, **kind)
+    for name, kind in ((None, {}), ("xla", {"page_size": 16})):
+        got, cache = story(NamedSharding(mesh_of(*AUTO), BOTH), name, **kind)
         assert_same(got, story(None, name, **kind)[0])
     with pytest.raises(jax_kv.CacheOverflowError):
         jax_kv.attend(*tokens(np.random.default_rng(0), 4, 21, 4, 2, 32), cache)

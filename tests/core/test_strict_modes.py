@@ -1,4 +1,4 @@
-"""JAX's strict modes and debugging tools, around every operation of each kind of cache."""
+"""JAX's strict modes and debugging tools, around every function and each kind of cache."""
 
 import contextlib
 import functools
@@ -10,7 +10,12 @@ import pytest
 from jax.experimental import checkify
 
 import jax_kv
-from tests.core.helpers import tokens
+from jax_kv import KVCache
+from tests.core import forms
+from tests.core.array_calls import CALLS, assert_as_expected, calls
+from tests.core.forms import ROWS, inputs_for, random_chunk
+from tests.core.helpers import poisoned, ramp, stored, tokens
+from tests.core.pair import Pair
 from tests.marks import exhaustive, only
 
 KINDS = {
@@ -55,11 +60,105 @@ def every_operation(cache, other):
 @kinds
 def test_ranks_are_never_promoted(kind):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        forms = jax.eval_shape(functools.partial(every_form, "xla"), create(kind))
+        results = jax.eval_shape(functools.partial(every_form, "xla"), create(kind))
         jax.eval_shape(functools.partial(every_form, None), create(kind))
         operations = jax.eval_shape(every_operation, create(kind), create("plain", batch_size=1))
-    assert [out.shape[:2] for out, _, _ in forms] == [(2, 1), (2, 40), (2, 3), (1, 70), (2, 1)]
+    assert [out.shape[:2] for out, _, _ in results] == [(2, 1), (2, 40), (2, 3), (1, 70), (2, 1)]
     assert operations[0].shape == (2, 2)
+
+
+def test_x64_with_strict_promotion(implementation):
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        extras = {"window": 3, "softcap": 9.0, "alibi_slopes": np.zeros(1), "sinks": np.full(1, -99.0)}
+        _, cache = ramp(poisoned(page_size=16, quantize="int8"), [3, 1], 70, **extras)
+        cache = cache.take([1, 0]).put([0, 1], cache).rewind(1).reset(np.array([False, True])).resume()
+        outs, cache = ramp(cache, [1, 1], 1, implementation=implementation, **extras)
+        assert (outs, stored(cache), cache.lengths.dtype) == ([[1], [0]], [[0, 1, 2], [0]], jnp.int32)
+
+
+@pytest.mark.kernel
+def test_the_interpreter_ignores_strict_rank_promotion():
+    with jax.numpy_rank_promotion("raise"):
+        assert ramp(poisoned(), [1, 1], 1, implementation="pallas_interpret")[0] == [[0], [0]]
+
+
+def test_float32_products_follow_the_default_precision():
+    token = np.zeros((2, 1, 1, 32), np.float32)
+    step = jax.jit(functools.partial(jax_kv.attend, implementation="xla"))
+    with jax.default_matmul_precision("highest"):
+        lines = step.lower(token, token, token, poisoned(dtype=jnp.float32)).as_text().splitlines()
+    assert {"HIGHEST" in line for line in lines if "dot_general" in line} == {True}
+
+
+@pytest.mark.parametrize(
+    ("form", "kind"), [exhaustive("chunk_mask", "plain mla"), exhaustive("packed", "ring narrow fp8")]
+)
+def test_forms_in_x64(implementation, form, kind):
+    rng = np.random.default_rng(0)
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        pair = Pair(kind).fill(rng, [37, 0, 70, 5])
+        chunk = random_chunk(rng, form, 37, (0.7,))
+        chunk |= {"cu_seqlens": np.array([0, 1, 30, 30, 35], np.int64)} if form == "packed" else {}
+        pair.check_positions(37, **chunk)
+        pair.attend(rng, 37, implementation, layer=pair.layers[-1], window=20, **chunk, **forms.SCORING)
+        pair.keep(rng.random((ROWS, 9)) < 0.5)
+        pair.check()
+        assert pair.cache.lengths.dtype == jnp.int32
+
+
+@pytest.mark.parametrize("form", ["chunk_mask", "packed"])
+@pytest.mark.parametrize("kind", [exhaustive("ring"), "paged wide int8 stacked"])
+def test_every_form_traces_in_the_strictest_modes(form, kind):
+    rng = np.random.default_rng(0)
+    chunk, layer = random_chunk(rng, form, 70), {"layer": 1} if "stacked" in kind else {}
+
+    def everything(query, key, value, chunk, ids):
+        cache = KVCache.create(batch_size=ROWS, **forms.KINDS[kind])
+        cache = cache.append(key, value, **layer, **{k: v for k, v in chunk.items() if k != "chunk_mask"})
+        options = {"return_lse": True, "window": 9, **forms.SCORING, **chunk}
+        results = [
+            jax_kv.attend(query, *new, cache, **layer, **options) for new in ((key, value), (None, None))
+        ]
+        if form != "packed":
+            results.append(jax_kv.attend(query, key, value, None, segment_ids=ids, **options))
+        places = cache.positions(chunk.pop("mask", 70), **chunk)
+        return results, places, cache.keep(ids > 0)
+
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        types = jax.eval_shape(
+            everything, *inputs_for(rng, forms.KINDS[kind], 70, chunk), chunk, np.ones((ROWS, 70), int)
+        )
+    assert all(leaf.dtype.itemsize <= 4 for leaf in jax.tree.leaves(types))
+
+
+@calls("with_kvcache", "varlen", "bert_padding", "rope", "nnx")
+def test_strict_modes_find_no_promotion_and_no_transfer(name):
+    function, *arguments = CALLS[name]
+    if name not in ("nnx", "linen"):  # Flax itself promotes between the input and the parameters.
+        arguments = [
+            array.astype(jnp.bfloat16) if array.dtype == np.float32 else array for array in arguments
+        ]
+    arguments = jax.device_put(arguments)
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.transfer_guard("disallow"),
+    ):
+        lowered = jax.jit(function).lower(*arguments)
+    assert jax.tree.leaves(lowered.out_info)[0].dtype == arguments[0].dtype
+
+
+@calls("rope")
+def test_checkify_finds_nothing_to_report(name):
+    function, *arguments = CALLS[name]
+    checked, arguments = (
+        jax.jit(checkify.checkify(function, checkify.float_checks)),
+        jax.device_put(arguments),
+    )
+    with jax.transfer_guard("disallow"):
+        error, results = checked(*arguments)
+    assert error.get() is None
+    assert_as_expected(name, results)
 
 
 @pytest.mark.exhaustive
@@ -167,19 +266,3 @@ def test_nothing_is_transferred_implicitly():
     arguments = inputs(3)
     with jax.transfer_guard("disallow"):
         assert jax.device_get(jax.jit(step)(*arguments, create("plain"))[1]).tolist() == [2, 3]
-
-
-@pytest.mark.parametrize("axes", [jax.P("x"), jax.P(None, None, "x")], ids=["rows", "heads"])
-def test_split_inputs_need_a_cache_that_was_told_of_the_explicit_mesh(axes):
-    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
-        cache, x = create("plain", num_kv_heads=2), jax.device_put(np.ones((2, 3, 2, 32), jnp.bfloat16), axes)
-        marks = jax.device_put(np.ones((2, 3), bool), jax.P("x"))
-        assert cache.positions(marks).tolist() == [[0, 1, 2]] * 2
-        for call in (
-            lambda: jax_kv.attend(x, x, x, cache, layer=0),
-            lambda: jax.jit(jax_kv.attend)(x, None, None, cache, layer=0),
-            lambda: cache.append(x, x, layer=0),
-            lambda: cache.keep(marks),
-        ):
-            with pytest.raises(ValueError, match=r"created without sharding=.*shard_map"):
-                call()

@@ -160,7 +160,7 @@ def test_gradients_where_queries_and_keys_share_a_large_offset(function):
 
 
 @pytest.mark.download
-@pytest.mark.extra
+@pytest.mark.exhaustive
 def test_gradients_in_pythias_last_layer():
     model, inputs = load_model(PYTHIA, dtype="float32"), []
     attention = model.layers[-1].attention

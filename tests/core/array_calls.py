@@ -1,14 +1,12 @@
-"""Whatever takes plain arrays, on explicit mesh axes and under JAX's strict modes and debugging tools."""
+"""A call of each function and layer that takes plain arrays, with its arguments."""
 
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from jax import P
-from jax.experimental import checkify
 
 import jax_kv
 from jax_kv.bert_padding import pad_input, unpad_input
@@ -20,6 +18,11 @@ PER_HEAD, TABLE = normal(4), normal((16, 4))
 MASK, IDS = np.array([[1, 1], [0, 1], [0, 0], [1, 0]], bool), np.int32([[1, 1], [2, 3], [4, 4], [5, 6]])
 PER_ROW, OFFSETS = np.int32([3, 0, 2, 1]), np.int32([0, 3, 5, 8])
 ROPE = jax_kv.RoPE(rotary_dim=4, scaling=jax_kv.YaRNScaling(2.0, 16))
+WHOLE, ROWS, SECOND, HEADS = P(), P("x"), P(None, "x"), P(None, None, "x")
+
+
+def split(spec):
+    return jax.NamedSharding(jax.make_mesh((2,), ("x",)), spec)
 
 
 def with_kvcache(q, cache, k, lengths):
@@ -82,27 +85,11 @@ CALLS = {
     "nnx": (nnx_in_training, X, MASK, IDS),
     "linen": (linen_with_a_cache, X, MASK),
 }
-WHOLE, ROWS, SECOND, HEADS = P(), P("x"), P(None, "x"), P(None, None, "x")
-# How each argument is split. The first of each list is run, and all are traced.
-SPLITS = {
-    "with_kvcache": [(ROWS, ROWS, ROWS, ROWS), (HEADS, HEADS, HEADS, ROWS), (WHOLE, ROWS, WHOLE, WHOLE)],
-    "varlen": [(SECOND, SECOND, WHOLE), (ROWS, ROWS, ROWS)],
-    "varlen in pages": [(SECOND, HEADS, WHOLE), (ROWS, ROWS, ROWS)],
-    "bert_padding": [(ROWS, ROWS), (HEADS, WHOLE), (WHOLE, ROWS), (SECOND, SECOND)],
-    "rope": [(HEADS, ROWS), (ROWS, ROWS), (WHOLE, ROWS), (P(None, None, None, "x"), WHOLE)],
-    "uncached": [(HEADS, HEADS, ROWS, ROWS, WHOLE), (ROWS,) * 5, (ROWS, WHOLE, WHOLE, WHOLE, WHOLE)],
-    "nnx": [(ROWS, ROWS, ROWS), (WHOLE, ROWS, WHOLE), (SECOND, SECOND, SECOND)],
-    "linen": [(WHOLE, ROWS), (ROWS, ROWS)],
-}
 
 
 def calls(*quick):
     """Parametrises a test over all the calls, of which only the `quick` are not exhaustive."""
     return pytest.mark.parametrize("name", only(quick, CALLS))
-
-
-def split(spec):
-    return jax.NamedSharding(jax.make_mesh((2,), ("x",)), spec)
 
 
 @functools.cache
@@ -114,58 +101,3 @@ def expected(name):
 def assert_as_expected(name, results):
     same = functools.partial(np.testing.assert_allclose, atol=2e-5, equal_nan=False)
     jax.tree.map(same, jax.device_get(results), expected(name))
-
-
-@calls("bert_padding", "rope")
-def test_arguments_may_be_split_over_explicit_axes(name):
-    function, *arguments = CALLS[name]
-    placed = [jax.device_put(arguments, list(map(split, specs))) for specs in SPLITS[name]]
-    results = jax.jit(function)(*placed[0])
-    assert_as_expected(name, results)
-    with jax.set_mesh(split(WHOLE).mesh):
-        for others in placed[1:]:
-            shapes = jax.eval_shape(function, *others)
-            assert jax.tree.map(jnp.shape, shapes) == jax.tree.map(jnp.shape, results)
-
-
-def test_results_are_split_like_their_arguments_without_jit_too():
-    x, mask, positions = jax.device_put((QUERY, MASK, IDS), split(ROWS))
-    packed, *_, padded = results = unpad_and_pad(x, mask)
-    assert_as_expected("bert_padding", results)
-    for result in (packed, padded, ROPE(x, positions)):
-        assert result.sharding.is_equivalent_to(split(ROWS), result.ndim)
-
-
-def test_rows_that_the_devices_cannot_share_evenly_are_padded_whole():
-    packed = jax.device_put(np.float32([1, 2, 3, 4]), split(ROWS))
-    assert pad_input(packed, [0, 1, 3, 6], 3, 2).tolist() == [[1, 2], [0, 3], [0, 0]]
-
-
-@calls("with_kvcache", "varlen", "bert_padding", "rope", "nnx")
-def test_strict_modes_find_no_promotion_and_no_transfer(name):
-    function, *arguments = CALLS[name]
-    if name not in ("nnx", "linen"):  # Flax itself promotes between the input and the parameters.
-        arguments = [
-            array.astype(jnp.bfloat16) if array.dtype == np.float32 else array for array in arguments
-        ]
-    arguments = jax.device_put(arguments)
-    with (
-        jax.numpy_rank_promotion("raise"),
-        jax.numpy_dtype_promotion("strict"),
-        jax.transfer_guard("disallow"),
-    ):
-        lowered = jax.jit(function).lower(*arguments)
-    assert jax.tree.leaves(lowered.out_info)[0].dtype == arguments[0].dtype
-
-
-@calls("rope")
-def test_checkify_finds_nothing_to_report(name):
-    function, *arguments = CALLS[name]
-    checked, arguments = (
-        jax.jit(checkify.checkify(function, checkify.float_checks)),
-        jax.device_put(arguments),
-    )
-    with jax.transfer_guard("disallow"):
-        error, results = checked(*arguments)
-    assert error.get() is None
-    assert_as_expected(name, results)
