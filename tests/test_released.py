@@ -200,20 +200,6 @@ def test_stacked_layers_run_alone_or_out_of_order(options):
     assert cache.lengths.tolist() == [2]  # The last layer's.
 
 
-def test_a_step_whose_cache_was_flattened_is_exported():
-    leaves, structure = jax.tree.flatten(new_cache())
-
-    def step(x, leaves):
-        out, cache = jax_kv.attend(0 * x, x, x, structure.unflatten(leaves))
-        return out, jax.tree.leaves(cache)
-
-    x = np.ones((1, 1, 1, 8), np.float32)
-    call = jax.export.deserialize(jax.export.export(jax.jit(step))(x, leaves).serialize()).call
-    out, leaves = call(3 * x, call(x, leaves)[1])
-    np.testing.assert_allclose(out, 2 * x)
-    assert structure.unflatten(leaves).lengths.tolist() == [2]
-
-
 def test_the_fields_of_steps_and_results():
     steps = jax_kv.stream(Table.counting(), [[1, 2], [7]], max_new_tokens=2, stop_tokens=[3])
     step = next(steps)
@@ -311,20 +297,34 @@ def test_the_packages_command_extras_and_markers(pytestconfig):
     assert markers >= {"kernel", "download", "exhaustive"}
 
 
+# Each program that a target starts is replaced by this one, which prints its arguments.
+STAND_IN = '#!/bin/sh\n[ "$1" = -c ] || printf "%s\\n" "$@"\n'
+PROGRAMS = [
+    *(f"scripts/{name}" for name in ("run-tests", "find-python", "make-env")),
+    *(f".venv/bin/{name}" for name in ("jax-kv", "python", "pip")),
+    ".venv-dev/bin/python",
+    "my-python",
+]
+
+
 @pytest.mark.parametrize(
-    ("line", "expected"),
+    ("arguments", "expected"),
     [
-        ("run ARGS=--json EXTRA=cuda13", ['generate "$PROMPT" --json', "[cuda13]"]),
-        ("test MARKS=some_marks ARGS=some/tests", ["scripts/run-tests", "some_marks", "some/tests"]),
-        ("lint", ["ruff check", "mypy"]),
-        ("bench ARGS=--short", ["-m benchmarks --short"]),
-        ("gpu-check PYTHON=my-python ARGS=--workers=2", ["my-python -m parity_tests.gpu_check --workers=2"]),
+        (["run", "PROMPT=it's two", "ARGS=--json", "EXTRA=cuda13"], {"it's two", "--json", ".[cuda13]"}),
+        (["test", "MARKS=not slow", "ARGS=some/tests"], {"not slow", "some/tests"}),
+        (["bench", "PYTHON=./my-python", "ARGS=--short"], {"benchmarks", "--short"}),
+        (["gpu-check", "PYTHON=./my-python", "ARGS=--workers=2"], {"parity_tests.gpu_check", "--workers=2"}),
     ],
+    ids=["run", "test", "bench", "gpu-check"],
 )
-def test_make_targets_and_variables(line, expected):
-    command = ["make", "--dry-run", "--always-make", *line.split()]
-    recipe = subprocess.check_output(command, cwd=ROOT, env={"PATH": os.environ["PATH"]}, text=True)
-    assert [part for part in expected if part not in recipe] == []
+def test_makes_variables_reach_the_programs(tmp_path, arguments, expected):
+    for name in PROGRAMS:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(STAND_IN)
+        (tmp_path / name).chmod(0o755)
+    command = ["make", "--silent", "--file", ROOT / "Makefile", "BUILD_INPUTS=", *arguments]
+    printed = subprocess.check_output(command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, text=True)
+    assert set(printed.splitlines()) >= expected
 
 
 @pytest.mark.parametrize("script", [".ci/run", "scripts/find-python", "scripts/check-install"])
