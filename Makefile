@@ -58,3 +58,12 @@ $(RUN)/installed$(EXTRA): $(BUILD_INPUTS)
 $(DEV)/installed: $(BUILD_INPUTS)
 	scripts/make-env $(DEV) dev
 	@touch $@
+
+# CI's other environments: the oldest Python, and the oldest JAX that runs the GPU kernels.
+.venv-py311/installed: $(BUILD_INPUTS)
+	scripts/make-env $(@D) xla 3.11
+	@touch $@
+
+.venv-jax011/installed: $(BUILD_INPUTS)
+	scripts/make-env $(@D) oldest-kernel 3.12
+	@touch $@

@@ -13,10 +13,15 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  suite:
-    name: Lint, tests, parity and install
+  stage:
+    name: ${{ matrix.stage }}
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        # .ci/run says what each checks.
+        stage: [lint, tests, install, arm, oldest-python, sanitizers, oldest-kernel]
     steps:
       - uses: actions/checkout@v5
         with:
@@ -27,12 +32,13 @@ jobs:
             3.11
             3.12
       - uses: actions/cache@v4
+        if: ${{ matrix.stage == 'tests' || matrix.stage == 'install' }}
         with:
           path: ~/.cache/huggingface/hub
-          key: models-${{ hashFiles('pyproject.toml') }}
-      - run: .ci/run
+          key: models-${{ matrix.stage }}-${{ hashFiles('pyproject.toml') }}
+      - run: .ci/run ${{ matrix.stage }}
       - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
+        if: ${{ !cancelled() && matrix.stage == 'tests' }}
         with:
           name: parity-cpu
           path: reports/parity.json
