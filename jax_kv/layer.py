@@ -1,28 +1,34 @@
-"""The attention layer without its parameters: what the NNX and linen modules and the decoder share."""
+"""An attention layer's settings and computation, without its parameters and without Flax.
+
+The Flax layers check a call and then run it here. A decoder checks a call once, and runs all its layers here.
+"""
 
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import ArrayLike, DTypeLike
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike
 
 from jax_kv import checks
-from jax_kv.attention.attend import CacheOrNone, attend
+from jax_kv.attention.attend import CacheOrNone, attend_chunk, check_tokens
 from jax_kv.backends import dispatch
 from jax_kv.backends.base import Implementation
 from jax_kv.cache import CacheOptions, KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.stepping import note_rotation, positions_in_layer
-from jax_kv.flax_options import Precision, precision_name
-from jax_kv.rope import RoPE, Rotation, rotate, rotated_pairs, rotation_at
+from jax_kv.rope import Positions, RoPE, Rotation, count_pairs, rotation_at
 from jax_kv.sharding import auto_partition, split_of
 
-Transform = Callable[[jax.Array], jax.Array]
+Transform = Callable[[Array], Array]
+Precision = (
+    str | lax.Precision | tuple[str, str] | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithmPreset
+)
 
 
 class Projections(Protocol):
@@ -44,7 +50,7 @@ class Projections(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention:
-    """A layer's settings and its forward pass. The parameters are passed to each call as `Projections`."""
+    """A layer's settings, and what it computes with the `Projections` that it is given."""
 
     in_features: int
     num_heads: int
@@ -58,15 +64,13 @@ class Attention:
     softcap: float | None
     implementation: Implementation | None
     precision: str | None
-    # RoPE's cosines and sines for the current call, where a decoder has computed them for all its layers.
-    rotation_ahead: Rotation | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         """Checks the settings that may be replaced after `create`."""
         if self.rope is not None:
             if not isinstance(self.rope, RoPE):
                 raise TypeError(f"rope must be a jax_kv.RoPE or None, got {self.rope!r}")
-            rotated_pairs(self.rope, self.head_dim)
+            count_pairs(self.rope, self.head_dim)
         if self.scale is not None:
             checks.number("scale", self.scale)
         if self.window is not None:
@@ -119,7 +123,7 @@ class Attention:
             window=window,
             softcap=softcap,
             implementation=cast(Implementation | None, implementation),
-            precision=precision_name(precision),
+            precision=_name_of_precision(precision),
         )
 
     def init_cache(self, batch_size: int, capacity: int, dtype: DTypeLike, options: CacheOptions) -> KVCache:
@@ -134,110 +138,13 @@ class Attention:
             **options,
         )
 
-    def rotation(self, positions: jax.Array) -> Rotation | None:
-        return None if self.rope is None else rotation_at(self.rope, positions, self.head_dim)
-
-    def __call__(
-        self,
-        projections: Projections,
-        x: ArrayLike,
-        cache: CacheOrNone,
-        *,
-        positions: checks.Values | None = None,
-        mask: ArrayLike | None = None,
-        layer: ArrayLike | None = None,
-        causal: bool = True,
-        chunk_mask: ArrayLike | None = None,
-        segment_ids: ArrayLike | None = None,
-        cu_seqlens: checks.Values | None = None,
-        alibi_slopes: ArrayLike | None = None,
-        sinks: ArrayLike | None = None,
-        batch_invariant: bool = False,
-        append: bool = True,
-    ) -> tuple[jax.Array, CacheOrNone]:
-        """The layer's output and its cache."""
-        checks.flags(append=append)
-        if cache is None and not append:
-            raise ValueError("append=False reads keys and values from a cache, but cache is None")
-        if self.rope is not None and positions is None and not append and causal is False:
-            raise ValueError(
-                "with append=False and causal=False the queries need not be the cache's last tokens, so RoPE "
-                "cannot place them: pass positions=, or give a cross-attention layer no rope"
-            )
-        form: dict[str, Any] = {
-            "mask": mask,
-            "chunk_mask": chunk_mask,
-            "segment_ids": segment_ids,
-            "cu_seqlens": cu_seqlens,
-        }
-        x, chunk = self._checked_input(x, cache, append, **form)
-        rotation = self.rotation_ahead or self._rotation_of(positions, chunk, cache, layer, append)
-
-        query = _as_heads(projections.query(x), self.num_heads, self.head_dim)
-        query_dtype = query.dtype
-        dtype = query_dtype if cache is None else cache.dtype
-        query = self._norm_and_rotate(query, projections.query_norm, rotation).astype(dtype)
-        key, value = self._key_and_value(projections, x, rotation, dtype) if append else (None, None)
-        with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
-            heads, cache = attend(
-                query,
-                key,
-                value,
-                cache,
-                layer=layer,
-                scale=self.scale,
-                window=self.window,
-                softcap=self.softcap,
-                alibi_slopes=alibi_slopes,
-                sinks=sinks,
-                implementation=None if cache is None else self.implementation,
-                causal=causal,
-                return_lse=False,
-                batch_invariant=batch_invariant,
-                **form,
-            )
-        if cache is not None and append:
-            cache = cast(CacheOrNone, self._note_rotation(cache, chunk, positions))
-        return projections.out(heads.astype(query_dtype)), cache
-
-    def append(
-        self,
-        projections: Projections,
-        x: ArrayLike,
-        cache: KVCache,
-        positions: checks.Values | None,
-        mask: ArrayLike | None,
-        layer: ArrayLike | None,
-    ) -> KVCache:
-        """Stores the keys and values of `x` as a call would, and attends to nothing."""
-        if cache is None:
-            raise ValueError("append stores keys and values in a cache, but cache is None: use init_cache")
-        x, chunk = self._checked_input(x, cache, stores=True, mask=mask)
-        rotation = self._rotation_of(positions, chunk, cache, layer, stores=True)
-        key, value = self._key_and_value(projections, x, rotation, cache.dtype)
-        return self._note_rotation(cache.append(key, value, mask=mask, layer=layer), chunk, positions)
-
-    def _note_rotation(self, cache: KVCache, chunk: Chunk, positions: checks.Values | None) -> KVCache:
-        """Tells the cache whether its lengths place the tokens. Decode does not, and so pays nothing."""
-        if self.rope is None or chunk.tokens == 1:
-            return cache
-        return note_rotation(cache, by_length=positions is None)
-
-    def _checked_input(
-        self, x: ArrayLike, cache: KVCache | None, stores: bool, **form: Any
-    ) -> tuple[jax.Array, Chunk]:
-        """`x` and its chunk. `form` holds the masks and offsets, and `stores` says whether keys are appended.
-
-        Padding is zeroed, since a NaN there would reach the projections' gradients.
-        """
+    def check_inputs(self, x: ArrayLike, cache: KVCache | None, append: bool) -> Array:
+        """`x` as an array. Raises if it or the cache is not for this layer."""
         x = jnp.asarray(checks.array("x", x, "float", ("B", "T", self.in_features)))
-        check_cache(cache, len(x) if form.get("cu_seqlens") is None else None)
+        check_cache_type(cache)
         if cache is not None:
-            self._check_values(spec_of(cache).value_dim, stores and spec_of(cache).values_in_keys)
-        chunk = Chunk.create(x.shape, None if cache is None else cache.batch_size, **form)
-        if chunk.mask is not None or chunk.packing is not None:
-            x = jnp.where(chunk.real[..., None], x, 0)
-        return x, chunk
+            self._check_values(cache.value_dim, append and spec_of(cache).values_in_keys)
+        return x
 
     def _check_values(self, value_dim: int | None, values_in_keys: bool) -> None:
         """Refuses the options of a cache that cannot hold this layer's values."""
@@ -252,13 +159,80 @@ class Attention:
                 "init_cache gives it by default"
             )
 
-    def _rotation_of(
+    def attend(
         self,
-        positions: checks.Values | None,
+        projections: Projections,
+        x: Array,
+        cache: CacheOrNone,
         chunk: Chunk,
-        cache: KVCache | None,
+        *,
         layer: ArrayLike | None,
-        stores: bool,
+        causal: bool,
+        batch_invariant: bool,
+        rotation: Rotation | None = None,
+        positions: Positions | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        append: bool = True,
+    ) -> tuple[Array, CacheOrNone]:
+        """The layer's output and its cache. `rotation` is RoPE's, if the caller has computed it already."""
+        x = _zero_padding(x, chunk)
+        if rotation is None:
+            rotation = self._find_rotation(cache, chunk, positions, layer, append)
+        query = _project(
+            x, projections.query, projections.query_norm, rotation, self.num_heads, self.head_dim
+        )
+        dtype = query.dtype if cache is None else cache.dtype
+        key, value = self._project_key_and_value(projections, x, rotation, dtype) if append else (None, None)
+        with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
+            heads, cache, _ = attend_chunk(
+                *check_tokens(query.astype(dtype), key, value, cache),
+                cache,
+                chunk,
+                layer=layer,
+                scale=self.scale,
+                window=self.window,
+                softcap=self.softcap,
+                alibi_slopes=alibi_slopes,
+                sinks=sinks,
+                implementation=None if cache is None else self.implementation,
+                causal=causal,
+                batch_invariant=batch_invariant,
+            )
+        if cache is not None and append:
+            cache = cast(CacheOrNone, self._note_rotation(cache, chunk, positions))
+        return projections.out(heads.astype(query.dtype)), cache
+
+    def store(
+        self,
+        projections: Projections,
+        x: Array,
+        cache: KVCache,
+        chunk: Chunk,
+        positions: Positions | None,
+        layer: ArrayLike | None,
+    ) -> KVCache:
+        """Stores the keys and values that `attend` would."""
+        x = _zero_padding(x, chunk)
+        rotation = self._find_rotation(cache, chunk, positions, layer, append=True)
+        key, value = self._project_key_and_value(projections, x, rotation, cache.dtype)
+        cache = cache.append(key, value, mask=chunk.mask, layer=layer)
+        return self._note_rotation(cache, chunk, positions)
+
+    def _project_key_and_value(
+        self, projections: Projections, x: Array, rotation: Rotation | None, dtype: DTypeLike
+    ) -> tuple[Array, Array]:
+        key = _project(x, projections.key, projections.key_norm, rotation, self.num_kv_heads, self.head_dim)
+        value = _project(x, projections.value, None, None, self.num_kv_heads, self.value_dim)
+        return key.astype(dtype), value.astype(dtype)
+
+    def _find_rotation(
+        self,
+        cache: KVCache | None,
+        chunk: Chunk,
+        positions: Positions | None,
+        layer: ArrayLike | None,
+        append: bool,
     ) -> Rotation | None:
         """The rotation to the caller's `positions`, or else to those that `attend` gives the tokens."""
         if self.rope is None:
@@ -270,66 +244,62 @@ class Attention:
         if positions is not None:
             rows = chunk.batch if chunk.packing is None else 1
             shapes = dict.fromkeys([(rows, chunk.tokens), (1, chunk.tokens), (chunk.tokens,)])
-            return self.rotation(jnp.atleast_2d(checks.integers("positions", positions, *shapes)))
-        if cache is None:
-            return self.rotation(_positions_without_cache(chunk))
-        return self.rotation(positions_in_layer(cache, layer, chunk, stores))
+            places = jnp.atleast_2d(checks.integers("positions", positions, *shapes))
+        elif cache is None:
+            places = _positions_of(chunk)
+        else:
+            places = positions_in_layer(cache, layer, chunk, append)
+        return rotation_at(self.rope, places, self.head_dim)
 
-    def _key_and_value(
-        self, projections: Projections, x: jax.Array, rotation: Rotation | None, dtype: DTypeLike
-    ) -> tuple[jax.Array, jax.Array]:
-        key = _as_heads(projections.key(x), self.num_kv_heads, self.head_dim)
-        value = _as_heads(projections.value(x), self.num_kv_heads, self.value_dim)
-        return self._norm_and_rotate(key, projections.key_norm, rotation).astype(dtype), value.astype(dtype)
+    def _note_rotation(self, cache: KVCache, chunk: Chunk, positions: Positions | None) -> KVCache:
+        """Tells the cache whether its lengths place the tokens. Decode does not, and so pays nothing."""
+        if self.rope is None or chunk.tokens == 1:
+            return cache
+        return note_rotation(cache, by_length=positions is None)
 
-    def _norm_and_rotate(
-        self, heads: jax.Array, norm: Transform | None, rotation: Rotation | None
-    ) -> jax.Array:
-        if norm is not None:
-            heads = norm(heads)
-        if self.rope is not None and rotation is not None:
-            heads = rotate(heads, *rotation, self.rope.interleaved)
-        return heads
+
+def _zero_padding(x: Array, chunk: Chunk) -> Array:
+    """A NaN in the padding would reach the projections' gradients."""
+    if chunk.mask is None and chunk.packing is None:
+        return x
+    return jnp.where(chunk.real[..., None], x, 0)
+
+
+def _project(
+    x: Array, projection: Transform, norm: Transform | None, rotation: Rotation | None, heads: int, dim: int
+) -> Array:
+    """Queries, keys or values. A user's projection may return the heads side by side on one axis."""
+    y = projection(x).reshape(*x.shape[:2], heads, dim)
+    if norm is not None:
+        y = norm(y)
+    return y if rotation is None else rotation.apply(y)
 
 
 @functools.partial(jax.jit, inline=True)
-def _positions_without_cache(chunk: Chunk) -> jax.Array:
-    """The tokens' positions, split by row as the chunk's masks are."""
+def _positions_of(chunk: Chunk) -> Array:
+    """The tokens' positions with no cache, split by row as the chunk's masks are."""
     rows = next((split_of(array)[0] for array in jax.tree.leaves(chunk)), None)
-    return auto_partition(lambda chunk: chunk.positions(None), PartitionSpec(rows))(chunk)
+    return auto_partition(lambda chunk: chunk.positions(None), jax.P(rows))(chunk)
 
 
-def _as_heads(projected: jax.Array, heads: int, dim: int) -> jax.Array:
-    return projected.reshape(*projected.shape[:2], heads, dim)
-
-
-def check_cache(cache: object, batch: int | None) -> None:
-    """Raises unless `cache` is None or a cache with `batch` rows. Packed inputs have no `batch`."""
-    if cache is None:
-        return
-    if not isinstance(cache, KVCache):
+def check_cache_type(cache: object) -> None:
+    if not isinstance(cache, KVCache | None):
         raise TypeError(f"cache must come from init_cache, or be None, got {type(cache).__name__}")
-    if batch not in (None, rows := cache.batch_size):
-        raise ValueError(f"the input has {batch} rows but the cache has {rows}: make it with that batch_size")
 
 
-def dot_general(lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
-    """`lax.dot_general` with no batch axes, whose free axes keep their sharding.
-
-    When a summed axis is split over an explicit mesh axis, as in tensor parallelism, JAX requires the
-    result's sharding to be given.
-    """
-    if not isinstance(rhs, jax.Array):  # A kernel that qwix quantised. qwix intercepts the call below.
-        return jax.lax.dot_general(lhs, rhs, dimension_numbers, **options)
-    summed_axes, _ = dimension_numbers
-    shardings = jax.typeof(lhs).sharding, jax.typeof(rhs).sharding
-    for operand, axes in zip(shardings, summed_axes, strict=True):
-        if any(operand.spec[axis] is not None for axis in axes):
-            free = (
-                split
-                for sharding, summed in zip(shardings, summed_axes, strict=True)
-                for axis, split in enumerate(sharding.spec)
-                if axis not in summed
-            )
-            options["out_sharding"] = NamedSharding(operand.mesh, PartitionSpec(*free))
-    return jax.lax.dot_general(lhs, rhs, dimension_numbers, **options)
+def _name_of_precision(precision: Precision | None) -> str | None:
+    """The name that `jax.default_matmul_precision` takes. A pair of precisions gives the higher."""
+    if precision is None:
+        return None
+    if isinstance(precision, lax.DotAlgorithmPreset):
+        precision = precision.name
+    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
+        return "default" if precision == "DEFAULT" else precision
+    pair = precision if isinstance(precision, tuple) and len(precision) == 2 else (precision,)
+    try:
+        return max(map(lax.Precision, pair), key=lambda level: level.value).name.lower()
+    except (TypeError, ValueError):
+        raise ValueError(
+            "precision must be None, a jax.lax.Precision or its name, a pair of those, or a "
+            f"DotAlgorithmPreset, got {precision!r}"
+        ) from None

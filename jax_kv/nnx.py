@@ -1,46 +1,22 @@
 """The attention layer for Flax NNX."""
 
-import copy
-import dataclasses
-import functools
-from typing import Any, Generic, TypeVar, Unpack
+import inspect
+from typing import Generic, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from flax.typing import PrecisionLike
+from jax.typing import DTypeLike
 
-from jax_kv import layer as _layer
-from jax_kv.attention.attend import CacheOrNone
 from jax_kv.backends.base import Implementation
-from jax_kv.cache import CacheOptions, KVCache
-from jax_kv.checks import Values
-from jax_kv.flax_options import Initializer, Precision, check_parameter_options, lecun_normal
+from jax_kv.flax_base import Initializer, LayerBase, check_parameter_options, dot_general, lecun_normal
+from jax_kv.layer import Attention, Precision
 from jax_kv.rope import RoPE
 
 __all__ = ["CachedAttention"]
 
 _Value = TypeVar("_Value")
-
-# The options that are built into a layer's projections and norms.
-_FIXED_OPTIONS = frozenset(
-    {
-        "in_features",
-        "num_heads",
-        "num_kv_heads",
-        "head_dim",
-        "value_dim",
-        "out_features",
-        "qk_norm",
-        "use_bias",
-        "dtype",
-        "param_dtype",
-        "precision",
-        "kernel_init",
-        "out_kernel_init",
-        "bias_init",
-    }
-)
 
 
 class _Setting(Generic[_Value]):
@@ -50,15 +26,15 @@ class _Setting(Generic[_Value]):
         self.name = name
 
     def __get__(self, layer: "CachedAttention | None", owner: type | None = None) -> _Value:
-        setting: Any = self if layer is None else getattr(layer._attention, self.name)
-        return setting
+        return cast(_Value, self) if layer is None else getattr(layer._attention, self.name)
 
     def __set__(self, layer: "CachedAttention", value: _Value) -> None:
-        change: dict[str, Any] = {self.name: value}
-        layer._attention = dataclasses.replace(layer._attention, **change)
+        fields = vars(layer._attention).copy()
+        fields[self.name] = value
+        layer._attention = Attention(**fields)
 
 
-class CachedAttention(nnx.Module):
+class CachedAttention(LayerBase, nnx.Module):
     """Attention over a `KVCache`, which goes in and comes out: the module holds no state.
 
     The parameters `query`, `key`, `value` and `out` are those of `flax.nnx.MultiHeadAttention`.
@@ -84,6 +60,11 @@ class CachedAttention(nnx.Module):
         implementation: As in `attend`, for calls with a cache. Other calls run on XLA.
         rngs: For the initial parameters.
     """
+
+    query: nnx.LinearGeneral
+    key: nnx.LinearGeneral
+    value: nnx.LinearGeneral
+    out: nnx.LinearGeneral
 
     rope = _Setting[RoPE | None]()
     scale = _Setting[float | None]()
@@ -115,7 +96,7 @@ class CachedAttention(nnx.Module):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self._attention = attention = _layer.Attention.create(
+        settings = Attention.create(
             in_features,
             num_heads,
             num_kv_heads=num_kv_heads,
@@ -141,29 +122,37 @@ class CachedAttention(nnx.Module):
             raise TypeError(
                 f"rngs must be an nnx.Rngs that serves parameters, such as nnx.Rngs(0), got {rngs!r}."
             )
-        self._cache_dtype = param_dtype if dtype is None else dtype
-        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        options: dict[str, Any] = {
-            "use_bias": use_bias,
-            "kernel_init": kernel_init,
-            "bias_init": bias_init,
-            "precision": precision,
-        }
-        linear = functools.partial(nnx.LinearGeneral, **options, **common)
-        self.query = linear(in_features=in_features, out_features=(num_heads, attention.head_dim))
-        self.key = linear(in_features=in_features, out_features=(attention.num_kv_heads, attention.head_dim))
-        self.value = linear(
-            in_features=in_features, out_features=(attention.num_kv_heads, attention.value_dim)
+
+        def make_projection(
+            inputs: tuple[int, ...], outputs: tuple[int, ...], init: Initializer
+        ) -> nnx.LinearGeneral:
+            return nnx.LinearGeneral(
+                inputs,
+                outputs,
+                axis=tuple(range(-len(inputs), 0)),
+                use_bias=use_bias,
+                dtype=dtype,
+                param_dtype=param_dtype,
+                kernel_init=cast(nnx.Initializer, init),
+                bias_init=cast(nnx.Initializer, bias_init),
+                precision=cast(PrecisionLike, precision),
+                rngs=rngs,
+            )
+
+        def make_norm() -> nnx.RMSNorm:
+            return nnx.RMSNorm(settings.head_dim, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+
+        self._attention = settings
+        self._dtype = param_dtype if dtype is None else dtype
+        self.query = make_projection((in_features,), (num_heads, settings.head_dim), kernel_init)
+        self.key = make_projection((in_features,), (settings.num_kv_heads, settings.head_dim), kernel_init)
+        self.value = make_projection((in_features,), (settings.num_kv_heads, settings.value_dim), kernel_init)
+        self.out = make_projection(
+            (num_heads, settings.value_dim), (settings.out_features,), out_kernel_init or kernel_init
         )
-        self.out = linear(
-            in_features=(num_heads, attention.value_dim),
-            out_features=attention.out_features,
-            axis=(-2, -1),
-            kernel_init=out_kernel_init or kernel_init,
-            dot_general=_layer.dot_general,
-        )
-        self.query_norm = nnx.data(nnx.RMSNorm(attention.head_dim, **common) if qk_norm else None)
-        self.key_norm = nnx.data(nnx.RMSNorm(attention.head_dim, **common) if qk_norm else None)
+        self.out.dot_general = dot_general
+        self.query_norm = nnx.data(make_norm() if qk_norm else None)
+        self.key_norm = nnx.data(make_norm() if qk_norm else None)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED_OPTIONS:
@@ -173,72 +162,21 @@ class CachedAttention(nnx.Module):
             )
         super().__setattr__(name, value)
 
-    def init_cache(self, batch_size: int, capacity: int, **create_options: Unpack[CacheOptions]) -> KVCache:
-        """An empty cache for this layer, in its dtype by default. The options are `KVCache.create`'s."""
-        return self._attention.init_cache(batch_size, capacity, self._cache_dtype, create_options)
+    def _settings(self) -> Attention:
+        return self._attention
 
-    def __call__(
-        self,
-        x: ArrayLike,
-        cache: CacheOrNone,
-        *,
-        positions: Values | None = None,
-        mask: ArrayLike | None = None,
-        layer: ArrayLike | None = None,
-        causal: bool = True,
-        chunk_mask: ArrayLike | None = None,
-        segment_ids: ArrayLike | None = None,
-        cu_seqlens: Values | None = None,
-        alibi_slopes: ArrayLike | None = None,
-        sinks: ArrayLike | None = None,
-        batch_invariant: bool = False,
-        append: bool = True,
-    ) -> tuple[jax.Array, CacheOrNone]:
-        """Attends from `x` `[B, T, in_features]`, and returns the output and the cache with `x` added.
-
-        Pass `cache=None` to train. With `append=False` no key or value is computed or stored, and the real
-        tokens stand at their row's last positions. `rope` rotates each token to the position that `attend`
-        gives it, or to `positions`, int `[B, T]` or `[T]`. The other arguments are `attend`'s.
-        """
-        return self._attention(
-            self,
-            x,
-            cache,
-            positions=positions,
-            mask=mask,
-            layer=layer,
-            causal=causal,
-            chunk_mask=chunk_mask,
-            segment_ids=segment_ids,
-            cu_seqlens=cu_seqlens,
-            alibi_slopes=alibi_slopes,
-            sinks=sinks,
-            batch_invariant=batch_invariant,
-            append=append,
-        )
-
-    def append(
-        self,
-        x: ArrayLike,
-        cache: KVCache,
-        *,
-        positions: Values | None = None,
-        mask: ArrayLike | None = None,
-        layer: ArrayLike | None = None,
-    ) -> KVCache:
-        """Projects `x` and stores its keys and values as a call would, but attends to nothing."""
-        return self._attention.append(self, x, cache, positions, mask, layer)
+    def _cache_dtype(self) -> DTypeLike:
+        return self._dtype
 
 
-# The decoder's access to a layer's settings. As methods, these would be part of the public class.
+# Every option but the `_Setting`s is built into the projections and norms.
+_FIXED_OPTIONS = {
+    name
+    for name in inspect.signature(CachedAttention.__init__).parameters
+    if name not in ("self", "rngs") and not isinstance(getattr(CachedAttention, name, None), _Setting)
+}
 
 
-def settings_of(layer: CachedAttention) -> _layer.Attention:
+def settings_of(layer: CachedAttention) -> Attention:
+    """For the decoder. As a method, this would be part of the public class."""
     return layer._attention
-
-
-def with_settings(layer: CachedAttention, settings: _layer.Attention) -> CachedAttention:
-    """A copy of `layer` for one call, with other settings and the same parameters."""
-    twin = copy.copy(layer)
-    vars(twin)["_attention"] = settings
-    return twin

@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_kv import checks
 from jax_kv.sharding import auto_partition, split_of
 
-Rotation = tuple[jax.Array, jax.Array]
-"""Cosines and sines, each float32 `[B, T, rotary_dim / 2]`."""
+# For each token, or the same for every row.
+Positions = Int[ArrayLike, "*B T"] | Sequence[int] | Sequence[Sequence[int]]
 
 _TICK = 2 * math.pi / 2**32  # In radians. Angles are fixed-point numbers of this unit.
 
@@ -48,7 +49,7 @@ class Llama3Scaling:
     def __post_init__(self) -> None:
         checks.number("factor", self.factor, positive=True)
         checks.size("original_length", self.original_length)
-        _check_rising(low_freq_factor=self.low_freq_factor, high_freq_factor=self.high_freq_factor)
+        _check_band("low_freq_factor", self.low_freq_factor, "high_freq_factor", self.high_freq_factor)
 
     def _ramp(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         turns = frequencies * self.original_length / (2 * math.pi)
@@ -74,16 +75,18 @@ class YaRNScaling:
     def __post_init__(self) -> None:
         checks.number("factor", self.factor, positive=True)
         checks.size("original_length", self.original_length)
-        _check_rising(beta_slow=self.beta_slow, beta_fast=self.beta_fast)
+        _check_band("beta_slow", self.beta_slow, "beta_fast", self.beta_fast)
         if self.attention_factor is not None:
             checks.number("attention_factor", self.attention_factor, positive=True)
 
     def _ramp(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         pairs = len(frequencies)
-        first, last = (
-            pairs * math.log(self.original_length / (2 * math.pi * turns), theta)
-            for turns in (self.beta_fast, self.beta_slow)
-        )
+
+        def pair_of(turns: float) -> float:
+            return pairs * math.log(self.original_length / (2 * math.pi * turns), theta)
+
+        first = pair_of(self.beta_fast)
+        last = pair_of(self.beta_slow)
         if self.truncate:
             first = math.floor(first)
             last = math.ceil(last)
@@ -136,21 +139,34 @@ class RoPE:
         checks.number("theta", self.theta, positive=True)
         if self.rotary_dim is not None:
             checks.size("rotary_dim", self.rotary_dim)
-            rotated_pairs(self, self.rotary_dim)
+            count_pairs(self, self.rotary_dim)
         if not isinstance(self.scaling, Scaling | None):
             raise TypeError(
                 f"scaling must be a LinearScaling, Llama3Scaling, YaRNScaling or None, got {self.scaling!r}"
             )
 
-    def __call__(self, x: ArrayLike, positions: checks.Values) -> jax.Array:
-        """Rotates `x` `[B, T, H, D]` to the integer `positions`, `[B, T]` or `[T]`."""
+    def __call__(self, x: Float[ArrayLike, "B T H D"], positions: Positions) -> Float[Array, "B T H D"]:
+        """Rotates each token of `x` to its position."""
         x = jnp.asarray(checks.array("x", x, "float", ("B", "T", "H", "D")))
         batch, tokens, _, head_dim = x.shape
         positions = checks.integers("positions", positions, (batch, tokens), (tokens,), (1, tokens))
-        return rotate(x, *rotation_at(self, jnp.atleast_2d(positions), head_dim), self.interleaved)
+        return rotation_at(self, jnp.atleast_2d(positions), head_dim).apply(x)
 
 
-def rotated_pairs(rope: RoPE, head_dim: int) -> int:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rotation:
+    """All that it takes to rotate the tokens of one call. Queries, keys and layers can share it."""
+
+    cos: Float[Array, "B T pairs"]
+    sin: Float[Array, "B T pairs"]
+    interleaved: bool = dataclasses.field(metadata={"static": True})
+
+    def apply(self, x: Float[Array, "B T H D"]) -> Float[Array, "B T H D"]:
+        return rotate(x, self.cos, self.sin, self.interleaved)
+
+
+def count_pairs(rope: RoPE, head_dim: int) -> int:
     """How many pairs of a head's features are rotated. Raises if `rope` does not fit the head."""
     width = rope.rotary_dim or head_dim
     if width % 2 or width > head_dim:
@@ -161,29 +177,38 @@ def rotated_pairs(rope: RoPE, head_dim: int) -> int:
     return width // 2
 
 
-def rotation_at(rope: RoPE, positions: jax.Array, head_dim: int) -> Rotation:
-    """The cosines and sines for integer `positions` `[B, T]`."""
-    pairs = rotated_pairs(rope, head_dim)
+def rotation_at(rope: RoPE, positions: Int[Array, "B T"], head_dim: int) -> Rotation:
+    """The rotation to these positions, in float32."""
+    pairs = count_pairs(rope, head_dim)
     frequencies = float(rope.theta) ** (-np.arange(pairs) / pairs)
     if rope.scaling is not None:
         ramp = rope.scaling._ramp(frequencies, rope.theta)
         frequencies *= 1 - ramp + ramp / np.asarray(rope.scaling.factor)
-    angles = _angles(positions, frequencies)
+    angles = _angles_of(positions, frequencies)
     cos = jnp.cos(angles)
     sin = jnp.sin(angles)
-    gain = _gain(rope.scaling)
-    return (cos, sin) if gain == 1 else (cos * gain, sin * gain)
+    gain = _gain_of(rope.scaling)
+    if gain != 1:
+        cos *= gain
+        sin *= gain
+    return Rotation(cos, sin, rope.interleaved)
 
 
 @functools.partial(jax.jit, static_argnames="interleaved", inline=True)
-def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
-    """Turns the leading pairs of `x` `[B, T, H, D]`, in float32, by `cos` and `sin` `[B, T, pairs]`."""
+def rotate(
+    x: Float[Array, "B T H D"],
+    cos: Float[Array, "B T pairs"],
+    sin: Float[Array, "B T pairs"],
+    interleaved: bool,
+) -> Float[Array, "B T H D"]:
+    """Turns the leading pairs of each head, in float32."""
     return auto_partition(functools.partial(_rotate, interleaved=interleaved), split_of(x))(x, cos, sin)
 
 
-def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
+def _rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
     pairs = cos.shape[-1]
-    cos, sin = (table.astype(jnp.float32)[:, :, None] for table in (cos, sin))
+    cos = cos.astype(jnp.float32)[:, :, None]
+    sin = sin.astype(jnp.float32)[:, :, None]
     leading = x[..., : 2 * pairs].astype(jnp.float32)
     if interleaved:
         a = leading[..., 0::2]
@@ -196,15 +221,15 @@ def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> 
     return turned if turned.shape == x.shape else jnp.concatenate([turned, x[..., 2 * pairs :]], axis=-1)
 
 
-def _gain(scaling: Scaling | None) -> float:
+def _gain_of(scaling: Scaling | None) -> float:
     """What the rotated features are multiplied by."""
     if isinstance(scaling, YaRNScaling):
         return float(scaling.attention_factor or yarn_gain(scaling.factor))
     return scaling.attention_factor if isinstance(scaling, LongRoPEScaling) else 1.0
 
 
-def _angles(positions: jax.Array, frequencies: np.ndarray) -> jax.Array:
-    """float32 `[B, T, pairs]`: each position times each frequency, less whole turns.
+def _angles_of(positions: Int[Array, "B T"], frequencies: np.ndarray) -> Float[Array, "B T pairs"]:
+    """Each position times each frequency, less whole turns, in float32.
 
     A float32 product is off by a radian at position 2^24. So a frequency is split into a whole number of
     ticks, 2^32 to a turn, and a remainder of at most half a tick. The int32 product of the ticks overflows by
@@ -218,9 +243,8 @@ def _angles(positions: jax.Array, frequencies: np.ndarray) -> jax.Array:
     return coarse + positions.astype(jnp.float32) * remainder[None, None]
 
 
-def _check_rising(**bounds: float) -> None:
-    for name, value in bounds.items():
-        checks.number(name, value, positive=True)
-    (low_name, low), (high_name, high) = bounds.items()
+def _check_band(low_name: str, low: float, high_name: str, high: float) -> None:
+    checks.number(low_name, low, positive=True)
+    checks.number(high_name, high, positive=True)
     if low >= high:
         raise ValueError(f"{low_name} must be less than {high_name}, got {low} and {high}")

@@ -1,47 +1,42 @@
-"""The one decoder behind every model family."""
+"""`Decoder`, the one model behind every family: its public methods, and the checks of their arguments."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast, final
+from collections.abc import Callable, Sequence
+from typing import TypedDict, Unpack, cast, final
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from jax_kv import checks
 from jax_kv.attention.attend import CacheOrNone
 from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.cache.cache import raise_if_refused
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.stepping import seek
-from jax_kv.layer import check_cache
-from jax_kv.models import arguments, forward
+from jax_kv.layer import check_cache_type
+from jax_kv.models import forward
 from jax_kv.models.config import Config
 from jax_kv.models.generation_config import GenerationConfig, SamplingDefaults
-from jax_kv.models.modules import Modules, window_of
+from jax_kv.models.modules import Modules
 from jax_kv.models.placement import Placement
-from jax_kv.rope import LongRoPEScaling
+from jax_kv.rope import LongRoPEScaling, Positions
 
-_Output = TypeVar("_Output")
+TokenIds = Int[ArrayLike, "B T"] | Sequence[Sequence[int]]
+Embeddings = Float[ArrayLike, "B T features"]
 
 
 class CallOptions(TypedDict, total=False):
     """The options of a `Decoder`'s call."""
 
-    mask: ArrayLike | None
-    input_pos: ArrayLike | None
+    mask: Shaped[ArrayLike, "B T"] | None
+    input_pos: Positions | None
     last_only: bool
     causal: bool
-    chunk_mask: ArrayLike | None
-    segment_ids: ArrayLike | None
-    cu_seqlens: checks.Values | None
+    chunk_mask: Bool[ArrayLike, "B T T"] | None
+    segment_ids: Int[ArrayLike, "B T"] | None
+    cu_seqlens: Int[ArrayLike, " B+1"] | Sequence[int] | None
     batch_invariant: bool
-
-
-class _Callback(NamedTuple):
-    """A function that `Decoder.__call__` runs when it is passed in place of tokens. See `_within_call`."""
-
-    run: Callable[[], None]
 
 
 @final
@@ -94,8 +89,8 @@ class Decoder(nnx.Module):
 
     def max_length_in(self, cache: KVCache) -> int | None:
         """`max_length`, or None for a ring that holds every layer's window, which is exact at any length."""
-        check_cache(cache, None)
-        windows = [window_of(block, None) for block in self.layers]
+        check_cache_type(cache)
+        windows = forward.windows_of(self._modules)
         exact = cache.ring and all(window is not None and window <= cache.capacity for window in windows)
         # Past the context these scalings turn every position anew, cached keys included.
         rescales = any(
@@ -113,7 +108,7 @@ class Decoder(nnx.Module):
         config = self._setup.config
         placement = self._setup.placement
         layers = len(self.layers)
-        arguments.check_capacity(config, capacity)
+        self._check_capacity(capacity)
         if create_options.get("num_layers", layers) != layers:
             raise ValueError(f"num_layers is the model's own ({layers}): leave it out")
         heads = placement.cached_heads(config.attention.num_kv_heads)
@@ -121,40 +116,38 @@ class Decoder(nnx.Module):
         options: CacheOptions = {"num_layers": layers, "sharding": sharding, **create_options}
         return config.attention.init_cache(batch_size, capacity, self.dtype, options)
 
+    @forward.accept_routed_calls
     def __call__(
         self,
-        tokens: checks.Values,
+        tokens: TokenIds | Embeddings,
         cache: CacheOrNone,
         *,
-        mask: ArrayLike | None = None,
-        input_pos: ArrayLike | None = None,
+        mask: Shaped[ArrayLike, "B T"] | None = None,
+        input_pos: Positions | None = None,
         last_only: bool = False,
         causal: bool = True,
-        chunk_mask: ArrayLike | None = None,
-        segment_ids: ArrayLike | None = None,
-        cu_seqlens: checks.Values | None = None,
+        chunk_mask: Bool[ArrayLike, "B T T"] | None = None,
+        segment_ids: Int[ArrayLike, "B T"] | None = None,
+        cu_seqlens: Int[ArrayLike, " B+1"] | Sequence[int] | None = None,
         batch_invariant: bool = False,
-    ) -> tuple[jax.Array, CacheOrNone]:
+    ) -> tuple[Float[Array, "B T vocab"], CacheOrNone]:
         """The logits after each of `tokens`, and the cache with those tokens added.
 
         Args:
-            tokens: Token ids `[B, T]`, or floats `[B, T, features]` such as `embed` gives. A real id outside
-                the vocabulary is an error, or NaN under `jit`.
+            tokens: Token ids, or floats such as `embed` gives. A real id outside the vocabulary is an error,
+                or NaN under `jit`.
             cache: From `init_cache`, or None for a pass over `tokens` alone, which is differentiable.
-            mask: `[B, T]`, true at real tokens. Padding may stand anywhere and hold any id.
-            input_pos: The real tokens' consecutive positions, `[T]` or `[B, T]`. A row that is past the
-                first of them is rewound. Default: each row goes on from its length.
-            last_only: Computes the logits after each row's last real token only.
+            mask: True at real tokens. Padding may stand anywhere and hold any id.
+            input_pos: The real tokens' consecutive positions. A row that is past the first of them is
+                rewound. Default: each row goes on from its length.
+            last_only: Computes the logits after each row's last real token only, `[B, 1, vocab]`.
             causal: As in `attend`, like `chunk_mask`, `segment_ids`, `cu_seqlens` and `batch_invariant`.
 
         Returns:
-            float32 `[B, T, vocab]`, or `[B, 1, vocab]` with `last_only`; and the cache.
+            The logits in float32, and the cache.
         """
-        if isinstance(tokens, _Callback):
-            tokens.run()
-            return cast(Any, (None, None))
-        return self._forward(
-            forward.logits,
+        return self._run(
+            forward.compute_logits,
             tokens,
             cache,
             mask=mask,
@@ -167,67 +160,138 @@ class Decoder(nnx.Module):
             batch_invariant=batch_invariant,
         )
 
-    def embed(self, tokens: checks.Values) -> jax.Array:
-        """What the first layer takes, `[B, T, features]`, for token ids `[B, T]`."""
-        ids = arguments.checked_inputs(self._table, tokens, None).tokens
-        checks.array("tokens", ids, "int", ("B", "T"))
-        return self._within_call(lambda: forward.run(forward.embed, self._modules, self._setup, ids))
+    @forward.route_through_call
+    def embed(self, tokens: TokenIds) -> Float[Array, "B T features"]:
+        """What the first layer takes."""
+        ids = checks.token_rows(tokens, "int", ("B", "T"))
+        ids = self._check_ids(ids, Chunk.create(ids.shape, None))
+        return forward.run(forward.embed, self._modules, self._setup, ids)
 
+    @forward.route_through_call
     def hidden(
-        self, tokens: checks.Values, cache: CacheOrNone, **options: Unpack[CallOptions]
-    ) -> tuple[jax.Array, CacheOrNone]:
-        """The first half of a call: the states after the final norm, `[B, T, features]`, and the cache."""
+        self, tokens: TokenIds | Embeddings, cache: CacheOrNone, **options: Unpack[CallOptions]
+    ) -> tuple[Float[Array, "B T features"], CacheOrNone]:
+        """The first half of a call: the states after the final norm, and the cache."""
         if unknown := sorted(options.keys() - CallOptions.__optional_keys__):
             raise TypeError(f"Decoder.hidden() got an unexpected keyword argument {unknown[0]!r}")
-        return self._within_call(lambda: self._forward(forward.hidden, tokens, cache, **options))
+        return self._run(forward.compute_hidden, tokens, cache, **options)
 
-    def unembed(self, hidden: ArrayLike) -> jax.Array:
-        """The second half: float32 logits, from states `[B, T, features]` or `[N, features]`."""
-        states = arguments.checked_states(self._table, hidden)
-        return self._within_call(lambda: forward.run(forward.unembed, self._modules, self._setup, states))
+    @forward.route_through_call
+    def unembed(self, hidden: Float[ArrayLike, "*B T features"]) -> Float[Array, "*B T vocab"]:
+        """The second half of a call: float32 logits."""
+        _, width = self._table.shape
+        states = checks.array("hidden", hidden, "float", ("B", "T", width), ("N", width))
+        return forward.run(forward.unembed, self._modules, self._setup, jnp.asarray(states, self.dtype))
 
     @property
-    def _table(self) -> jax.Array:
+    def _table(self) -> Array:
         return self.embedding.embedding.get_value()
 
     @property
     def _modules(self) -> Modules:
         return Modules(self.embedding, self.layers, self.final_norm, self.head)
 
-    def _within_call(self, work: Callable[[], _Output]) -> _Output:
-        """Runs `work` from inside `__call__`, so that qwix's adapters and quantisation apply to it.
-
-        qwix wraps a model's `__call__`, and intercepts matrix products only while that wrapper runs. Run
-        directly, `embed`, `hidden` and `unembed` would silently compute with the base weights alone.
-        """
-        results: list[_Output] = []
-        self(cast(Any, _Callback(lambda: results.append(work()))), None)
-        return results[0]
-
-    def _forward(
+    def _run(
         self,
-        stage: Callable[..., tuple[jax.Array, Any]],
-        tokens: checks.Values,
-        cache: KVCache | None,
+        stage: Callable[..., tuple[Array, KVCache | None]],
+        tokens: TokenIds | Embeddings,
+        cache: CacheOrNone,
         *,
-        input_pos: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        input_pos: Positions | None = None,
         last_only: bool = False,
         causal: bool = True,
+        chunk_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        cu_seqlens: checks.Values | None = None,
         batch_invariant: bool = False,
-        **form: Any,
-    ) -> tuple[jax.Array, Any]:
-        """Checks a call's arguments, and runs `stage`, which is `forward.logits` or `forward.hidden`."""
+    ) -> tuple[Array, CacheOrNone]:
+        """Checks a call, once for all layers, and runs `compute_logits` or `compute_hidden`."""
         checks.flags(causal=causal, batch_invariant=batch_invariant)
-        setup = dataclasses.replace(
-            self._setup, causal=causal, batch_invariant=batch_invariant, last_only=bool(last_only)
+        check_cache_type(cache)
+        _, width = self._table.shape
+        x = checks.token_rows(tokens, "int float", ("B", "T"), ("B", "T", width))
+        chunk = Chunk.create(
+            x.shape,
+            None if cache is None else cache.batch_size,
+            mask=mask,
+            chunk_mask=chunk_mask,
+            segment_ids=segment_ids,
+            cu_seqlens=cu_seqlens,
         )
-        inputs = arguments.checked_inputs(self._table, tokens, cache, **form)
-        arguments.check_fit(
-            setup.config, len(self.layers), inputs.chunk, cache, input_pos=input_pos is not None
-        )
-        if cache is not None and input_pos is not None:
-            cache = seek(cache, input_pos, inputs.chunk, forward.widest_window(self._modules, cache))
-        out, after = forward.run(stage, self._modules, setup, inputs, cache)
-        if cache is not None:
-            raise_if_refused(cache, after, inputs.chunk)
-        return out, after
+        if x.ndim == 2:
+            x = self._check_ids(x, chunk)
+        else:
+            x = jnp.asarray(checks.array("tokens, given as embeddings,", x, "float", x.shape), self.dtype)
+        offsets = None if cu_seqlens is None else checks.integers("cu_seqlens", cu_seqlens, ("B + 1",))
+        arguments = forward.Arguments(chunk, offsets, causal, batch_invariant, bool(last_only))
+
+        before = self._prepare_cache(cache, chunk, input_pos)
+        out, after = forward.run(stage, self._modules, self._setup, x, before, arguments)
+        if before is not None and after is not None:
+            raise_if_refused(before, after, chunk)
+        return out, cast(CacheOrNone, after)
+
+    def _prepare_cache(
+        self, cache: KVCache | None, chunk: Chunk, input_pos: Positions | None
+    ) -> KVCache | None:
+        """The cache, rewound to `input_pos`. Refuses another model's cache, and too many tokens."""
+        if cache is None:
+            if input_pos is not None:
+                raise ValueError("input_pos needs a cache: pass one from init_cache, or leave input_pos out")
+            self._check_context(chunk.tokens if chunk.segment_ids is None else _count_longest_segment(chunk))
+            return None
+        if cache.num_layers != len(self.layers):
+            raise ValueError(
+                f"the cache has num_layers={cache.num_layers}, but the model has {len(self.layers)} layers: "
+                "make it with the model's init_cache"
+            )
+        self._check_capacity(cache.capacity)
+        if input_pos is None:
+            return cache
+        # In other calls T also counts padding or several rows, so only the cache can bound the real tokens.
+        if chunk.packing is None:
+            self._check_context(chunk.tokens)
+            if chunk.tokens > cache.capacity and not cache.ring:
+                raise ValueError(
+                    f"got {chunk.tokens} tokens with input_pos, but the cache's capacity is "
+                    f"{cache.capacity}: pass fewer, or use a larger cache or a ring"
+                )
+        return seek(cache, cast(ArrayLike, input_pos), chunk, max(forward.windows_in(self._modules, cache)))
+
+    def _check_ids(self, tokens: ArrayLike, chunk: Chunk) -> Array:
+        """The ids in int32. Unless they are traced, the real ones must be in the vocabulary."""
+        ids = checks.concrete(checks.array("tokens", tokens, "int", ("B", "T")))
+        if ids is not None and not checks.is_traced(chunk):
+            checks.in_vocabulary("tokens", ids, self.vocab_size, real=_real_on_host(chunk))
+        return checks.integers("tokens", tokens, ("B", "T"))
+
+    def _check_capacity(self, capacity: int) -> None:
+        if capacity > self.max_length:
+            raise ValueError(
+                f"capacity is {capacity}, but the model's context is {self.max_length}: ask for at most that"
+            )
+
+    def _check_context(self, count: int) -> None:
+        if count > self.max_length:
+            raise ValueError(f"got {count} tokens, but the model's context is {self.max_length}: pass fewer")
+
+
+def _count_longest_segment(chunk: Chunk) -> int:
+    """The most real tokens in any segment, or 0 if traced. Tokens past the context then get NaN."""
+    if checks.is_traced(chunk):
+        return 0
+    longest = 0
+    for ids, real in zip(checks.on_host(chunk.segment_ids), _real_on_host(chunk), strict=True):
+        _, sizes = np.unique(ids[real], return_counts=True)
+        longest = max(longest, int(sizes.max(initial=0)))
+    return longest
+
+
+def _real_on_host(chunk: Chunk) -> np.ndarray:
+    """As `Chunk.real`, which a caller's `jit` would trace even for concrete arguments."""
+    if chunk.packing is not None:
+        return np.arange(chunk.tokens)[None] < np.sum(chunk.packing.counts)
+    if chunk.mask is None:
+        return np.ones((chunk.batch, chunk.tokens), bool)
+    return checks.on_host(chunk.mask).astype(bool)

@@ -1,78 +1,68 @@
-"""A decoder's pass from tokens to logits, and how it is compiled. Its arguments are checked already."""
+"""A decoder's pass from tokens to logits. `Decoder` has checked the arguments.
+
+The last section holds all that the pass does for modules that a user or qwix has changed.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
+from jax.tree_util import PyTreeDef
 
-from jax_kv.cache import KVCache, spec_of
+from jax_kv.cache import KVCache
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.stepping import next_positions, seek
 from jax_kv.checks import INT32_MAX, fill_nan
-from jax_kv.models import products
 from jax_kv.models.config import Config
-from jax_kv.models.modules import Block, Linear, Modules, blank_modules, window_of
+from jax_kv.models.modules import Block, Modules, blank_modules, fit_window, multiply_outputs_first
 from jax_kv.models.placement import Placement
-from jax_kv.nnx import settings_of, with_settings
-from jax_kv.rope import Rotation
+from jax_kv.nnx import CachedAttention, settings_of
+from jax_kv.rope import Rotation, rotation_at
 
 Output = TypeVar("Output")
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """The static settings of a pass. With the modules and the shapes, they decide the compiled program."""
+    """What a decoder is, apart from its modules. It is static under `jit`."""
 
     config: Config
     placement: Placement
     loaded_dtype: np.dtype
-    causal: bool = True
-    batch_invariant: bool = False
-    last_only: bool = False
-    as_loaded: bool = False  # Whether the modules are known to differ from a loaded model's only in arrays.
+    as_loaded: bool = False  # Whether `run` has found the modules unchanged, but for their arrays.
 
 
-class Inputs(NamedTuple):
-    tokens: Array  # Ids [B, T], or embeddings [B, T, features]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """The options of one call, checked, which are the same for every layer."""
+
     chunk: Chunk
-    cu_seqlens: Array | None
+    cu_seqlens: Array | None  # The chunk has these offsets too. A user's module takes them in this form.
+    causal: bool = dataclasses.field(metadata={"static": True})
+    batch_invariant: bool = dataclasses.field(metadata={"static": True})
+    last_only: bool = dataclasses.field(metadata={"static": True})
 
 
-def run(stage: Callable[..., Output], modules: Modules, setup: Setup, *arguments: Any) -> Output:
-    """Runs `embed`, `hidden`, `unembed` or `logits`, compiled if the modules are as they were loaded.
-
-    Modules that a user has changed run without `jit`. A `jit` would work on copies, and so silently drop what
-    a module changes or adds as it runs, such as a dropout's counter, or the adapters that qwix creates.
-    """
-    leaves, structure = jax.tree.flatten(modules)
-    if structure == _loaded_structure(setup.config, setup.loaded_dtype):
-        return _compiled(stage, dataclasses.replace(setup, as_loaded=True), leaves, *arguments)
-    with setup.placement.context():
-        return stage(modules, setup, *arguments)
-
-
-@functools.lru_cache(maxsize=32)
-def _loaded_structure(config: Config, dtype: np.dtype) -> Any:
-    return jax.tree.structure(blank_modules(config, dtype))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(stage: Callable[..., Output], setup: Setup, leaves: list[Array], *arguments: Any) -> Output:
-    modules = _loaded_structure(setup.config, setup.loaded_dtype).unflatten(leaves)
-    # Only these copies get the faster products, which qwix could not intercept.
-    for _, module in nnx.iter_graph(modules):
-        if isinstance(module, nnx.LinearGeneral):
-            vars(module)["dot_general"] = products.inputs_first
-        elif isinstance(module, Linear):
-            vars(module)["product"] = products.outputs_first
-    with setup.placement.context():
-        return stage(modules, setup, *arguments)
+def compute_logits(
+    modules: Modules, setup: Setup, tokens: Array, cache: KVCache | None, arguments: Arguments
+) -> tuple[Array, KVCache | None]:
+    states, cache = compute_hidden(modules, setup, tokens, cache, arguments)
+    logits = unembed(modules, setup, states)
+    writable = logits.shape[-1]
+    readable = len(modules.embedding.embedding)
+    if cache is not None and writable > readable:
+        raise ValueError(
+            f"the model's head gives {writable} logits, but its embedding has {readable} rows, so it "
+            "could write a token that it cannot read: resize both, or call hidden and then unembed"
+        )
+    return logits, cache
 
 
 def embed(modules: Modules, setup: Setup, tokens: Array) -> Array:
@@ -83,43 +73,53 @@ def embed(modules: Modules, setup: Setup, tokens: Array) -> Array:
     return x * x.shape[-1] ** 0.5 if setup.config.family.scale_embedding else x
 
 
-def hidden(
-    modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None
+def compute_hidden(
+    modules: Modules, setup: Setup, tokens: Array, cache: KVCache | None, arguments: Arguments
 ) -> tuple[Array, KVCache | None]:
-    placement = setup.placement
-    chunk = inputs.chunk
-    layers = list(modules.layers)
-    real = placement.by_row(chunk.real)
-    x = placement.by_row(inputs.tokens)
-    x = embed(modules, setup, jnp.where(real, x, 0)) if x.ndim == 2 else jnp.where(real[..., None], x, 0)
-    if cache is not None and spec_of(cache).ring and len({window_of(each, cache) for each in layers}) > 1:
-        # After a rewind, a wide window can reach an evicted key that a narrow window does not. Refuse
-        # such a row now, so that no layer stores its tokens.
-        cache = seek(cache, None, chunk, widest_window(modules, cache))
-    if chunk.packing is None:
-        chunk = jax.tree.map(placement.by_row, chunk)
-    arrays = {"mask": chunk.mask, "chunk_mask": chunk.chunk_mask, "segment_ids": chunk.segment_ids}
-    # `form` is the options of `attend` that say which tokens are real, and which tokens each query sees.
-    form = {name: array for name, array in arrays.items() if array is not None}
-    if inputs.cu_seqlens is not None:
-        form["cu_seqlens"] = inputs.cu_seqlens
+    """The states after the final norm. `tokens` holds ids `[B, T]` or embeddings `[B, T, features]`."""
+    by_row = setup.placement.by_row
+    chunk = arguments.chunk
+    real = by_row(chunk.real)
+    if tokens.ndim == 2:
+        x = embed(modules, setup, jnp.where(real, by_row(tokens), 0))
+    else:
+        x = jnp.where(real[..., None], by_row(tokens), 0)
 
-    run_layers = _through_loaded_layers if setup.as_loaded else _through_layers
-    x, cache = run_layers(layers, setup, x, cache, chunk, form)
-    if setup.last_only:
+    if cache is not None and cache.ring and len(set(windows_in(modules, cache))) > 1:
+        # After a rewind, a wide window can reach an evicted key that a narrow window does not. Refuse
+        # such a row first, so that no layer stores its tokens.
+        cache = seek(cache, None, chunk, max(windows_in(modules, cache)))
+    if chunk.packing is None:
+        chunk = jax.tree.map(by_row, chunk)
+        arguments = dataclasses.replace(arguments, chunk=chunk)
+
+    rotations = _share_rotations(setup, cache, chunk) if setup.as_loaded else []
+    drops_tokens = arguments.last_only and x.shape[:2] != (chunk.batch, 1)
+    # Unrolled: on a CPU, a scan copies each layer's weights out of their stack at every step.
+    for index, block in enumerate(modules.layers):
+        layer = _to_layer_array(index, cache)
+        if setup.as_loaded:
+            prune = drops_tokens and index == len(modules.layers) - 1
+            x, cache = _run_compiled_block(block, x, cache, layer, arguments, rotations[index], prune)
+        else:
+            x, cache = _run_changed_block(block, x, cache, layer, arguments)
+    if drops_tokens and not setup.as_loaded:
+        x = chunk.last_real(x)
+
+    if arguments.last_only:
         x = jnp.where((chunk.counts > 0)[:, None, None], x, 0)
     x = modules.final_norm(x)
-    if cache is None and chunk.tokens > setup.config.max_length:  # Only packed segments get here.
+    if cache is None and chunk.tokens > setup.config.max_length:  # Only a call with `segment_ids` gets here.
         too_far = (chunk.positions(None) >= setup.config.max_length)[..., None]
-        x = fill_nan(x, chunk.last_real(too_far) > 0 if setup.last_only else too_far)
-    return placement.by_row(x), cache
+        x = fill_nan(x, chunk.last_real(too_far) > 0 if arguments.last_only else too_far)
+    return by_row(x), cache
 
 
 def unembed(modules: Modules, setup: Setup, states: Array) -> Array:
     config = setup.config
     placement = setup.placement
     if modules.head is None:
-        logits = products.outputs_first(states, modules.embedding.embedding[...])
+        logits = multiply_outputs_first(states, modules.embedding.embedding[...])
     else:
         logits = modules.head(states).astype(jnp.float32)
     # Without this constraint, the compiler may all-gather the head's kernel rather than the logits.
@@ -129,79 +129,136 @@ def unembed(modules: Modules, setup: Setup, states: Array) -> Array:
     return placement.by_row(logits)
 
 
-def logits(
-    modules: Modules, setup: Setup, inputs: Inputs, cache: KVCache | None
-) -> tuple[Array, KVCache | None]:
-    states, cache = hidden(modules, setup, inputs, cache)
-    scores = unembed(modules, setup, states)
-    if cache is not None and scores.shape[-1] > (readable := len(modules.embedding.embedding)):
-        raise ValueError(
-            f"the model's head gives {scores.shape[-1]} logits, but its embedding has {readable} rows, so it "
-            "could write a token that it cannot read: resize both, or call hidden and then unembed"
-        )
-    return scores, cache
-
-
-def widest_window(modules: Modules, cache: KVCache) -> int:
-    return max(window_of(block, cache) or cache.capacity for block in modules.layers)
-
-
-def _through_layers(
-    layers: list[Block], setup: Setup, x: Array, cache: KVCache | None, chunk: Chunk, form: dict[str, Array]
-) -> tuple[Array, KVCache | None]:
-    for layer, block in enumerate(layers):
-        x, cache = block(x, cache, layer=_layer_index(layer, cache), **form, **_flags(setup))
-    return chunk.last_real(x) if setup.last_only else x, cache
-
-
-def _through_loaded_layers(
-    layers: list[Block], setup: Setup, x: Array, cache: KVCache | None, chunk: Chunk, form: dict[str, Array]
-) -> tuple[Array, KVCache | None]:
-    """As `_through_layers`, for unmodified layers: they can share RoPE's rotations and one traced block."""
-    positions = setup.placement.by_row(
-        chunk.positions(None) if cache is None else next_positions(cache, chunk)
-    )
-    ropes = dict.fromkeys(block.attention.rope for block in layers)
-    rotations = {
-        rope: dataclasses.replace(setup.config.attention, rope=rope).rotation(positions) for rope in ropes
-    }
-    # Unrolled: on a CPU, a scan copies each layer's weights out of their stack at every step.
-    for layer, block in enumerate(layers):
-        # With `last_only`, the final layer's MLP is needed only for each row's last token.
-        prunes = setup.last_only and layer == len(layers) - 1 and x.shape[:2] != (chunk.batch, 1)
-        rotation = rotations[block.attention.rope]
-        index = _layer_index(layer, cache)
-        x, cache = _loaded_block(setup, block, x, cache, index, rotation, form, chunk if prunes else None)
-    return x, cache
-
-
-@functools.partial(jax.jit, static_argnums=0)  # So that layers that are alike are traced once.
-def _loaded_block(
-    setup: Setup,
+def _run_block(
     block: Block,
     x: Array,
     cache: KVCache | None,
     layer: Array | None,
-    rotation: Rotation | None,
-    form: dict[str, Array],
-    last_of: Chunk | None,
+    arguments: Arguments,
+    rotation: Rotation | None = None,
+    prune: bool = False,
 ) -> tuple[Array, KVCache | None]:
-    """Given a chunk as `last_of`, the output is that of each row's last real token."""
-    settings = dataclasses.replace(settings_of(block.attention), rotation_ahead=rotation)
-    vars(block)["attention"] = with_settings(block.attention, settings)
-    attended, cache = block.attend(x, cache, layer=layer, **form, **_flags(setup))
-    if last_of is not None:
-        x = last_of.last_real(x)
-        attended = last_of.last_real(attended)
-    return block.feed_forward(x, attended), cache
+    """Runs `block` without checking the call again. With `prune`, the MLP gets each row's last token only."""
+    attention = fit_window(block.attention, cache)
+    attended, cache = settings_of(attention).attend(
+        attention,
+        block.attention_norm(x),
+        cache,
+        arguments.chunk,
+        layer=layer,
+        causal=arguments.causal,
+        batch_invariant=arguments.batch_invariant,
+        rotation=rotation,
+    )
+    return block.feed_forward(x, attended, arguments.chunk if prune else None), cache
 
 
-def _flags(setup: Setup) -> dict[str, Any]:
-    return {"causal": setup.causal, "batch_invariant": setup.batch_invariant}
+_run_compiled_block = jax.jit(_run_block, static_argnames="prune")  # Layers that are alike are traced once.
 
 
-def _layer_index(layer: int, cache: KVCache | None) -> Array | None:
+def _share_rotations(setup: Setup, cache: KVCache | None, chunk: Chunk) -> list[Rotation | None]:
+    """Each layer's rotation, computed once for each kind of RoPE. Every layer must store its tokens."""
+    config = setup.config
+    positions = chunk.positions(None) if cache is None else next_positions(cache, chunk)
+    positions = setup.placement.by_row(positions)
+    rotations = {
+        rope: None if rope is None else rotation_at(rope, positions, config.attention.head_dim)
+        for rope in dict.fromkeys(config.ropes)
+    }
+    return [rotations[rope] for rope in config.ropes]
+
+
+def _to_layer_array(layer: int, cache: KVCache | None) -> Array | None:
     """`layer` as an array that the CPU's compiler cannot fold, so that layers share compiled kernels."""
     if cache is None:
         return None
     return jax.lax.platform_dependent(np.int32(layer), cpu=jax.lax.optimization_barrier, default=jnp.asarray)
+
+
+def windows_in(modules: Modules, cache: KVCache) -> list[int]:
+    """The most keys that each layer sees in this cache, if it is a ring."""
+    return [min(window or cache.capacity, cache.capacity) for window in windows_of(modules)]
+
+
+# Changed modules, and qwix.
+#
+# A user may replace, wrap or drop any module, and qwix marks every module and adds adapters as it runs. So
+# the pass takes its short cuts (`jit`, the fast products, shared rotations and pruning) only while the
+# modules are as they were loaded.
+
+
+def run(stage: Callable[..., Output], modules: Modules, setup: Setup, *arguments: object) -> Output:
+    """Runs `embed`, `compute_hidden`, `unembed` or `compute_logits`.
+
+    Unchanged modules run under `jit`, with the fast products, which qwix cannot intercept. Changed modules
+    run as they stand. A `jit` would work on copies, and so silently drop what a module changes or adds as it
+    runs, such as a dropout's counter, or the adapters that qwix creates.
+    """
+    leaves, structure = jax.tree.flatten(modules)
+    if structure == _loaded_structure_of(setup.config, setup.loaded_dtype):
+        return _run_compiled(stage, dataclasses.replace(setup, as_loaded=True), leaves, *arguments)
+    with setup.placement.context():
+        return stage(modules, setup, *arguments)
+
+
+@functools.lru_cache(maxsize=32)
+def _loaded_structure_of(config: Config, dtype: np.dtype) -> PyTreeDef:
+    return jax.tree.structure(blank_modules(config, dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_compiled(
+    stage: Callable[..., Output], setup: Setup, leaves: list[Array], *arguments: object
+) -> Output:
+    blank = blank_modules(setup.config, setup.loaded_dtype, fast=True)
+    modules = jax.tree.unflatten(jax.tree.structure(blank), leaves)
+    with setup.placement.context():
+        return stage(modules, setup, *arguments)
+
+
+def _run_changed_block(
+    block: Block, x: Array, cache: KVCache | None, layer: Array | None, arguments: Arguments
+) -> tuple[Array, KVCache | None]:
+    """A user's own block or attention is called with the options that a `CachedAttention` takes."""
+    if type(block) is Block and type(block.attention) is CachedAttention:
+        return _run_block(block, x, cache, layer, arguments)
+    arrays = {
+        "mask": arguments.chunk.mask,
+        "chunk_mask": arguments.chunk.chunk_mask,
+        "segment_ids": arguments.chunk.segment_ids,
+        "cu_seqlens": arguments.cu_seqlens,
+    }
+    given = {name: array for name, array in arrays.items() if array is not None}
+    return block(
+        x, cache, layer=layer, causal=arguments.causal, batch_invariant=arguments.batch_invariant, **given
+    )
+
+
+def windows_of(modules: Modules) -> list[int | None]:
+    """Each layer's window, or None if it has none or a user's module hides it."""
+    attentions = [getattr(block, "attention", None) for block in modules.layers]
+    return [each.window if isinstance(each, CachedAttention) else None for each in attentions]
+
+
+def route_through_call(method: Method) -> Method:
+    """Makes a method of `Decoder` run inside `__call__`, which must have `accept_routed_calls`.
+
+    qwix wraps a model's `__call__`, and intercepts matrix products only while that wrapper runs. Run
+    directly, any other method would silently compute with the base weights alone.
+    """
+
+    @functools.wraps(method)
+    def route(self: Callable[..., object], *args: object, **kwargs: object) -> object:
+        return self(*args, _method=method, **kwargs)
+
+    return cast(Method, route)
+
+
+def accept_routed_calls(call: Method) -> Method:
+    @functools.wraps(call)
+    def accept(
+        self: object, *args: object, _method: Callable[..., object] = call, **kwargs: object
+    ) -> object:
+        return _method(self, *args, **kwargs)
+
+    return cast(Method, accept)

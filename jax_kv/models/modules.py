@@ -1,23 +1,126 @@
-"""The NNX modules of a decoder. Their attributes' names are public: they make the parameters' paths."""
+"""The NNX modules of a decoder, and their products with weight matrices.
 
-import dataclasses
+The names of the modules' attributes are public: they make the parameters' paths.
+"""
+
 import functools
-from typing import Any, NamedTuple, cast
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
-from jax.typing import ArrayLike
+from jax import Array, lax
 
-from jax_kv.cache import KVCache, spec_of
-from jax_kv.models import products
+from jax_kv.cache import KVCache
+from jax_kv.cache.chunk import Chunk
+from jax_kv.flax_base import ProductOptions, dot_general
 from jax_kv.models.config import ACTIVATIONS, Config
-from jax_kv.nnx import CachedAttention, settings_of, with_settings
+from jax_kv.nnx import CachedAttention
 from jax_kv.rope import RoPE
 
 _ZEROS = jax.nn.initializers.zeros
+
+
+class Products(NamedTuple):
+    """How the modules multiply by their kernels. `forward.run` says which of the two kinds runs when."""
+
+    inputs_first: Callable[..., Array]  # The `dot_general` of the attention's projections.
+    outputs_first: Callable[[Array, Array], Array]  # That of a `Linear`.
+
+
+class Modules(NamedTuple):
+    """All of a decoder's modules, by the names of its attributes."""
+
+    embedding: nnx.Embed
+    layers: nnx.List["Block"]
+    final_norm: "Norm"
+    head: "Linear | None"  # None: the embedding is the head.
+
+
+class Block(nnx.Module):
+    """One layer: attention and then an MLP, each added to its input."""
+
+    def __init__(
+        self, config: Config, window: int | None, rope: RoPE | None, dtype: np.dtype, products: Products
+    ) -> None:
+        names = config.family.names
+        width = config.attention.in_features
+        self.parallel_residual = config.parallel_residual
+        self.attention_norm = Norm(width, config, dtype)
+        self.attention = _make_attention(config, window, rope, dtype, products)
+        self.attention_post_norm = nnx.data(Norm(width, config, dtype) if names.attention_post_norm else None)
+        self.mlp_norm = Norm(width, config, dtype)
+        self.mlp = MLP(config, dtype, products)
+        self.mlp_post_norm = nnx.data(Norm(width, config, dtype) if names.mlp_post_norm else None)
+
+    def __call__(self, x: Array, cache: KVCache | None, **options: object) -> tuple[Array, KVCache | None]:
+        """The options are those of a `CachedAttention`'s call."""
+        attention: Callable[..., tuple[Array, KVCache | None]] = fit_window(self.attention, cache)
+        attended, cache = attention(self.attention_norm(x), cache, **options)
+        return self.feed_forward(x, attended), cache
+
+    def feed_forward(self, x: Array, attended: Array, last_of: Chunk | None = None) -> Array:
+        """The rest of the layer, from its input and the attention's output.
+
+        Given a chunk as `last_of`, it is computed only for each row's last real token.
+        """
+        if self.attention_post_norm is not None:
+            attended = self.attention_post_norm(attended)
+        residual = x + attended
+        if last_of is not None:
+            x = last_of.last_real(x)
+            residual = last_of.last_real(residual)
+        y = self.mlp(self.mlp_norm(x if self.parallel_residual else residual))
+        if self.mlp_post_norm is not None:
+            y = self.mlp_post_norm(y)
+        return residual + y
+
+
+def fit_window(attention: CachedAttention, cache: KVCache | None) -> CachedAttention:
+    """`attention`, or if its window is wider than a ring, a copy with the ring's capacity as its window."""
+    if cache is None or not cache.ring or not isinstance(attention, CachedAttention):
+        return attention
+    if attention.window is None or attention.window <= cache.capacity:
+        return attention
+    narrower = nnx.clone(attention, variables=False)
+    narrower.window = cache.capacity
+    return narrower
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: Config, dtype: np.dtype, products: Products) -> None:
+        width = config.attention.in_features
+        inner = config.mlp_features
+        linear = functools.partial(Linear, dtype=dtype, products=products, use_bias=config.mlp_bias)
+        self.activation = config.activation
+        self.gate = nnx.data(None if config.family.names.gate is None else linear(width, inner))
+        self.up = linear(width, inner)
+        self.down = linear(inner, width)
+
+    def __call__(self, x: Array) -> Array:
+        activation = ACTIVATIONS[self.activation]
+        up = self.up(x).astype(x.dtype)
+        inner = activation(up) if self.gate is None else activation(self.gate(x).astype(x.dtype)) * up
+        return self.down(inner).astype(x.dtype)
+
+
+class Linear(nnx.Module):
+    """Its kernel is `[outputs, inputs]`, as in a checkpoint: a CPU decodes up to twice as fast that way."""
+
+    def __init__(
+        self, inputs: int, outputs: int, dtype: np.dtype, products: Products, use_bias: bool
+    ) -> None:
+        self.kernel = nnx.Param(jnp.zeros((outputs, inputs), dtype))
+        self.bias = nnx.data(nnx.Param(jnp.zeros(outputs, dtype)) if use_bias else None)
+        self.product = products.outputs_first
+
+    def __call__(self, x: Array) -> Array:
+        """The result is float32."""
+        y = self.product(x, self.kernel[...])
+        return y if self.bias is None else y + _as_float32_of_rank(self.bias, y.ndim)
 
 
 class Norm(nnx.Module):
@@ -36,121 +139,43 @@ class Norm(nnx.Module):
             y -= y.mean(axis=-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.epsilon)
         y *= 1 + scale if self.kind == "rms_offset" else scale
-        return (y if self.bias is None else y + _as_float32_of_rank(self.bias, x.ndim)).astype(x.dtype)
-
-
-class Linear(nnx.Module):
-    """Its kernel is `[outputs, inputs]`, as in a checkpoint: a CPU decodes up to twice as fast that way."""
-
-    def __init__(self, inputs: int, outputs: int, dtype: np.dtype, use_bias: bool) -> None:
-        self.kernel = nnx.Param(jnp.zeros((outputs, inputs), dtype))
-        self.bias = nnx.data(nnx.Param(jnp.zeros(outputs, dtype)) if use_bias else None)
-        self.product = products.adaptable_outputs_first
-
-    def __call__(self, x: Array) -> Array:
-        """The result is float32."""
-        y = self.product(x, self.kernel[...])
-        return y if self.bias is None else y + _as_float32_of_rank(self.bias, y.ndim)
+        if self.bias is not None:
+            y += _as_float32_of_rank(self.bias, x.ndim)
+        return y.astype(x.dtype)
 
 
 def _as_float32_of_rank(vector: nnx.Param, rank: int) -> Array:
-    return jax.lax.broadcast_to_rank(vector[...].astype(jnp.float32), rank)
+    return lax.broadcast_to_rank(vector[...].astype(jnp.float32), rank)
 
 
-class MLP(nnx.Module):
-    def __init__(self, config: Config, dtype: np.dtype) -> None:
-        width = config.attention.in_features
-        inner = config.mlp_features
-        linear = functools.partial(Linear, dtype=dtype, use_bias=config.mlp_bias)
-        self.activation = config.activation
-        self.gate = nnx.data(None if config.family.names.gate is None else linear(width, inner))
-        self.up = linear(width, inner)
-        self.down = linear(inner, width)
+@functools.lru_cache(maxsize=64)
+def blank_modules(config: Config, dtype: np.dtype, fast: bool = False) -> Modules:
+    """The modules with a `jax.ShapeDtypeStruct` for each array. They are shared, so copy before changing.
 
-    def __call__(self, x: Array) -> Array:
-        activation = ACTIVATIONS[self.activation]
-        up = self.up(x).astype(x.dtype)
-        inner = activation(up) if self.gate is None else activation(self.gate(x).astype(x.dtype)) * up
-        return self.down(inner).astype(x.dtype)
-
-
-class Block(nnx.Module):
-    """One layer: attention and then an MLP, each added to its input."""
-
-    def __init__(self, config: Config, window: int | None, rope: RoPE | None, dtype: np.dtype) -> None:
-        names = config.family.names
-        width = config.attention.in_features
-        self.parallel_residual = config.parallel_residual
-        self.attention_norm = Norm(width, config, dtype)
-        self.attention = _attention(config, window, rope, dtype)
-        self.attention_post_norm = nnx.data(Norm(width, config, dtype) if names.attention_post_norm else None)
-        self.mlp_norm = Norm(width, config, dtype)
-        self.mlp = MLP(config, dtype)
-        self.mlp_post_norm = nnx.data(Norm(width, config, dtype) if names.mlp_post_norm else None)
-
-    def __call__(
-        self, x: Array, cache: KVCache | None, *, layer: ArrayLike | None = None, **form: Any
-    ) -> tuple[Array, KVCache | None]:
-        """`form` holds the options of `attend` that the model was called with."""
-        attended, cache = self.attend(x, cache, layer=layer, **form)
-        return self.feed_forward(x, attended), cache
-
-    def attend(self, x: Array, cache: KVCache | None, **options: Any) -> tuple[Array, KVCache | None]:
-        """The attention half of the layer, with its residual."""
-        attention = self.attention
-        if isinstance(attention, CachedAttention):
-            settings = settings_of(attention)
-            window = window_of(self, cache)
-            if window != settings.window:
-                attention = with_settings(attention, dataclasses.replace(settings, window=window))
-        y, cache = attention(self.attention_norm(x), cache, **options)
-        return x + (y if self.attention_post_norm is None else self.attention_post_norm(y)), cache
-
-    def feed_forward(self, x: Array, attended: Array) -> Array:
-        """The MLP half of the layer, from the layer's input `x` and the output of `attend`."""
-        y = self.mlp(self.mlp_norm(x if self.parallel_residual else attended))
-        return attended + (y if self.mlp_post_norm is None else self.mlp_post_norm(y))
-
-
-def window_of(block: Block, cache: KVCache | None) -> int | None:
-    """A layer's window, which a ring narrows to its capacity."""
-    attention = getattr(block, "attention", None)  # Users may have put modules of their own here.
-    window = attention.window if isinstance(attention, CachedAttention) else None
-    if cache is None or not spec_of(cache).ring:
-        return window
-    return min(window or cache.capacity, cache.capacity)
-
-
-class Modules(NamedTuple):
-    """All of a decoder's modules, by the names of its attributes."""
-
-    embedding: nnx.Embed
-    layers: nnx.List[Block]
-    final_norm: Norm
-    head: Linear | None  # None: the embedding is the head.
-
-
-@functools.lru_cache(maxsize=32)
-def blank_modules(config: Config, dtype: np.dtype) -> Modules:
-    """The modules with a `jax.ShapeDtypeStruct` for each array. They are shared, so copy before changing."""
+    `fast` chooses the products. The leaves are the same either way.
+    """
+    products = _FAST if fast else _PLAIN
     width = config.attention.in_features
     vocab = config.vocab_size
 
-    def embedding() -> nnx.Embed:
+    def make_embedding() -> nnx.Embed:
         module = nnx.Embed(vocab, width, param_dtype=dtype, embedding_init=_ZEROS, rngs=nnx.Rngs(0))
         module.dtype = None  # So that it follows its table, if that is cast.
         return module
 
     @functools.cache
-    def block(window: int | None, rope: RoPE | None) -> Block:
-        return jax.eval_shape(lambda: Block(config, window, rope, dtype))
+    def make_block(window: int | None, rope: RoPE | None) -> Block:
+        return jax.eval_shape(lambda: Block(config, window, rope, dtype, products))
+
+    def make_head() -> Linear | None:
+        return None if config.tied_head else Linear(width, vocab, dtype, products, use_bias=False)
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return Modules(
-            embedding=jax.eval_shape(embedding),
-            layers=nnx.List(map(block, config.windows, config.ropes)),
+            embedding=jax.eval_shape(make_embedding),
+            layers=nnx.List(map(make_block, config.windows, config.ropes)),
             final_norm=jax.eval_shape(lambda: Norm(width, config, dtype)),
-            head=None if config.tied_head else jax.eval_shape(lambda: Linear(width, vocab, dtype, False)),
+            head=jax.eval_shape(make_head),
         )
 
 
@@ -160,7 +185,9 @@ def paths_of(modules: Modules) -> list[tuple[str, ...]]:
     return [tuple(jax.tree_util.keystr(path, simple=True, separator="/").split("/")) for path, _ in params]
 
 
-def _attention(config: Config, window: int | None, rope: RoPE | None, dtype: np.dtype) -> CachedAttention:
+def _make_attention(
+    config: Config, window: int | None, rope: RoPE | None, dtype: np.dtype, products: Products
+) -> CachedAttention:
     settings = config.attention
     attention = CachedAttention(
         settings.in_features,
@@ -177,11 +204,96 @@ def _attention(config: Config, window: int | None, rope: RoPE | None, dtype: np.
         implementation=settings.implementation,
         rngs=nnx.Rngs(0),
     )
-    attention.out.dot_general = products.adaptable
+    for projection in (attention.query, attention.key, attention.value, attention.out):
+        projection.dot_general = products.inputs_first
     if config.qkv_bias and not config.out_bias:
         attention.out.use_bias = False
         attention.out.bias = nnx.data(None)
     if config.family.names.query_norm:
-        attention.query_norm = cast(Any, Norm(settings.head_dim, config, dtype))
-        attention.key_norm = cast(Any, Norm(settings.head_dim, config, dtype))
+        attention.query_norm = Norm(settings.head_dim, config, dtype)
+        attention.key_norm = Norm(settings.head_dim, config, dtype)
     return attention
+
+
+# The plain products, which the modules of a `Decoder` hold. qwix can intercept them.
+
+
+def _multiply_plainly(
+    x: Array, kernel: Array, dimension_numbers: lax.DotDimensionNumbers, **options: Unpack[ProductOptions]
+) -> Array:
+    """A `dot_general` whose kernel qwix recognises, which it does only as the unmodified right operand.
+
+    On an explicit mesh, qwix's adapters need the summed axes of `x` unsplit.
+    """
+    (summed, _), _ = dimension_numbers
+    sharding = jax.typeof(x).sharding
+    if any(sharding.spec[axis] is not None for axis in summed):
+        whole = (None if axis in summed else split for axis, split in enumerate(sharding.spec))
+        x = jax.reshard(x, sharding.update(spec=jax.P(*whole)))
+    return dot_general(x, kernel, dimension_numbers, **options)
+
+
+def _multiply_plainly_outputs_first(x: Array, kernel: Array) -> Array:
+    return _multiply_plainly(x, kernel, (((x.ndim - 1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+
+
+# The fast products. A decode step multiplies a few rows by a large matrix. By default XLA on a CPU first
+# repacks the matrix, or converts it from bfloat16, and either costs more than the product. These forms avoid
+# both. Other devices get a plain product.
+
+_FEW_ROWS = 64  # With more rows, repacking the matrix pays for itself.
+_BAND = 32  # The rows of a kernel that a CPU multiplies at a time.
+
+
+def multiply_outputs_first(x: Array, kernel: Array) -> Array:
+    """float32 `[..., outputs]`, from `[..., inputs]` and a kernel `[outputs, inputs]`."""
+    rows = x.reshape(-1, x.shape[-1])
+    default = functools.partial(_contract, right_axis=1)
+    if len(rows) <= _FEW_ROWS and kernel.dtype == jnp.float32:
+        y = lax.platform_dependent(rows, kernel, cpu=_multiply_from_the_left, default=default)
+    else:
+        y = default(rows, kernel)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def _multiply_inputs_first(
+    x: Array, kernel: Array, dimension_numbers: lax.DotDimensionNumbers, **unused: object
+) -> Array:
+    """The `dot_general` of an `nnx.LinearGeneral`, whose kernel's leading axes are the last axes of `x`."""
+    (_, summed), _ = dimension_numbers
+    leading = x.shape[: -len(summed)]
+    outputs = kernel.shape[len(summed) :]
+    # An explicit mesh can follow a reshape only one group of axes at a time.
+    rows = x.reshape(*leading, -1).reshape(math.prod(leading), -1)
+    matrix = kernel.reshape(-1, *outputs).reshape(rows.shape[1], -1)
+    few = len(rows) <= (_FEW_ROWS if matrix.dtype == jnp.float32 else 1)
+    unsplit = all(jax.typeof(each).sharding.mesh.empty for each in (rows, matrix))
+    default = functools.partial(_contract, right_axis=0)
+    if few and unsplit and len(matrix) % _BAND == 0:
+        y = lax.platform_dependent(rows, matrix, cpu=_multiply_in_bands, default=default)
+    else:
+        y = default(rows, matrix)
+    return y.astype(x.dtype).reshape(*leading, -1).reshape(*leading, *outputs)
+
+
+def _multiply_from_the_left(rows: Array, kernel: Array) -> Array:
+    """A CPU repacks the right operand, but reads the left where it lies."""
+    return lax.optimization_barrier(_contract(kernel, rows, right_axis=1)).T
+
+
+def _multiply_in_bands(rows: Array, matrix: Array) -> Array:
+    """Split-K: each band of rows is contiguous and fits the CPU's cache, so memory is read in order."""
+    row_bands = rows.reshape(len(rows), -1, _BAND).swapaxes(0, 1)
+    matrix_bands = matrix.reshape(-1, _BAND, matrix.shape[1])
+    partial_sums = jnp.matmul(row_bands, matrix_bands, preferred_element_type=jnp.float32)
+    return lax.optimization_barrier(partial_sums).sum(0)
+
+
+def _contract(left: Array, right: Array, right_axis: int) -> Array:
+    """A product of two matrices with a float32 result. In any other form, a CPU converts bfloat16 first."""
+    axes = ((1,), (right_axis,)), ((), ())
+    return dot_general(left, right, axes, preferred_element_type=jnp.float32)
+
+
+_PLAIN = Products(_multiply_plainly, _multiply_plainly_outputs_first)
+_FAST = Products(_multiply_inputs_first, multiply_outputs_first)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -34,25 +33,22 @@ class Placement:
     def sharding(self, *axes: str | None) -> NamedSharding | None:
         return None if self.mesh is None else NamedSharding(self.mesh, PartitionSpec(*axes))
 
-    def context(self) -> contextlib.AbstractContextManager[Any]:
+    def context(self) -> contextlib.AbstractContextManager[object]:
         """Traces for this mesh, whether or not the caller has set it."""
         # Outside jit, an abstract mesh would have no devices to run on.
         if self.mesh is None or not checks.under_transformation():
             return contextlib.nullcontext()
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
-    def _explicit_layout(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
-        """The layout with only the Explicit axes among `axes`, or None if the mesh has no Explicit axis."""
-        if self.mesh is None or not self.mesh.explicit_axes:
-            return None
-        return self._layout(*(axis if axis in self.mesh.explicit_axes else None for axis in axes))
-
     def by_row(self, x: jax.Array, *later_axes: str | None) -> jax.Array:
         """`x` split by row, and in no other way unless `later_axes` say so."""
+        if self.mesh is None:
+            return x
         axes = self.rows(len(x)), *later_axes
-        if (layout := self._explicit_layout(*axes)) is not None:
-            return jax.sharding.reshard(x, layout)
-        return x if self.mesh is None else jax.lax.with_sharding_constraint(x, self._layout(*axes))
+        explicit = self.mesh.explicit_axes
+        if explicit:
+            return jax.reshard(x, self._layout(*(axis if axis in explicit else None for axis in axes)))
+        return jax.lax.with_sharding_constraint(x, self._layout(*axes))
 
     def _layout(self, *axes: str | None) -> PartitionSpec | NamedSharding | None:
         """A `PartitionSpec` where a mesh is set, and a `NamedSharding` elsewhere."""

@@ -213,7 +213,7 @@ LONG = np.zeros((2, CONTEXT + 1), np.int32)
         (lambda m: m(TOKENS, None, input_pos=np.arange(12)), ValueError, "input_pos needs a cache"),
         (lambda m: m(TOKENS, foreign_cache(capacity=33)), ValueError, "capacity is 33"),
         (lambda m: m(TOKENS, foreign_cache(num_layers=3)), ValueError, "the model has 2 layers"),
-        (lambda m: m(TOKENS, foreign_cache(batch_size=3)), ValueError, "2 rows but the cache has 3"),
+        (lambda m: m(TOKENS, foreign_cache(batch_size=3)), ValueError, "2 rows, but the cache has 3"),
         (lambda m: m(TOKENS, [foreign_cache()]), TypeError, "cache must come from init_cache"),
         (lambda m: m(TOKENS[0], None), ValueError, r"tokens must be of shape \[B, T\]"),
         (lambda m: m(TOKENS[:, :0], None), ValueError, "at least one"),

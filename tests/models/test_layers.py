@@ -237,7 +237,7 @@ def test_a_layer_without_biases_needs_no_initialiser_for_them():
 def test_wrong_arguments_are_refused(layer):
     with pytest.raises(ValueError, match=r"x must be of shape \[B, T, 16\]"):
         layer(X[0], None)
-    with pytest.raises(ValueError, match="has 1 rows but the cache has 2"):
+    with pytest.raises(ValueError, match="1 rows, but the cache has 2"):
         layer(X[:1], layer.init_cache(2, 8))
     with pytest.raises(TypeError, match="cache must come from init_cache"):
         layer(X, X)
