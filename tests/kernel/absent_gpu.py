@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import io
-import os
 import pathlib
 import re
 import tempfile
@@ -12,6 +11,8 @@ from unittest import mock
 
 import jax
 import numpy as np
+
+from tests.ptxsim import dumps
 
 
 @dataclasses.dataclass
@@ -37,19 +38,14 @@ def build(function, args, device, donate=()):
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or here), args)
     with tempfile.TemporaryDirectory() as folder, jax.default_device(device):
         with (
-            mock.patch.dict(
-                os.environ, MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1"
-            ),
+            dumps.capture() as dump,
             mock.patch.object(plgpu, "kernel", functools.partial(plgpu.kernel, debug=True)),
             contextlib.redirect_stdout(io.StringIO()) as modules,
         ):
             compiled = jax.jit(function, donate_argnums=donate).lower(*args).compile({"xla_dump_to": folder})
-
-        def texts(pattern):
-            return [path.read_text() for path in pathlib.Path(folder).glob(pattern)]
-
-        reports, thunks = "".join(texts("*.ptxas")), "".join(texts("*thunk_sequence*after*"))
-        names = [(re.search(r"\.entry jax_kv_([a-z]+)", source), source) for source in texts("*.ptx")]
+        thunks = "".join(path.read_text() for path in pathlib.Path(folder).glob("*thunk_sequence*after*"))
+    reports = dump.text
+    names = [(re.search(r"\.entry jax_kv_([a-z]+)", source), source) for source in dump.ptx]
 
     def largest(pattern, text):
         return max(map(int, re.findall(pattern, text)), default=0)

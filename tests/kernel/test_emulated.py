@@ -25,18 +25,28 @@ def test_each_kernel_matches_the_oracle(card):
     )
 
 
+# An A100 has another prefill kernel than an H100, and fewer instructions for 16-bit and 8-bit numbers. Its
+# decode kernel is the same, with fewer stages, so it needs no case of each option and layout.
+ON_AN_A100 = ["prefill", "chunk", "fp16", "fp8", "int8", "D=256", "ragged", "every option", "random"]
+
+
 @exhaustive
 @pytest.mark.parametrize(
-    "card", ["a100", "h100", *(pytest.param(card, marks=repeated) for card in OTHER_CARDS)]
+    ("card", "words"),
+    [
+        pytest.param("h100", [], id="h100"),
+        pytest.param("a100", ON_AN_A100, id="a100-some"),
+        *(pytest.param(card, [], id=card, marks=repeated) for card in ["a100", *OTHER_CARDS]),
+    ],
 )
-def test_every_kind_and_option_matches_the_oracle(card):
-    assert "random" in run("tests.ptxsim.cases", card)
+def test_every_kind_and_option_matches_the_oracle(card, words):
+    assert "random" in run("tests.ptxsim.cases", card, *words)
 
 
 @exhaustive
 def test_the_smoke_launches_are_right_and_those_of_doctor_run_every_kernel():
     report = json.loads(run("tests.kernel.smoke", "h100"))
-    sources = (pathlib.Path(jax_kv.__file__).parent / "backends/gpu").glob("*.py")
+    sources = (pathlib.Path(jax_kv.__file__).parent / "backends/gpu").rglob("*.py")
     every = re.findall(r'\bKernel\(\s*"(\w+)"', "".join(path.read_text() for path in sources))
     launches = [report[name] for name in doctor.LAUNCHES]
     assert {kernel for launch in launches for kernel in launch["kernels"]} == set(every)
@@ -57,21 +67,19 @@ def test_each_switch_turns_off_its_own_feature_and_leaves_a_right_result(switch,
 
 
 # The H100 runs it all, in parts that workers can share. Only prefill differs on the other architectures.
-PREFILLS = "random_calls or paged-int8 or refused_alone"
+PREFILLS = "(test_form and (70 or 101)) or random_calls or refused_alone"
 ORACLE_PARTS = [
-    ("h100", "test_form"),
-    ("h100", "test_invariance or test_packed or test_varlen"),
-    ("h100", "not (test_form or test_invariance or test_packed or test_varlen or pallas_interpret)"),
-    ("a100", "test_forms.py and (70 or 101)"),
-    ("a100", PREFILLS),
-    *(pytest.param(card, PREFILLS, marks=repeated) for card in OTHER_CARDS),
+    *(pytest.param("h100", ["--part", f"{part}/3"], id=f"h100-{part}") for part in range(3)),
+    pytest.param("a100", ["-k", PREFILLS], id="a100"),
+    *(pytest.param(card, ["-k", PREFILLS], id=card, marks=repeated) for card in OTHER_CARDS),
 ]
 
 
 @exhaustive
-@pytest.mark.parametrize(("card", "chosen"), ORACLE_PARTS)
-def test_the_oracle_suite_passes(card, chosen):
-    run("pytest", "tests/core", "-m", "kernel", "-k", chosen, "-q", "--tb=short", JAX_KV_EMULATED_CARD=card)
+@pytest.mark.parametrize(("card", "choice"), ORACLE_PARTS)
+def test_the_oracle_suite_passes(card, choice):
+    plugin = "-p", "tests.kernel.oracle_cases"
+    run("pytest", *plugin, "tests/core", *choice, "-q", "--tb=short", JAX_KV_EMULATED_CARD=card)
 
 
 @exhaustive

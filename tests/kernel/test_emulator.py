@@ -54,6 +54,10 @@ def predicate(code):
     [
         ("prmt.b32 d, a, b, 0xC4B3;", (0x80112233, 0x4455667F), 0x007FFF80),
         ("lop3.b32 d, a, b, c, 0x6A;", (0b1100, 0b1010, 0b0110), 0b1110),  # (a & b) ^ c
+        ("lop3.b32 d, a, b, c, 0x17;", (0xF0, 0xCC, 0xAA), 0xFFFFFF17),  # These operands spell the table.
+        ("lop3.b32 d, a, b, c, 0xEA;", (0xF0, 0xCC, 0xAA), 0xEA),
+        ("lop3.b32 d, a, b, c, 0;", (0xF0, 0xCC, 0xAA), 0),
+        ("shr.s32 d, a, 40;", (0x80000000,), 0xFFFFFFFF),
         ("popc.b32 d, a;", (0x8000F001,), 6),
         # 1.5 * (1 + 2**-7) is halfway between 0x3FC1 and 0x3FC2, so the sign of a tiny addend decides.
         ("fma.rn.bf16x2 d, a, b, c;", (0x3FC03FC0, 0x3F813F81, 0x80010001), 0x3FC13FC2),

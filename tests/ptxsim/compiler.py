@@ -1,23 +1,22 @@
 """Compiling one Mosaic module with the real compiler, and collecting what it dumps."""
 
-import contextlib
 import dataclasses
 import hashlib
+import io
+import json
 import math
 import os
 import pathlib
 import re
-import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
-from jax._src import config
+from jax._src import config, lib
 from jax.experimental.mosaic.gpu import core as mosaic
 from jaxlib.mlir import ir
 
+from . import dumps
 from .errors import Unsupported
 
 
@@ -41,12 +40,30 @@ def build(module: ir.Module, inputs: Sequence[Any], outputs: Sequence[Any], devi
     _architectures.add(device.compute_capability)
     attributes = module.operation.attributes
     attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get("kernel", module.context)
-    key = hashlib.sha256(str(module).encode()).hexdigest()
+    code = io.BytesIO()
+    module.operation.write_bytecode(code)  # It has the source's line numbers, which the PTX repeats.
+    compilers = f"{jax.__version__} {lib.cuda_path} {device.compute_capability}"
+    key = hashlib.sha256(compilers.encode() + code.getvalue()).hexdigest()
     if key not in _builds:
         # Mosaic dumps nothing for a module that the process has compiled before, so ours is made to differ.
         attributes["mosaic_gpu.emulated"] = ir.StringAttr.get(key, module.context)
-        _builds[key] = _compile(module, inputs, outputs, device)
+        _builds[key] = _load_or_compile(key, lambda: _compile(module, inputs, outputs, device))
     return _builds[key]
+
+
+def _load_or_compile(key: str, compile_module: Callable[[], Build]) -> Build:
+    """Processes share their builds through the folder of JAX's compilation cache, if there is one."""
+    if not jax.config.jax_compilation_cache_dir:
+        return compile_module()
+    path = pathlib.Path(jax.config.jax_compilation_cache_dir, f"ptxsim-{key}.json")
+    if path.exists():
+        return Build(**json.loads(path.read_text()))
+    built = compile_module()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}")  # So that no other process reads half a file.
+    draft.write_text(json.dumps(dataclasses.asdict(built)))
+    draft.replace(path)
+    return built
 
 
 def _compile(module: ir.Module, inputs: Sequence[Any], outputs: Sequence[Any], device: Any) -> Build:
@@ -56,39 +73,9 @@ def _compile(module: ir.Module, inputs: Sequence[Any], outputs: Sequence[Any], d
     there = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there) for x in inputs]
     results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
-    with tempfile.TemporaryDirectory() as name:
-        folder = pathlib.Path(name)
-        with (
-            mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=name),
-            _stderr_to(folder / "stderr"),
-            config.persistent_cache_min_compile_time_secs(math.inf),  # A cached program would dump nothing.
-        ):
-            jax.jit(call, out_shardings=there).lower(*shapes).compile()
-        ptx, report, passes = (_only(folder, suffix) for suffix in ("ptx", "ptxas", "mlir-passes.log"))
-    launch = passes.rindex("gpu.launch_func")
-    host_code = passes[passes.rindex("\nmodule", 0, launch) : passes.index("\n", launch)]
-    return Build(ptx, host_code, int(re.findall(r"Used (\d+) registers", report)[0]))
-
-
-def _only(folder: pathlib.Path, suffix: str) -> str:
-    paths = list(folder.glob(f"*.{suffix}"))
-    if len(paths) != 1:
-        raise Unsupported(f"Mosaic dumped {len(paths)} files *.{suffix}. Is a compilation cache in use?")
-    return paths[0].read_text()
-
-
-@contextlib.contextmanager
-def _stderr_to(path: pathlib.Path) -> Iterator[None]:
-    """Dumping makes the compiler complain that it has no disassembler. Its output shows only if it fails."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    try:
-        with path.open("w") as file:
-            os.dup2(file.fileno(), 2)
-            yield
-    except Exception as error:
-        error.add_note(path.read_text()[-2000:])
-        raise
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
+    # A program from JAX's compilation cache would dump nothing.
+    with dumps.capture() as dump, config.persistent_cache_min_compile_time_secs(math.inf):
+        jax.jit(call, out_shardings=there).lower(*shapes).compile()
+    if len(dump.ptx) != 1 or len(dump.host_llvm) != 1:
+        raise Unsupported(f"Mosaic dumped {len(dump.ptx)} kernels, and not one:\n{dump.text[:2000]}")
+    return Build(dump.ptx[0], dump.host_llvm[0], int(re.findall(r"Used (\d+) registers", dump.text)[0]))
