@@ -1,1 +1,1 @@
-"""Text generation over any pytree model: the request's checks, the compiled programs and the loop."""
+"""Text generation over any pytree model. Start with `advance`, which `stream` calls and `rollout` loops."""

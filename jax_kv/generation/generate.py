@@ -1,25 +1,44 @@
-"""`generate` and `stream`: one loop on the host that serves both."""
+"""`generate` and `stream`: the host calls `advance`, and reads each token as it is drawn."""
 
+import collections
+import contextlib
 import dataclasses
-import itertools
+import functools
 import operator
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, Self
+from typing import Generic, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_kv import checks
-from jax_kv.generation.chooser import Chooser
-from jax_kv.generation.interrupts import defer_ctrl_c
+from jax_kv.generation.advance import (
+    FAILED,
+    LENGTH,
+    REFUSED,
+    RUNNING,
+    STOP,
+    Carry,
+    DrawFn,
+    Origin,
+    Progress,
+    Rules,
+    advance,
+)
 from jax_kv.generation.logits_fn import trace
-from jax_kv.generation.model import Cache, Model, check_model, find_context, flatten
-from jax_kv.generation.request import Request, check_budget, stop_table
-from jax_kv.generation.runner import CacheState, Runner
-from jax_kv.generation.sampling import LogitsFn
-from jax_kv.generation.settings import Keys, Setting, checked_sampler
+from jax_kv.generation.model import AnyArray, Cache, Model, check_model, find_context, flatten
+from jax_kv.generation.programs import Programs, jit_draw, prepare
+from jax_kv.generation.request import Request, check_budget, check_held, mark_stops
+from jax_kv.generation.sampling import History, Keys, LogitsFn, Sampler, Setting, make_sampler
 
-_RUNNING = "interrupted"  # A running row's finish reason, which it keeps if the stream is left early.
+_FINISH_REASONS = {RUNNING: "interrupted", STOP: "stop", LENGTH: "length", REFUSED: "cache_full"}
+_CANNOT_TRACE = (
+    "generate and stream compile their own steps and read tokens back, so they cannot run under jit, "
+    "vmap or grad. Call them outside, or use jax_kv.rollout, which can."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +57,8 @@ class Result(Generic[Cache]):
       tokens: The new tokens, the stop token included.
       logprobs: The model's log-probability of each, whatever the sampling settings and `logits_fn`.
       finish_reasons: `"stop"`, `"length"`, `"cache_full"`, `"evicted"` if a ring was rewound too far to take
-        the prompt, or `"interrupted"` if the row was still running. Later releases may add reasons.
+        the prompt, or `"interrupted"` if the row was still running. Later releases may add reasons. A row
+        whose prompt was refused, as a fork's is with no page to copy to, holds what it held before.
       cache: Holds the prompts and every returned token, so the next turn passes only what is new.
     """
 
@@ -51,206 +71,139 @@ class Result(Generic[Cache]):
 class Stream(Generic[Cache]):
     """An iterator of `Step`s, as `stream` gives it."""
 
-    # Whatever advances the cache does so under `defer_ctrl_c`, together with the record of what it did. So
+    # Whatever consumes the cache does so under `_defer_ctrl_c`, together with the record of what it did. So
     # after an interrupt every method can be called again.
 
-    def __init__(self, runner: Runner, request: Request, chooser: Chooser, stops: np.ndarray) -> None:
-        self._runner = runner
-        self._request = request
-        self._chooser = chooser
-        self._stops = stops
-        self._before = runner.states()
-        self._state_before = runner.copy_state()
-        self._chunks_read = 0
-        self._prompts_read = False
-        # Whether the cache may have a frozen row, or a token that is not in the result.
-        self._needs_restore = False
-        self._drawn: list[tuple[np.ndarray, np.ndarray]] = []  # Each step's tokens and logprobs.
-        self._counts = np.zeros_like(request.sizes)  # Each row's new tokens.
-        self._reasons = np.full(len(request.prompts), _RUNNING if request.budget else "length", object)
-        self._ready: Step | None = None  # A step that is made, and not yet handed out.
-        self._deferred_interrupt = False
+    def __init__(
+        self,
+        programs: Programs,
+        weights: list[jax.Array],
+        draw: DrawFn,
+        carry: Carry,
+        origin: Origin,
+        chunks: Iterable[tuple[np.ndarray, np.ndarray]],
+    ) -> None:
+        self._programs = programs
+        self._weights = weights
+        self._draw = draw
+        self._feed = functools.partial(programs.feed, weights)
+        self._carry = carry
+        self._origin = origin
+        self._chunks = collections.deque(chunks)  # What is left of the prompts.
+        self._has_prefilled = False
+        self._steps: list[tuple[np.ndarray, np.ndarray]] = []  # Each step's tokens and logprobs.
+        self._next_step: Step | None = None  # A step that is made, and not yet handed out.
+        self._has_raised = False  # A step raised, so no other follows.
+        self._needs_finish = False  # The cache may have a frozen row, or a token that is not in the result.
+        self._owes_interrupt = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Step:
-        if self._deferred_interrupt:
-            self._deferred_interrupt = False
+        if self._owes_interrupt:
+            self._owes_interrupt = False
             raise KeyboardInterrupt
-        self._read_prompts()
-        if self._ready is None and self._logits is not None and (self._reasons == _RUNNING).any():
-            self._runner.compile_forward((len(self._counts), 1))
-            with defer_ctrl_c():
-                self._make_step(self._logits)
-        step = self._ready
-        self._ready = None
+        self._prefill()
+        if self._next_step is None and not self._has_raised and (self._status == RUNNING).any():
+            self._programs.compile_feed(self._weights, self._carry, (len(self._status), 1))
+            with _defer_ctrl_c():
+                self._advance()
+        step = self._next_step
+        self._next_step = None
         if step is None:
             raise StopIteration
         return step
 
     def result(self) -> Result[Cache]:
         """The result so far. Taking another step afterwards consumes its cache."""
-        self._read_prompts()
-        counts = self._counts
-        if self._needs_restore:
-            with defer_ctrl_c():
-                self._runner.restore([end + counts for end in self._prompt_ends])
-                self._needs_restore = False
+        self._prefill()
+        if self._needs_finish:
+            with _defer_ctrl_c():
+                progress = Progress(self._status, self._counts)
+                self._carry = self._programs.finish(self._carry, self._origin, progress)
+                self._needs_finish = False
 
-        def rows(steps: list[np.ndarray]) -> list[list]:
-            table = np.reshape(steps, (len(steps), len(counts))).T
-            return [row[:count].tolist() for row, count in zip(table, counts, strict=True)]
+        def to_rows(steps: list[np.ndarray]) -> list[list]:
+            table = np.reshape(steps, (len(steps), len(self._counts))).T
+            return [row[: max(count, 0)].tolist() for row, count in zip(table, self._counts, strict=True)]
 
+        reasons = [
+            "evicted" if count < 0 and self._has_ring else _FINISH_REASONS[status]
+            for status, count in zip(self._status.tolist(), self._counts.tolist(), strict=True)
+        ]
         return Result(
-            tokens=rows([tokens for tokens, _ in self._drawn]),
-            logprobs=rows([logprobs for _, logprobs in self._drawn]),
-            finish_reasons=self._reasons.tolist(),
-            cache=self._runner.cache,
+            tokens=to_rows([tokens for tokens, _ in self._steps]),
+            logprobs=to_rows([logprobs for _, logprobs in self._steps]),
+            finish_reasons=reasons,
+            cache=self._programs.structure.cache_tree.unflatten(self._carry.buffers),
         )
 
-    def _read_prompts(self) -> None:
-        """Reads what is left of the prompts into the cache."""
-        if self._prompts_read:
-            return
-        runner = self._runner
-        request = self._request
-        before = self._before
-        for tokens, mask in itertools.islice(request.chunks(), self._chunks_read, None):
-            runner.compile_forward(tokens.shape)
-            with defer_ctrl_c():
-                self._last_outputs = runner.forward(*runner.place((tokens, mask)))
-                self._chunks_read += 1
-        logits, overflowed = self._last_outputs
-        refused = jax.device_get(overflowed)
-        after = runner.states()
-        _check_no_padding_stored(after, [state.lengths + request.sizes for state in before])
-        self._reasons[refused] = "evicted" if any(state.limit is None for state in before) else "cache_full"
-        # For each `KVCache`, the rows' lengths after the prompts.
-        self._prompt_ends = [state.lengths + np.where(refused, 0, request.sizes) for state in before]
-        self._guaranteed_steps = min(state.guaranteed_steps for state in after)
-        self._logits: jax.Array | None = logits  # None after a step that raised.
-        self._needs_restore = bool(refused.any())
-        with defer_ctrl_c():
-            if self._state_before and refused.any():  # A refused row may have taken its first chunks.
-                runner.revert_state(self._state_before, refused)
-            self._state_before = []
-            self._prompts_read = True
+    @property
+    def _has_consumed_cache(self) -> bool:
+        return self._carry.logits is not None
 
-    def _make_step(self, logits: jax.Array) -> None:
-        index = len(self._drawn)
-        live = self._reasons == _RUNNING
-        self._logits = None
-        needs_restore = self._needs_restore  # Stays set if this step raises.
-        self._needs_restore = True
-        tokens, mask, logprobs = self._chooser.choose(logits, live)
-        # The model starts on the tokens before the host reads them, so the device works while the caller
-        # handles this step and the next is queued. Only a page pool that is running low can refuse a
-        # token here, and only then does the host wait for the model before handing the token out.
-        next_logits, overflowed = self._runner.forward(tokens, mask)
-        tokens, logprobs = jax.device_get((tokens, logprobs))
-        if (broken := np.flatnonzero(live & np.isnan(logprobs))).size:
-            raise _no_distribution(jax.device_get(logits), broken, index)
-        if index >= self._guaranteed_steps and (refused := live & jax.device_get(overflowed)).any():
-            self._reasons[refused] = "cache_full"
-            live = live & ~refused
-            needs_restore = True
-        if index == self._request.budget - 1:
-            self._reasons[live] = "length"
-        self._reasons[live & self._stops[tokens[:, 0]]] = "stop"
-        self._drawn.append((np.array(tokens[:, 0]), np.array(logprobs)))
-        self._counts += live
-        self._needs_restore = needs_restore
-        self._logits = next_logits
-        if live.any():
-            self._ready = Step(_of_live_rows(tokens[:, 0], live), _of_live_rows(logprobs, live))
+    def _prefill(self) -> None:
+        """Feeds what is left of the prompts, and waits to learn which were refused."""
+        if self._has_prefilled:
+            return
+        programs = self._programs
+        while self._chunks:
+            tokens, mask = programs.place(self._chunks[0])
+            programs.compile_feed(self._weights, self._carry, tokens.shape)
+            with _defer_ctrl_c():
+                self._carry = self._feed(self._carry, tokens, mask)
+                self._chunks.popleft()
+
+        caches = programs.measure(self._carry.buffers)
+        for cache, lengths in zip(caches, self._origin.lengths, strict=True):
+            _check_no_padding_stored(cache.lengths, lengths + self._origin.prompt_sizes)
+        # The host's own copy of the progress. Reading the carry's at each step would wait for the model.
+        self._status, self._counts = jax.device_get(self._carry.progress)
+        self._needs_finish = bool((self._status == REFUSED).any())
+        self._has_ring = any(cache.limit is None for cache in caches)
+        self._guaranteed_steps = min(cache.guaranteed_steps for cache in caches)
+        self._has_prefilled = True
+
+    def _advance(self) -> None:
+        logits = self._carry.logits
+        needs_finish = self._needs_finish
+        # Both stay set if this step raises.
+        self._has_raised = True
+        self._needs_finish = True
+        self._carry, drawn = advance(self._carry, self._draw, self._feed)
+
+        # The model works on these tokens while the caller handles them. The host waits for the model only
+        # where the cache might refuse one, as a page pool that is running low can.
+        may_refuse = len(self._steps) >= self._guaranteed_steps
+        progress = self._carry.progress if may_refuse else drawn.progress
+        tokens, logprobs, status = jax.device_get((drawn.tokens, drawn.logprobs, progress.status))
+        if (status == FAILED).any():
+            raise _explain_failure(jax.device_get(logits), np.flatnonzero(status == FAILED), len(self._steps))
+
+        running = self._status == RUNNING
+        kept = running & (status != REFUSED)
+        self._status = status
+        self._counts = self._counts + kept
+        # A view would keep a device's buffer.
+        self._steps.append((tokens[:, 0].copy(), logprobs.copy()))
+        if kept.any():
+            self._next_step = Step(_list_rows(tokens[:, 0], kept), _list_rows(logprobs, kept))
+        self._needs_finish = needs_finish or bool((kept != running).any())
+        self._has_raised = False
 
     def _stop_rows(self, rows: Sequence[bool]) -> None:
         """Ends the marked rows between two steps, as if they had written a stop token."""
-        self._reasons[np.array(rows, bool)] = "stop"
+        status = np.where(rows, STOP, self._status)
+        if (status != self._status).any():
+            with _defer_ctrl_c():
+                self._status = status
+                progress = self._carry.progress._replace(status=self._programs.place(status))
+                self._carry = self._carry._replace(progress=progress)
 
 
 # For the command's --stop. `Stream` is exported, so a method without an underscore would become public.
 stop_rows = Stream._stop_rows  # noqa: SLF001
-
-
-def _of_live_rows(values: np.ndarray, live: np.ndarray) -> list:
-    return [value if running else None for value, running in zip(values.tolist(), live, strict=True)]
-
-
-def _check_not_traced(*arguments: object) -> None:
-    if checks.under_transformation(*arguments):
-        raise TypeError(
-            "generate and stream compile their own steps and read tokens back, so they cannot run under jit, "
-            "vmap or grad. Call them outside, or use jax_kv.rollout, which can."
-        )
-
-
-def _check_no_padding_stored(states: list[CacheState], lengths: list[np.ndarray]) -> None:
-    for state, expected in zip(states, lengths, strict=True):
-        if (state.lengths > expected).any():
-            raise ValueError(
-                f"After the prompts the cache holds {state.lengths.tolist()} tokens; expected "
-                f"{expected.tolist()}. Prompts are padded: the model must pass mask to each attention layer."
-            )
-
-
-def _no_distribution(logits: np.ndarray, rows: np.ndarray, index: int) -> FloatingPointError:
-    """The error for rows that had no token to draw, given the model's own logits."""
-    if (faulty := rows[~np.isfinite(logits[rows].max(axis=1))]).size:
-        return FloatingPointError(
-            f"The model gave NaN or infinite logits for new token {index} of rows {faulty.tolist()}. "
-            "Check its weights; if it runs in float16, which overflows early, use bfloat16 or float32."
-        )
-    return FloatingPointError(
-        f"logits_fn or repetition_penalty left NaN, +inf or nothing but -inf for new token {index} of rows "
-        f"{rows.tolist()}. Every running row needs a finite logit: allow a stop token when nothing else fits."
-    )
-
-
-def _open_stream(
-    model: Model[Cache],
-    prompts: Iterable[Sequence[int]],
-    max_new_tokens: int,
-    settings: tuple[Setting, Setting | None, Setting | None, Setting | None, Keys | None],
-    logits_fn: LogitsFn | None,
-    stop_tokens: Iterable[int] | None,
-    cache: Cache | None,
-    history: Iterable[Sequence[int]] | None,
-) -> Stream[Cache]:
-    """Checks a request, and gives a stream that has not touched the cache. `settings` are the sampler's."""
-    check_model(model)
-    _check_not_traced(cache, settings, logits_fn)
-    request = Request(prompts, max_new_tokens, history)
-    batch = len(request.prompts)
-    sampler = checked_sampler(batch, *settings)
-    max_length = find_context(model, cache)
-    if cache is None:
-        cache = model.init_cache(batch, request.capacity(max_length))
-    structure, weights, buffers = flatten(model, cache)
-    _check_not_traced(weights)
-    runner = Runner(structure, weights, buffers)
-    states = runner.states()
-    for state in states:
-        request.check_room(state, max_length)
-    request.check_history(states, sampler.repetition_penalty)
-    vocab_size = runner.vocab_size(batch)
-    request.check_vocabulary(vocab_size)
-    stops = stop_table(stop_tokens, model, vocab_size)
-    if logits_fn is not None:
-        check_budget(request.budget)
-    traced_fn, arrays = trace(logits_fn, batch, vocab_size, request.budget)
-    _check_not_traced(arrays)
-    return Stream(runner, request, Chooser(runner, request, sampler, traced_fn, arrays), stops)
-
-
-def _attach_result(error: BaseException, make_result: Callable[[], Result]) -> None:
-    """Sets `error.result`. If Ctrl-C comes meanwhile, that interrupt gets it and is raised instead."""
-    try:
-        vars(error)["result"] = make_result()
-    except KeyboardInterrupt as interrupt:
-        _attach_result(interrupt, make_result)
-        raise
 
 
 def stream(
@@ -272,17 +225,18 @@ def stream(
 
     The call itself checks the request and reads the prompts. Iterate over what it returns for steps with
     `tokens` and `logprobs`; its `result()` gives the result so far, after a `break` or Ctrl-C too. A
-    Ctrl-C that comes once the call has consumed the cache is raised by the first step.
+    Ctrl-C that comes once the call has consumed the cache is raised by the first step. Iterating again
+    after a Ctrl-C misses no step.
     """
-    settings = temperature, top_k, top_p, repetition_penalty, key
-    steps = _open_stream(model, prompts, max_new_tokens, settings, logits_fn, stop_tokens, cache, history)
+    sampler_for = functools.partial(make_sampler, temperature, top_k, top_p, repetition_penalty, key)
+    steps = _open_stream(model, prompts, max_new_tokens, sampler_for, logits_fn, stop_tokens, cache, history)
     try:
-        steps._read_prompts()  # noqa: SLF001
+        steps._prefill()  # noqa: SLF001
     except KeyboardInterrupt:
-        if not steps._chunks_read:  # noqa: SLF001
+        if not steps._has_consumed_cache:  # noqa: SLF001
             raise
         # The cache has been consumed, and the caller can get its successor only from the stream.
-        steps._deferred_interrupt = True  # noqa: SLF001
+        steps._owes_interrupt = True  # noqa: SLF001
     return steps
 
 
@@ -328,23 +282,134 @@ def generate(
       CacheOverflowError: The request does not fit the cache.
       ValueError: A prompt is empty, has an id outside the vocabulary, or would pass the model's context.
       FloatingPointError: The model gave NaN logits, or `logits_fn` left a row no token. Its `result` is
-        the `Result` so far, and so is that of a `KeyboardInterrupt`.
+        the `Result` so far, and so is that of a `KeyboardInterrupt`, which first lets the step in progress
+        or the prompts end. If no prompt was read, its cache is the one that was passed, or None.
     """
     steps: Stream[Cache] | None = None
 
-    def make_result() -> Result[Any]:
-        if steps is not None and steps._chunks_read:  # noqa: SLF001
+    def make_result() -> Result:
+        if steps is not None and steps._has_consumed_cache:  # noqa: SLF001
             return steps.result()
         rows = range(operator.length_hint(prompts))
-        return Result([[] for _ in rows], [[] for _ in rows], [_RUNNING for _ in rows], cache)
+        return Result([[] for _ in rows], [[] for _ in rows], [_FINISH_REASONS[RUNNING] for _ in rows], cache)
 
     try:
         prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
-        settings = temperature, top_k, top_p, repetition_penalty, key
-        steps = _open_stream(model, prompts, max_new_tokens, settings, logits_fn, stop_tokens, cache, history)
+        sampler_for = functools.partial(make_sampler, temperature, top_k, top_p, repetition_penalty, key)
+        steps = _open_stream(
+            model, prompts, max_new_tokens, sampler_for, logits_fn, stop_tokens, cache, history
+        )
         for _ in steps:
             pass
         return steps.result()
     except (FloatingPointError, KeyboardInterrupt) as error:
         _attach_result(error, make_result)
         raise
+
+
+def _open_stream(
+    model: Model[Cache],
+    prompts: Iterable[Sequence[int]],
+    max_new_tokens: int,
+    sampler_for: Callable[[int], Sampler],
+    logits_fn: LogitsFn | None,
+    stop_tokens: Iterable[int] | None,
+    cache: Cache | None,
+    history: Iterable[Sequence[int]] | None,
+) -> Stream[Cache]:
+    """Checks a request, and gives a stream that has not touched the cache."""
+    check_model(model)
+    if checks.under_transformation(cache):
+        raise TypeError(_CANNOT_TRACE)
+    request = Request(prompts, max_new_tokens, history)
+    batch = len(request.prompts)
+    budget = request.budget
+    sampler = sampler_for(batch)
+    max_length = find_context(model, cache)
+    if cache is None:
+        cache = model.init_cache(batch, request.capacity(max_length))
+    structure, weights, buffers = flatten(model, cache, batch)
+    if checks.is_traced(weights, sampler, stop_tokens):
+        raise TypeError(_CANNOT_TRACE)
+
+    programs, weights, buffers = prepare(structure, weights, buffers)
+    caches = programs.measure(buffers)
+    # The context comes first, since a larger cache would not cure it.
+    check_held(caches, request.sizes, budget, max_length, request.history_sizes, sampler.repetition_penalty)
+    for each in caches:
+        request.check_room(each)
+    vocab_size = programs.find_vocab_size(weights, buffers, batch)
+    request.check_vocabulary(vocab_size)
+    stops = mark_stops(stop_tokens, model, vocab_size)
+    if logits_fn is not None:
+        check_budget(budget)
+    bind, arrays = trace(logits_fn, batch, vocab_size, budget)
+    if checks.is_traced(arrays):
+        raise TypeError(_CANNOT_TRACE)
+
+    sizes = request.sizes.astype(np.int32)
+    budgets = np.full(batch, min(budget, checks.INT32_MAX), np.int32)
+    seen = request.mark_seen(vocab_size) if (sampler.repetition_penalty != 1).any() else None
+    # Only `logits_fn` reads this table. With it, each budget compiles `draw` anew.
+    tokens = None if bind is None else np.zeros((batch, budget), np.int32)
+    status = np.full(batch, RUNNING if budget else LENGTH, np.int32)
+    rules = programs.place(Rules(sampler, stops, budgets, room=None))
+    draw = functools.partial(jit_draw(bind, programs.replicated), programs.bring(arrays), rules)
+    progress, remembered = programs.place((Progress(status, -sizes), History(seen, tokens)))
+    carry = Carry(buffers, progress, history=remembered)
+    state = [jnp.copy(buffer) for buffer in structure.select_state(buffers)]
+    origin = Origin([each.lengths.copy() for each in caches], state, sizes)
+    return Stream(programs, weights, draw, carry, origin, request.split_prompts())
+
+
+@contextlib.contextmanager
+def _defer_ctrl_c() -> Iterator[None]:
+    """Runs the handler of a Ctrl-C only when the block has ended."""
+    handler = signal.getsignal(signal.SIGINT)
+    # Only a handler in Python can raise, and only in the main thread.
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(signal.SIGINT, None)
+
+
+def _attach_result(error: BaseException, make_result: Callable[[], Result]) -> None:
+    """Sets `error.result`. If Ctrl-C comes meanwhile, that interrupt gets it and is raised instead."""
+    try:
+        vars(error)["result"] = make_result()
+    except KeyboardInterrupt as interrupt:
+        _attach_result(interrupt, make_result)
+        raise
+
+
+def _list_rows(values: np.ndarray, kept: np.ndarray) -> list:
+    return [value if keep else None for value, keep in zip(values.tolist(), kept.tolist(), strict=True)]
+
+
+def _check_no_padding_stored(lengths: np.ndarray, expected: AnyArray) -> None:
+    if (lengths > expected).any():
+        raise ValueError(
+            f"After the prompts the cache holds {lengths.tolist()} tokens; expected "
+            f"{expected.tolist()}. Prompts are padded: the model must pass mask to each attention layer."
+        )
+
+
+def _explain_failure(logits: np.ndarray, rows: np.ndarray, index: int) -> FloatingPointError:
+    """The error for rows that had no token to draw, given the model's own logits."""
+    faulty = rows[~np.isfinite(logits[rows].max(axis=1))]
+    if faulty.size:
+        return FloatingPointError(
+            f"The model gave NaN or infinite logits for new token {index} of rows {faulty.tolist()}. "
+            "Check its weights; if it runs in float16, which overflows early, use bfloat16 or float32."
+        )
+    return FloatingPointError(
+        f"logits_fn or repetition_penalty left NaN, +inf or nothing but -inf for new token {index} of rows "
+        f"{rows.tolist()}. Every running row needs a finite logit: allow a stop token when nothing else fits."
+    )

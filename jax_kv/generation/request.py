@@ -1,30 +1,44 @@
-"""What a call to `generate` asks for: its checks, and the buckets that its sizes are rounded up to."""
+"""What is refused before a cache is touched, and the buckets that a request's sizes are rounded up to."""
 
+import dataclasses
 import numbers
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence, Sized
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jax_kv import checks
-from jax_kv.cache.addressing import pages_to_append
+from jax_kv.cache.addressing import pages_to_append, tokens_assured
+from jax_kv.cache.append import LONGEST_ROW
 from jax_kv.errors import CacheOverflowError
-from jax_kv.generation.runner import CacheState
+from jax_kv.generation.advance import PREFILL_CHUNK
+from jax_kv.generation.model import AnyArray
 
-PREFILL_CHUNK = 512
 _MAX_BUDGET = 2**29  # Applies where `max_new_tokens` sizes an array. A cache's capacity has the same limit.
 
 
-def _bucket(size: int, smallest: int, largest: int) -> int:
-    """Rounds up to a power of two from `smallest` to `largest`, and past that to a multiple of `largest`."""
-    step = min(max(smallest, 1 << (size - 1).bit_length()), largest)
-    return -(-size // step) * step
+@dataclasses.dataclass(frozen=True)
+class Occupancy:
+    """What the host needs to know of one `KVCache`."""
+
+    lengths: np.ndarray
+    overflowed: np.ndarray
+    limit: int | None  # The most tokens a row can take. A ring has no limit.
+    page_size: int | None
+    free_pages: int
+
+    @property
+    def guaranteed_steps(self) -> int:
+        """How many more tokens every row can take before a pool, or a ring's count, might run out."""
+        countable = LONGEST_ROW - int(self.lengths.max())
+        if self.page_size is None:
+            return countable
+        return min(countable, tokens_assured(self.free_pages, len(self.lengths), self.page_size))
 
 
 class Request:
-    """Prompts and a *budget*, the most new tokens of a row. Every refusal comes before a cache is touched."""
+    """Prompts as lists of ids, and a *budget*: the most new tokens of a row."""
 
     def __init__(
         self,
@@ -32,9 +46,10 @@ class Request:
         max_new_tokens: int,
         history: Iterable[Sequence[int]] | None = None,
     ) -> None:
-        self.prompts = _id_rows("prompts", prompts)
-        self.history = None if history is None else _id_rows("history", history)
+        self.prompts = _parse_id_rows("prompts", prompts)
+        self.history = None if history is None else _parse_id_rows("history", history)
         self.sizes = np.array([len(prompt) for prompt in self.prompts])
+        self.history_sizes = None if self.history is None else np.array([len(ids) for ids in self.history])
         self.budget = checks.size("max_new_tokens", max_new_tokens, least=0)
         if not self.prompts:
             raise ValueError("prompts is empty; expected at least one list of token ids.")
@@ -55,53 +70,45 @@ class Request:
         for row, ids in enumerate(self.history or ()):
             checks.in_vocabulary(f"history[{row}]", ids, vocab_size)
 
-    def check_history(self, states: list[CacheState], penalty: Array) -> None:
-        counts = None if self.history is None else np.array([len(ids) for ids in self.history])
-        check_history(states, counts, penalty, self.budget)
-
     def capacity(self, max_length: int | None) -> int:
         """The default cache's capacity. Similar requests share it, since each capacity compiles anew."""
-        check_context(np.zeros_like(self.sizes), self.sizes, self.budget, max_length)
+        check_context(0, self.sizes, self.budget, max_length)
         check_budget(self.budget)
-        capacity = _bucket(int(self.sizes.max()) + self.budget, 64, 4096)
+        capacity = _round_to_bucket(int(self.sizes.max()) + self.budget, 64, 4096)
         return capacity if max_length is None else min(capacity, max_length)
 
-    def check_room(self, state: CacheState, max_length: int | None) -> None:
-        """Refuses a cache with another number of rows, a frozen row, or too little room."""
-        check_rows(len(state.lengths), len(self.prompts))
-        if state.overflowed.any():
+    def check_room(self, cache: Occupancy) -> None:
+        """Refuses a cache with a frozen row or too little room. In `rollout` such a row ends alone."""
+        if cache.overflowed.any():
             raise CacheOverflowError(
-                f"Rows {np.flatnonzero(state.overflowed).tolist()} of the cache overflowed earlier and are "
+                f"Rows {np.flatnonzero(cache.overflowed).tolist()} of the cache overflowed earlier and are "
                 "frozen. Pass cache.resume() to keep their tokens, or cache.reset(rows) to empty them."
             )
-        # The context comes first, since a larger cache would not cure it.
-        check_context(state.lengths, self.sizes, self.budget, max_length)
-        if state.limit is not None and (
-            excess := _excess(state.lengths, self.sizes, self.budget, state.limit)
-        ):
+        excess = _describe_excess(cache.lengths, self.sizes, self.budget, cache.limit)
+        if excess:
             raise CacheOverflowError(
-                f"{excess}, but the cache's capacity is {state.limit}. A cache never grows: "
+                f"{excess}, but the cache's capacity is {cache.limit}. A cache never grows: "
                 "create it with a larger capacity, or lower max_new_tokens."
             )
-        if state.page_size is not None:
-            needed = pages_to_append(state.lengths, self.sizes, state.page_size).sum()
-            if needed > state.free_pages:
+        if cache.page_size is not None:
+            needed = pages_to_append(cache.lengths, self.sizes, cache.page_size).sum()
+            if needed > cache.free_pages:
                 raise CacheOverflowError(
-                    f"The prompts need {needed} more pages of {state.page_size} tokens, but the pool has "
-                    f"{state.free_pages} free. Reset finished rows, or create the cache with more num_pages."
+                    f"The prompts need {needed} more pages of {cache.page_size} tokens, but the pool has "
+                    f"{cache.free_pages} free. Reset finished rows, or create the cache with more num_pages."
                 )
 
-    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The prompts as `(tokens, mask)` pieces of one width, padded on the left to end together."""
+    def split_prompts(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The prompts as `(tokens, mask)` chunks of one width, padded on the left to end together."""
         longest = int(self.sizes.max())
-        padded = 1 if longest == 1 else _bucket(longest, 16, PREFILL_CHUNK)
+        padded = 1 if longest == 1 else _round_to_bucket(longest, 16, PREFILL_CHUNK)
         mask = np.arange(padded) >= padded - self.sizes[:, None]
         tokens = np.zeros(mask.shape, np.int32)
         tokens[mask] = np.concatenate(self.prompts)
-        for start in range(0, padded, PREFILL_CHUNK):
-            yield tokens[:, start : start + PREFILL_CHUNK], mask[:, start : start + PREFILL_CHUNK]
+        columns = [slice(start, start + PREFILL_CHUNK) for start in range(0, padded, PREFILL_CHUNK)]
+        return [(tokens[:, chunk], mask[:, chunk]) for chunk in columns]
 
-    def seen(self, vocab_size: int) -> np.ndarray:
+    def mark_seen(self, vocab_size: int) -> np.ndarray:
         """bool `[B, vocab]`: the ids in each row's history and prompt."""
         seen = np.zeros((len(self.prompts), vocab_size), bool)
         for row, prompt in zip(seen, self.prompts, strict=True):
@@ -111,28 +118,45 @@ class Request:
         return seen
 
 
-def check_context(held: np.ndarray, sizes: np.ndarray, budget: int, max_length: int | None) -> None:
+def check_context(held: np.ndarray | int, sizes: np.ndarray, budget: int, max_length: int | None) -> None:
     """Refuses a row whose cached tokens (`held`), prompt (`sizes`) and `budget` exceed the context."""
-    if max_length is not None and (excess := _excess(held, sizes, budget, max_length)):
+    excess = _describe_excess(np.broadcast_to(held, sizes.shape), sizes, budget, max_length)
+    if excess:
         raise ValueError(
             f"{excess}, but the model's context is {max_length}. Shorten the prompt or lower max_new_tokens."
         )
 
 
-def check_history(states: list[CacheState], counts: np.ndarray | None, penalty: Array, budget: int) -> None:
-    """Refuses a penalty that would miss cached ids, or too many ids. `counts` is each history's size."""
-    held = np.max([state.lengths for state in states], axis=0)
-    if counts is None:
-        if budget and (rows := np.flatnonzero((held > 0) & (penalty != 1))).size:
-            raise ValueError(
-                f"repetition_penalty needs the ids of the {held[rows[0]]} tokens that row {rows[0]} of the "
-                "cache already holds. Pass each row's cached ids as history=."
-            )
-    elif (rows := np.flatnonzero(counts > held)).size:
+def check_held(
+    caches: list[Occupancy],
+    sizes: np.ndarray,
+    budget: int,
+    max_length: int | None,
+    history_sizes: np.ndarray | None,
+    penalty: AnyArray,
+) -> None:
+    """Refuses cached tokens that leave too little of the context, or that the history does not match."""
+    held = np.max([cache.lengths for cache in caches], axis=0)
+    check_context(held, sizes, budget, max_length)
+    faulty = find_history_faults(held, history_sizes, penalty)
+    if not faulty.any():
+        return
+    row = faulty.argmax()
+    if history_sizes is not None:
         raise ValueError(
-            f"history[{rows[0]}] has {counts[rows[0]]} ids, but that row of the cache holds {held[rows[0]]} "
+            f"history[{row}] has {history_sizes[row]} ids, but that row of the cache holds {held[row]} "
             "tokens; expected only ids that are cached. The model reads the prompt, not the history."
         )
+    if budget:
+        raise ValueError(
+            f"repetition_penalty needs the ids of the {held[row]} tokens that row {row} of the "
+            "cache already holds. Pass each row's cached ids as history=."
+        )
+
+
+def find_history_faults(held: AnyArray, history_sizes: AnyArray | None, penalty: AnyArray) -> AnyArray:
+    """Marks the rows whose penalty would miss cached ids, or that have too many ids. It may be traced."""
+    return (held > 0) & (penalty != 1) if history_sizes is None else history_sizes > held
 
 
 def check_budget(budget: int) -> None:
@@ -140,36 +164,68 @@ def check_budget(budget: int) -> None:
     checks.size("max_new_tokens", budget, least=0, most=_MAX_BUDGET)
 
 
-def check_rows(rows: int, prompts: int) -> None:
-    if rows != prompts:
-        raise ValueError(
-            f"The cache has {rows} rows but there are {prompts} prompts; "
-            "expected one prompt for each row. cache.take(indices) drops or forks rows."
-        )
+def _round_to_bucket(size: int, smallest: int, largest: int) -> int:
+    """Rounds up to a power of two from `smallest` to `largest`, and past that to a multiple of `largest`."""
+    step = min(max(smallest, 1 << (size - 1).bit_length()), largest)
+    return -(-size // step) * step
 
 
-def _excess(held: np.ndarray, sizes: np.ndarray, budget: int, limit: int) -> str | None:
+def _describe_excess(held: np.ndarray, sizes: np.ndarray, budget: int, limit: int | None) -> str | None:
     """Describes the longest row, if it would end past `limit`."""
     row = (held + sizes).argmax()
     total = int(held[row] + sizes[row]) + budget
-    if total <= limit:
+    if limit is None or total <= limit:
         return None
     cached = f"{held[row]} cached + " if held[row] else ""
     return f"Row {row} needs {total} tokens ({cached}{sizes[row]} in the prompt + {budget} new)"
 
 
-def stop_table(stop_tokens: Iterable[int] | Array | None, model: object, vocab_size: int) -> np.ndarray:
+def mark_stops(stop_tokens: object, model: object, vocab_size: int) -> AnyArray:
     """Marks the stop tokens in bool `[vocab]`, whose shape is the same for any number of them."""
+    if checks.is_traced(stop_tokens):
+        traced_ids = checks.integers("stop_tokens", stop_tokens, ("count",))
+        return (jnp.arange(vocab_size, dtype=jnp.int32)[:, None] == traced_ids[None]).any(axis=1)
     if stop_tokens is None:
         own = getattr(model, "stop_tokens", None)
-        ids = _token_ids("model.stop_tokens", () if own is None else own)
+        ids = _parse_ids("model.stop_tokens", () if own is None else own)
     else:
-        ids = _token_ids("stop_tokens", stop_tokens)
+        ids = _parse_ids("stop_tokens", stop_tokens)
         checks.in_vocabulary("stop_tokens", ids, vocab_size)
-    return np.isin(np.arange(vocab_size), ids)
+    stops = np.zeros(vocab_size, bool)
+    stops[ids[(ids >= 0) & (ids < vocab_size)]] = True  # A model's own may lie outside its vocabulary.
+    return stops
 
 
-def refuse_text(name: str, values: object) -> None:
+def parse_padded_prompts(tokens: checks.Values, mask: checks.Values | None) -> tuple[AnyArray, AnyArray]:
+    """`rollout`'s tokens and a bool mask, each on the host unless it is traced."""
+    _refuse_text("tokens", tokens)
+    ids = _to_host(checks.token_rows(tokens, "int", ("B", "T")))
+    real = np.ones(ids.shape, bool) if mask is None else _to_host(checks.mask(mask, *ids.shape))
+    if isinstance(real, np.ndarray) and not real.any(axis=1).all():
+        raise ValueError(
+            f"Row {real.any(axis=1).argmin()} of mask marks no token; expected at least one. To go on with "
+            "nothing new, pass cache.rewind(1) and the row's last token."
+        )
+    return ids, real.astype(bool)
+
+
+def parse_padded_history(history: checks.Values, batch: int) -> AnyArray:
+    """`rollout`'s history as int32 `[B, S]`, on the host unless it is traced."""
+    _refuse_text("history", history)
+    if isinstance(history, list | tuple):
+        widths = {len(row) if isinstance(row, Sized) else None for row in history}
+        if len(widths) > 1:
+            raise ValueError("history has rows of different lengths. Pad them with -1.")
+        if widths == {0}:  # NumPy would take empty lists for floats.
+            history = np.zeros((len(history), 0), np.int32)
+    return _to_host(checks.integers("history", history, (batch, "S")))
+
+
+def _to_host(array: AnyArray) -> AnyArray:
+    return array if checks.is_traced(array) else checks.on_host(array)
+
+
+def _refuse_text(name: str, values: object) -> None:
     """Refuses text where ids belong, however deep in lists it stands."""
     if isinstance(values, str | bytes):
         raise TypeError(
@@ -178,25 +234,25 @@ def refuse_text(name: str, values: object) -> None:
     if isinstance(values, list | tuple):
         for index, value in enumerate(values):
             if not isinstance(value, int):
-                refuse_text(f"{name}[{index}]", value)
+                _refuse_text(f"{name}[{index}]", value)
 
 
-def _id_rows(name: str, rows: Any) -> list[np.ndarray]:
+def _parse_id_rows(name: str, rows: object) -> list[np.ndarray]:
     if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
         raise TypeError(
             f"{name} is a {type(rows).__name__}; expected a list of token-id lists, "
             "such as [tokenizer.encode(text)]."
         )
-    return [_token_ids(f"{name}[{index}]", row) for index, row in enumerate(rows)]
+    return [_parse_ids(f"{name}[{index}]", row) for index, row in enumerate(rows)]
 
 
-def _token_ids(name: str, values: Any) -> np.ndarray:
-    refuse_text(name, values)
+def _parse_ids(name: str, values: object) -> np.ndarray:
+    _refuse_text(name, values)
     if not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         raise TypeError(f"{name} is {values}; expected a list of token ids. Is a pair of brackets missing?")
     if not hasattr(values, "ndim"):
         values = list(values)
-        refuse_text(name, values)
+        _refuse_text(name, values)
         for index, value in enumerate(values):
             if not isinstance(value, numbers.Number) and getattr(value, "ndim", None) != 0:
                 raise TypeError(

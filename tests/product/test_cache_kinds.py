@@ -1,10 +1,8 @@
-"""Ring, paged, quantised and sharded caches through `generate`."""
+"""Rings, pages, quantised caches and recurrent states through `generate` and `rollout`."""
 
-import jax
 import numpy as np
 import pytest
 from flax import struct
-from jax.sharding import AxisType, NamedSharding
 
 import jax_kv
 from tests.checkpoints import write_checkpoint
@@ -191,26 +189,3 @@ def test_any_other_cache_ends_at_the_context(tmp_path, settings, kind):
     for run in (by_generate, by_rollout):
         with pytest.raises(ValueError, match="context is 16"):
             run(model, PROMPTS, max_new_tokens=12, cache=model.init_cache(2, 4, **kind))
-
-
-def test_a_cache_split_by_row_stays_so():
-    model, mesh = Table.counting(), jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
-    cache = model.init_cache(2, 64, sharding=NamedSharding(mesh, jax.P("data")))
-    result = jax_kv.generate(model, [[1], [7]], max_new_tokens=2, cache=cache)
-    assert result.tokens == [[2, 3], [8, 9]]
-    keys = max(jax.tree.leaves(result.cache), key=lambda leaf: leaf.size)
-    assert keys.addressable_shards[0].data.size == keys.size // 2
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_sharded(tmp_path, axis_type):
-    folder = write_checkpoint(tmp_path)
-    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
-    options = {"max_new_tokens": 8, "temperature": 0.8, "top_k": 9, "top_p": 0.9, "key": jax.random.key(0)}
-    expected = jax_kv.generate(jax_kv.load_model(folder), PROMPTS, **options)
-    result = jax_kv.generate(jax_kv.load_model(folder, mesh=mesh), PROMPTS, **options)
-    assert result.tokens == expected.tokens
-    np.testing.assert_allclose(np.concatenate(result.logprobs), np.concatenate(expected.logprobs), atol=1e-4)
-    keys = max(jax.tree.leaves(result.cache), key=lambda leaf: leaf.size)
-    assert keys.addressable_shards[0].data.size == keys.size // 4

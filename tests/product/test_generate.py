@@ -127,11 +127,6 @@ def test_the_cache_is_donated_and_says_so_when_passed_again():
         jax_kv.generate(scanned(), PROMPTS, max_new_tokens=1, cache=cache)
 
 
-def test_one_cache_may_stand_for_every_layer():
-    cache = listed().init_cache(2, 64)[:1] * 2
-    assert_follows_model(listed(), PROMPTS, jax_kv.generate(listed(), PROMPTS, max_new_tokens=5, cache=cache))
-
-
 def test_a_model_may_have_numpy_weights_and_leaves_that_are_not_arrays():
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass

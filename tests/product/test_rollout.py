@@ -9,7 +9,6 @@ import pytest
 from flax import struct
 
 import jax_kv
-from jax_kv.generation.model import kv_caches
 from tests import hlo
 from tests.marks import exhaustive
 from tests.product.models import (
@@ -61,6 +60,10 @@ def failed(out):
     return [bool(np.isnan(row[-1])) for row in logprobs]
 
 
+def list_caches(cache):
+    return cache if isinstance(cache, list) else [cache]
+
+
 def stacked():
     return scanned(), lambda: scanned().init_cache(2, 64)
 
@@ -78,7 +81,7 @@ def test_it_gives_what_generate_gives(make):
     assert len(result.tokens[0]) <= 5 < len(result.tokens[1])
     out = traced(model, TOKENS, mask=MASK, cache=new_cache(), **options)
     assert_same(out, result)
-    for ours, theirs in zip(kv_caches(out.cache), kv_caches(result.cache), strict=True):
+    for ours, theirs in zip(list_caches(out.cache), list_caches(result.cache), strict=True):
         assert ours.lengths.tolist() == theirs.lengths.tolist()
         assert not ours.overflowed.any()
 

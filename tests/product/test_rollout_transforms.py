@@ -1,4 +1,4 @@
-"""`rollout` under JAX's transformations, and on meshes."""
+"""`rollout` under JAX's transformations."""
 
 import functools
 
@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 
 import jax_kv
-from tests.checkpoints import write_checkpoint
 from tests.product.models import Table, assert_same, padded, random_prompts, scanned, stored_tokens
 
 PROMPTS = random_prompts(2, 11)
@@ -113,27 +112,3 @@ def test_each_device_may_roll_out_its_own_rows():
     stops = expected(Table.counting(), KEYS).tokens[0][1:2]
     out = run(Table.counting(), KEYS, *padded(PROMPTS, 600))
     assert_same(out, expected(Table.counting(), KEYS, stop_tokens=stops))
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_sharded(tmp_path, axis_type):
-    folder = write_checkpoint(tmp_path, num_hidden_layers=1)
-    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
-    options = {"top_p": 0.9, "repetition_penalty": [1, 9], "logits_fn": lambda x, *_: x.at[:, ::2].set(-99)}
-    result = expected(jax_kv.load_model(folder), KEYS, **options)
-    model = jax_kv.load_model(folder, mesh=mesh)
-    if axis_type == AxisType.Auto:
-        out = sample(model, KEYS, **options)
-    else:
-        by_row = jax.device_put((KEYS, *padded(PROMPTS, 600)), NamedSharding(mesh, jax.P("data")))
-        out = jax.jit(functools.partial(sample, **options))(model, *by_row)
-    assert_same(out, result)
-    keys = max(jax.tree.leaves(out.cache), key=lambda leaf: leaf.size)
-    assert keys.addressable_shards[0].data.size == keys.size // 4
-
-
-def test_a_model_that_knows_no_mesh_takes_a_cache_on_an_explicit_one():
-    model, mesh = Table.counting(), jax.make_mesh((2,), ("data",), axis_types=(AxisType.Explicit,))
-    cache = model.init_cache(2, 64, sharding=NamedSharding(mesh, jax.P("data")))
-    assert_same(sample(model, KEYS, cache=cache), expected(model, KEYS))

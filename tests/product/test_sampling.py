@@ -1,24 +1,23 @@
+"""The distribution of the tokens that are drawn, over many rows with the same logits."""
+
 import jax
 import numpy as np
 import pytest
 from scipy import special, stats
 
-from jax_kv.generation import sampling
-from jax_kv.generation.settings import checked_sampler
+import jax_kv
+from tests.product.models import Table
 
 ROWS = 4096
 LOGITS = np.log([0.05, 0.4, 0.1, 0.25, 0.02, 0.18]).astype(np.float32) + 3
 
 
-@jax.jit
-def choose(sampler, logits, step):
-    live = np.ones(len(logits), bool)
-    return sampling.choose(sampler, None, logits, sampling.History(None, None), step, live)[:2]
-
-
-def draw(logits=LOGITS, temperature=1.0, top_k=None, top_p=None, seed=0, step=0, rows=ROWS):
-    sampler = checked_sampler(rows, temperature, top_k, top_p, None, jax.random.key(seed))
-    return jax.device_get(choose(sampler, np.tile(np.float32(logits), (rows, 1)), np.int32(step)))
+def draw(logits=LOGITS, temperature=1.0, seed=0, step=0, **settings):
+    """Each row's token at this step, and its logprob."""
+    model = Table(np.tile(np.float32(logits), (6, 1)))
+    settings |= {"temperature": temperature, "key": jax.random.key(seed)}
+    out = jax_kv.rollout(model, np.zeros((ROWS, 1), int), max_new_tokens=2, **settings)
+    return np.asarray(out.tokens)[:, step], np.asarray(out.logprobs)[:, step]
 
 
 def by_sorting(logits, temperature=1.0, top_k=None, top_p=None):
@@ -87,7 +86,10 @@ def test_logprobs_are_the_models_whatever_the_settings():
 
 def test_draws_depend_on_the_key_and_step_but_not_on_other_rows():
     tokens = draw()[0]
-    np.testing.assert_array_equal(draw(rows=64)[0], tokens[:64])
+    few = jax_kv.generate(
+        Table(np.tile(LOGITS, (6, 1))), [[0]] * 8, max_new_tokens=1, temperature=1, key=jax.random.key(0)
+    )
+    assert few.tokens == tokens[:8, None].tolist()
     assert (draw(seed=1)[0] != tokens).any()
     assert (draw(step=1)[0] != tokens).any()
 
@@ -96,10 +98,3 @@ def test_draws_depend_on_the_key_and_step_but_not_on_other_rows():
 @pytest.mark.parametrize("logits", [[0, 0, np.nan, 0, 9, 0], [0, np.inf, 0, 0, 0, 0], [-np.inf] * 6], ids=str)
 def test_logits_that_are_no_distribution_give_a_nan_logprob(logits, temperature):
     assert np.isnan(draw(logits, temperature, top_k=2, top_p=0.5)[1]).all()
-
-
-def test_an_old_style_key_is_the_same_key():
-    old, new = (
-        checked_sampler(1, 1.0, None, None, None, make(5)) for make in (jax.random.PRNGKey, jax.random.key)
-    )
-    np.testing.assert_array_equal(old.seeds, new.seeds)

@@ -34,6 +34,11 @@ def add(bias, logits, tokens, step):
     return logits + bias
 
 
+def favouring(token):
+    """A bias that makes this token the best in both rows."""
+    return 99 * np.eye(VOCAB, dtype=np.float32)[[token, token]]
+
+
 def rbg_key(seed):
     return jax.random.key(seed, impl="rbg")
 
@@ -56,6 +61,11 @@ def test_each_kind_of_key_samples_the_same_tokens_in_both(make, options):
     assert (
         tokens == by_generate(RANDOM, PROMPTS, key=make(1), **options)[0] != by_generate(RANDOM, PROMPTS)[0]
     )
+
+
+def test_an_old_style_key_is_the_same_key():
+    old = by_generate(RANDOM, PROMPTS, temperature=2, key=jax.random.PRNGKey(5))
+    assert old == by_generate(RANDOM, PROMPTS, temperature=2, key=jax.random.key(5))
 
 
 @both
@@ -163,11 +173,11 @@ def test_a_logits_fn_that_leaves_no_distribution_is_not_silent(columns, value, t
 
 @both_in_ci
 def test_new_arrays_and_floats_in_a_partial_compile_nothing(run):
-    def lift(ids, logits, tokens, step, *, by):
-        return logits.at[:, ids].add(by)
+    def lift(bias, logits, tokens, step, *, by):
+        return logits + by * bias
 
     def favour(token):
-        logits_fn = jax.tree_util.Partial(lift, np.int32([token]), by=99.0 + token)
+        logits_fn = jax.tree_util.Partial(lift, favouring(token), by=1.0 + token)
         return run(RANDOM, PROMPTS, logits_fn=logits_fn)[0]
 
     assert favour(4) == [[4] * 8] * 2
@@ -176,24 +186,42 @@ def test_new_arrays_and_floats_in_a_partial_compile_nothing(run):
     assert compiled == []
 
 
-@both_in_ci
-def test_a_method_compiles_once_and_its_object_is_not_kept(run):
-    class Favour:
-        def __init__(self):
-            self.bias = jnp.eye(VOCAB)[4:5] * 99
+class Adding:
+    def __init__(self, bias):
+        self.bias = bias
 
-        def apply(self, logits, tokens, step):
-            return logits + self.bias
+    def apply(self, logits, tokens, step):
+        return logits + self.bias
 
-    favour = Favour()
-    run(RANDOM, PROMPTS, logits_fn=favour.apply)
+
+@both
+def test_an_array_that_is_changed_in_place_is_read_again_and_compiles_nothing(run):
+    adding = Adding(favouring(4))
+    assert run(RANDOM, PROMPTS, logits_fn=adding.apply)[0] == [[4] * 8] * 2
+    adding.bias[:] = favouring(5)
     with compilations() as compiled:
-        assert run(RANDOM, PROMPTS, logits_fn=favour.apply)[0] == [[4] * 8] * 2
+        assert run(RANDOM, PROMPTS, logits_fn=adding.apply)[0] == [[5] * 8] * 2
     assert compiled == []
-    bias = weakref.ref(favour.bias)
-    del favour
+
+
+def test_no_program_keeps_what_logits_fn_read():
+    def subtracting(bias):
+        return lambda logits, *_: logits - bias
+
+    # A trace that no other test makes, so that these calls are the ones that make the programs.
+    class Subtracting(Adding):
+        def apply(self, logits, tokens, step):
+            return logits - self.bias
+
+    biases = [jnp.asarray(-favouring(token)) for token in (4, 5, 6)]
+    steps = jax_kv.stream(RANDOM, PROMPTS, max_new_tokens=8, logits_fn=Subtracting(biases[0]).apply)
+    assert by_rollout(RANDOM, PROMPTS, logits_fn=Subtracting(biases[1]).apply)[0] == [[5] * 8] * 2
+    assert by_generate(RANDOM, PROMPTS, logits_fn=subtracting(biases[2]))[0] == [[6] * 8] * 2
+    biases = [weakref.ref(bias) for bias in biases]
+    assert next(steps).tokens == [4, 4]
+    del steps
     gc.collect()
-    assert bias() is None
+    assert [bias() for bias in biases] == [None] * 3
 
 
 BANNED = []
@@ -243,12 +271,11 @@ def ban_in_cond(logits, tokens, step):
         pytest.param(by_generate, functools.partial(ban, BANNED), id="partial"),
         pytest.param(by_generate, ban_global, id="global"),
         pytest.param(by_generate, ban_in_jit, id="inner jit"),
-        pytest.param(by_generate, ban_in_cond, id="ints in a cond"),
-        pytest.param(by_generate, jax.jit(lambda *args: ban_in_cond(*args)), id="jitted"),
+        pytest.param(by_generate, jax.jit(lambda *args: ban_in_cond(*args)), id="ints in a jitted cond"),
     ],
 )
 def test_each_call_uses_logits_fn_as_it_stands(run, logits_fn):
-    for banned, best in [([3], 4), ([3, 4], 5), ([3, 5], 4)]:
+    for banned, best in [([3, 4], 5), ([3, 5], 4)]:
         BANNED[:] = banned
         assert run(RANKED, PROMPTS, logits_fn=logits_fn)[0] == [[best] * 8] * 2
     with compilations() as compiled:
@@ -256,21 +283,8 @@ def test_each_call_uses_logits_fn_as_it_stands(run, logits_fn):
     assert compiled == []
 
 
-@both_in_ci
-def test_an_array_that_is_changed_in_place_is_read_again_and_compiles_nothing(run):
-    def logits_fn(logits, *_):
-        return logits + bias
-
-    bias = np.zeros((1, VOCAB), np.float32)
-    assert run(RANKED, PROMPTS, logits_fn=logits_fn)[0] == [[3] * 8] * 2
-    bias[0, 3] = -np.inf
-    with compilations() as compiled:
-        assert run(RANKED, PROMPTS, logits_fn=logits_fn)[0] == [[4] * 8] * 2
-    assert compiled == []
-
-
 def test_two_streams_each_keep_logits_fn_as_it_stood_at_their_call():
-    ids = np.array([3])
+    ids = np.array([3, 5])
     first = jax_kv.stream(RANKED, PROMPTS, max_new_tokens=8, logits_fn=(logits_fn := Banning(ids)))
     ids[0] = 4
     second = jax_kv.stream(RANKED, PROMPTS, max_new_tokens=8, logits_fn=logits_fn)
@@ -288,27 +302,12 @@ def test_a_callback_on_the_host_is_the_current_one():
 
 
 def test_a_set_in_a_partial_is_read_again_at_each_call():
-    def favour(ids, logits, *_):
-        return logits.at[:, np.array(sorted(ids))].add(99)
+    def ban_set(ids, logits, *_):
+        return ban(sorted(ids), logits)
 
-    ids = {4}
-    for token in (4, 9):
+    ids = set()
+    for banned, best in [({3, 4}, 5), ({3, 5}, 4), ({4}, 3)]:
         ids.clear()
-        ids.add(token)
-        assert (
-            by_generate(RANDOM, PROMPTS, logits_fn=jax.tree_util.Partial(favour, ids))[0] == [[token] * 8] * 2
-        )
-
-
-def test_a_stream_keeps_its_closure_while_it_runs_and_no_longer():
-    def start(token):
-        bias = jnp.eye(VOCAB)[token : token + 1] * 99
-        steps = jax_kv.stream(RANDOM, PROMPTS, max_new_tokens=8, logits_fn=lambda x, *_: x + bias)
-        return steps, weakref.ref(bias)
-
-    for token in (4, 5):
-        steps, bias = start(token)
-        assert next(steps).tokens == [token, token]
-        del steps
-        gc.collect()
-        assert bias() is None
+        ids.update(banned)
+        tokens, _ = by_generate(RANKED, PROMPTS, logits_fn=jax.tree_util.Partial(ban_set, ids))
+        assert tokens == [[best] * 8] * 2

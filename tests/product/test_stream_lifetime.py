@@ -1,6 +1,7 @@
 """`generate` and `stream` when they are interrupted, fail or are dropped."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import pathlib
@@ -76,24 +77,34 @@ def test_ctrl_c_anywhere_in_a_step_leaves_the_tokens_so_far_and_their_cache():
     assert counts == {0, 1}
 
 
+def interrupt_generate(when):
+    """Presses Ctrl-C once `when(cache)()` holds. Gives how far `generate` came, or None if it had ended."""
+    model = Recurrent.counting()
+    cache = jax_kv.generate(model, [[7], [8]], max_new_tokens=0, cache=model.init_cache(2, 520)).cache
+    try:
+        with pressing_ctrl_c(when(cache)):
+            jax_kv.generate(model, PROMPTS, max_new_tokens=2, stop_tokens=[21], cache=cache)
+        return None
+    except KeyboardInterrupt as error:
+        result = error.result
+    assert result.tokens in ([[], []], [[3], [21]], [[3, 4], [21]])
+    first, second = ([], []) if result.cache is cache else PROMPTS
+    texts = [[7, *first, *result.tokens[0]], [8, *second, *result.tokens[1]]]
+    assert stored_tokens(result.cache) == texts
+    assert result.cache["sums"].tolist() == [list(map(sum, texts))] * 2
+    return "untouched" if result.cache is cache else len(result.tokens[0])
+
+
 def test_ctrl_c_anywhere_in_generate_leaves_a_result():
-    model, outcomes = Recurrent.counting(), set()
-    options = {"max_new_tokens": 2, "stop_tokens": [21]}
-    for moment in itertools.count(20, 11):
-        cache = jax_kv.generate(model, [[7], [8]], max_new_tokens=0, cache=model.init_cache(2, 520)).cache
-        try:
-            with pressing_ctrl_c(at_event(moment)):
-                jax_kv.generate(model, PROMPTS, cache=cache, **options)
-            break
-        except KeyboardInterrupt as error:
-            result = error.result
-        assert result.tokens in ([[], []], [[3], [21]], [[3, 4], [21]])
-        first, second = ([], []) if result.cache is cache else PROMPTS
-        texts = [[7, *first, *result.tokens[0]], [8, *second, *result.tokens[1]]]
-        assert stored_tokens(result.cache) == texts
-        assert result.cache["sums"].tolist() == [list(map(sum, texts))] * 2
-        outcomes.add("untouched" if result.cache is cache else len(result.tokens[0]))
-    assert outcomes == {"untouched", 0, 1, 2}
+    def after_consuming(moment, cache):
+        is_consumed, is_due = once_consumed(cache), at_event(moment)
+        return lambda: is_consumed() and is_due()
+
+    assert interrupt_generate(lambda _: lambda: False) is None  # Tracing has events of its own.
+    for moment in (20, 200, 600):
+        assert interrupt_generate(lambda _, moment=moment: at_event(moment)) == "untouched"
+    outcomes = (interrupt_generate(functools.partial(after_consuming, at)) for at in itertools.count(0, 7))
+    assert set(itertools.takewhile(lambda outcome: outcome is not None, outcomes)) == {0, 1, 2}
 
 
 def test_ctrl_c_while_stream_reads_the_prompts_is_raised_by_the_first_step():

@@ -1,4 +1,4 @@
-"""`generate`, `stream` and `rollout` with 64-bit types, and with JAX's implicit conversions forbidden."""
+"""`generate`, `stream` and `rollout` on meshes, with 64-bit types and no implicit conversions."""
 
 import contextlib
 
@@ -8,11 +8,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jax_kv
-from jax_kv.generation.model import flatten
-from jax_kv.generation.runner import Runner
 from tests.checkpoints import write_checkpoint
 from tests.marks import exhaustive
-from tests.product.models import Table, assert_same
+from tests.product.models import Table, assert_follows_model, assert_same, listed, padded, random_prompts
 
 PROMPTS = [[1], [5]]
 
@@ -45,6 +43,11 @@ def every_option(vocab_size):
     }
 
 
+def count_shards(cache):
+    keys = max(jax.tree.leaves(cache), key=lambda leaf: leaf.size)
+    return keys.size // keys.addressable_shards[0].data.size
+
+
 def by_row(axis_type):
     return {"sharding": NamedSharding(jax.make_mesh((2,), ("data",), axis_types=(axis_type,)), jax.P("data"))}
 
@@ -53,9 +56,8 @@ def by_row(axis_type):
     "kind",
     [
         pytest.param(dict, id="plain"),
-        exhaustive(lambda: {"ring": True}, id="ring"),
         exhaustive(lambda: {"page_size": 16, "quantize": "int8"}, id="pages"),
-        exhaustive(lambda: by_row(AxisType.Auto), id="sharded"),
+        exhaustive(lambda: {"ring": True} | by_row(AxisType.Auto), id="sharded ring"),
     ],
 )
 def test_every_option_with_a_passed_cache(kind):
@@ -80,23 +82,50 @@ def test_a_step_that_raised_is_taken_back_in_a_default_cache():
     assert (result.tokens, result.cache["kv"].lengths.tolist()) == ([[2, 3], [6, 7]], [3, 3])
 
 
-def test_one_cache_may_stand_twice():
+def test_one_cache_may_stand_for_every_layer():
+    model, prompts = listed(), random_prompts(2, 11)
+    cache = model.init_cache(2, 64)[:1] * 2
+    with jax.transfer_guard("disallow"):
+        result = jax_kv.generate(model, prompts, max_new_tokens=5, cache=cache)
+    assert_follows_model(model, prompts, result)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_a_model_that_knows_no_mesh_keeps_a_cache_split_by_row(axis_type):
     model = Table.counting()
-    cache = model.init_cache(2, 64)
-    with strict():
-        runner = Runner(*flatten(model, cache | {"again": cache["kv"]}))
-    assert len({buffer.unsafe_buffer_pointer() for buffer in runner.buffers}) == len(runner.buffers)
+    options = {"max_new_tokens": 4, "temperature": 2.0, "key": jax.random.key(0)}
+    run = jax_kv.generate if axis_type == AxisType.Auto else jax_kv.rollout
+    out = run(model, PROMPTS, cache=model.init_cache(2, 64, **by_row(axis_type)), **options)
+    expected = jax_kv.generate(model, PROMPTS, **options)
+    assert np.asarray(out.tokens).tolist() == expected.tokens
+    np.testing.assert_allclose(out.logprobs, expected.logprobs, atol=1e-5)
+    assert count_shards(out.cache) == 2
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_a_loaded_model_on_a_mesh(tmp_path, axis_type):
+    folder = write_checkpoint(tmp_path, num_hidden_layers=1)
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
-    model = jax_kv.load_model(write_checkpoint(tmp_path, num_hidden_layers=1), mesh=mesh)
-    options = every_option(model.vocab_size)
+    model, whole = jax_kv.load_model(folder, mesh=mesh), jax_kv.load_model(folder)
+    options = every_option(model.vocab_size) | {"temperature": [2.0, 0], "repetition_penalty": [1, 9]}
     with strict():
-        result, out = jax_kv.generate(model, PROMPTS, **options), jax_kv.rollout(model, PROMPTS, **options)
-    assert_same(out, result)
+        expected = jax_kv.generate(whole, PROMPTS, **options)
+        result = jax_kv.generate(model, PROMPTS, **options)
+        outs = [jax_kv.rollout(model, PROMPTS, **options)]
+    if axis_type == AxisType.Explicit:  # The caller splits the rows, of prompts that take two chunks.
+
+        @jax.jit
+        def run(model, key, tokens, mask):
+            return jax_kv.rollout(model, tokens, mask=mask, **options | {"key": key, "stop_tokens": [6]})
+
+        arguments = options["key"], *padded(PROMPTS, 600)
+        outs.append(run(model, *jax.device_put(arguments, NamedSharding(mesh, jax.P("data")))))
+    assert result.tokens == expected.tokens
+    np.testing.assert_allclose(np.concatenate(result.logprobs), np.concatenate(expected.logprobs), atol=1e-4)
+    for out in outs:
+        assert_same(out, expected)
+    assert {count_shards(each.cache) for each in (result, *outs)} == {4}
 
 
 @pytest.mark.exhaustive
