@@ -21,11 +21,12 @@ FORMAT = [['{"continent": "'], CONTINENTS, ['", "year": '], ["1", "2"], DIGITS, 
 EVENTS = ["The Berlin Wall fell.", "Tokyo first held the Olympic Games."]
 
 
-def character_automaton(pieces):
-    """For each state, a dict from the allowed characters to their next states. The last state accepts."""
+def build_automaton(pieces):
+    """Gives each state as a dict from the allowed characters to their next states. The last one accepts."""
     states = [{}]
     for choices in pieces:
-        start, endings = len(states) - 1, []
+        start = len(states) - 1
+        endings = []
         for choice in choices:
             state = start
             for character in choice[:-1]:
@@ -40,21 +41,23 @@ def character_automaton(pieces):
     return states
 
 
-def token_table(states, texts, stop_token):
-    """int32 `[states, vocab]`: the state after each token, or -1 if the token leaves the format."""
+def build_token_table(states, texts, stop_token):
+    """Gives int32 `[states, vocab]`: the state after each token, or -1 if the token leaves the format."""
     tokens = {text: token for token, text in enumerate(texts)}
     prefixes = {text[:end] for text in texts for end in range(len(text) + 1)}
     table = np.full((len(states), len(texts)), -1, np.int32)
 
-    def spell(row, state, text):
+    def mark_tokens(row, state, text):
+        """Enters in `row` each token that begins with `text` and goes on from `state`."""
         for character, following in states[state].items():
-            if (longer := text + character) in tokens:
+            longer = text + character
+            if longer in tokens:
                 row[tokens[longer]] = following
             if longer in prefixes:
-                spell(row, following, longer)
+                mark_tokens(row, following, longer)
 
     for state, row in enumerate(table):
-        spell(row, state, "")
+        mark_tokens(row, state, "")
     table[-1, stop_token] = len(states) - 1
     return table
 
@@ -67,9 +70,9 @@ def keep_to_format(table, logits, tokens, step):
 
 
 def ask(model, tokenizer, events, pieces):
-    states = character_automaton(pieces)
+    states = build_automaton(pieces)
     texts = [tokenizer.decode([token]) for token in range(model.vocab_size)]
-    table = token_table(states, texts, tokenizer.stop_tokens[0])
+    table = build_token_table(states, texts, tokenizer.stop_tokens[0])
     questions = [f"{event} On which continent, and in which year? Answer in JSON." for event in events]
     result = jax_kv.generate(
         model,
@@ -82,7 +85,8 @@ def ask(model, tokenizer, events, pieces):
 
 
 def main():
-    model, tokenizer = jax_kv.load_model(MODEL), jax_kv.load_tokenizer(MODEL)
+    model = jax_kv.load_model(MODEL)
+    tokenizer = jax_kv.load_tokenizer(MODEL)
     for event, answer in zip(EVENTS, ask(model, tokenizer, EVENTS, FORMAT), strict=True):
         print(event, answer)
 

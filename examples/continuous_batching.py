@@ -7,20 +7,25 @@ share. The offsets change from step to step but no shape does, so the step is co
 
 import collections
 import dataclasses
+import math
 
 import jax
 import numpy as np
 from flax import nnx
 from small_model import VOCAB, Model
 
-ROWS, TOKEN_BUDGET = 3, 16
-CAPACITY, PAGE_SIZE, NUM_PAGES = 64, 16, 6  # Half of what three full rows would take.
+ROWS = 3
+TOKEN_BUDGET = 16
+CAPACITY = 64
+PAGE_SIZE = 16
+NUM_PAGES = 6  # Half of what three full rows would take.
 
 
 @jax.jit(donate_argnames="cache")
 def step(model, cache, retired, tokens, cu_seqlens):
     """Returns the retired rows' pages to the pool, reads the tokens, and picks each row's next token."""
-    x, cache = model.hidden(model.embed(tokens[None]), cache.reset(retired), cu_seqlens=cu_seqlens)
+    cache = cache.reset(retired)
+    x, cache = model.hidden(model.embed(tokens[None]), cache, cu_seqlens=cu_seqlens)
     last_of_each_row = x[0, cu_seqlens[1:] - 1]
     return model.head(last_of_each_row).argmax(-1), cache
 
@@ -40,11 +45,11 @@ class Request:
     @property
     def pages(self):
         """The most pages that the request will need."""
-        return -(-(len(self.prompt) + self.max_new_tokens) // PAGE_SIZE)
+        return math.ceil((len(self.prompt) + self.max_new_tokens) / PAGE_SIZE)
 
 
 def admit(queue, running):
-    """First come, first served, while there is a free row and every request could have all its pages."""
+    """Starts requests in order, while a row is free and every running request could have all its pages."""
     for row in range(ROWS):
         promised = sum(request.pages for request in running.values())
         if queue and row not in running and promised + queue[0].pages <= NUM_PAGES:
@@ -52,8 +57,9 @@ def admit(queue, running):
 
 
 def schedule(running):
-    """Each row's tokens for this step. Decoding goes first, so that a long prompt holds up no answer."""
-    chunks, budget = [[] for _ in range(ROWS)], TOKEN_BUDGET
+    """Gives each row its chunk for this step. Decoding goes first, so a long prompt holds up no answer."""
+    chunks = [[] for _ in range(ROWS)]
+    budget = TOKEN_BUDGET
     for row in sorted(running, key=lambda row: not running[row].answer):
         chunks[row] = running[row].unread[:budget]
         budget -= len(chunks[row])
@@ -65,7 +71,8 @@ def serve(model, requests):
     if any(request.pages > CAPACITY // PAGE_SIZE for request in requests):
         raise ValueError(f"A prompt and its answer must fit in {CAPACITY} tokens.")
     cache = model.init_cache(ROWS, CAPACITY, page_size=PAGE_SIZE, num_pages=NUM_PAGES)
-    queue, running = collections.deque(requests), {}
+    queue = collections.deque(requests)
+    running = {}
     while queue or running:
         retired = np.array([row not in running for row in range(ROWS)])
         admit(queue, running)
@@ -95,8 +102,11 @@ def main():
     ]
     print("Each step's packed tokens, by request (prefill in capitals, padding as dots):")
     for work in serve(Model(nnx.Rngs(0)), requests):
-        runs = (work[row] for row in sorted(work))
-        packed = "".join((each.name.lower() if each.answer else each.name) * count for each, count in runs)
+        packed = ""
+        for row in sorted(work):
+            request, count = work[row]
+            letter = request.name.lower() if request.answer else request.name
+            packed += letter * count
         print("   ", packed.ljust(TOKEN_BUDGET, "."))
     for request in requests:
         print(f"{request.name}: {len(request.prompt):2} tokens of prompt, then {request.answer}")

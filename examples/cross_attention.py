@@ -11,23 +11,29 @@ import numpy as np
 import jax_kv
 from jax_kv.linen import CachedAttention
 
-VOCAB, WIDTH, LAYERS, START = 64, 32, 2, 0
+VOCAB = 64
+WIDTH = 32
+HEADS = 4
+LAYERS = 2
+START = 0  # The token with which every answer begins.
 
 
 class EncoderBlock(nn.Module):
     @nn.compact
     def __call__(self, x, mask):
         normed = nn.RMSNorm(name="norm")(x)
-        attention = CachedAttention(WIDTH, 4, rope=jax_kv.RoPE(), name="attention")
+        attention = CachedAttention(WIDTH, HEADS, rope=jax_kv.RoPE(), name="attention")
         attended, _ = attention(normed, None, mask=mask, causal=False)
         return x + attended + nn.relu(nn.Dense(WIDTH, name="mlp")(normed))
 
 
 class DecoderBlock(nn.Module):
     def setup(self):
-        self.norm, self.cross_norm, self.mlp = nn.RMSNorm(), nn.RMSNorm(), nn.Dense(WIDTH)
-        self.attention = CachedAttention(WIDTH, 4, rope=jax_kv.RoPE())
-        self.cross = CachedAttention(WIDTH, 4)  # No RoPE: the two texts' positions are unrelated.
+        self.norm = nn.RMSNorm()
+        self.cross_norm = nn.RMSNorm()
+        self.mlp = nn.Dense(WIDTH)
+        self.attention = CachedAttention(WIDTH, HEADS, rope=jax_kv.RoPE())
+        self.cross = CachedAttention(WIDTH, HEADS)  # No RoPE: the two texts' positions are unrelated.
 
     def __call__(self, x, cache, memory, layer):
         normed = self.norm(x)
@@ -45,7 +51,7 @@ class Model(nn.Module):
         self.head = nn.Dense(VOCAB)
 
     def encode(self, source, mask, capacity):
-        """An empty cache for the decoder's own tokens, and the `memory` that its cross-attention reads."""
+        """Gives an empty cache for the decoder's tokens, and the `memory` that its cross-attention reads."""
         x = self.embed(source)
         for block in self.encoder:
             x = block(x, mask)
@@ -53,7 +59,8 @@ class Model(nn.Module):
         memory = self.decoder[0].cross.init_cache(rows, length, num_layers=LAYERS)
         for layer, block in enumerate(self.decoder):
             memory = block.cross.append(x, memory, mask=mask, layer=layer)
-        return self.decoder[0].attention.init_cache(rows, capacity, num_layers=LAYERS), memory
+        cache = self.decoder[0].attention.init_cache(rows, capacity, num_layers=LAYERS)
+        return cache, memory
 
     def decode(self, tokens, cache, memory):
         x = self.embed(tokens)
@@ -62,7 +69,9 @@ class Model(nn.Module):
         return self.head(x), cache
 
     def __call__(self, source, mask, target):
-        return self.decode(target, *self.encode(source, mask, target.shape[1]))[0]
+        cache, memory = self.encode(source, mask, target.shape[1])
+        logits, _ = self.decode(target, cache, memory)
+        return logits
 
 
 @jax.jit
@@ -83,14 +92,15 @@ def step(variables, tokens, cache, memory):
 
 
 def translate(variables, sources, count):
-    """`count` tokens for each of the sources, whose lengths may differ."""
+    """Gives `count` tokens for each of the sources, whose lengths may differ."""
     lengths = np.array([len(source) for source in sources])
     mask = np.arange(lengths.max()) < lengths[:, None]
     padded = np.zeros(mask.shape, np.int32)
     padded[mask] = np.concatenate(sources)
     cache, memory = encode(variables, padded, mask, count)
 
-    tokens, answers = np.full((len(sources), 1), START, np.int32), []
+    tokens = np.full((len(sources), 1), START, np.int32)
+    answers = []
     for _ in range(count):
         tokens, cache = step(variables, tokens, cache, memory)
         answers.append(tokens)
@@ -99,7 +109,8 @@ def translate(variables, sources, count):
 
 def main():
     sources = [[3, 1, 4, 1, 5, 9, 2, 6], [27, 18, 28]]
-    for source, answer in zip(sources, translate(init(jax.random.key(0)), sources, 12), strict=True):
+    answers = translate(init(jax.random.key(0)), sources, 12)
+    for source, answer in zip(sources, answers, strict=True):
         print(f"{source} -> {answer}")
 
 

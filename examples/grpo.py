@@ -18,18 +18,20 @@ from flax import nnx
 
 import jax_kv
 
-QUESTIONS, GROUP, REPLY = 2, 8, 12  # Questions in a step, replies to each, and most tokens in a reply.
+QUESTIONS = 2  # In each step.
+GROUP = 8  # The replies to each question.
+REPLY = 12  # The most tokens in a reply.
 KL_WEIGHT = 0.02
 
 
-def with_lora(model):
+def add_lora(model):
     provider = qwix.LoraProvider(module_path=".*/(query|value|up|down)", rank=8, alpha=16)
     # qwix calls the model once, to find its matmuls. The model that was passed is left as it is.
     return qwix.apply_lora_to_model(model, provider, np.zeros((1, 1), np.int32), None, rngs=nnx.Rngs(0))
 
 
-def sums(tokenizer):
-    """Every sum below 10: the questions' tokens, padded on the left; their mask; and the answers' tokens."""
+def make_sums(tokenizer):
+    """Gives every sum below 10: the questions' tokens, padded on the left, their mask and the answers."""
     pairs = [(a, b) for a in range(1, 9) for b in range(1, 10 - a)]
     prompts = [tokenizer.chat([{"role": "user", "content": f"What is {a} + {b}?"}]) for a, b in pairs]
     lengths = np.array([len(prompt) for prompt in prompts])
@@ -40,17 +42,19 @@ def sums(tokenizer):
     return tokens, mask, np.array(answers, np.int32)
 
 
-def rewards(replies, written, answers):
-    """1 for a reply that has the answer, and up to 1 more for being short as well."""
+def score_replies(replies, written, answers):
+    """Gives 1 for a reply that has the answer, and up to 1 more for being short as well."""
     correct = ((replies == answers[:, None]) & written).any(axis=1)
     return correct * (2 - written.mean(axis=1))
 
 
-def logprobs(model, prompts, mask, replies):
-    """The logprob of each token of the replies. The prompts are not unembedded, since logits are large."""
+def compute_logprobs(model, prompts, mask, replies):
+    """Gives each reply token's logprob. The prompts are not unembedded, since logits are large."""
     tokens = jnp.hstack([prompts, replies[:, :-1]])
-    states, _ = model.hidden(tokens, None, mask=jnp.pad(mask, [(0, 0), (0, REPLY - 1)], constant_values=True))
-    return -optax.softmax_cross_entropy_with_integer_labels(model.unembed(states[:, -REPLY:]), replies)
+    real = jnp.pad(mask, [(0, 0), (0, REPLY - 1)], constant_values=True)
+    states, _ = model.hidden(tokens, None, mask=real)
+    logits = model.unembed(states[:, -REPLY:])
+    return -optax.softmax_cross_entropy_with_integer_labels(logits, replies)
 
 
 @jax.jit(static_argnames=("graph", "optimizer"))
@@ -60,28 +64,32 @@ def step(graph, optimizer, frozen, adapters, optimizer_state, batch, key):
     out = jax_kv.rollout(model, prompts, mask=mask, max_new_tokens=REPLY, temperature=1.0, key=key)
     written = jnp.arange(REPLY) < out.lengths[:, None]
 
-    scores = rewards(out.tokens, written, answers).reshape(-1, GROUP)
+    scores = score_replies(out.tokens, written, answers).reshape(-1, GROUP)
     advantages = jax.nn.standardize(scores, epsilon=1e-4).reshape(-1, 1)  # Relative to the reply's group.
     base = nnx.merge(graph, jax.tree.map(jnp.zeros_like, adapters), frozen)
-    reference = logprobs(base, prompts, mask, out.tokens)
+    reference = compute_logprobs(base, prompts, mask, out.tokens)
 
-    def loss(adapters):
-        current = logprobs(nnx.merge(graph, adapters, frozen), prompts, mask, out.tokens)
+    def compute_loss(adapters):
+        current = compute_logprobs(nnx.merge(graph, adapters, frozen), prompts, mask, out.tokens)
         # Each batch is used once, so this ratio is 1 but for rounding, and needs no clipping.
         ratio = jnp.exp(jnp.where(written, current - out.logprobs, 0))
         log_ratio = jnp.where(written, reference - current, 0)
         kl = jnp.exp(log_ratio) - log_ratio - 1  # An estimate of the KL divergence from the base model.
         return (KL_WEIGHT * kl - ratio * advantages).mean(where=written)
 
-    updates, optimizer_state = optimizer.update(jax.grad(loss)(adapters), optimizer_state, adapters)
-    return optax.apply_updates(adapters, updates), optimizer_state, scores.mean(), out.lengths.mean()
+    gradients = jax.grad(compute_loss)(adapters)
+    updates, optimizer_state = optimizer.update(gradients, optimizer_state, adapters)
+    adapters = optax.apply_updates(adapters, updates)
+    return adapters, optimizer_state, scores.mean(), out.lengths.mean()
 
 
 def train(model, data, steps, learning_rate):
     """Updates the model's adapters, and gives each step's mean reward."""
     graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(learning_rate))
-    state, rng, history = optimizer.init(adapters), np.random.default_rng(0), []
+    state = optimizer.init(adapters)
+    rng = np.random.default_rng(0)
+    history = []
     for number, key in enumerate(jax.random.split(jax.random.key(0), steps), start=1):
         chosen = rng.choice(len(data[0]), QUESTIONS)
         batch = [array[chosen] for array in data]
@@ -102,8 +110,9 @@ def main():
     if options.out and options.out.exists():
         parser.error(f"{options.out} exists already")
 
-    model, tokenizer = with_lora(jax_kv.load_model(options.model)), jax_kv.load_tokenizer(options.model)
-    history = train(model, sums(tokenizer), options.steps, options.learning_rate)
+    model = add_lora(jax_kv.load_model(options.model))
+    tokenizer = jax_kv.load_tokenizer(options.model)
+    history = train(model, make_sums(tokenizer), options.steps, options.learning_rate)
     if options.out:
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(options.out.resolve(), nnx.state(model, nnx.LoRAParam))

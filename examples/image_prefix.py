@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from small_model import WIDTH, Model, greedy_step
+from small_model import WIDTH, Model, pick_next_token
 
 CAPACITY = 64
 PATCH = 4  # Pixels a side.
@@ -20,13 +20,13 @@ class ImageModel(Model):
         self.embed_patches = nnx.Linear(PATCH * PATCH * 3, WIDTH, rngs=rngs)
 
     def embed_image(self, image):
-        """From `[height, width, 3]` to `[patches, WIDTH]`."""
+        """Turns pixels `[height, width, 3]` into embeddings `[patches, WIDTH]`."""
         grid = image.reshape(len(image) // PATCH, PATCH, -1, PATCH, 3).swapaxes(1, 2)
         return self.embed_patches(grid.reshape(-1, PATCH * PATCH * 3))
 
 
 def embed_prompt(model, parts):
-    """The embeddings of a list of texts (ids) and images, and their attention mask, bool `[T, T]`."""
+    """Gives the embeddings of a list of texts (ids) and images, and their attention mask, bool `[T, T]`."""
     embedded = [model.embed(part) if part.ndim == 1 else model.embed_image(part) for part in parts]
     part_of = np.repeat(range(len(parts)), [len(each) for each in embedded])
     in_image = np.array([part.ndim > 1 for part in parts])[part_of]
@@ -45,7 +45,7 @@ def describe(model, parts, count):
     token, cache = prefill(model, model.init_cache(1, CAPACITY), parts)
     tokens = [token]
     for _ in range(count - 1):
-        token, cache = greedy_step(model, cache, token)
+        token, cache = pick_next_token(model, cache, token)
         tokens.append(token)
     return np.hstack(tokens)[0].tolist()
 
@@ -55,7 +55,8 @@ def main():
     first, second = np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype(np.float32)
     parts = [np.array([3, 1]), first, np.array([4]), second, np.array([1, 5])]
     print("What each token of the prompt (text, image, text, image, text) sees:")
-    for row in embed_prompt(model, parts)[1]:
+    _, sees = embed_prompt(model, parts)
+    for row in sees:
         print("   ", *np.where(row, "#", "."))
     print("The answer:", describe(model, parts, 12))
 

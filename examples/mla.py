@@ -13,9 +13,16 @@ from flax import nnx
 
 import jax_kv
 
-WIDTH, HEADS, CAPACITY = 128, 8, 256
-QUERY_RANK, LATENT = 96, 64  # q_lora_rank and kv_lora_rank, in DeepSeek's configuration
-CONTENT, ROTARY, VALUE = 32, 16, 32  # qk_nope_head_dim, qk_rope_head_dim and v_head_dim
+WIDTH = 128
+HEADS = 8
+CAPACITY = 256
+
+# Each width has its name in DeepSeek's configuration beside it.
+QUERY_RANK = 96  # q_lora_rank
+LATENT = 64  # kv_lora_rank
+CONTENT = 32  # qk_nope_head_dim
+ROTARY = 16  # qk_rope_head_dim
+VALUE = 32  # v_head_dim
 
 
 class LatentAttention(nnx.Module):
@@ -23,10 +30,13 @@ class LatentAttention(nnx.Module):
         def linear(inputs, outputs, **options):
             return nnx.LinearGeneral(inputs, outputs, use_bias=False, rngs=rngs, **options)
 
-        self.query_down, self.query_norm = linear(WIDTH, QUERY_RANK), nnx.RMSNorm(QUERY_RANK, rngs=rngs)
+        self.query_down = linear(WIDTH, QUERY_RANK)
+        self.query_norm = nnx.RMSNorm(QUERY_RANK, rngs=rngs)
         self.query_up = linear(QUERY_RANK, (HEADS, CONTENT + ROTARY))
-        self.latent_down, self.latent_norm = linear(WIDTH, LATENT), nnx.RMSNorm(LATENT, rngs=rngs)
-        self.key_up, self.value_up = linear(LATENT, (HEADS, CONTENT)), linear(LATENT, (HEADS, VALUE))
+        self.latent_down = linear(WIDTH, LATENT)
+        self.latent_norm = nnx.RMSNorm(LATENT, rngs=rngs)
+        self.key_up = linear(LATENT, (HEADS, CONTENT))
+        self.value_up = linear(LATENT, (HEADS, VALUE))
         self.key_rotary = linear(WIDTH, (1, ROTARY))
         self.out = linear((HEADS, VALUE), WIDTH, axis=(-2, -1))
         self.rope = jax_kv.RoPE()
@@ -44,7 +54,8 @@ class LatentAttention(nnx.Module):
 
     def __call__(self, x, cache):
         positions = cache.positions(x.shape[1])
-        content, rotary = jnp.split(self.query_up(self.query_norm(self.query_down(x))), [CONTENT], -1)
+        query_latent = self.query_norm(self.query_down(x))
+        content, rotary = jnp.split(self.query_up(query_latent), [CONTENT], -1)
         absorbed = jnp.einsum("bthc,lhc->bthl", content, self.key_up.kernel[...])
         query = jnp.concatenate([absorbed, self.rope(rotary, positions)], -1)
 
@@ -53,7 +64,8 @@ class LatentAttention(nnx.Module):
 
         # The scale is that of the heads before absorption, not the default for this wider key.
         latents, cache = jax_kv.attend(query, key, None, cache, scale=(CONTENT + ROTARY) ** -0.5)
-        return self.out(jnp.einsum("bthl,lhv->bthv", latents, self.value_up.kernel[...])), cache
+        values = jnp.einsum("bthl,lhv->bthv", latents, self.value_up.kernel[...])
+        return self.out(values), cache
 
 
 @jax.jit(donate_argnames="cache")
@@ -62,8 +74,9 @@ def step(layer, x, cache):
 
 
 def prefill_and_decode(layer, x, prompt_length):
-    """The layer's output for `x` `[B, T, WIDTH]`: the prompt in one step, then a token at a time."""
-    cache, outputs = layer.init_cache(len(x), CAPACITY), []
+    """Runs the layer over `x` `[B, T, WIDTH]`: the prompt in one step, then a token at a time."""
+    cache = layer.init_cache(len(x), CAPACITY)
+    outputs = []
     for chunk in np.split(x, range(prompt_length, x.shape[1]), axis=1):
         y, cache = step(layer, chunk, cache)
         outputs.append(y)

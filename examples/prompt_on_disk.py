@@ -10,26 +10,30 @@ import tempfile
 
 import numpy as np
 from flax import nnx
-from small_model import VOCAB, Model, greedy_answers, greedy_step
+from small_model import VOCAB, Model, generate_greedily, pick_next_token
 
 import jax_kv
 
-CAPACITY, PAGE_SIZE, NUM_PAGES = 256, 16, 24
+CAPACITY = 256
+PAGE_SIZE = 16
+NUM_PAGES = 24
 
 
 def save_prompt(model, prompt, path):
-    _, cache = greedy_step(model, model.init_cache(1, len(prompt)), np.array([prompt]))
+    _, cache = pick_next_token(model, model.init_cache(1, len(prompt)), np.array([prompt]))
     jax_kv.save_cache(path, cache)
 
 
 def answer(model, path, questions, count):
-    """`count` tokens after the saved prompt and each of the questions; and the cache."""
+    """Gives `count` tokens after the saved prompt and each of the questions, and the cache."""
     cache = jax_kv.load_cache(path, capacity=CAPACITY, page_size=PAGE_SIZE, num_pages=NUM_PAGES)
-    return greedy_answers(model, cache.take([0] * len(questions)), questions, count)
+    forks = cache.take([0] * len(questions))
+    return generate_greedily(model, forks, questions, count)
 
 
 def main():
-    model, prompt = Model(nnx.Rngs(0)), np.random.default_rng(0).integers(VOCAB, size=200).tolist()
+    model = Model(nnx.Rngs(0))
+    prompt = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
     questions = [[3, 1, 4, 1, 5], [27, 18], [16, 18, 3]]
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "prompt.safetensors")

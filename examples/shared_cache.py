@@ -6,7 +6,7 @@ tokens that were just stored, and read the keys and values of the first layer of
 """
 
 from flax import nnx
-from small_model import Model, greedy_answers
+from small_model import Model, generate_greedily
 
 CAPACITY = 256
 WINDOWS = [4, None, 4, None, 4, None]
@@ -28,8 +28,9 @@ class SharingModel(Model):
 
 
 def main():
-    model, prompts = SharingModel(nnx.Rngs(0)), [[3, 1, 4, 1, 5, 9, 2, 6], [27, 18, 28]]
-    answers, shared = greedy_answers(model, model.init_cache(2, CAPACITY), prompts, 12)
+    model = SharingModel(nnx.Rngs(0))
+    prompts = [[3, 1, 4, 1, 5, 9, 2, 6], [27, 18, 28]]
+    answers, shared = generate_greedily(model, model.init_cache(2, CAPACITY), prompts, 12)
     for prompt, answer in zip(prompts, answers, strict=True):
         print(f"{prompt} -> {answer}")
     apart = model.init_cache(2, CAPACITY, len(WINDOWS))

@@ -7,14 +7,15 @@ from flax import nnx
 import jax_kv
 from jax_kv.nnx import CachedAttention
 
-VOCAB, WIDTH = 64, 32
+VOCAB = 64
+WIDTH = 32
 
 
 class Block(nnx.Module):
     def __init__(self, window, rngs):
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
         self.attention = CachedAttention(
-            WIDTH, 4, num_kv_heads=2, rope=jax_kv.RoPE(), window=window, rngs=rngs
+            WIDTH, num_heads=4, num_kv_heads=2, rope=jax_kv.RoPE(), window=window, rngs=rngs
         )
         self.mlp = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
 
@@ -49,23 +50,23 @@ class Model(nnx.Module):
 
 
 @jax.jit(donate_argnames="cache")
-def greedy_step(model, cache, tokens, mask=None):
+def pick_next_token(model, cache, tokens, mask=None):
     """Reads tokens `[B, T]`, and picks each row's next token, `[B, 1]`."""
     logits, cache = model(tokens, cache, mask=mask)
     return logits[:, -1:].argmax(-1), cache
 
 
-def greedy_answers(model, cache, prompts, count):
-    """`count` tokens after each of the prompts, whose lengths may differ; and the cache."""
+def generate_greedily(model, cache, prompts, count):
+    """Gives `count` tokens after each of the prompts, whose lengths may differ, and the cache."""
     lengths = np.array([len(prompt) for prompt in prompts])
     mask = np.arange(lengths.max())[::-1] < lengths[:, None]  # Padding goes on the left.
     padded = np.zeros(mask.shape, np.int32)
     padded[mask] = np.concatenate(prompts)
 
-    tokens, cache = greedy_step(model, cache, padded, mask)
+    tokens, cache = pick_next_token(model, cache, padded, mask)
     answers = [tokens]
     for _ in range(count - 1):
-        tokens, cache = greedy_step(model, cache, tokens)
+        tokens, cache = pick_next_token(model, cache, tokens)
         answers.append(tokens)
     if cache.overflowed.any():
         raise jax_kv.CacheOverflowError("The answers need a larger capacity, or more pages.")

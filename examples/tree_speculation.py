@@ -31,7 +31,7 @@ def prefill(model, cache, prompt):
 
 
 def draft_tree(draft, cache, root):
-    """The token of each node, and the draft's cache with the whole tree in it."""
+    """Gives the token of each node, and the draft's cache with the whole tree in it."""
 
     def grow(_, carry):  # Each pass settles one more level of the tree.
         tree, cache = carry
@@ -39,13 +39,15 @@ def draft_tree(draft, cache, root):
         _, choices = jax.lax.top_k(logits[0], CHOICE.max() + 1)
         return tree.at[1:].set(choices[PARENT, CHOICE]), cache.rewind(len(NODES))
 
-    tree, cache = jax.lax.fori_loop(0, DEPTH, grow, (jnp.full(len(NODES), root), cache))
-    return tree, draft(tree[None], cache, chunk_mask=SEES[None])[1]
+    tree = jnp.full(len(NODES), root)
+    tree, cache = jax.lax.fori_loop(0, DEPTH, grow, (tree, cache))
+    _, cache = draft(tree[None], cache, chunk_mask=SEES[None])
+    return tree, cache
 
 
 @jax.jit(donate_argnames=("cache", "draft_cache"))
 def speculate(model, draft, cache, draft_cache, root):
-    """The model's token after each node, which nodes are accepted, and both caches with only those added."""
+    """Gives the model's token after each node, the accepted nodes, and both caches with only those added."""
     tree, draft_cache = draft_tree(draft, draft_cache, root)
     logits, cache = model(tree[None], cache, chunk_mask=SEES[None])
     wanted = logits[0].argmax(-1)
@@ -55,10 +57,11 @@ def speculate(model, draft, cache, draft_cache, root):
 
 
 def generate(model, draft, prompt, count):
-    """`count` new tokens, and the last node of the branch that each step accepted."""
+    """Gives `count` new tokens, and the last node of the branch that each step accepted."""
     first, cache = prefill(model, model.init_cache(1, CAPACITY), np.array(prompt))
     _, draft_cache = prefill(draft, draft.init_cache(1, CAPACITY), np.array(prompt))
-    tokens, branches = [int(first)], []
+    tokens = [int(first)]
+    branches = []
     while len(tokens) < count:
         wanted, accepted, cache, draft_cache = speculate(model, draft, cache, draft_cache, tokens[-1])
         if cache.overflowed.any():

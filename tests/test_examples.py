@@ -34,14 +34,15 @@ def _scripts_find_their_model(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
 
 
-def run(name):
-    """The script's namespace, after it has run as a program."""
+def run_script(name):
+    """Runs the script as a program, and gives its namespace."""
     spec = importlib.util.spec_from_file_location("__main__", ROOT / "examples" / f"{name}.py")
-    spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
+    script = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
     return script
 
 
-def with_other_weights(model):
+def perturb_weights(model):
     """Biases start at 0 and scales at 1, which would hide a mistake in either."""
     rng = np.random.default_rng(1)
     return jax.tree.map(lambda x: np.float32(np.asarray(x) + rng.normal(0, 0.1, x.shape)), model)
@@ -67,16 +68,17 @@ def greedy(logits, prompt, count):
     return text[len(prompt) :]
 
 
-def model_and_dense(script):
-    model = with_other_weights(script.Model(nnx.Rngs(0)))
+def make_model_and_oracle(script):
+    """Gives a model of the script's, and the dense function from a text to its next logits."""
+    model = perturb_weights(script.Model(nnx.Rngs(0)))
     return model, functools.partial(next_logits, dense.parameters(model))
 
 
 def test_continuous_batching(capsys):
-    script = run("continuous_batching")
+    script = run_script("continuous_batching")
     assert "AAAAABBBBBBBBBBB\n    aBBBBBBBBBBBBBBB\n" in capsys.readouterr().out
     assert script.step._cache_size() == 1
-    model, logits = model_and_dense(script)
+    model, logits = make_model_and_oracle(script)
     rng = np.random.default_rng(1)
     sizes = [(2, 20), (45, 9), (50, 14), (1, 1), (17, 8), (3, 6), (33, 3)]
     requests = [script.Request("", rng.integers(64, size=n).tolist(), count) for n, count in sizes]
@@ -92,9 +94,9 @@ def test_continuous_batching(capsys):
 
 
 def test_tree_speculation(capsys):
-    script = run("tree_speculation")
+    script = run_script("tree_speculation")
     assert "40 tokens from" in capsys.readouterr().out
-    model, logits = model_and_dense(script)
+    model, logits = make_model_and_oracle(script)
     prompt = PROMPTS[0][:6]
     expected = greedy(logits, prompt, 61)
 
@@ -109,13 +111,14 @@ def test_tree_speculation(capsys):
 
 
 def test_cross_attention(capsys):
-    script = run("cross_attention")
+    script = run_script("cross_attention")
     assert capsys.readouterr().out.count("->") == 2
-    variables = with_other_weights(script.init(jax.random.key(0)))
+    variables = perturb_weights(script.init(jax.random.key(0)))
     p = dense.parameters(variables)
 
     def logits(source, target):
-        memory, x = p["embed"]["embedding"][source], p["embed"]["embedding"][target]
+        memory = p["embed"]["embedding"][source]
+        x = p["embed"]["embedding"][target]
         for each in (p["encoder_0"], p["encoder_1"]):
             memory = block(each, memory, True, range(len(memory)))
         for each in (p["decoder_0"], p["decoder_1"]):
@@ -132,10 +135,11 @@ def test_cross_attention(capsys):
 
 
 def test_image_prefix(capsys):
-    script = run("image_prefix")
+    script = run_script("image_prefix")
     assert capsys.readouterr().out.count("# # # # # # . . . . . . .") == 4
-    model = with_other_weights(script.ImageModel(nnx.Rngs(0)))
-    p, images = dense.parameters(model), np.random.default_rng(1).normal(size=(2, 8, 8, 3)).astype(np.float32)
+    model = perturb_weights(script.ImageModel(nnx.Rngs(0)))
+    p = dense.parameters(model)
+    images = np.random.default_rng(1).normal(size=(2, 8, 8, 3)).astype(np.float32)
 
     def states(answer):
         first, second = (
@@ -149,7 +153,8 @@ def test_image_prefix(capsys):
         sees = dense.causal(len(x))
         sees[2:6, 2:6] = sees[7:11, 7:11] = True
         for each in p["blocks"].values():
-            before, x = x, block(each, x, sees, range(len(x)))
+            before = x
+            x = block(each, x, sees, range(len(x)))
         return dense.rms_norm(each["norm"], before), x
 
     parts = [np.array([8, 2]), images[0], np.array([30]), images[1], np.array([6, 11])]
@@ -163,13 +168,15 @@ def test_image_prefix(capsys):
 
 
 def test_shared_cache(capsys):
-    script = run("shared_cache")
+    script = run_script("shared_cache")
     assert "The cache takes" in capsys.readouterr().out
-    model = with_other_weights(script.SharingModel(nnx.Rngs(0)))
+    model = perturb_weights(script.SharingModel(nnx.Rngs(0)))
     p = dense.parameters(model)
 
     def logits(tokens):
-        x, positions, stored = p["embed"]["embedding"][tokens], range(len(tokens)), []
+        x = p["embed"]["embedding"][tokens]
+        positions = range(len(tokens))
+        stored = []
         masks = np.triu(dense.causal(len(x)), -3), dense.causal(len(x))
         for layer, each in p["blocks"].items():
             if layer < 2:
@@ -179,7 +186,7 @@ def test_shared_cache(capsys):
             x = block(each, x, masks[layer % 2], positions, stored[layer % 2])
         return dense.linear(p["head"], x[-1])
 
-    answers, _ = script.greedy_answers(model, model.init_cache(2, script.CAPACITY), PROMPTS, 20)
+    answers, _ = script.generate_greedily(model, model.init_cache(2, script.CAPACITY), PROMPTS, 20)
     assert answers == [greedy(logits, prompt, 20) for prompt in PROMPTS]
 
     got, _ = jax.jit(script.Model.__call__)(model, PADDED, model.init_cache(2, script.CAPACITY), mask=MASK)
@@ -187,10 +194,11 @@ def test_shared_cache(capsys):
 
 
 def test_mla(capsys):
-    script = run("mla")
+    script = run_script("mla")
     assert "the rows hold [24, 24] tokens" in capsys.readouterr().out
     layer = script.LatentAttention(nnx.Rngs(1))
-    p, positions = dense.parameters(layer), range(24)
+    p = dense.parameters(layer)
+    positions = range(24)
 
     def unabsorbed(x):
         query = dense.linear(p["query_up"], dense.rms_norm(p["query_norm"], dense.linear(p["query_down"], x)))
@@ -208,17 +216,20 @@ def test_mla(capsys):
 
 
 def test_prompt_on_disk(capsys, tmp_path):
-    script = run("prompt_on_disk")
+    script = run_script("prompt_on_disk")
     assert "lie on 18 pages" in capsys.readouterr().out  # The prompt's 12 full pages, and two for each row.
-    model, logits = model_and_dense(script)
-    prompt, questions = np.random.default_rng(1).integers(64, size=200).tolist(), [[8] * 5, [2], [40, 9, 7]]
+    model, logits = make_model_and_oracle(script)
+    prompt = np.random.default_rng(1).integers(64, size=200).tolist()
+    questions = [[8] * 5, [2], [40, 9, 7]]
     script.save_prompt(model, prompt, tmp_path / "prompt")
     answers, cache = script.answer(model, tmp_path / "prompt", questions, 8)
     assert answers == [greedy(logits, prompt + question, 8) for question in questions]
 
     # An error in a long prompt changes few tokens, but the last layer's keys show what the first has read.
-    p, text = dense.parameters(model), prompt + questions[1] + answers[1][:-1]
-    (first, last), positions = p["blocks"].values(), range(len(text))
+    p = dense.parameters(model)
+    text = prompt + questions[1] + answers[1][:-1]
+    first, last = p["blocks"].values()
+    positions = range(len(text))
     x = block(first, p["embed"]["embedding"][text], dense.causal(len(text)), positions)
     keys, _ = dense.key_and_value(last["attention"], dense.rms_norm(last["norm"], x), positions)
     assert_close(cache.read(1)[0][1, : len(text)], keys)
@@ -227,7 +238,7 @@ def test_prompt_on_disk(capsys, tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.download
 def test_constrained_decoding(capsys):
-    run("constrained_decoding")
+    run_script("constrained_decoding")
     assert capsys.readouterr().out.splitlines() == [
         "The Berlin Wall fell. {'continent': 'Europe', 'year': 1989}",
         "Tokyo first held the Olympic Games. {'continent': 'Asia', 'year': 1964}",
@@ -236,11 +247,9 @@ def test_constrained_decoding(capsys):
 
 def test_the_token_table_allows_every_way_to_spell_an_answer_and_no_other():
     script = importlib.import_module("constrained_decoding")
-    texts, answers = (
-        ["", "a", "b", "c", "ab", "bc", "ca", "abc", "cc"],
-        {"aba", "abc", "aca", "acc", "ca", "cc"},
-    )
-    table = script.token_table(script.character_automaton([["ab", "ac", "c"], ["a", "c"]]), texts, 0)
+    texts = ["", "a", "b", "c", "ab", "bc", "ca", "abc", "cc"]
+    answers = {"aba", "abc", "aca", "acc", "ca", "cc"}
+    table = script.build_token_table(script.build_automaton([["ab", "ac", "c"], ["a", "c"]]), texts, 0)
     for count in range(1, 4):
         for tokens in itertools.product(range(1, len(texts)), repeat=count):
             state = functools.reduce(lambda at, token: table[at, token] if at >= 0 else -1, [*tokens, 0], 0)
@@ -255,7 +264,7 @@ def test_grpo(tmp_path, monkeypatch):
     write_tokenizer(folder, spec=tokenizer_spec() | sevens)
     options = f"--steps 60 --learning-rate 0.003 --model {folder} --out {tmp_path / 'adapters'}"
     monkeypatch.setattr("sys.argv", ["grpo.py", *options.split()])
-    script = run("grpo")
+    script = run_script("grpo")
     assert np.mean(script.history[:5]) < 0.3
     assert np.mean(script.history[-10:]) > 0.6
     assert script.step._cache_size() == 1
