@@ -66,11 +66,13 @@ def test_free_pages_outlives_a_donation():
 
 
 # Few rows are compared in pairs, and many are sorted.
-@pytest.mark.parametrize(("rows", "width"), [(8, 17), exhaustive(50, 1), exhaustive(50, 40)])
-def test_pages_go_out_as_if_the_rows_took_turns(width, rows):
+@pytest.mark.parametrize(
+    ("rows", "width", "pages"), [(8, 17, 8), exhaustive(50, 1, 25), exhaustive(50, 40, 50)]
+)
+def test_pages_go_out_as_if_the_rows_took_turns(rows, width, pages):
     """Many rows that share pages, a layer that may lag, and a pool that is nearly empty."""
     rng = np.random.default_rng(width)
-    pair = Pair("paged stacked", rows, capacity=96, num_kv_heads=1, num_pages=rows)
+    pair = Pair("paged stacked", rows, capacity=96, num_kv_heads=1, num_pages=pages)
     refusals = 0
     for _ in range(40):
         _, key, value = tokens(rng, rows, width, 1, 1, 32)
