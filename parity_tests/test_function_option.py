@@ -57,6 +57,7 @@ def run_suite(pytestconfig, folder, *options):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.exhaustive
 def test_a_run_checks_only_the_named_functions_and_names_those_that_fail(pytestconfig, tmp_path):
     functions = [f"--function=mine:{name}" for name in ("right", "wrong", "broken")]
     # The varlen grid's smallest case, and each grid's float32 ones.

@@ -18,7 +18,6 @@ from jax_kv.cli import launches
 from parity_tests import gpu_check, gpu_report, smoke, stages
 from parity_tests.report import Comparison, Report
 from parity_tests.stages import Stage
-from tests.marks import exhaustive
 
 
 def python(code):
@@ -95,6 +94,7 @@ def test_a_failure_or_a_crash_is_reported_and_later_stages_still_run(tmp_path):
     assert "crash-1.log, exit status -9" in text
 
 
+@pytest.mark.exhaustive
 def test_a_hung_stage_is_named_and_killed_with_its_children(tmp_path):
     lock = tmp_path / "lock"
     hang = f"""
@@ -140,12 +140,13 @@ sys.exit(smoke.main())
 DEPENDENT, HOPPER = "JAX_KV_DISABLE_DEPENDENT_LAUNCH", "JAX_KV_DISABLE_HOPPER_PREFILL"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fault", "state", "cure"),
     [
         ("signal.pause()", "hung", [HOPPER]),
-        exhaustive("2.0", "wrong", [DEPENDENT, HOPPER]),
-        exhaustive("os.kill(os.getpid(), 9)", "crashed", ["NOTHING_CURES_IT"]),
+        ("2.0", "wrong", [DEPENDENT, HOPPER]),
+        ("os.kill(os.getpid(), 9)", "crashed", ["NOTHING_CURES_IT"]),
     ],
 )
 def test_a_smoke_failure_is_retried_with_the_switches_and_the_cure_is_kept(tmp_path, fault, state, cure):
@@ -185,6 +186,7 @@ def test_one_right_smoke_launch_lets_the_check_go_on_and_errors_stay_text(tmp_pa
     assert "\x1b" not in text + capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_a_smoke_stage_that_is_only_slow_is_not_wrong_and_stops_nothing(tmp_path, monkeypatch):
     code = recording({"launch": "slow", "state": "compiling"})
     command = [*python(f"{code}; signal.pause()"), f"--results={tmp_path}/smoke-1.jsonl"]
@@ -219,6 +221,7 @@ def test_a_smoke_launch_is_judged_by_its_cache_too(cached, state):
     assert smoke.judge(launch, "pallas", print)[0] == state
 
 
+@pytest.mark.exhaustive
 def test_no_warning_fails_a_test_stage_or_the_gpu_workflow(tmp_path):
     (tmp_path / "test_warns.py").write_text(
         "import warnings\ndef test_it(): warnings.warn('no CUDA context')"
@@ -240,6 +243,7 @@ def test_only_the_benchmarks_are_autotuned(tmp_path, monkeypatch):
         assert (tmp_path / f"{name}-1.log").read_text() == f"--mine{untuned} false\n"
 
 
+@pytest.mark.exhaustive
 def test_a_killed_test_stage_keeps_its_results(tmp_path):
     (tmp_path / "test_cut.py").write_text("""
 import os
@@ -259,6 +263,7 @@ def test_killed(): os.kill(os.getpid(), 9)
     assert "the evidence" in (tmp_path / "parity-1.txt").read_text()
 
 
+@pytest.mark.exhaustive
 def test_without_a_gpu_it_fails_and_says_why(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setattr(gpu_check, "limited", lambda rounds, seconds: [replace(rounds[0][0], limit=500)])
@@ -294,7 +299,8 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
-@pytest.mark.parametrize("name", [exhaustive("parity"), "kernel"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["parity", "kernel"])
 def test_the_test_stages_collect_with_no_development_packages(tmp_path, name):
     (stage,) = (stage for stage in gpu_check.plan(tmp_path, workers=1)[2] if stage.name == name)
     arguments = [argument for argument in stage.commands[0][3:] if argument != "--require-gpu"]
@@ -308,6 +314,7 @@ def test_the_test_stages_collect_with_no_development_packages(tmp_path, name):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.exhaustive
 def test_shards_run_every_test_once(tmp_path):
     (tmp_path / "test_many.py").write_text("".join(f"def test_{i}(): pass\n" for i in range(5)))
     command = [*gpu_check.PYTEST, str(tmp_path), "--rootdir", str(tmp_path), f"--journal={tmp_path}/j.json"]

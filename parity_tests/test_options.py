@@ -28,6 +28,7 @@ def test_far(judge):
 """
 
 
+@pytest.mark.exhaustive
 def test_the_run_ends_with_a_table_and_json_that_count_failures_too(tmp_path, pytestconfig):
     (tmp_path / "test_sample.py").write_text(SAMPLE)
     result = subprocess.run(

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from parity_tests.harness.devices import device, kernel
-from tests.backends import NATIVE, resolve
+from tests.backends import NATIVE, SLOWER, resolve
 
 
 def spread(axes: Mapping[str, Sequence[Any]], crossed: Sequence[str] = (), seed: int = 0) -> list[dict]:
@@ -49,12 +49,18 @@ def on_xla(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:
 
 
 def on_cpu_kernel(cases: Sequence[Any], *marks: pytest.MarkDecorator) -> list:
-    """Each case on each instruction set. A run on a GPU has none of these parameters."""
-    return [
-        pytest.param(case, resolve(name), id=f"cpu-{name}-{label(case)}", marks=[*marks, *native_marks])
-        for [name], native_marks, _ in (NATIVE if device() == "cpu" else [])
-        for case in cases
-    ]
+    """Each case on each instruction set. CI runs it on the fastest and on one other, which take turns.
+
+    A run on a GPU has none of these parameters.
+    """
+    params = []
+    for [name], native_marks, _ in NATIVE if device() == "cpu" else []:
+        for nth, case in enumerate(cases):
+            case_marks = [*marks, *native_marks]
+            if name in SLOWER and name != SLOWER[nth % len(SLOWER)]:
+                case_marks.append(pytest.mark.repeated)
+            params.append(pytest.param(case, resolve(name), id=f"cpu-{name}-{label(case)}", marks=case_marks))
+    return params
 
 
 def on_gpu_kernel(cases: Iterable[Any], *marks: pytest.MarkDecorator) -> list:
