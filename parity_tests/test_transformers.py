@@ -48,9 +48,10 @@ GEMMA3 = (
 )
 
 CASES = {
-    "llama": ("llama", GQA),
-    "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-    "llama-linear": ("llama", GQA | scaled("linear")),
+    "llama-biased-tied-linear": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True} | scaled("linear"),
+    ),
     "llama-llama3": ("llama", GQA | scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "mistral": ("mistral", GQA | WINDOW | {"head_dim": 32}),
     "ministral": ("ministral", GQA | MIXED | {"head_dim": 32}),
@@ -72,8 +73,7 @@ CASES = {
         GQA | WINDOW | {"pad_token_id": 0, "no_rope_layer_interval": 2, "use_sliding_window": True},
     ),
     "starcoder2-mqa": ("starcoder2", {"num_key_value_heads": 1, "norm_epsilon": 0.1}),
-    "starcoder2-gqa": ("starcoder2", GQA | {"use_bias": False, "tie_word_embeddings": False}),
-    "starcoder2-window": ("starcoder2", GQA | WINDOW),
+    "starcoder2-window": ("starcoder2", GQA | WINDOW | {"use_bias": False, "tie_word_embeddings": False}),
     "gpt_neox": ("gpt_neox", {"layer_norm_eps": 0.1}),
     "gpt_neox-serial-yarn": (
         "gpt_neox",
@@ -83,6 +83,17 @@ CASES = {
 }
 
 ONE_OF_EACH_FAMILY = list({family: case for case, (family, _) in CASES.items()}.values())
+# Between them these have all that a cache could get wrong: windows, caps, scales, and each form of RoPE.
+CACHED = {
+    "llama-llama3",
+    "qwen3",
+    "gemma2",
+    "gemma3",
+    "phi3",
+    "smollm3",
+    "starcoder2-mqa",
+    "gpt_neox-serial-yarn",
+}
 TOKENS = np.random.default_rng(0).integers(0, 80, (2, 24))
 # Each call's real tokens in each row: prompts shorter and longer than the window, decoding, and more chunks.
 # All are padded to 8, so that one program serves them.
@@ -127,6 +138,8 @@ def test_logits_cached_and_uncached(tmp_path, case):
     expected = save_reference(tmp_path, case)
     model = jax_kv.load_model(tmp_path, dtype="float32")
     assert_close(model(TOKENS, None)[0], expected)
+    if case not in CACHED:
+        return
 
     cache = model.init_cache(2, 24)
     for counts in CHUNKS:

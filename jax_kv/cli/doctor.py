@@ -172,8 +172,8 @@ def _draw_tokens(key: jax.Array, work: _Workload, tokens: int) -> list[jax.Array
 @functools.partial(jax.jit, static_argnums=0)
 def _fill_cache(work: _Workload) -> KVCache:
     def append(cache: KVCache, key: jax.Array) -> tuple[KVCache, None]:
-        queries, keys, values = _draw_tokens(key, work, 64)
-        return attend(queries, keys, values, cache, implementation="xla")[1], None
+        _, keys, values = _draw_tokens(key, work, 64)
+        return cache.append(keys, values), None
 
     return lax.scan(append, _create_cache(work), jax.random.split(jax.random.key(1), work.length // 64))[0]
 

@@ -256,6 +256,7 @@ def test_no_hub_and_no_earlier_download(hub, cut_off, waits):
     assert "\n" not in str(caught.value)
     assert bool(waits) == hub.down  # Only a hub that answers is waited for.
     assert not hub.down or "network" not in str(caught.value)
+    assert ("Unset HF_HUB_OFFLINE, or pass a folder" in str(caught.value)) == constants.HF_HUB_OFFLINE
 
 
 @pytest.mark.parametrize("status", [exhaustive(429), 503])

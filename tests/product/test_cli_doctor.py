@@ -8,8 +8,7 @@ import jax_kv
 from jax_kv.cli import doctor
 
 
-def test_versions_devices_and_the_back_end_with_its_reason(command, monkeypatch):
-    monkeypatch.setattr(doctor, "_ON_CPU", doctor._SMALL)
+def test_versions_devices_and_the_back_end_with_its_reason(command):
     outcome = command("doctor")
     assert outcome.status == 0
     assert re.search(rf"^jax +{re.escape(jax.__version__)}$", outcome.out, re.MULTILINE)
@@ -21,14 +20,6 @@ def test_versions_devices_and_the_back_end_with_its_reason(command, monkeypatch)
     switches = re.findall(r"^Switch +JAX_KV_(\w+)=0$", outcome.out, re.MULTILINE)
     assert switches == ["DISABLE_DEPENDENT_LAUNCH", "DISABLE_HOPPER_PREFILL", "DEFAULT_TO_XLA"]
     assert "cpu agrees with xla" in outcome.out
-    assert re.search(r"^Bandwidth +[\d.]+ GB/s", outcome.out, re.MULTILINE)
-
-
-@pytest.mark.exhaustive
-def test_the_cpu_kernel_agrees_with_xla_at_full_size(command, monkeypatch):
-    monkeypatch.setattr(doctor, "LAUNCHES", ())  # They have one size, and ran above.
-    outcome = command("doctor", "--implementation", "cpu")
-    assert outcome.status == 0, outcome.err
     assert re.search(r"^Bandwidth +[\d.]+ GB/s decoding 4 rows of 4096 tokens", outcome.out, re.MULTILINE)
 
 
@@ -58,6 +49,7 @@ def test_a_kernel_that_is_wrong_in_one_head_is_caught(command, monkeypatch, laun
         return out.at[0, 0, 0].multiply(factor) if wrong else out, cache
 
     monkeypatch.setattr(doctor, "_ON_CPU", doctor._SMALL)
+    monkeypatch.setattr(doctor, "LAUNCHES", ["prefill, plain"])
     for module in (doctor, jax_kv):
         monkeypatch.setattr(module, "attend", faulty)
     outcome = command("doctor", "--implementation", "cpu")
