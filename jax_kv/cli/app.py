@@ -1,37 +1,30 @@
-"""Running a command line: the process's settings, the subcommand, and its exit status.
-
-Importing JAX takes seconds, so this module and `options` do not, and help and mistakes are printed at once.
-"""
+"""Running a command line: the process's settings, the subcommand, and its exit status."""
 
 import argparse
-import importlib
 import io
 import logging
 import os
-import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from jax_kv.cli import terminal
+import jax
+
+from jax_kv.cli import CLOSED_PIPE, FAILED, INTERRUPTED, chat, doctor, generate, terminal
 from jax_kv.cli.options import parse
-from jax_kv.cli.terminal import CLOSED_PIPE, FAILED, INTERRUPTED
 from jax_kv.escapes import escape_controls
 
+_COMMANDS = {"generate": generate.run, "chat": chat.run, "doctor": doctor.run}
 
-def main() -> None:
+
+def main(options: argparse.Namespace) -> None:
     """Sets up the process, which the library never does, and runs the command in it."""
-    # Ctrl-C during the imports would print a traceback.
-    handler = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
-    options = parse(sys.argv[1:])
-    command = _import_command(options)
-    signal.signal(signal.SIGINT, handler)
     _set_up_streams()
     _escape_diagnostics()
     _keep_compiled_programs()
-    status = _run_command(command, options)
+    status = _run_command(options)
     if status in (INTERRUPTED, CLOSED_PIPE):
         os._exit(status)  # A normal exit would wait for the compiler, and flush into the closed pipe.
     sys.exit(status)
@@ -39,20 +32,15 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command line in the process as it is, and gives its exit status."""
-    options = parse(arguments)
-    return _run_command(_import_command(options), options)
+    return _run_command(parse(arguments))
 
 
-def _import_command(options: argparse.Namespace) -> Callable[[argparse.Namespace], int]:
-    return importlib.import_module(f"jax_kv.cli.{options.command}").run
-
-
-def _run_command(command: Callable[[argparse.Namespace], int], options: argparse.Namespace) -> int:
+def _run_command(options: argparse.Namespace) -> int:
     if options.debug:
         logging.basicConfig()
         logging.getLogger("jax_kv").setLevel(logging.DEBUG)
     try:
-        return command(options)
+        return _COMMANDS[options.command](options)
     except BrokenPipeError:
         return CLOSED_PIPE
     except KeyboardInterrupt:
@@ -67,8 +55,6 @@ def _run_command(command: Callable[[argparse.Namespace], int], options: argparse
 
 def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent compilation cache. JAX's own environment variables come first."""
-    import jax
-
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:

@@ -9,10 +9,9 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from jax_kv.cli import terminal
+from jax_kv.cli import FAILED, INTERRUPTED, terminal
 from jax_kv.cli.generate import Engine, load_tokenizer
 from jax_kv.cli.options import CHAT_CAPACITY
-from jax_kv.cli.terminal import FAILED, INTERRUPTED
 from jax_kv.models.tokenizer import Tokenizer
 
 _Messages = list[dict[str, str]]

@@ -9,16 +9,11 @@ import errno
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from jax_kv.escapes import escape_controls
-
-if TYPE_CHECKING:
-    from rich.console import Console
-
-FAILED = 1
-INTERRUPTED = 130  # What a shell reports for SIGINT and SIGPIPE.
-CLOSED_PIPE = 141
 
 _LARGEST_FILE = 4 * 2**20  # Bytes: about a million tokens, which take seconds to encode.
 _BYTE_ORDER_MARKS = {  # The mark of UTF-32 begins with that of UTF-16, so it comes first.
@@ -45,8 +40,6 @@ def report_error(text: str) -> None:
 @contextlib.contextmanager
 def show_spinner(text: str) -> Iterator[None]:
     """Shows a spinner and the time taken, or one plain line where standard error is no terminal."""
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
     console = _open_console()
     if not console.is_interactive:
         note(text)
@@ -58,9 +51,7 @@ def show_spinner(text: str) -> Iterator[None]:
         yield
 
 
-def _open_console() -> "Console":
-    from rich.console import Console  # `jax-kv --help` need not wait for it.
-
+def _open_console() -> Console:
     return Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
