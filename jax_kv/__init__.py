@@ -11,7 +11,7 @@ _HOMES = {
     "save_cache": "cache.save",
     "load_cache": "cache.save",
     "attend": "attention.attend",
-    "flash_attn_with_kvcache": "attention.flash",
+    "flash_attn_with_kvcache": "attention.flash_attn",
     "flash_attn_varlen_func": "attention.varlen",
     "bert_padding": "bert_padding",
     "nnx": "nnx",
@@ -41,7 +41,7 @@ if _typing.TYPE_CHECKING:
     from jax_kv import linen as linen
     from jax_kv import nnx as nnx
     from jax_kv.attention.attend import attend as attend
-    from jax_kv.attention.flash import flash_attn_with_kvcache as flash_attn_with_kvcache
+    from jax_kv.attention.flash_attn import flash_attn_with_kvcache as flash_attn_with_kvcache
     from jax_kv.attention.varlen import flash_attn_varlen_func as flash_attn_varlen_func
     from jax_kv.cache import KVCache as KVCache
     from jax_kv.cache.save import load_cache as load_cache

@@ -1,28 +1,31 @@
-"""`attend`: the public front of cached and uncached attention."""
+"""`attend`: it checks a call, chooses a back end, and runs the step."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
+import functools
+from typing import Literal, TypeAlias, TypedDict, TypeVar, Unpack, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, Shaped
 
-from jax_kv import checks
-from jax_kv.attention.step import step
-from jax_kv.attention.train import uncached_attention
+from jax_kv import checks, sharding
+from jax_kv.attention import sharded, train
+from jax_kv.attention.call import Call
+from jax_kv.attention.scoring import Attended, Scoring, check_per_head
+from jax_kv.attention.step import CacheLayer
+from jax_kv.attention.visibility import Window
 from jax_kv.backends import dispatch
-from jax_kv.backends.base import Implementation, Request
-from jax_kv.backends.calls import Call
-from jax_kv.backends.operands import UNBOUNDED, Attended, Scoring, Store
+from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.cache import KVCache, spec_of, state_of
 from jax_kv.cache.cache import carrying_tangents, raise_if_refused, read_from, with_state
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.spec import round_up
+from jax_kv.cache.state import State
+from jax_kv.cache.storage import Store
 from jax_kv.errors import UnsupportedError
 
 CacheOrNone = TypeVar("CacheOrNone", bound=KVCache | None)
+Output: TypeAlias = Float[Array, "B T H value_dim"]
 
 
 class _Options(TypedDict, total=False):
@@ -45,45 +48,45 @@ class _Options(TypedDict, total=False):
 
 @overload
 def attend(
-    query: ArrayLike,
-    key: ArrayLike | None,
-    value: ArrayLike | None,
+    query: Float[ArrayLike, "B T H D"],
+    key: Float[ArrayLike, "B T K D"] | None,
+    value: Float[ArrayLike, "B T K value_dim"] | None,
     cache: CacheOrNone,
     *,
     return_lse: Literal[False] = False,
     **options: Unpack[_Options],
-) -> tuple[Array, CacheOrNone]: ...
+) -> tuple[Output, CacheOrNone]: ...
 @overload
 def attend(
-    query: ArrayLike,
-    key: ArrayLike | None,
-    value: ArrayLike | None,
+    query: Float[ArrayLike, "B T H D"],
+    key: Float[ArrayLike, "B T K D"] | None,
+    value: Float[ArrayLike, "B T K value_dim"] | None,
     cache: CacheOrNone,
     *,
     return_lse: Literal[True],
     **options: Unpack[_Options],
-) -> tuple[Array, CacheOrNone, Array]: ...
+) -> tuple[Output, CacheOrNone, Float[Array, "B T H"]]: ...
 def attend(
-    query: ArrayLike,
-    key: ArrayLike | None,
-    value: ArrayLike | None,
+    query: Float[ArrayLike, "B T H D"],
+    key: Float[ArrayLike, "B T K D"] | None,
+    value: Float[ArrayLike, "B T K value_dim"] | None,
     cache: CacheOrNone,
     *,
-    mask: ArrayLike | None = None,
-    layer: ArrayLike | None = None,
-    scale: ArrayLike | None = None,
-    window: ArrayLike | None = None,
-    softcap: ArrayLike | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
+    mask: Shaped[ArrayLike, "B T"] | None = None,
+    layer: Int[ArrayLike, ""] | None = None,
+    scale: Real[ArrayLike, ""] | None = None,
+    window: Int[ArrayLike, ""] | None = None,
+    softcap: Real[ArrayLike, ""] | None = None,
+    alibi_slopes: Real[ArrayLike, "*B H"] | None = None,
+    sinks: Real[ArrayLike, " H"] | None = None,
     implementation: Implementation | None = None,
     causal: bool = True,
-    chunk_mask: ArrayLike | None = None,
-    segment_ids: ArrayLike | None = None,
-    cu_seqlens: checks.Values | None = None,
+    chunk_mask: Bool[ArrayLike, "B T T"] | None = None,
+    segment_ids: Int[ArrayLike, "B T"] | None = None,
+    cu_seqlens: Int[ArrayLike, " B+1"] | checks.Values | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
-) -> tuple[Array, CacheOrNone] | tuple[Array, CacheOrNone, Array]:
+) -> tuple[Output, CacheOrNone] | tuple[Output, CacheOrNone, Float[Array, "B T H"]]:
     """Appends the real tokens to the cache and attends: prefill, chunks and decode alike.
 
     A new token stands at its row's length, plus its rank among the real new tokens of its segment, or its
@@ -91,29 +94,29 @@ def attend(
     same positions for RoPE.
 
     Args:
-        query: `[B, T, H, D]`. Head `h` reads key/value head `h // (H // K)`.
-        key: `[B, T, K, D]`. With no key or value, nothing is stored: the queries are their row's last.
-        value: `[B, T, K, value_dim]`, or None for a cache with `values_in_keys`.
+        query: Head `h` reads key/value head `h // (H // K)`.
+        key: With no key or value, nothing is stored: the queries are their row's last.
+        value: None for a cache with `values_in_keys`.
         cache: None is attention among the new tokens alone, which is differentiable.
-        mask: `[B, T]`, bool or 0/1: the real tokens. Padding may be anywhere; its output is 0.
+        mask: True or 1 at the real tokens. Padding may be anywhere; its output is 0.
         layer: The layer of a cache made with `num_layers`. It may be traced.
         scale: Multiplies the scores. The default is `1 / sqrt(D)`.
         window: The number of keys that a token sees, itself included. It may be traced.
         softcap: `c` turns a score into `c * tanh(score / c)`, before bias and mask.
-        alibi_slopes: `[H]` or `[B, H]`: adds `-slope * distance`.
-        sinks: `[H]`: one more logit in each softmax.
+        alibi_slopes: Adds `-slope * distance`.
+        sinks: One more logit in each softmax.
         implementation: A back end by name, which runs or says why not; None is the fastest that applies.
         causal: With False each query sees all of its row, the new tokens included.
-        chunk_mask: bool `[B, T, T]`: whether new token `i` sees new token `j`, in place of the causal rule. A
+        chunk_mask: Whether new token `i` sees new token `j`, in place of the causal rule. A
             token always sees itself and what was stored before, and never padding.
-        segment_ids: int `[B, T]`, with `cache=None`: a token sees only tokens with its own id.
-        cu_seqlens: int `[B + 1]`, which may be traced. The inputs are packed as `[1, N, ...]`, and row `b`
+        segment_ids: With `cache=None`: a token sees only tokens with its own id.
+        cu_seqlens: It may be traced. The inputs are packed as `[1, N, ...]`, and row `b`
             has tokens `cu_seqlens[b]:cu_seqlens[b + 1]`. Later tokens are padding.
-        return_lse: Also returns each softmax's log-sum-exp, float32 `[B, T, H]`.
+        return_lse: Also returns each softmax's log-sum-exp, in float32.
         batch_invariant: At the same shapes, a row's bits do not depend on the other rows.
 
     Returns:
-        The output `[B, T, H, value_dim]` and the cache with the tokens in it; then the log-sum-exp, if asked.
+        The output and the cache with the tokens in it; then the log-sum-exp, if asked.
 
     Raises:
         CacheOverflowError: A row has no room. Under `jit` its output is NaN and `overflowed` is set instead.
@@ -168,28 +171,46 @@ def attend_chunk(
 ) -> tuple[Array, CacheOrNone, Array | None]:
     """`attend`, for a caller that has made the `Chunk`, and whose tokens have passed `check_tokens`."""
     checks.flags(causal=causal, return_lse=return_lse, batch_invariant=batch_invariant)
-    if not causal:
-        ring = cache is not None and spec_of(cache).ring
-        _refuse_causal_options(ring, window=window, alibi_slopes=alibi_slopes, chunk_mask=chunk.chunk_mask)
-    scoring = checked_scoring((chunk.batch, *query.shape[1:]), scale, softcap, alibi_slopes)
-    if window is not None:
-        window = checks.integers("window", window, (), least=1)
+    visible = _check_window(window, causal, cache, alibi_slopes=alibi_slopes, chunk_mask=chunk.chunk_mask)
+    scoring = Scoring.create((chunk.batch, *query.shape[1:]), scale, softcap, alibi_slopes)
     if sinks is not None:
-        sinks = _for_each_head("sinks", sinks, (query.shape[2],))
-    ahead: Any = None if causal else np.array([UNBOUNDED], np.int32)
-    call = Call(query, key, value, chunk, scoring, window, ahead, sinks)
-
+        sinks = check_per_head("sinks", sinks, (query.shape[2],))
+    call = Call(query, key, value, chunk, scoring, visible, sinks)
     if cache is None:
-        results = _without_cache(call, layer, implementation)
+        out, lse = _attend_without_cache(call, layer, implementation)
+        return out, cache, lse if return_lse else None
+
+    spec = spec_of(cache)
+    index = spec.layer_index(layer)
+    packed = chunk.packing is not None
+    backend, _ = choose_backend(cache, implementation, query, packed=packed, batch_invariant=batch_invariant)
+    if not chunk.tokens:
+        out, lse = _no_results(query, spec.value_dim)
+        return out, cache, lse if return_lse else None
+    before, (key, value) = carrying_tangents(cache, (key, value))
+    call = call._replace(key=key, value=value)
+    results, state = _step(backend, return_lse, CacheLayer(spec, state_of(before), index), call)
+    after = with_state(before, state)
+    raise_if_refused(before, after, chunk, stores=key is not None)
+    results = read_from(after, results)
+    return results[0], cast(CacheOrNone, after), results[1]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _step(
+    backend: Backend, return_lse: bool, cache: CacheLayer, call: Call
+) -> tuple[tuple[Array, Array | None], State]:
+    if cache.spec.mesh is None:
+        attended, cache = backend.step(*sharding.require_unsplit((cache, call)))
+        state = cache.state
     else:
-        results, after = _with_cache(call, cache, layer, implementation, return_lse, batch_invariant)
-        cache = cast(CacheOrNone, after)
-    return results[0], cache, results[1] if return_lse else None
+        attended, state = sharded.run_on_mesh(backend.step, cache, call)
+    return (attended.out, attended.lse if return_lse else None), state
 
 
-def _without_cache(
+def _attend_without_cache(
     call: Call, layer: ArrayLike | None, implementation: Implementation | None
-) -> Sequence[Array]:
+) -> Attended:
     if layer is not None:
         raise ValueError("layer selects a part of a cache, but cache is None.")
     if dispatch.check_implementation(implementation) not in (None, "xla"):
@@ -197,34 +218,7 @@ def _without_cache(
             f"implementation={implementation!r} needs a cache, and has no gradients. Use 'xla' or None."
         )
     assert call.value is not None
-    return uncached_attention(call) if call.query.size else _no_results(call.query, call.value.shape[-1])
-
-
-def _with_cache(
-    call: Call,
-    cache: KVCache,
-    layer: ArrayLike | None,
-    implementation: Implementation | None,
-    return_lse: bool,
-    batch_invariant: bool,
-) -> tuple[Sequence[Array], KVCache]:
-    spec = spec_of(cache)
-    before = state_of(cache)
-    packed = call.chunk.packing is not None
-    index = spec.layer_index(layer)
-    backend, _ = choose_backend(
-        cache, implementation, call.query, packed=packed, batch_invariant=batch_invariant
-    )
-    if spec.ring:
-        call = call._replace(window=_ring_window(call.window, cache.capacity))
-    if not call.chunk.tokens:
-        return _no_results(call.query, spec.value_dim), cache
-
-    cache, (key, value) = carrying_tangents(cache, (call.key, call.value))
-    results, state = step(spec, backend, return_lse, before, index, call._replace(key=key, value=value))
-    after = with_state(cache, state)
-    raise_if_refused(cache, after, call.chunk, stores=call.key is not None)
-    return read_from(after, results), after
+    return train.attend(call) if call.query.size else _no_results(call.query, call.value.shape[-1])
 
 
 def _no_results(query: Array, value_dim: int) -> Attended:
@@ -249,38 +243,15 @@ def choose_backend(
     if query.shape[2] % spec.stored_heads:  # The step repeats query heads to fill the devices.
         batch, tokens, heads, dim = query.shape
         query = jax.ShapeDtypeStruct((batch, tokens, round_up(heads, spec.stored_heads), dim), query.dtype)
-    store = Store.of(spec, stored, np.int32(0), metadata.table)
-    mesh = None if spec.sharding is None else spec.sharding.mesh
-    request = Request(query, store, mesh, cache.batch_size if packed else None, batch_invariant)
+    store = Store.of(spec, stored, cast(Array, np.int32(0)), metadata.table)
+    request = Request(query, store, spec.mesh, cache.batch_size if packed else None, batch_invariant)
     return dispatch.choose(implementation, request)
 
 
-def checked_scoring(
-    shape: tuple[int, ...],
-    scale: ArrayLike | None,
-    softcap: ArrayLike | None,
-    slopes: ArrayLike | None,
-    scale_name: str = "scale",
-) -> Scoring:
-    """The caller's scoring options, checked, for queries of `shape` `[B, T, H, D]`."""
-    batch, _, heads, dim = shape
-    if slopes is not None:
-        slopes = _for_each_head("alibi_slopes", slopes, (heads,), (batch, heads))
-    scale = checks.number(scale_name, dim**-0.5 if scale is None else scale)[None]
-    if softcap is not None:
-        softcap = checks.number("softcap", softcap, positive=True)[None]
-    return Scoring(scale, softcap, slopes)
-
-
-def _for_each_head(name: str, given: ArrayLike, *shapes: checks.Shape) -> Array:
-    """Checked slopes or sinks. To spare a GPU launch, 16 bits stay 16, and equal values become a scalar."""
-    value = checks.array(name, given, "float int", *shapes)
-    if isinstance(value, np.ndarray) and len(np.unique(value)) == 1:
-        value = value.ravel()[0]
-    return value if value.dtype in (jnp.bfloat16, jnp.float16) else value.astype(np.float32)
-
-
-def check_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array, Array | None, Array | None]:
+def check_tokens(
+    query: ArrayLike, key: ArrayLike | None, value: ArrayLike | None, cache: object
+) -> tuple[Array, Array | None, Array | None]:
+    """The three arrays, once their shapes and dtypes are known to fit each other and the cache."""
     if cache is not None and not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a KVCache or None, got {type(cache).__name__}.")
     query = checks.array("query", query, "float", ("B", "T", "H", "D"))
@@ -314,6 +285,21 @@ def check_tokens(query: Any, key: Any, value: Any, cache: Any) -> tuple[Array, A
     return query, key, value
 
 
+def _check_window(window: ArrayLike | None, causal: bool, cache: KVCache | None, **options: object) -> Window:
+    """`window` and `causal` as a `Window`. The `options` are the others that need causal attention."""
+    ring_capacity = cache.capacity if cache is not None and cache.ring else None
+    if not causal:
+        _refuse_causal_options(ring_capacity is not None, window=window, **options)
+    if window is None:
+        window = ring_capacity
+    if window is None:
+        return Window(causal=causal)
+    left = checks.integers("window", window, (), least=1)
+    if ring_capacity is not None and (known := checks.concrete(left)) is not None and known > ring_capacity:
+        raise ValueError(f"window must be at most the ring's capacity of {ring_capacity}, got {known}.")
+    return Window(left, causal=causal)
+
+
 def _refuse_causal_options(ring: bool, **options: object) -> None:
     """For `causal=False`."""
     given = [name for name, value in options.items() if value is not None] + ["a ring"] * ring
@@ -327,12 +313,3 @@ def _refuse_causal_options(ring: bool, **options: object) -> None:
         "causal=False lets each query see all of its row, so it cannot be combined with "
         f"{' or '.join(given)}. {cure}"
     )
-
-
-def _ring_window(window: Array | None, capacity: int) -> Any:
-    """A ring's window defaults to its capacity, and may not exceed it."""
-    if window is None:
-        return np.int32(capacity)
-    if (known := checks.concrete(window)) is not None and known > capacity:
-        raise ValueError(f"window must be at most the ring's capacity of {capacity}, got {known}.")
-    return window

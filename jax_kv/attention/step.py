@@ -1,172 +1,158 @@
-"""One cached step, compiled: append the real tokens, then attend. Its arguments are checked already."""
+"""One step of cached attention: admit the rows, write their new tokens, attend, and finish.
+
+`attend` and flash-attn's functions all run this step. They differ in the `StepCache` that they give it.
+"""
 
 import dataclasses
-import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, P, lax
+from jax import Array, lax
 
-from jax_kv import compat, sharding
-from jax_kv.backends.base import Backend, WholeSteps
-from jax_kv.backends.calls import Call
-from jax_kv.backends.operands import UNBOUNDED, Attended, KeyRange, Scoring, Store
-from jax_kv.cache import append, placement
-from jax_kv.cache.chunk import Chunk
+from jax_kv import compat
+from jax_kv.attention.call import Call
+from jax_kv.attention.scoring import Attended, Scoring
+from jax_kv.attention.visibility import UNBOUNDED, Visibility
+from jax_kv.cache import admission, append
+from jax_kv.cache.admission import Admitted
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
+from jax_kv.cache.storage import Store
+
+Attend = Callable[[Array, Store, Visibility, Scoring], Attended]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def step(
-    spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
-) -> tuple[list[Array], State]:
-    """Returns a list of the output and, if it is asked for, the log-sum-exp."""
-    rows = spec.mesh_axes(0)
-    heads = spec.mesh_axes(2)
-    whole = P()
-    if call.query.shape[2] % spec.stored_heads:
-        return _with_even_groups(spec, backend, return_lse, state, layer, call)
-    queries = placement.of_queries(spec, call.chunk)
-    tokens = placement.of_keys(spec, call.chunk)
-    scoring = Scoring._make((whole, whole, P(rows, heads)))
-    chunk = placement.of_chunk(spec, call.chunk)
-    split: dict[str, Any] = {"query": queries, "key": tokens, "value": tokens, "sinks": P(heads)}
-    axes = Call._make([whole] * len(Call._fields))._replace(chunk=chunk, scoring=scoring, **split)
-    # Slopes and sinks may lack their leading axes, and broadcast.
-    inputs = jax.tree.map(
-        lambda axes, array: None if array is None else P(*axes[max(len(axes) - array.ndim, 0) :]), axes, call
-    )
-    layout = placement.partition(spec)
-    local = functools.partial(_step, spec, backend, return_lse)
-    sharded = sharding.on_each_shard(spec.mesh, local, (layout, whole, inputs), (queries, layout))
-    return sharded(state, layer, call)
+class StepCache(Protocol):
+    """What a step runs on: a `CacheLayer`, or flash-attn's arrays as a `FlashCache`. It is a pytree."""
+
+    def admit(self, call: Call) -> tuple[Self, Admitted]:
+        """Decides which rows have room for the call, and records that."""
+
+    def encode(self, call: Call, admitted: Admitted) -> tuple[Self, Store]:
+        """Puts the call's keys and values in the format of storage."""
+
+    def write(self, call: Call, admitted: Admitted, new: Store) -> Self:
+        """Stores what `encode` gave in the admitted rows."""
+
+    def store(self, call: Call) -> Store:
+        """Where the keys and values of the call's local rows lie."""
+
+    def evicts_own_window(self, call: Call) -> bool:
+        """Whether the write could overwrite keys that the call's first query sees."""
+
+    def order_after(self, read: Attended) -> Self:
+        """The same cache, but the compiler will move none of its tokens until `read` is computed."""
 
 
-def _with_even_groups(
-    spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
-) -> tuple[list[Array], State]:
-    """Repeats some query heads, so that they divide evenly among the copies of a key/value head."""
-    heads = np.arange(call.query.shape[2], dtype=np.int32).reshape(spec.num_kv_heads, -1)
-    repeated = np.pad(heads, [(0, 0), (0, -heads.shape[1] % spec.head_copies)], mode="edge").ravel()
-    _, originals = np.unique(repeated, return_index=True)
-    by_row = P(placement.of_queries(spec, call.chunk)[0])
-
-    def pick(array: Any, indices: np.ndarray, axis: int, out: P) -> Any:
-        if array is None or not array.ndim:
-            return array
-        return sharding.partition_on(spec.mesh, lambda x: jnp.take(x, indices, axis, mode="clip"), out)(array)
-
-    call = call._replace(
-        query=pick(call.query, repeated, 2, by_row),
-        scoring=call.scoring._replace(slopes=pick(call.scoring.slopes, repeated, -1, P())),
-        sinks=pick(call.sinks, repeated, -1, P()),
-    )
-    results, state = step(spec, backend, return_lse, state, layer, call)
-    return [pick(result, originals, 2, by_row) for result in results], state
+Cache = TypeVar("Cache", bound=StepCache)
 
 
-def _step(
-    spec: Spec, backend: Backend, return_lse: bool, state: State, layer: Array, call: Call
-) -> tuple[list[Array], State]:
-    """The step on one device's rows and heads."""
-    row_axes = spec.mesh_axes(0)
-    own_rows = call.chunk.batch // spec.shards(0)
-    key, value = placement.own_heads(spec, (call.key, call.value))
-    chunk = dataclasses.replace(call.chunk, batch=len(state.metadata.lengths))
-    call = call._replace(key=key, value=value, chunk=chunk)
-    if own_rows < call.chunk.batch:  # A pool is replicated over the devices that split the rows.
-        call = call._replace(rows=lax.axis_index(row_axes) * own_rows + jnp.arange(own_rows, dtype=jnp.int32))
-    if isinstance(backend, WholeSteps):
-        (out, lse), state = backend.step(spec, state, layer, call, functools.partial(_unfused, spec))
+def run_step(attend: Attend, cache: Cache, call: Call) -> tuple[Attended, Cache]:
+    """The step around a back end's `attend`."""
+    cache, admitted = cache.admit(call)
+    call = call.rotate(admitted.lengths)
+    visibility = call.visibility(*call.select_local((admitted.ends, admitted.counts, admitted.starts)))
+    query = call.local_chunk.move_padding_last(call.query)
+    scoring = call.scoring.normalise(len(visibility.end), query.shape[2])
+
+    if cache.evicts_own_window(call):
+        cache, new = cache.encode(call, admitted)
+        attended = _attend_before_writing(attend, query, cache.store(call), new, visibility, scoring)
+        cache = _write_after(attended, cache, call, admitted, new)
     else:
-        (out, lse), state = _unfused(spec, backend, state, layer, call)
-    if call.chunk.packing is not None and spec.shards(0) > 1:
-        # Each device has the results of its own rows' tokens, and sees the others' as padding.
-        real = call.own_chunk.real[..., None]
-        out, lse, owners = lax.psum((out, jnp.where(real, lse, 0), real.astype(jnp.int32)), row_axes)
-        lse = jnp.where(owners > 0, lse, -jnp.inf)
-    return [out, lse] if return_lse else [out], state
-
-
-def _unfused(spec: Spec, backend: Backend, state: State, layer: Array, call: Call) -> tuple[Attended, State]:
-    """The step around a back end's `attend`: admit the rows, write the new tokens, then attend."""
-    if call.key is None:
-        state, counts = call.admitted_queries(spec, state, layer)
-        layer = layer.clip(0, spec.layers - 1)
-        plan = append.Plan(state.metadata.of_layer(layer), counts, None)
-        new = None
-        offsets = state.key_offsets
-    else:
-        layer, plan = append.admit(spec, state.metadata, layer, call.chunk, call.window, call.valid)
-        new, offsets = append.encoded(
-            spec, state.key_offsets, layer, plan.lengths_before, call.chunk, call.key, call.value
-        )
-    chunk = call.chunk
-    stored = state.storage
-    own_offsets = call.own_offsets(offsets, layer)
-    key_range = call.key_range(call.own(plan.after.lengths), call.own(plan.counts))
-    query = call.own_chunk.move_padding_last(call.query)
-    scoring = call.scoring.normalised(len(key_range.end), query.shape[2])
-
-    if new is not None and append.evicts_own_window(spec, chunk.tokens):
-        ring = Store.of(spec, stored, layer, None, own_offsets)
-        fresh = Store.of(spec, new, jnp.int32(0), None, own_offsets)
-        attended = _attend_before_writing(backend, query, ring, fresh, key_range, scoring)
-        stored = _write_after(attended, spec, stored, layer, plan, chunk, new)
-    else:
-        stored = stored if new is None else append.write(spec, stored, layer, plan, chunk, new)
-        store = Store.of(spec, stored, layer, call.own(plan.after.table), own_offsets)
-        attended = backend.attend(query, store, key_range, scoring)
-        if chunk.chunk_mask is not None:
-            plan = _ready_for_keep(attended, plan)
-    if new is None:
-        metadata = state.metadata.with_layer(layer, plan.after)
-    else:
-        metadata = append.commit(spec, state.metadata, layer, plan, chunk)
-    return call.finished(attended, key_range.queries > 0), State(stored, metadata, offsets)
+        if call.key is not None:
+            cache, new = cache.encode(call, admitted)
+            cache = cache.write(call, admitted, new)
+        attended = attend(query, cache.store(call), visibility, scoring)
+        if call.chunk.chunk_mask is not None:  # A `keep` may follow, which would otherwise copy the cache.
+            cache = cache.order_after(attended)
+    return call.finish(attended, visibility.queries > 0), cache
 
 
 def _attend_before_writing(
-    backend: Backend, query: Array, ring: Store, new: Store, key_range: KeyRange, scoring: Scoring
+    attend: Attend, query: Array, ring: Store, new: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     """A long chunk attends to the ring as it stands and to itself, and the two results are merged."""
-    before = key_range.end - key_range.queries
-    starts = key_range.packed_at
-    past = backend.attend(query, ring, key_range._replace(end=before, origin=before), scoring)
-    if starts is None:
-        return past.merge(backend.attend(query, new, key_range._replace(end=key_range.queries), scoring))
+    lengths = visibility.end - visibility.queries
+    past = attend(query, ring, visibility._replace(end=lengths, origin=lengths), scoring)
+    if (starts := visibility.packed_at) is None:
+        return past.merge(attend(query, new, visibility._replace(end=visibility.queries), scoring))
     new = dataclasses.replace(new, table=jnp.zeros_like(starts)[:, None])  # All rows read the one page.
-    own = key_range._replace(start=starts, end=starts + key_range.queries)
-    return past.merge(backend.attend(query, new, own, scoring))
+    within_page = visibility._replace(start=starts, end=starts + visibility.queries)
+    return past.merge(attend(query, new, within_page, scoring))
 
 
-def _write_after(
-    read: Attended, spec: Spec, ring: Encoded, layer: Array, plan: append.Plan, chunk: Chunk, new: Encoded
-) -> Encoded:
-    """`append.write`, made to wait for the `read`. Otherwise XLA copies the ring."""
+def _write_after(read: Attended, cache: Cache, call: Call, admitted: Admitted, new: Store) -> Cache:
+    """The write, made to wait for the `read`. Otherwise XLA copies the ring."""
     if compat.DROPS_BARRIERS_EARLY:
-        plan = plan._replace(counts=_waiting_for(read, plan.counts))
+        admitted = admitted._replace(counts=_add_data_dependency(admitted.counts, read))
     else:
-        _, ring = lax.optimization_barrier((read, ring))
-    return append.write(spec, ring, layer, plan, chunk, new)
+        _, cache = lax.optimization_barrier((read, cache))
+    return cache.write(call, admitted, new)
 
 
-def _ready_for_keep(read: Attended, plan: append.Plan) -> append.Plan:
-    """The plan, with lengths that wait for the `read`.
-
-    A `keep` may follow and move tokens, and XLA copies the cache unless `keep` waits for the read. `keep`
-    needs the lengths, so it then does.
-    """
-    lengths = _waiting_for(read, plan.after.lengths)
-    if jax.typeof(lengths) != jax.typeof(plan.after.lengths):
-        return plan  # In a caller's `shard_map` the lengths would start to vary over the heads' axes.
-    return plan._replace(after=plan.after._replace(lengths=lengths))
-
-
-def _waiting_for(read: Attended, counts: Array) -> Array:
-    """The same counts, with a false dependency on `read`: XLA cannot tell that the bound is never met."""
+def _add_data_dependency(counts: Array, read: Attended) -> Array:
+    """The same counts, which seem to depend on `read`: XLA cannot tell that the bound is never met."""
     return jnp.minimum(counts, UNBOUNDED + (read.lse[0, 0, 0] > 0).astype(jnp.int32))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CacheLayer:
+    """One layer of a `KVCache`, as a `StepCache`."""
+
+    spec: Spec = dataclasses.field(metadata={"static": True})
+    state: State  # Of all the layers.
+    layer: Array  # int32 []. If it is traced and out of range, every row is refused.
+
+    @property
+    def index(self) -> Array:
+        """The layer, clamped into range."""
+        return self.layer.clip(0, self.spec.layers - 1)
+
+    def update(self, state: State) -> "CacheLayer":
+        return dataclasses.replace(self, state=state)
+
+    def admit(self, call: Call) -> tuple["CacheLayer", Admitted]:
+        window = call.window
+        arguments = self.spec, self.state.metadata, self.layer, call.chunk, window.left, call.valid
+        if call.key is not None:
+            metadata, admitted = admission.admit_tokens(*arguments)
+        else:
+            # A causal read belongs to a step in which other layers write the same tokens. If those writes
+            # were admitted, only this call's own window or soft cap can get the read refused.
+            mid_step = window.causal and (window.left is not None or call.scoring.softcap is not None)
+            metadata, admitted = admission.admit_queries(*arguments, mid_step)
+        return self.update(self.state._replace(metadata=metadata)), admitted
+
+    def encode(self, call: Call, admitted: Admitted) -> tuple["CacheLayer", Store]:
+        assert call.key is not None
+        new, offsets = append.encode(
+            self.spec, self.state.key_offsets, self.index, admitted.lengths, call.chunk, call.key, call.value
+        )
+        cache = self.update(self.state._replace(key_offsets=offsets))
+        return cache, Store.of(self.spec, new, jnp.int32(0), None, cache.store(call).key_offsets)
+
+    def write(self, call: Call, admitted: Admitted, new: Store) -> "CacheLayer":
+        tokens = Encoded(new.keys, new.scales)
+        return self.update(append.write(self.spec, self.state, self.index, admitted, call.chunk, tokens))
+
+    def store(self, call: Call) -> Store:
+        offsets = self.state.key_offsets
+        if offsets is not None:
+            offsets = lax.dynamic_index_in_dim(offsets, self.index, axis=1, keepdims=False)
+        table, offsets = call.select_local((self.state.metadata.table, offsets))
+        return Store.of(self.spec, self.state.storage, self.index, table, offsets)
+
+    def evicts_own_window(self, call: Call) -> bool:
+        return self.spec.ring and self.spec.capacity + call.new_tokens - 1 > self.spec.slots
+
+    def order_after(self, read: Attended) -> "CacheLayer":
+        metadata = self.state.metadata
+        lengths = _add_data_dependency(metadata.lengths, read)  # Whatever moves tokens needs the lengths.
+        if jax.typeof(lengths) != jax.typeof(metadata.lengths):
+            return self  # In a caller's `shard_map` the lengths would start to vary over the heads' axes.
+        return self.update(self.state._replace(metadata=metadata._replace(lengths=lengths)))

@@ -1,21 +1,20 @@
 """What a back end is, and what it is told about a call before it accepts."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+import abc
+from typing import ClassVar, Literal, NamedTuple, Self
 
-import jax
 from jax import Array, ShapeDtypeStruct
 from jax.extend.backend import get_default_device
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh
 
-from jax_kv import checks
-from jax_kv.backends.calls import Call, FlashCall, FlashResults
-from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
-from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import State
+from jax_kv import checks, sharding
+from jax_kv.attention.call import Call
+from jax_kv.attention.scoring import Attended, Scoring
+from jax_kv.attention.step import Cache, StepCache, run_step
+from jax_kv.attention.visibility import Visibility
+from jax_kv.cache.storage import Store
 
 Implementation = Literal["xla", "cpu", "pallas", "pallas_interpret"]
-Unfused = Callable[..., Any]  # Takes a back end and a step's arrays, and does the step around its `attend`.
 
 
 class Request(NamedTuple):
@@ -23,18 +22,20 @@ class Request(NamedTuple):
 
     query: Array | ShapeDtypeStruct
     store: Store
-    mesh: Mesh | AbstractMesh | None = None  # Given if the call will run under `shard_map` over it.
+    mesh: sharding.AnyMesh | None = None  # Given if the call will run under `shard_map` over it.
     packed_rows: int | None = None  # Given if the query is packed: the number of rows that share it.
     batch_invariant: bool = False
+    by_default: bool = False  # The caller named no back end, so another may serve.
 
     def device_kinds(self) -> set[str]:
         """The kinds of device that the arrays are known to lie on, or else the default device's kind."""
         kinds = {mesh.abstract_device.device_kind for mesh in self._meshes() if mesh.abstract_device}
-        if isinstance(keys := self.store.keys, Array) and not checks.is_traced(keys):
+        keys = self.store.keys
+        if isinstance(keys, Array) and not checks.is_traced(keys):
             kinds |= {device.device_kind for device in keys.devices()}
         return kinds or {get_default_device().device_kind}
 
-    def unsplittable(self) -> str | None:
+    def splitting_obstacle(self) -> str | None:
         """A reason to decline, if the compiler would have to split a kernel over devices, which it cannot."""
         sizes = [mesh.shape[axis] for mesh in self._meshes() for axis in mesh.auto_axes + mesh.explicit_axes]
         if self.mesh is None and any(size > 1 for size in sizes):
@@ -45,42 +46,37 @@ class Request(NamedTuple):
         return None
 
     def _meshes(self) -> list[AbstractMesh]:
-        meshes = [jax.sharding.get_abstract_mesh()]
-        if self.mesh is not None:
-            meshes.append(self.mesh.abstract_mesh)
-        arrays = [array for array in (self.query, self.store.keys) if isinstance(array, Array)]
-        return meshes + [jax.typeof(array).sharding.mesh for array in arrays]
+        meshes = sharding.meshes_of(self.query, self.store.keys)
+        return meshes if self.mesh is None else [*meshes, self.mesh.abstract_mesh]
 
 
-@runtime_checkable
-class Backend(Protocol):
-    """One way to compute attention. It is a frozen dataclass of its settings, and a static jit argument.
+class Backend(abc.ABC):
+    """One way to compute attention. It must define `attend`; the other methods have defaults.
 
-    Benchmarks and tests pass one as `implementation=` to choose those settings.
+    A back end is a frozen dataclass of its settings, and a static argument of `jit`. Benchmarks and tests
+    pass an instance as `implementation=` to choose those settings.
     """
 
-    @property
-    def name(self) -> Implementation: ...
+    name: ClassVar[Implementation]
+    platform: ClassVar[str | None] = None  # The only platform that it compiles for, as JAX names it.
+    exportable: ClassVar[bool] = True  # Whether it can be a part of a program that `jax.export` saves.
 
-    def declines(self, request: Request) -> str | None:
+    @abc.abstractmethod
+    def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
+        """Attention of `query` `[B, T, H, D]` over the stored keys that it sees. Padding may get anything."""
+
+    def find_obstacle(self, request: Request) -> str | None:
         """Why this back end cannot serve the request, or None if it can."""
+        return None
 
-    def batch_invariant(self) -> "Backend":
+    def make_batch_invariant(self) -> Self:
         """This back end, without any setting that lets a row's bits depend on the other rows."""
+        return self
 
-    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
-        """Attention of `query` `[B, T, H, D]` over the stored keys that `key_range` shows it."""
+    def fuses(self, cache: StepCache, call: Call) -> bool:
+        """Whether `step` does this step in a way of its own, rather than around `attend`."""
+        return False
 
-
-@runtime_checkable
-class WholeSteps(Protocol):
-    """A back end that also does a step's bookkeeping and its append, to save launches.
-
-    A step that it cannot fuse goes to `unfused`. A fused step must give the same result as `unfused`.
-    """
-
-    def step(
-        self, spec: Spec, state: State, layer: Array, call: Call, unfused: Unfused
-    ) -> tuple[Attended, State]: ...
-
-    def flash_step(self, store: Store, call: FlashCall, unfused: Unfused) -> FlashResults: ...
+    def step(self, cache: Cache, call: Call) -> tuple[Attended, Cache]:
+        """A whole step. A back end may fuse the stages, as long as the results are the same."""
+        return run_step(self.attend, cache, call)

@@ -6,25 +6,20 @@ from typing import NamedTuple, cast, get_args
 from jax_kv.backends import switches
 from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.backends.cpu.backend import CpuBackend
+from jax_kv.backends.fallback import WithFallback
 from jax_kv.backends.gpu.backend import InterpretedBackend, PallasBackend
 from jax_kv.backends.xla import XlaBackend
 from jax_kv.errors import UnsupportedError
 
+_KERNELS: tuple[type[Backend], ...] = PallasBackend, CpuBackend  # What `None` tries, in order, before XLA.
+_ALL: tuple[type[Backend], ...] = *_KERNELS, XlaBackend, InterpretedBackend
+_BY_NAME = {kind.name: kind for kind in _ALL}
 _log = logging.getLogger("jax_kv")
-_BY_NAME: dict[str, type[Backend]] = {
-    kind.name: kind for kind in (XlaBackend, CpuBackend, PallasBackend, InterpretedBackend)
-}
 
 
 class Choice(NamedTuple):
     backend: Backend
     reason: str
-
-
-def _by_preference() -> list[Backend]:
-    """What `None` tries, in order. The last declines nothing."""
-    xla = XlaBackend()
-    return [PallasBackend(fallback=xla), CpuBackend(fallback=xla), xla]
 
 
 def check_implementation(implementation: object) -> Implementation | None:
@@ -37,29 +32,32 @@ def check_implementation(implementation: object) -> Implementation | None:
 
 
 def choose(implementation: Implementation | Backend | None, request: Request) -> Choice:
-    backend, reason = _choose(implementation, request)
-    return Choice(backend.batch_invariant() if request.batch_invariant else backend, reason)
-
-
-def _choose(implementation: Implementation | Backend | None, request: Request) -> Choice:
     default_to_xla = switches.read().default_to_xla  # Read first, so that every call refuses a bad value.
     if isinstance(implementation, Backend):
-        return _insist(implementation, request)
-    if (name := check_implementation(implementation)) is not None:
-        return _insist(_BY_NAME[name](), request)
-    if default_to_xla:
-        return Choice(XlaBackend(), "JAX_KV_DEFAULT_TO_XLA is set")
-    obstacles = []
-    for backend in _by_preference():
-        if (obstacle := backend.declines(request)) is None:
-            break
-        obstacles.append(obstacle)
-    reason = "; ".join(obstacles) or "it is the fastest, and it applies"
-    _log.debug("Attention uses the %r back end: %s.", backend.name, reason)
-    return Choice(backend, reason)
+        backend, reason = _insist_on(implementation, request)
+    elif (name := check_implementation(implementation)) is not None:
+        backend, reason = _insist_on(_BY_NAME[name](), request)
+    elif default_to_xla:
+        backend, reason = Choice(XlaBackend(), "JAX_KV_DEFAULT_TO_XLA is set")
+    else:
+        backend, reason = _choose_fastest(request._replace(by_default=True))
+        _log.debug("Attention uses the %r back end: %s.", backend.name, reason)
+    return Choice(backend.make_batch_invariant() if request.batch_invariant else backend, reason)
 
 
-def _insist(backend: Backend, request: Request) -> Choice:
-    if obstacle := backend.declines(request):
+def _insist_on(backend: Backend, request: Request) -> Choice:
+    if obstacle := backend.find_obstacle(request):
         raise UnsupportedError(f"implementation={backend.name!r} cannot run: {obstacle}. Use 'xla' or None.")
     return Choice(backend, "asked for by name")
+
+
+def _choose_fastest(request: Request) -> Choice:
+    obstacles: list[str] = []
+    for kind in _KERNELS:
+        kernel = kind()
+        obstacle = kernel.find_obstacle(request)
+        if obstacle is None:
+            reason = "; ".join(obstacles) or "it is the fastest, and it applies"
+            return Choice(WithFallback(kernel, XlaBackend()), reason)
+        obstacles.append(obstacle)
+    return Choice(XlaBackend(), "; ".join(obstacles))

@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv import derivatives
-from jax_kv.backends import split_rows
-from jax_kv.backends.base import Implementation, Request
-from jax_kv.backends.operands import FLOOR, UNBOUNDED, Attended, KeyRange, Scoring, Store
+from jax_kv.attention.scoring import FLOOR, Attended, Scoring
+from jax_kv.attention.step import Attend
+from jax_kv.attention.visibility import UNBOUNDED, Visibility, Window
+from jax_kv.backends.base import Backend, Implementation
+from jax_kv.backends.fallback import choose_when_lowered
 from jax_kv.cache import ragged
 from jax_kv.cache.formats import Encoded, decode
+from jax_kv.cache.storage import Store
 
+Item = TypeVar("Item")
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -46,35 +50,54 @@ class Tiles:
 
 
 @dataclasses.dataclass(frozen=True)
-class XlaBackend:
+class XlaBackend(Backend):
     name: ClassVar[Implementation] = "xla"
 
     on_cpu: Tiles = Tiles(rows_in_turn=True, keys_first=True, barriers=True)
     elsewhere: Tiles = Tiles()
 
-    def declines(self, request: Request) -> None:
-        return None
-
-    def batch_invariant(self) -> "XlaBackend":
-        return self
-
-    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+    def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
         attend = functools.partial(_attend_on_platform, self)
         if store.slot_major and len(query) > 1:
-            attend = functools.partial(split_rows.splittable, jax.jit(attend))
-        attended = attend(query, store, key_range, scoring)
+            whole = jax.jit(attend)
+            attend = functools.partial(choose_when_lowered, self, whole, functools.partial(_map_rows, whole))
+        attended = attend(query, store, visibility, scoring)
         return derivatives.marked(attended, "a loop over each row's length has no reverse mode", forward=True)
 
 
-def _attend_on_platform(
-    backend: XlaBackend, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+def _map_rows(
+    attend: Attend, query: Array, store: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
-    attend = _attend_rows if key_range.packed_at is None else _attend_packed
+    """Attention over flash-attn's arrays, in a form that the compiler can split by row over devices.
+
+    A `KVCache` knows its sharding, but plain arrays on automatic axes do not, and a loop over their rows
+    would make every device gather them whole. Here, where row `b` reads page `b`, no key leaves its device.
+    """
+    table = store.table
+    if table is None and len(store.keys) > len(query):
+        table = jnp.arange(len(query), dtype=jnp.int32)[:, None]
+    own_pages = (store.keys, store.values) if table is None else None
+
+    def attend_row(row: tuple) -> Attended:
+        query, pages, table, visible, slopes = jax.tree.map(lambda array: array[None], row)
+        keys, values = pages or (store.keys, store.values)
+        visible = visible._replace(window=visibility.window)
+        attended = attend(query, Store(keys, values, table=table), visible, scoring._replace(slopes=slopes))
+        return jax.tree.map(lambda array: array[0], attended)
+
+    by_row = visibility._replace(window=Window())  # The rows share the window.
+    return jax.vmap(attend_row)((query, own_pages, table, by_row, scoring.slopes))
+
+
+def _attend_on_platform(
+    backend: XlaBackend, query: Array, store: Store, visibility: Visibility, scoring: Scoring
+) -> Attended:
+    attend = _attend_rows if visibility.packed_at is None else _attend_packed
     cpu, default = (functools.partial(attend, tiles) for tiles in (backend.on_cpu, backend.elsewhere))
-    return lax.platform_dependent(query, store, key_range, scoring, cpu=cpu, default=default)
+    return lax.platform_dependent(query, store, visibility, scoring, cpu=cpu, default=default)
 
 
-def _in_turn(function: Callable[[Any], Any], xs: Any) -> Any:
+def _map_in_turn(function: Callable[[Item], Attended], xs: Item) -> Attended:
     """`lax.map`, with no loop for a single item."""
     if jax.tree.leaves(xs)[0].shape[0] > 1:
         return lax.map(function, xs)
@@ -99,34 +122,36 @@ def _while_any_row(unfinished: Callable[[_Softmax], Array], step: _Step, state: 
     return lax.while_loop(lambda state: _in_any_row(unfinished(state)), step_if_unfinished, state)
 
 
-def _attend_rows(tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+def _attend_rows(
+    tiles: Tiles, query: Array, store: Store, visibility: Visibility, scoring: Scoring
+) -> Attended:
     batch, tokens, heads, dim = query.shape
     blocks = -(-tokens // tiles.block_q)
     block = -(-tokens // blocks)
     query = jnp.pad(query, ((0, 0), (0, blocks * block - tokens), (0, 0), (0, 0)))
     loop = lax.while_loop if tiles.rows_in_turn else _while_any_row
 
-    def row(xs: tuple[Array, Array]) -> Attended:
+    def attend_row(xs: tuple[Array, Array]) -> Attended:
         index, queries = xs
         firsts = jnp.arange(blocks, dtype=jnp.int32) * block
-        return _in_turn(
-            lambda x: _attend_block(tiles, x[0], index, x[1], store, key_range, scoring, loop),
+        return _map_in_turn(
+            lambda x: _attend_block(tiles, x[0], index, x[1], store, visibility, scoring, loop),
             (queries, firsts),
         )
 
     rows = jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim)
-    results = _in_turn(row, rows) if tiles.rows_in_turn else jax.vmap(row)(rows)
+    results = _map_in_turn(attend_row, rows) if tiles.rows_in_turn else jax.vmap(attend_row)(rows)
     return jax.tree.map(lambda array: array.reshape(batch, -1, *array.shape[3:])[:, :tokens], results)
 
 
 def _attend_packed(
-    tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+    tiles: Tiles, query: Array, store: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     """Rows with one query are a decode step. The others are cut into short or long blocks, by their count."""
-    assert key_range.packed_at is not None
+    assert visibility.packed_at is not None
     _, total, heads, dim = query.shape
-    starts = key_range.packed_at
-    counts = key_range.queries
+    starts = visibility.packed_at
+    counts = visibility.queries
 
     def queries_at(tokens: Array) -> Array:
         return query[0].at[tokens].get(mode="clip")
@@ -136,30 +161,30 @@ def _attend_packed(
             lambda a, b: a.at[jnp.where(real, tokens, total)].set(b, mode="drop"), results, new
         )
 
-    def in_blocks(results: Attended, size: int, chosen: Array) -> Attended:
+    def attend_in_blocks(results: Attended, size: int, chosen: Array) -> Attended:
         blocks = jnp.where(chosen, -(-counts // size), 0)
         rows, ranks = ragged.end_to_end(blocks, total // size + len(counts))
 
-        def one_block(block: Array, results: Attended) -> Attended:
+        def attend_one_block(block: Array, results: Attended) -> Attended:
             row = rows[block]
             first = ranks[block] * size
             nth = first + jnp.arange(size, dtype=jnp.int32)
-            new = _attend_block(tiles, queries_at(starts[row] + nth), row, first, store, key_range, scoring)
+            new = _attend_block(tiles, queries_at(starts[row] + nth), row, first, store, visibility, scoring)
             return put(results, starts[row] + nth, nth < counts[row], new)
 
-        return lax.fori_loop(jnp.int32(0), blocks.sum(dtype=jnp.int32), one_block, results)
+        return lax.fori_loop(jnp.int32(0), blocks.sum(dtype=jnp.int32), attend_one_block, results)
 
-    single = key_range._replace(queries=(counts == 1).astype(jnp.int32))
+    single = visibility._replace(queries=(counts == 1).astype(jnp.int32))
     decoded = _attend_rows(tiles, queries_at(starts)[:, None], store, single, scoring)
     like = jnp.zeros_like(query, shape=(total, heads, store.value_dim(dim)))
     results = Attended(like, like[..., 0].astype(jnp.float32))
     results = put(results, starts, counts == 1, jax.tree.map(lambda array: array[:, 0], decoded))
     if total > 1:
-        results = in_blocks(
+        results = attend_in_blocks(
             results, min(tiles.short_block_q, total), (counts > 1) & (counts <= tiles.few_queries)
         )
     if total > tiles.few_queries:
-        results = in_blocks(results, min(tiles.block_q, total), counts > tiles.few_queries)
+        results = attend_in_blocks(results, min(tiles.block_q, total), counts > tiles.few_queries)
     return jax.tree.map(lambda array: array[None], results)
 
 
@@ -169,7 +194,7 @@ def _attend_block(
     row: Array,
     first: Array,
     store: Store,
-    key_range: KeyRange,
+    visibility: Visibility,
     scoring: Scoring,
     loop: Callable[..., _Softmax] = lax.while_loop,
 ) -> Attended:
@@ -179,7 +204,7 @@ def _attend_block(
     group = heads // kv_heads
     grouped = query.swapaxes(0, 1).reshape(kv_heads, group * tokens, dim)
     nth = first + jnp.tile(jnp.arange(tokens, dtype=jnp.int32), group)
-    (low, high), distances_to = _visibility(key_range, row, first, tokens, nth)
+    (low, high), distances_to = _find_visible(visibility, row, first, tokens, nth)
     slopes = scoring.slopes
     if slopes is not None:
         slopes = jnp.repeat(slopes[row], tokens).reshape(kv_heads, -1, 1)
@@ -190,7 +215,7 @@ def _attend_block(
     def step(size: int, state: _Softmax) -> _Softmax:
         begin, keys, values = _load(store, row, state.position, size, query)
         size = keys.shape[1]
-        if key_range.packed_at is not None and key_range.start is not None:
+        if visibility.packed_at is not None and visibility.start is not None:
             # Packed keys may end anywhere in their page. Their order in a block must not depend on that.
             keys, values = (jnp.roll(block, begin - state.position, axis=1) for block in (keys, values))
             begin = state.position
@@ -216,7 +241,7 @@ def _attend_block(
 
     zeros = jnp.zeros_like(grouped, jnp.float32, (*grouped.shape[:2], store.value_dim(dim)))
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
-    for size, least in _block_sizes(tiles, store, query):
+    for size, least in _choose_block_sizes(tiles, store, query):
         state = loop(functools.partial(enough_keys_left, least), functools.partial(step, size), state)
     sees_nothing = state.row_sum == 0
     # The log of 0 would make every tangent NaN in a later merge.
@@ -228,36 +253,36 @@ def _attend_block(
     )
 
 
-def _visibility(
-    key_range: KeyRange, row: Array, first: Array, tokens: int, nth: Array
+def _find_visible(
+    visibility: Visibility, row: Array, first: Array, tokens: int, nth: Array
 ) -> tuple[tuple[Array, Array], Callable[[Array], tuple[Array, Array]]]:
     """What a block of `tokens` queries sees. The block starts at `first`, and `nth` indexes its queries.
 
     Returns the range of key positions to read, and a function from key positions to two matrices: each key's
     distance behind each query, and whether the query sees that key.
     """
-    origin = key_range.position(row)
-    window = key_range.window()
-    if key_range.chunk_mask is None:
+    origin = visibility.first_position(row)
+    window = visibility.window
+    if visibility.chunk_mask is None:
 
         def consecutive(keys: Array) -> tuple[Array, Array]:
             distance = (origin + nth)[:, None] - keys[None]
             return distance, window.covers(distance)
 
-        return key_range.visible(row, first, first + tokens), consecutive
-    every_depth = key_range.chunk_mask.depths[row]
-    depths, stops, words = (array.at[row, nth].get(mode="clip") for array in key_range.chunk_mask)
+        return visibility.key_range(row, first, first + tokens), consecutive
+    every_depth = visibility.chunk_mask.depths[row]
+    depths, stops, words = (array.at[row, nth].get(mode="clip") for array in visibility.chunk_mask)
 
     def masked(keys: Array) -> tuple[Array, Array]:
         own = (keys - origin)[None]
         distance = depths[:, None] - jnp.where(own < 0, own, every_depth.at[own].get(mode="clip"))
         marked = jnp.take(words, own[0] >> 5, axis=1, mode="clip") >> (own & 31) & 1 == 1
-        return distance, jnp.where(own < 0, distance <= window.left, marked)
+        return distance, jnp.where(own < 0, distance <= window.keys_before, marked)
 
-    real = nth < key_range.queries[row]
+    real = nth < visibility.queries[row]
     least_depth = jnp.where(real, depths, UNBOUNDED).min()
     last_stop = jnp.where(real, stops, 0).max()
-    return key_range.visible(row, least_depth, last_stop), masked
+    return visibility.key_range(row, least_depth, last_stop), masked
 
 
 @jax.custom_jvp
@@ -273,7 +298,7 @@ def _zero_unless(live: Array, values: Array) -> Array:
 _zero_unless.defjvps(None, lambda tangent, _, live, __: jnp.where(live, tangent, 0))
 
 
-def _block_sizes(tiles: Tiles, store: Store, query: Array) -> list[tuple[int, int]]:
+def _choose_block_sizes(tiles: Tiles, store: Store, query: Array) -> list[tuple[int, int]]:
     """Each loop's block size, and the fewest keys that must be left for it to take one.
 
     Long blocks spread the cost of an iteration. Short blocks finish a row without reading far past it.

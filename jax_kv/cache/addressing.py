@@ -63,12 +63,3 @@ def pages_exist(table: Array, lengths: Array, page_size: int, num_pages: int) ->
     """bool `[B]`: every page that the row needs for its length exists in storage."""
     used = jnp.arange(table.shape[1], dtype=jnp.int32)[None] < pages_for(lengths, page_size)[:, None]
     return (~used | ((table >= 0) & (table < num_pages))).all(1)
-
-
-def collisions(places: Places, writes: Array) -> Array:
-    """bool `[B]`: the rows that write to a slot that is written twice. `places` is `[B, T]`."""
-    rows = jnp.broadcast_to(jnp.arange(len(writes), dtype=jnp.int32)[:, None], places.pages.shape)
-    pages = jnp.where(writes[:, None], places.pages, -1 - rows)
-    pages, slots, rows = lax.sort((pages.ravel(), places.slots.ravel(), rows.ravel()), num_keys=2)
-    same = (pages[1:] == pages[:-1]) & (slots[1:] == slots[:-1])
-    return jnp.zeros_like(writes).at[rows].max(jnp.pad(same, (1, 0)) | jnp.pad(same, (0, 1)))

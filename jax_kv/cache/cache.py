@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_kv import checks, derivatives
 from jax_kv.cache import description, last_step, programs
 from jax_kv.cache import rows as row_ops
-from jax_kv.cache.append import LONGEST_ROW
+from jax_kv.cache.admission import LONGEST_ROW
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import BF16_AS_INTEGERS, Quantize
 from jax_kv.cache.spec import LARGEST_SIZE, Spec, checked

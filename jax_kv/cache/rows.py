@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv import checks
-from jax_kv.cache import addressing, append, entries, pages, storage
+from jax_kv.cache import addressing, admission, entries, pages, storage
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.formats import Encoded
 from jax_kv.cache.last_step import LastStep
@@ -25,7 +25,7 @@ def resume(spec: Spec, metadata: CacheMetadata, rows: Array) -> CacheMetadata:
     """Clears the rows' flags. Layers that took a step's tokens before another layer refused drop them."""
     lengths = metadata.lengths
     flags = metadata.overflowed
-    refused_at = jnp.where(flags, lengths, append.LONGEST_ROW).min(1, keepdims=True)
+    refused_at = jnp.where(flags, lengths, admission.LONGEST_ROW).min(1, keepdims=True)
     lengths = jnp.where(rows[:, None] & ~flags, jnp.minimum(lengths, refused_at), lengths)
     return shorten(spec, metadata, lengths)._replace(overflowed=flags & ~rows[:, None])
 
@@ -44,8 +44,8 @@ def rewind_to_append(spec: Spec, metadata: CacheMetadata, step: tuple[Array, Chu
         rewound = rewind(spec, metadata, n)
         last = rewound.of_layer(spec.layers - 1)
         wanted = jnp.where(rewound.frozen, 0, chunk.counts)
-        plan = append.plan(spec, last, wanted, chunk, window, chunk.valid)
-        return jnp.where(plan.counts < wanted, -1, n)
+        _, counts, _ = admission.extend_layer(spec, last, wanted, chunk, window, chunk.valid)
+        return jnp.where(counts < wanted, -1, n)
 
     checked = refuse(n)
     if spec.page_size:  # A refused row keeps its pages, which may leave too few for another row.
@@ -101,7 +101,7 @@ def read(spec: Spec, state: State, layer: Array) -> tuple[Array, Array]:
     metadata = state.metadata.of_layer(layer)
     positions = addressing.counting_from(oldest_of(metadata), spec.capacity)
     live = (positions < metadata.lengths[:, None])[..., None, None]
-    exists = (layer >= 0) & (layer < spec.layers)
+    exists = spec.has_layer(layer)
     if metadata.pool is not None:
         exists &= ~metadata.pool.scrambled
     offsets = distinct_offsets(spec, state)

@@ -106,6 +106,10 @@ class Spec:
         table = 4 * batch_size * self.pages_a_row * bool(self.page_size)
         return math.prod(self.storage_shape(batch_size)) * (vector + scales) + table
 
+    def has_layer(self, layer: Array) -> Array:
+        """Whether a traced `layer`, which could not raise, is in range."""
+        return (layer >= 0) & (layer < self.layers)
+
     def layer_index(self, layer: ArrayLike | None) -> Array:
         """A caller's `layer` argument, checked, as an index."""
         if self.num_layers and layer is None:

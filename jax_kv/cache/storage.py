@@ -1,15 +1,89 @@
-"""Moving tokens into and out of the storage array, in place. No write ever starts out of range."""
+"""Where tokens lie in storage, and moving them in and out in place. No write ever starts out of range."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache.addressing import Places
-from jax_kv.cache.formats import Encoded
+from jax_kv.cache.addressing import Places, page_in_range
+from jax_kv.cache.formats import Encoded, Joined
 from jax_kv.cache.pages import PageCopies
 from jax_kv.cache.spec import Spec
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """Keys and values where they lie, in `P` pages of `S` slots.
+
+    There are two layouts. A `KVCache` has one array `[P, 2 * layers, K, S, D]`, given as both `keys` and
+    `values`, in which planes `2 * layer` and `2 * layer + 1` hold a layer's keys and values; if they are
+    `joined`, plane `layer` holds both. flash-attn has two arrays `[P, S, K, D]`, with no `layer`.
+
+    Position `p` lies in slot `p % S`. Without a `table`, row `b` has page `b` alone, which may be a ring.
+    """
+
+    keys: Array
+    values: Array
+    scales: Array | None = None  # when quantised: `Encoded.scales`, with the leading axes of `keys`
+    layer: Array | None = None  # int32 []
+    table: Array | None = None  # int32 [B, pages a row]; entries past a row's end may hold anything
+    joined: Joined | None = dataclasses.field(default=None, metadata={"static": True})
+    key_offsets: Array | None = None  # float32 [B, K, D], padded: added to each key whose scale is negative
+
+    @classmethod
+    def of(
+        cls,
+        spec: Spec,
+        encoded: Encoded,
+        layer: Array,
+        table: Array | None = None,
+        key_offsets: Array | None = None,
+    ) -> "Store":
+        """One layer of a `KVCache`'s storage."""
+        return cls(encoded.data, encoded.data, encoded.scales, layer, table, spec.joined, key_offsets)
+
+    @property
+    def values_have_offsets(self) -> bool:
+        """MLA's values are the start of its keys, so they share the keys' scales and offsets."""
+        return self.key_offsets is not None and self.joined is not None and self.joined.value_start == 0
+
+    def value_dim(self, head_dim: int) -> int:
+        return head_dim if self.joined is None else self.joined.value_dim
+
+    @property
+    def planes(self) -> int:
+        """As `Spec.planes`."""
+        return 1 if self.joined else 2
+
+    @property
+    def slot_major(self) -> bool:
+        """Whether the layout is flash-attn's."""
+        return self.layer is None
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.keys.shape[2]
+
+    @property
+    def slots(self) -> int:
+        return self.keys.shape[1 if self.slot_major else 3]
+
+    @property
+    def pages_a_row(self) -> int:
+        return 1 if self.table is None else self.table.shape[-1]
+
+    @property
+    def slots_a_row(self) -> int:
+        return self.slots * self.pages_a_row
+
+    def page(self, row: Array, index: Array) -> Array:
+        """The row's `index`-th page, always in range."""
+        if self.table is None:
+            return row
+        return page_in_range(self.table, row, index, len(self.keys))
 
 
 def write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
@@ -60,17 +134,6 @@ def scatter(storage: Encoded, layers: Array, places: Places, new: Encoded, where
     return jax.tree.map(
         lambda array, tokens: lax.scatter(array, starts, tokens, numbers, mode="drop"), storage, new
     )
-
-
-def scatter_slot_major(array: Array, places: Places, tokens: Array, where: Array) -> Array:
-    """Writes tokens `[..., K, D]` to any places in flash-attn's layout, `[P, S, K, D]`."""
-    return array.at[tuple(_only(where, places, len(array)))].set(tokens, mode="drop")
-
-
-def scatter_own_rows(array: Array, slots: Array, tokens: Array, where: Array) -> Array:
-    """`scatter_slot_major` from row `b` to page `b`. Devices that split the rows exchange nothing."""
-    slots = jnp.where(where, slots, array.shape[1])
-    return jax.vmap(lambda page, slots, tokens: page.at[slots].set(tokens, mode="drop"))(array, slots, tokens)
 
 
 def _only(where: Array, places: Places, num_pages: int) -> Places:

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_kv.attention.scoring import Scoring
+from jax_kv.attention.visibility import ChunkMask, Visibility, Window
 from jax_kv.backends.cpu.backend import Tiles
-from jax_kv.backends.operands import ChunkMask, KeyRange, Scoring, Store
+from jax_kv.cache.storage import Store
 from tests.core.helpers import BF16, assert_close, tokens
 from tests.core.oracle import attend_one
 
@@ -18,8 +20,8 @@ BOTH_LOOPS = pytest.mark.parametrize("few_queries", [16, 0], ids=["decode", "pre
 
 
 @jax.jit(static_argnums=0)
-def run(backend, query, store, key_range, scoring):
-    return backend.attend(query, store, key_range, scoring)
+def run(backend, query, store, visibility, scoring):
+    return backend.attend(query, store, visibility, scoring)
 
 
 def integers(*values):
@@ -41,11 +43,11 @@ def check(backend, query, keys, values, lengths, layout=our_layout, scale=0.2, *
     unused = (np.arange(keys.shape[1]) >= np.c_[lengths])[..., None, None]
     store = layout(*(np.where(unused, np.asarray(np.nan, x.dtype), x) for x in (keys, values)))
     count, window, softcap = query.shape[1], options.get("window"), options.get("softcap")
-    key_range = KeyRange(
-        integers(*lengths), integers(count).repeat(len(lengths)), window_size=window and integers(window)
+    visibility = Visibility(
+        integers(*lengths), integers(count).repeat(len(lengths)), window=Window(window and np.int32(window))
     )
     scoring = scaled(scale)._replace(softcap=softcap and np.array([softcap], np.float32))
-    out = np.asarray(run(backend, query, store, key_range, scoring).out)
+    out = np.asarray(run(backend, query, store, visibility, scoring).out)
     for row, nth in np.ndindex(query.shape[:2]):
         seen = np.s_[row, : lengths[row] - count + nth + 1]
         assert_close(
@@ -105,7 +107,7 @@ def test_every_stored_number_is_read_exactly(native, few_queries, dtype):
     scales = np.ones((rows, 2, 1, 1, 1), np.float32) if size == 1 else None
     store, ones = our_layout(np.zeros_like(numbers), numbers, scales), np.ones(rows, np.int32)
     backend = dataclasses.replace(native, tiles=Tiles(few_queries))
-    out = run(backend, np.zeros(numbers.shape, np.float32), store, KeyRange(ones, ones), scaled(1)).out
+    out = run(backend, np.zeros(numbers.shape, np.float32), store, Visibility(ones, ones), scaled(1)).out
     np.testing.assert_array_equal(np.asarray(out)[ordinary], expected[ordinary])
 
 
@@ -123,7 +125,9 @@ def test_a_rows_bits_depend_on_that_row_alone(native):
     rest = our_layout(keys, values)
     outs = {
         np.asarray(
-            run(native, query[:, :1], rest, KeyRange(integers(2900, other), integers(1, 1)), scaled(0.2)).out
+            run(
+                native, query[:, :1], rest, Visibility(integers(2900, other), integers(1, 1)), scaled(0.2)
+            ).out
         )[0].tobytes()
         for other in (1, 40, 700, 3000) * 3
     }
@@ -151,15 +155,17 @@ def test_wild_lengths_pages_and_layers_stay_inside_the_cache(native, kind, count
         store = Store(data, data, scales, wild(1)[0], None if kind == "plain" else wild(rows, 4))
         if kind == "flash-attn's":
             store = Store(*data[:, :2].transpose(1, 0, 3, 2, 4), table=store.table)
-        key_range = KeyRange(wild(rows), wild(rows), wild(rows), wild(rows), wild(1), wild(1))
+        visibility = Visibility(
+            wild(rows), wild(rows), wild(rows), wild(rows), Window(*wild(2), causal=False)
+        )
         if turn % 4 == 1:
-            key_range = key_range._replace(
+            visibility = visibility._replace(
                 chunk_mask=ChunkMask(wild(rows, count), wild(rows, count), wild(rows, count, -(-count // 32)))
             )
         if turn % 4 == 3:
-            query, key_range = query[:1], key_range._replace(packed_at=wild(rows))
-        out = np.asarray(run(backend, query, store, key_range, scaled(1)).out)
-        if key_range.packed_at is None:  # Packed tokens that are in no row are left unwritten.
+            query, visibility = query[:1], visibility._replace(packed_at=wild(rows))
+        out = np.asarray(run(backend, query, store, visibility, scaled(1)).out)
+        if visibility.packed_at is None:  # Packed tokens that are in no row are left unwritten.
             seen.update(np.unique(out.round(4)).tolist())
     assert seen == {0, 3}
 

@@ -22,18 +22,14 @@ class EmulatedBackend(backend.InterpretedBackend):
         gpu = Gpu.of(cards.devices(cards.CARDS[card])[0])
         return cls(dataclasses.replace(gpu, multiprocessors=2), card)
 
-    def _run(self, program, static, in_parts, *operands):
-        return _on_host(
-            _emulated(
-                self.card, program, (Card(self.gpu), Settings(fixed_splits=self.fixed_splits), *static)
-            ),
-            *operands,
-        )
+    def _run(self, program, reference, *operands):
+        settings = Settings(fixed_splits=self.fixed_splits)
+        return _on_host(_emulated(self.card, program, Card(self.gpu), settings), *operands)
 
 
 @functools.cache
-def _emulated(card, program, static):
-    return ptxsim.emulate(functools.partial(backend._compiled, program, static), card)
+def _emulated(card, *static):
+    return ptxsim.emulate(functools.partial(backend.run_program, *static), card)
 
 
 def _on_host(program, *operands):

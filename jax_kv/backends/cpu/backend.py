@@ -2,20 +2,20 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.interpreters import mlir
 
 from jax_kv import derivatives, sharding
+from jax_kv.attention.scoring import Attended, Scoring
+from jax_kv.attention.visibility import Index, Visibility
 from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.backends.cpu.library import LIBRARY, TARGET
-from jax_kv.backends.fallback import native_where
-from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.cache import ragged
+from jax_kv.cache.storage import Store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,47 +28,41 @@ class Tiles:
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuBackend:
+class CpuBackend(Backend):
     name: ClassVar[Implementation] = "cpu"
+    platform: ClassVar[str] = "cpu"
+    exportable: ClassVar[bool] = False
 
     instruction_set: str | None = None  # None is the fastest that the processor has.
     tiles: Tiles = Tiles()
-    fallback: Backend | None = None  # Serves where an FFI call cannot: see `backends/fallback.py`.
 
-    def declines(self, request: Request) -> str | None:
+    def find_obstacle(self, request: Request) -> str | None:
         if others := request.device_kinds() - {"cpu"}:
             return f"the arrays are on {others.pop()}, not on a CPU"
         if self.instruction_set not in (None, *LIBRARY.instruction_sets):
             return LIBRARY.obstacle or f"this processor lacks {self.instruction_set}"
-        return LIBRARY.obstacle or request.unsplittable()
+        return LIBRARY.obstacle or request.splitting_obstacle()
 
-    def batch_invariant(self) -> "CpuBackend":
-        return self
-
-    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
-        kernel = functools.partial(_call, self.instruction_set or LIBRARY.instruction_sets[0], self.tiles)
-        if self.fallback is None:
-            return derivatives.refusing(kernel, "the CPU kernel has none")(query, store, key_range, scoring)
-        return native_where(_runs_in, kernel, self.fallback.attend, query, store, key_range, scoring)
+    def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
+        kernel = functools.partial(
+            _call_kernel, self.instruction_set or LIBRARY.instruction_sets[0], self.tiles
+        )
+        return derivatives.refusing(kernel, "the CPU kernel has none")(query, store, visibility, scoring)
 
 
-def _runs_in(module: mlir.ModuleContext) -> bool:
-    return tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
-
-
-def _call(
-    instruction_set: str, tiles: Tiles, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+def _call_kernel(
+    instruction_set: str, tiles: Tiles, query: Array, store: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     """The operands are in the order of `native/handler.cc`, and an empty array stands for None."""
     stored = store.keys, store.values, store.scales, store.key_offsets, store.layer, store.table
-    starts = key_range.packed_at
-    mask = key_range.chunk_mask
-    runs = None if starts is None else jnp.stack([starts, key_range.queries], axis=-1)
+    starts = visibility.packed_at
+    mask = visibility.chunk_mask
+    runs = None if starts is None else jnp.stack([starts, visibility.queries], axis=-1)
     marks = (None, None) if mask is None else (mask.depths, mask.words)
     given = (
         query.astype(jnp.float32),
         *stored,
-        _each_query(key_range, *query.shape[:2]),
+        _describe_queries(visibility, *query.shape[:2]),
         runs,
         *marks,
         *scoring,
@@ -85,19 +79,21 @@ def _call(
     with jax.debug_nans(False):
         out, lse = call(*operands, instruction_set=instruction_set, **jax.tree.map(np.int64, settings))
         if starts is not None:
-            written = ragged.owners(starts, key_range.queries, query.shape[1]).ranks[None, :, None] >= 0
+            written = ragged.owners(starts, visibility.queries, query.shape[1]).ranks[None, :, None] >= 0
             out = jnp.where(written[..., None], out, 0)
             lse = jnp.where(written, lse, 0)
     return Attended(out.astype(query.dtype), lse)
 
 
-def _each_query(key_range: KeyRange, batch: int, tokens: int) -> Array:
+def _describe_queries(visibility: Visibility, batch: int, tokens: int) -> Array:
     """int32 `[B, T, 3]`: each query's first key, the key after its last, and its own position."""
-    rows: Any = np.s_[:, None]
+    rows: Index = np.s_[:, None]
     first = lax.broadcasted_iota(jnp.int32, (batch, tokens), 1)
-    if key_range.packed_at is not None:
-        rows, first = (array[None] for array in ragged.owners(key_range.packed_at, key_range.queries, tokens))
+    if visibility.packed_at is not None:
+        rows, first = (
+            array[None] for array in ragged.owners(visibility.packed_at, visibility.queries, tokens)
+        )
     seen = first, first + 1
-    if (mask := key_range.chunk_mask) is not None:
-        seen = mask.depths, jnp.where(first < key_range.queries[rows], mask.stops, 0)
-    return jnp.stack([*key_range.visible(rows, *seen), key_range.position(rows) + seen[0]], axis=-1)
+    if (mask := visibility.chunk_mask) is not None:
+        seen = mask.depths, jnp.where(first < visibility.queries[rows], mask.stops, 0)
+    return jnp.stack([*visibility.key_range(rows, *seen), visibility.first_position(rows) + seen[0]], axis=-1)

@@ -1,4 +1,4 @@
-"""`cache.append.plan` as the work of one warp: which rows have room for their tokens, and their pages."""
+"""Admission to a `KVCache` as the work of one warp. The rule itself is `cache/admission.py`'s."""
 
 import functools
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from jax_kv.backends.gpu import paging
 from jax_kv.backends.gpu.problem import read_mask
 from jax_kv.backends.gpu.warp.lanes import Ref
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.cache import append
+from jax_kv.cache.admission import Room, must_stay, require_positive
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.last_step import Form, LastStep
 from jax_kv.cache.pages import Pool
@@ -44,15 +44,15 @@ class Updated(NamedTuple):
     last_step: Ref = None
 
 
-class Admitted(NamedTuple):
+class Outputs(NamedTuple):
     lengths: Ref  # int32 [B], before the append
     counts: Ref  # int32 [B]: the tokens taken, 0 for a row that was refused
     grants: paging.Grants | None
 
 
-def admitted_shapes(spec: Spec, chunk: Chunk) -> Admitted:
+def output_shapes(spec: Spec, chunk: Chunk) -> Outputs:
     rows = jax.ShapeDtypeStruct((chunk.batch,), jnp.int32)
-    return Admitted(rows, rows, paging.grant_shapes(spec, chunk) if spec.page_size else None)
+    return Outputs(rows, rows, paging.grant_shapes(spec, chunk) if spec.page_size else None)
 
 
 def admit(
@@ -64,14 +64,14 @@ def admit(
     turns: int,
     inputs: Inputs,
     updated: Updated,
-    out: Admitted,
+    out: Outputs,
 ) -> None:
     """A `SideJob`. The warp that has no keys does it all, because rows must take their pages in order."""
     pl.when(turn == 0)(functools.partial(_admit, spec, tokens, form, warp, inputs, updated, out))
 
 
 def _admit(
-    spec: Spec, tokens: int, form: Form | None, warp: Warp, inputs: Inputs, updated: Updated, out: Admitted
+    spec: Spec, tokens: int, form: Form | None, warp: Warp, inputs: Inputs, updated: Updated, out: Outputs
 ) -> None:
     lanes = warp.lanes
     batch = out.counts.shape[0]
@@ -79,9 +79,7 @@ def _admit(
     window, softcap = (
         None if ref is None else lanes.gather(ref, 0) for ref in (inputs.window, inputs.softcap)
     )
-    sane = (layer >= 0) & (layer < spec.layers)
-    for number in (window, softcap):
-        sane &= True if number is None else number > 0
+    sane = require_positive(spec.has_layer(layer), window, softcap)
     layer = jnp.clip(layer, 0, spec.layers - 1)
     pool = None
     if out.grants is not None:
@@ -111,9 +109,8 @@ def _admit(
             valid = lanes.gather(inputs.valid, rows)
         frozen = _frozen(warp, updated.overflowed, rows)
         counts = jnp.where(frozen, 0, counts)
-        taken = jnp.where(
-            exist & valid & sane & append.fits(spec, lengths, oldest, counts, window), counts, 0
-        )
+        room = Room.of(spec, lengths, oldest)
+        taken = jnp.where(exist & valid & sane & room.fits(counts, window), counts, 0)
         if pool is not None:
             taken, tally = pool.extend(tally, rows, lengths, taken, tokens)
         warp.sync()
@@ -130,7 +127,7 @@ def _admit(
             for nth, field in enumerate(record):
                 lanes.scatter(updated.last_step, rows * len(record) + nth, field, written)
         if oldest is not None:
-            lanes.scatter(updated.oldest, index, jnp.maximum(oldest, lengths + taken - spec.capacity), exist)
+            lanes.scatter(updated.oldest, index, room.evict(lengths + taken), exist)
         if updated.lengths is not None:
             lanes.scatter(updated.lengths, index, lengths + taken, exist)
         return tally
@@ -143,12 +140,12 @@ def _admit(
 def _flag_other_layers(
     warp: Warp, lengths: Ref, overflowed: Ref, rows: Array, start: Array, refused: Array
 ) -> None:
-    """Sets the flags of `append.must_stay`. It takes no turns unless one of these rows was refused."""
+    """Sets the flags of `must_stay`. It takes no turns unless one of these rows was refused."""
     layers = overflowed.shape[1]
 
     def flag(layer: Array, _: None) -> None:
         index = rows * layers + layer
-        stays = append.must_stay(warp.lanes.gather(lengths, index, refused > 0), start, refused)
+        stays = must_stay(warp.lanes.gather(lengths, index, refused > 0), start, refused)
         warp.lanes.scatter(overflowed, index, True, stays)
 
     lax.fori_loop(0, jnp.where(refused.max() > 0, layers, 0), flag, None)

@@ -5,72 +5,70 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.extend.backend import get_default_device
 
 from jax_kv import derivatives, sharding
-from jax_kv.backends.base import Backend, Implementation, Request, Unfused
-from jax_kv.backends.calls import Call, FlashCall, FlashResults
-from jax_kv.backends.fallback import native_where
+from jax_kv.attention.call import Call
+from jax_kv.attention.flash_cache import FlashCache
+from jax_kv.attention.scoring import Attended, Scoring
+from jax_kv.attention.step import Cache, CacheLayer, StepCache
+from jax_kv.attention.visibility import Visibility
+from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.backends.gpu import support, tiles
 from jax_kv.backends.gpu.tiles import DecodeTiles, Gpu, PrefillTiles, Settings
-from jax_kv.backends.gpu.warp.kernel import plain_numerics
-from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
+from jax_kv.backends.gpu.warp.kernel import Machine, plain_numerics
 from jax_kv.backends.xla import XlaBackend
-from jax_kv.cache import append
-from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import State
+from jax_kv.cache.storage import Store
 
-_NO_DERIVATIVE = "the GPU kernels have none"
+Result = TypeVar("Result")
 _log = logging.getLogger("jax_kv")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Kernels(abc.ABC):
+class _Kernels(Backend):
     """What the two back ends share. The kernels are imported late, as older JAX lacks what they need."""
 
     fixed_splits: bool = dataclasses.field(default=False, kw_only=True)  # See `schedule.py`.
 
-    def batch_invariant(self) -> Self:
+    def make_batch_invariant(self) -> Self:
         return dataclasses.replace(self, fixed_splits=True)
 
-    def attend(self, query: Array, store: Store, key_range: KeyRange, scoring: Scoring) -> Attended:
+    def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
         from jax_kv.backends.gpu import launch
 
-        return self._run(
-            launch.attend, (), lambda other, *args: other.attend(*args), query, store, key_range, scoring
+        return self._run(launch.attend, XlaBackend().attend, query, store, visibility, scoring)
+
+    def fuses(self, cache: StepCache, call: Call) -> bool:
+        if isinstance(cache, FlashCache):
+            return tiles.is_decode_step(call) and not tiles.needs_padding(cache.arrays)
+        # A decode step reads before it writes, so it cannot evict what it needs.
+        return isinstance(cache, CacheLayer) and (
+            tiles.is_decode_step(call) or not cache.evicts_own_window(call)
         )
 
-    def step(
-        self, spec: Spec, state: State, layer: Array, call: Call, unfused: Unfused
-    ) -> tuple[Attended, State]:
-        from jax_kv.backends.gpu import step
+    def step(self, cache: Cache, call: Call) -> tuple[Attended, Cache]:
+        from jax_kv.backends.gpu import flash, step
 
-        if (
-            call.key is not None
-            and not step.fuses(call)
-            and append.evicts_own_window(spec, call.chunk.tokens)
-        ):
-            return unfused(self, state, layer, call)
-        return self._run(step.step, (spec,), unfused, state, layer, call)
+        if not self.fuses(cache, call):
+            return super().step(cache, call)
+        program: Callable[..., tuple] = flash.step if isinstance(cache, FlashCache) else step.step
+        return self._run(program, XlaBackend().step, cache, call)
 
-    def flash_step(self, store: Store, call: FlashCall, unfused: Unfused) -> FlashResults:
-        from jax_kv.backends.gpu import flash
-
-        few = call.query.shape[1] <= tiles.NEW_TOKENS and (
-            call.new is None or 0 < call.added <= tiles.NEW_TOKENS
-        )
-        if not few or tiles.needs_padding(store):
-            return unfused(self, store, call)
-        return self._run(flash.decode_step, (), unfused, store, call)
+    def _run(
+        self, program: Callable[..., Result], reference: Callable[..., Result], *operands: object
+    ) -> Result:
+        """Runs `program` on the operands. Inside `shard_map`, its results get the types of `reference`'s."""
+        kernels = functools.partial(sharding.vary_like, reference, self._bind(program))
+        return derivatives.refusing(kernels, "the GPU kernels have none")(*operands)
 
     @abc.abstractmethod
-    def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
-        """Calls `program(machine, settings, *static, *operands)`. `unfused` runs it on another back end."""
+    def _bind(self, program: Callable[..., Result]) -> Callable[..., Result]:
+        """`program(machine, settings, *operands)`, as a function of the operands alone."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,42 +76,34 @@ class PallasBackend(_Kernels):
     """Mosaic takes its architecture from the default device, never from the operands, so `gpu` does too."""
 
     name: ClassVar[Implementation] = "pallas"
+    platform: ClassVar[str] = "cuda"
 
     # The card to compile for, or the reason that the default device is not one.
     gpu: Gpu | str = dataclasses.field(default_factory=lambda: Gpu.of(get_default_device()))
     decode: DecodeTiles | None = None  # None leaves them to `tiles.Settings`.
     prefill: PrefillTiles | None = None
-    fallback: Backend | None = None  # Serves if the program turns out to be compiled for another platform.
 
-    def declines(self, request: Request) -> str | None:
+    def find_obstacle(self, request: Request) -> str | None:
         if isinstance(self.gpu, str):
             return self.gpu
         if others := request.device_kinds() - {self.gpu.name}:
             return f"the arrays are on {others.pop()}, but the default device is {self.gpu.name}"
         settings = Settings(self.decode, self.prefill)
-        if obstacle := request.unsplittable() or tiles.obstacle(self.gpu, settings, request):
+        if obstacle := request.splitting_obstacle() or tiles.obstacle(self.gpu, settings, request):
             return obstacle
-        by_default = self.fallback is not None
-        if by_default and tiles.needs_padding(request.store):
+        if request.by_default and tiles.needs_padding(request.store):
             return "the GPU kernel would need a padded copy of these caches"
-        obstacle = support.obstacle(by_default=by_default)
-        if obstacle and by_default:
+        obstacle = support.obstacle(by_default=request.by_default)
+        if obstacle and request.by_default:
             _warn_once(obstacle)
         return obstacle
 
-    def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
+    def _bind(self, program: Callable[..., Result]) -> Callable[..., Result]:
         from jax_kv.backends.gpu.warp.card import Card
 
         assert isinstance(self.gpu, Gpu)
-        static = Card(self.gpu), Settings(self.decode, self.prefill, self.fixed_splits), *static
-        portable = functools.partial(unfused, self.fallback or XlaBackend())
-        kernels = functools.partial(
-            sharding.vary_like, portable, functools.partial(_compiled, program, static)
-        )
-        if self.fallback is None:
-            return derivatives.refusing(kernels, _NO_DERIVATIVE)(*operands)
-        on_one_card = functools.partial(native_where, lambda _: True, kernels, portable)
-        return lax.platform_dependent(*operands, cuda=on_one_card, default=portable)
+        settings = Settings(self.decode, self.prefill, self.fixed_splits)
+        return functools.partial(run_program, program, Card(self.gpu), settings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,27 +114,27 @@ class InterpretedBackend(_Kernels):
 
     gpu: Gpu = tiles.INTERPRETED
 
-    def declines(self, request: Request) -> str | None:
+    def find_obstacle(self, request: Request) -> str | None:
         if request.store.keys.size >= 2**31:
             return "the interpreter takes caches of fewer than 2^31 numbers"
         return support.obstacle(by_default=False) or tiles.obstacle(self.gpu, Settings(), request)
 
-    def _run(self, program: Callable[..., Any], static: tuple, unfused: Unfused, *operands: Any) -> Any:
-        from jax_kv.backends.gpu.warp import interpreter
+    def _bind(self, program: Callable[..., Result]) -> Callable[..., Result]:
+        from jax_kv.backends.gpu.warp.interpreter import Interpreter
 
-        static = interpreter.Interpreter(self.gpu), Settings(fixed_splits=self.fixed_splits), *static
+        settings = Settings(fixed_splits=self.fixed_splits)
         # No host callback: a JAX program that one runs hangs once callbacks hold all of XLA's threads.
-        kernels = sequential_vmap(functools.partial(_compiled, program, static))
-        typed = functools.partial(sharding.vary_like, functools.partial(unfused, XlaBackend()), kernels)
-        return derivatives.refusing(typed, _NO_DERIVATIVE)(*operands)
+        return sequential_vmap(functools.partial(run_program, program, Interpreter(self.gpu), settings))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def run_program(
+    program: Callable[..., Result], machine: Machine, settings: Settings, *operands: object
+) -> Result:
+    with plain_numerics():
+        return program(machine, settings, *operands)
 
 
 @functools.cache
 def _warn_once(obstacle: str) -> None:
     _log.warning("jax_kv attends with XLA rather than its GPU kernels: %s.", obstacle)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(program: Callable[..., Any], static: tuple, *operands: Any) -> Any:
-    with plain_numerics():
-        return program(*static, *operands)

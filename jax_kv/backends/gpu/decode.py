@@ -156,7 +156,7 @@ def _decode(
             def _() -> None:
                 slots = functools.partial(real_tokens, row.marks, tokens=new.store.slots)
                 for piece in range(sizes.keys // PIECE):
-                    live = 0, row.key_range.end[0] - row.stored
+                    live = 0, row.visibility.end[0] - row.stored
                     copy(piece, new, (row.number, segment.head), jnp.int32(piece * PIECE), live, slots=slots)
 
         warp.commit_copies()

@@ -1,4 +1,4 @@
-"""Quantises new tokens in one launch, as `cache.append.encoded` does in many."""
+"""Quantises new tokens in one launch, as `cache.append.encode` does in many."""
 
 import functools
 from typing import NamedTuple

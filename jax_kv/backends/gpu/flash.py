@@ -1,9 +1,11 @@
-"""A decode step of `flash_attn_with_kvcache`.
+"""A decode step on flash-attn's arrays.
 
-It takes the decode and merge launches of `attend`. Keys that are appended with rotation or through a table
-are stored by an earlier launch: rows may share pages, so one row may read a slot that another writes.
+It takes the same decode and merge launches as a `KVCache`. Keys that are appended with rotation or through a
+table are stored by an earlier launch: rows may share pages, so one row may read a slot that another writes.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,121 +13,204 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jax_kv.backends.calls import FlashCall, FlashResults
+from jax_kv.attention.call import Call
+from jax_kv.attention.flash_cache import FlashCache
+from jax_kv.attention.scoring import Attended
 from jax_kv.backends.gpu import decode, launch, merge
-from jax_kv.backends.gpu.flash_admission import admitted
-from jax_kv.backends.gpu.loops import take_turns
-from jax_kv.backends.gpu.problem import Problem
+from jax_kv.backends.gpu.loops import each_marked, picked, take_turns
+from jax_kv.backends.gpu.problem import Problem, Results
 from jax_kv.backends.gpu.tiles import Settings
-from jax_kv.backends.gpu.vectors import Vectors
+from jax_kv.backends.gpu.vectors import Table, Vectors
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.backends.gpu.warp.lanes import Lanes, Ref
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.backends.operands import Store
+from jax_kv.cache.addressing import page_in_range
+from jax_kv.cache.admission import Room
 from jax_kv.cache.spec import round_up
+from jax_kv.cache.storage import Store
 
 
-def decode_step(machine: Machine, settings: Settings, store: Store, call: FlashCall) -> FlashResults:
-    appends_first = call.new is not None and (call.rotary is not None or store.table is not None)
-    return (_append_then_attend if appends_first else _attend_then_append)(machine, settings, store, call)
+def step(machine: Machine, settings: Settings, cache: FlashCache, call: Call) -> tuple[Attended, FlashCache]:
+    if call.key is not None and (call.rotary is not None or cache.arrays.table is not None):
+        results, store, queries = _append_then_attend(machine, settings, cache, call)
+    else:
+        results, store, queries = _attend_then_append(machine, settings, cache, call)
+    return Attended(results.out, results.lse.swapaxes(1, 2)), cache._replace(arrays=store, fits=queries > 0)
 
 
-def _append_then_attend(machine: Machine, settings: Settings, store: Store, call: FlashCall) -> FlashResults:
+def _append_then_attend(
+    machine: Machine, settings: Settings, cache: FlashCache, call: Call
+) -> tuple[Results, Store, Array]:
+    """The results, the arrays after the append, and each row's admitted queries."""
+    store = cache.arrays
     batch, tokens, heads, _ = call.query.shape
-    rows = jax.ShapeDtypeStruct(call.lengths.shape, jnp.int32)
+    rows = jax.ShapeDtypeStruct((batch,), jnp.int32)
     rotated = call.rotary and jax.ShapeDtypeStruct(call.query.shape, call.query.dtype)
-    vectors = batch * max(call.added * store.num_kv_heads, tokens * heads if call.rotary else 0)
+    vectors = batch * max(call.new_tokens * store.num_kv_heads, tokens * heads if call.rotary else 0)
     kernel = Kernel("append", _rotate_and_append, -(-vectors // 4))
-    caches = (store.keys, store.values)
-    (keys, values), (query, ends, queries) = machine.launch(
-        kernel, (call, store.table), caches, (rotated, rows, rows)
+    # An input that is also updated would be copied.
+    absent: dict[str, Any] = {"keys": None, "values": None}
+    inputs = cache._replace(arrays=dataclasses.replace(store, **absent)), call
+    (keys, values), outputs = machine.launch(
+        kernel, inputs, (store.keys, store.values), (rotated, rows, rows)
     )
+    query, ends, queries = outputs
     store = Store(keys, values, table=store.table)
-    query = call.query if query is None else query
-    problem = Problem(query, store, call.key_range(ends, queries), call.scoring)
-    return FlashResults(*launch.results(machine, settings, problem), store, queries > 0)
+    visibility = call.visibility(ends, queries, cache.starts)
+    problem = Problem(call.query if query is None else query, store, visibility, call.scoring)
+    return launch.results(machine, settings, problem), store, queries
 
 
-def _attend_then_append(machine: Machine, settings: Settings, store: Store, call: FlashCall) -> FlashResults:
-    new = call.new and Store(*call.new)
-    problem = Problem(call.query, store, call.key_range(call.lengths, None), call.scoring, new)
-    job = decode.SideJob(_admit, (store, call), None, jax.ShapeDtypeStruct(call.lengths.shape, jnp.int32))
+def _attend_then_append(
+    machine: Machine, settings: Settings, cache: FlashCache, call: Call
+) -> tuple[Results, Store, Array]:
+    new = None if call.key is None or call.value is None else Store(call.key, call.value)
+    visibility = call.visibility(cache.lengths, None, cache.starts)
+    problem = Problem(call.query, cache.arrays, visibility, call.scoring, new)
+    job = decode.SideJob(_admit, (cache, call), None, jax.ShapeDtypeStruct(cache.lengths.shape, jnp.int32))
     partials, _, queries = decode.partial_results(machine, settings, problem, job)
-    problem = problem._replace(key_range=call.key_range(call.lengths, queries))
+    problem = problem._replace(visibility=visibility._replace(queries=queries))
     results, store, _ = merge.merged(machine, problem, partials)
     # XLA must not read `queries` between the two launches. See `Kernel.launches_dependents`.
     out, queries = lax.optimization_barrier((results.out, queries))
-    return FlashResults(out, results.lse, store, queries > 0)
+    return results._replace(out=out), store, queries
 
 
 def _admit(
-    warp: Warp, turn: Array, turns: int, inputs: tuple[Store, FlashCall], _: None, queries: Ref
+    warp: Warp, turn: Array, turns: int, inputs: tuple[FlashCache, Call], _: None, queries: Ref
 ) -> None:
     """A `SideJob` that gives each row to a warp. A row that does not fit is left with no queries."""
-    store, call = inputs
+    cache, call = inputs
 
     def admit(row: Array) -> None:
-        warp.lanes.scatter(
-            queries, row, jnp.where(admitted(warp.lanes, store, call, row), call.query.shape[1], 0)
-        )
+        fits = _has_room(warp.lanes, cache, call, row)
+        warp.lanes.scatter(queries, row, jnp.where(fits, call.query.shape[1], 0))
 
     take_turns(turn, turns, queries.shape[0], admit)
 
 
 def _rotate_and_append(warp: Warp, inputs: Any, caches: tuple[Ref, Ref], outputs: Any, _: None) -> None:
     """A warp rotates one query, and stores one key and its value."""
-    call, table = inputs
+    cache, call = inputs
     query, ends, queries = outputs
     lanes = warp.lanes
     vector = 4 * warp.block + warp.index
-    store = Store(*caches, table=table)
+    store = Store(*caches, table=cache.arrays.table)
+    cache = cache._replace(arrays=store)
     batch, tokens, heads, dim = call.query.shape
-    key, value = call.new
     feature = lanes.range(round_up(dim, 32))
 
     def rotate_query() -> None:
+        assert call.rotary is not None
         row = lax.div(vector, tokens * heads)
         token = lax.rem(lax.div(vector, heads), tokens)
-        position = lanes.gather(call.lengths, row) + token * int(call.queries_advance)
+        position = lanes.gather(cache.lengths, row) + token * int(call.rotary.queries_advance)
         lanes.scatter(
-            query, feature, _rotated(lanes, call, call.query, vector, position), feature < dim, row=vector
+            query, feature, _rotate(lanes, call, call.query, vector, position), feature < dim, row=vector
         )
 
     def append() -> None:
-        row, within = (split(vector, call.added * store.num_kv_heads) for split in (lax.div, lax.rem))
+        row, within = (split(vector, call.new_tokens * store.num_kv_heads) for split in (lax.div, lax.rem))
         token = lax.div(within, store.num_kv_heads)
         head = lax.rem(within, store.num_kv_heads)
-        length = jnp.clip(lanes.gather(call.lengths, row), 0, store.slots_a_row)
+        length = jnp.clip(lanes.gather(cache.lengths, row), 0, store.slots_a_row)
         new = (
-            _rotated(lanes, call, key, vector, length + token),
-            lanes.gather(value, vector * dim + feature, feature < dim),
+            _rotate(lanes, call, call.key, vector, length + token),
+            lanes.gather(call.value, vector * dim + feature, feature < dim),
         )
         target = Vectors(warp, store).key_index(lanes, row, head, length + token)
-        fits = admitted(lanes, store, call, row)
-        for cache, numbers in zip(caches, new, strict=True):
-            lanes.scatter(cache, feature, numbers, fits & (feature < dim), row=target)
-        lanes.scatter(ends, row, length + call.added, within == 0)
+        fits = _has_room(lanes, cache, call, row)
+        for array, numbers in zip(caches, new, strict=True):
+            lanes.scatter(array, feature, numbers, fits & (feature < dim), row=target)
+        lanes.scatter(ends, row, length + call.new_tokens, within == 0)
         lanes.scatter(queries, row, jnp.where(fits, tokens, 0), within == 0)
 
     if query is not None:
         pl.when(vector < batch * tokens * heads)(rotate_query)
-    pl.when(vector < batch * call.added * store.num_kv_heads)(append)
+    pl.when(vector < batch * call.new_tokens * store.num_kv_heads)(append)
 
 
-def _rotated(lanes: Lanes, call: FlashCall, array: Ref, vector: Array, position: Array) -> Array:
-    """`attention.rotary.rotate` for one vector of the array, if the call has angles."""
+def _rotate(lanes: Lanes, call: Call, array: Ref, vector: Array, position: Array) -> Array:
+    """`rope.rotate` for one vector of the array, if the call has angles."""
     dim = array.shape[-1]
     feature = lanes.range(round_up(dim, 32))
     x = lanes.gather(array, vector * dim + feature, feature < dim)
     if call.rotary is None:
         return x
-    positions, pairs = call.rotary[0].shape
+    positions, pairs = call.rotary.cos.shape
     x = x.astype(jnp.float32)
     turns = feature < 2 * pairs
-    second = feature & 1 != 0 if call.interleaved else feature >= pairs
-    pair = feature >> 1 if call.interleaved else jnp.where(second, feature - pairs, feature)
-    partner = feature + jnp.where(second, -1, 1) * (1 if call.interleaved else pairs)
+    second = feature & 1 != 0 if call.rotary.interleaved else feature >= pairs
+    pair = feature >> 1 if call.rotary.interleaved else jnp.where(second, feature - pairs, feature)
+    partner = feature + jnp.where(second, -1, 1) * (1 if call.rotary.interleaved else pairs)
     angle = jnp.clip(position, 0, positions - 1) * pairs + pair
-    cos, sin = (lanes.gather(table, angle, turns).astype(jnp.float32) for table in call.rotary)
+    cos, sin = (
+        lanes.gather(table, angle, turns).astype(jnp.float32) for table in (call.rotary.cos, call.rotary.sin)
+    )
     other = lanes.gather(array, vector * dim + partner, turns).astype(jnp.float32)
     return jnp.where(turns, x * cos + jnp.where(second, other, -other) * sin, x)
+
+
+def _has_room(lanes: Lanes, cache: FlashCache, call: Call, row: Array) -> Array:
+    """`FlashCache.admit`, as one warp works it out for one row."""
+    fits = _fits(lanes, cache, call, row)
+    return (
+        fits
+        if cache.arrays.table is None or not call.new_tokens
+        else fits & ~_collides(lanes, cache, call, row)
+    )
+
+
+def _fits(lanes: Lanes, cache: FlashCache, call: Call, row: Array) -> Array:
+    """Whether all of the row's tokens have a rotary angle, if needed, and a slot on a page that exists."""
+    length = lanes.gather(cache.lengths, row)
+    start = 0 if cache.starts is None else lanes.gather(cache.starts, row)
+    inside = Room(length, cache.limit(call), start).fits(call.new_tokens)
+    store = cache.arrays
+    if store.table is None:
+        return inside
+    total = jnp.where(inside, length + call.new_tokens, 0)
+    used = lax.div(total + store.slots - 1, store.slots)
+    at_once = min(round_up(store.pages_a_row, 32), 256)
+
+    def count_missing(chunk: Array, missing: Array) -> Array:
+        columns = lanes.range(at_once) + chunk * at_once
+        pages = lanes.gather(store.table, row * store.pages_a_row + columns, columns < used)
+        return missing + ((pages < 0) | (pages >= store.keys.shape[0])).astype(jnp.int32).sum()
+
+    return inside & (lax.fori_loop(0, lax.div(used + at_once - 1, at_once), count_missing, jnp.int32(0)) == 0)
+
+
+def _collides(lanes: Lanes, cache: FlashCache, call: Call, row: Array) -> Array:
+    """Whether another row that fits writes to one of this row's new slots."""
+    batch = cache.lengths.shape[0]
+    own = _find_new_slots(lanes, cache, call, row)
+    at_once = min(round_up(batch, 32), 128)
+
+    def count_rivals(chunk: Array, rivals: Array) -> Array:
+        rows = lanes.range(at_once) + chunk * at_once
+        theirs = _find_new_slots(lanes, cache, call, jnp.minimum(rows, batch - 1))
+        overlaps = [jnp.maximum(a, c) < jnp.minimum(b, d) for a, b in own for c, d in theirs]
+        marks = functools.reduce(jnp.bitwise_or, overlaps) & (rows < batch) & (rows != row)
+
+        def count(this: Array, rivals: Array) -> Array:
+            return rivals + _fits(lanes, cache, call, picked(rows, this)).astype(jnp.int32)
+
+        return each_marked(lanes, marks, count, rivals)
+
+    return lax.fori_loop(0, -(-batch // at_once), count_rivals, jnp.int32(0)) > 0
+
+
+def _find_new_slots(lanes: Lanes, cache: FlashCache, call: Call, rows: Array) -> list[tuple[Array, Array]]:
+    """What the rows write to in their first page and in the next, as ranges over the slots of all pages."""
+    store = cache.arrays
+    length = jnp.clip(lanes.gather(cache.lengths, rows), 0, store.slots_a_row)
+    size = store.slots
+    table = Table(lanes, store.table)
+    slot = lax.rem(length, size)
+    ranges = []
+    for nth in range(min(2, call.new_tokens)):
+        start = page_in_range(table, rows, lax.div(length, size) + nth, store.keys.shape[0]) * size
+        low, high = (jnp.clip(end - nth * size, 0, size) for end in (slot, slot + call.new_tokens))
+        ranges.append((start + low, start + high))
+    return ranges

@@ -6,21 +6,23 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
+from jax_kv.attention.scoring import Attended, Scoring
+from jax_kv.attention.visibility import Visibility
 from jax_kv.backends.gpu import decode, merge, prefill, prefill_hopper, tiles
 from jax_kv.backends.gpu.problem import Problem, Results, result_shapes
 from jax_kv.backends.gpu.tiles import Settings
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
-from jax_kv.backends.operands import Attended, KeyRange, Scoring, Store
 from jax_kv.cache import ragged
+from jax_kv.cache.storage import Store
 
 
 def attend(
-    machine: Machine, settings: Settings, query: Array, store: Store, key_range: KeyRange, scoring: Scoring
+    machine: Machine, settings: Settings, query: Array, store: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     if tiles.needs_padding(store):
         store = dataclasses.replace(store, keys=aligned(store.keys), values=aligned(store.values))
-    problem = Problem(aligned(query), store, key_range, scoring)
-    out, lse = (results if key_range.packed_at is None else _packed_results)(machine, settings, problem)
+    problem = Problem(aligned(query), store, visibility, scoring)
+    out, lse = (results if visibility.packed_at is None else _packed_results)(machine, settings, problem)
     return Attended(out[..., : store.value_dim(query.shape[-1])], lse.swapaxes(1, 2))
 
 
@@ -47,16 +49,16 @@ def _prefilled(machine: Machine, sizes: tiles.PrefillTiles, problem: Problem) ->
 def _packed_results(machine: Machine, settings: Settings, problem: Problem) -> Results:
     """The decode kernel takes the rows whose queries fit one warp, and the prefill kernel the others."""
     query = problem.query
-    key_range = problem.key_range
-    starts = key_range.packed_at
-    counts = key_range.queries
+    visibility = problem.visibility
+    starts = visibility.packed_at
+    counts = visibility.queries
     total = query.shape[1]
     assert starts is not None
     few = tiles.few_packed_tokens(query, problem.store)
     short = counts <= few
     padded = query[0].at[starts[:, None] + jnp.arange(few, dtype=jnp.int32)].get(mode="clip")
-    padded_range = key_range._replace(queries=jnp.where(short, counts, 0), packed_at=None)
-    out, lse = results(machine, settings, problem._replace(query=padded, key_range=padded_range))
+    padded_range = visibility._replace(queries=jnp.where(short, counts, 0), packed_at=None)
+    out, lse = results(machine, settings, problem._replace(query=padded, visibility=padded_range))
     rows, ranks = ragged.owners(starts, counts, total)
     ranks = ranks.clip(0, few - 1)
     decoded = Results(out[rows, ranks][None], lse[rows, :, ranks].T[None])

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jax_kv.attention.scoring import FLOOR
 from jax_kv.backends.gpu import softmax
 from jax_kv.backends.gpu.decode import Partials
 from jax_kv.backends.gpu.problem import Problem, Reader, Results, real_tokens, result_shapes
@@ -19,8 +20,8 @@ from jax_kv.backends.gpu.vectors import PLANES
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.backends.gpu.warp.lanes import Ref
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.backends.operands import FLOOR, Store
 from jax_kv.cache.spec import round_up
+from jax_kv.cache.storage import Store
 
 
 class _MergeShape(NamedTuple):
@@ -121,7 +122,7 @@ def _append(warp: Warp, reader: Reader, segment: Array, lengths: Ref) -> None:
     assert new is not None
     row = reader.row(lax.div(segment, heads))
     head = lax.rem(segment, heads)
-    count = jnp.where(row.queries > 0, row.key_range.end[0] - row.stored, 0)
+    count = jnp.where(row.queries > 0, row.visibility.end[0] - row.stored, 0)
     grid = warp.grid(4, 16 // stored.store.keys.dtype.itemsize)
     nth = grid.range(round_up(new.store.slots, 4))
     columns = round_up(stored.store.keys.shape[-1], grid.span)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jax_kv.attention.visibility import UNBOUNDED
 from jax_kv.backends.gpu import softmax
 from jax_kv.backends.gpu.pipeline import Pipeline, Sums
 from jax_kv.backends.gpu.problem import Problem, Queries, Reader, Results
@@ -22,7 +23,6 @@ from jax_kv.backends.gpu.vectors import PLANES
 from jax_kv.backends.gpu.warp.buffers import PIECE
 from jax_kv.backends.gpu.warp.lanes import Lanes
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.backends.operands import UNBOUNDED
 
 # Consecutive blocks cycle through at most this many key/value heads, so that many share each load in L2.
 _INTERLEAVED_HEADS = 8

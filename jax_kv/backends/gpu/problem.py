@@ -6,26 +6,28 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv.attention.scoring import Scoring
+from jax_kv.attention.visibility import UNBOUNDED, Visibility
 from jax_kv.backends.gpu.vectors import Vectors
 from jax_kv.backends.gpu.warp.buffers import PIECE
 from jax_kv.backends.gpu.warp.lanes import Lanes, Ref
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.backends.operands import UNBOUNDED, KeyRange, Scoring, Store
 from jax_kv.cache.ragged import Owners
 from jax_kv.cache.spec import round_up
+from jax_kv.cache.storage import Store
 
 
 class Problem(NamedTuple):
     """The operands of a call: arrays outside a kernel, and refs inside one.
 
-    To save launches, they may be less prepared than `Backend.attend`'s. `key_range.end` and
-    `store.key_offsets` may have an axis of layers, as in a cache. If `key_range.queries` is None,
+    To save launches, they may be less prepared than `Backend.attend`'s. `visibility.end` and
+    `store.key_offsets` may have an axis of layers, as in a cache. If `visibility.queries` is None,
     `mask` says which queries are real. Real queries need not come first. The slopes may broadcast.
     """
 
     query: Array  # [B, T, H, D]
     store: Store
-    key_range: KeyRange
+    visibility: Visibility
     scoring: Scoring
     new: Store | None = None  # Up to 16 keys a row that follow `end` and are still to be stored.
     mask: Array | None = None  # [B, T], for at most 16 tokens: marks the real queries and `new` keys
@@ -54,7 +56,7 @@ class Problem(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Padding has 0. A real query has NaN if its row was refused, which `key_range.queries` shows by a 0."""
+    """Padding has 0. A real query has NaN if its row was refused, which `visibility.queries` shows by a 0."""
 
     out: Ref  # [B, T, H, out_dim]
     lse: Ref  # float32 [B, H, T]; -inf where no key was seen
@@ -70,13 +72,13 @@ class Row(NamedTuple):
     """Scalars that describe one row, or vectors that describe many."""
 
     number: Array
-    key_range: KeyRange  # Each field is a list of one value. `end` includes the new keys.
+    visibility: Visibility  # Each field is a list of one value. `end` includes the new keys.
     stored: Array  # The position after the stored keys.
     marks: Array | None  # The row of `mask`, as bits.
 
     @property
     def queries(self) -> Array:
-        return self.key_range.queries[0]
+        return self.visibility.queries[0]
 
 
 class Queries(NamedTuple):
@@ -133,12 +135,11 @@ class Reader:
         self._lanes = warp.lanes
         self.stored = Vectors(warp, problem.store)
         self.new = None if problem.new is None else Vectors(warp, problem.new)
-        given = problem.key_range
-        self._window_size, self._ahead = (self._boxed(ref, 0) for ref in (given.window_size, given.ahead))
+        self._window = jax.tree.map(lambda ref: self._lanes.gather(ref, 0), problem.visibility.window)
         self.scale, self.softcap = (self._boxed(ref, 0) for ref in problem.scoring[:2])
 
     def _boxed(self, ref: Ref, index: Any) -> Any:
-        """A list of one value, which `KeyRange` and `Scoring` can index as they do an array."""
+        """A list of one value, which `Visibility` and `Scoring` can index as they do an array."""
         return None if ref is None else [self._lanes.gather(ref, index)]
 
     def row(self, number: Array) -> Row:
@@ -147,7 +148,7 @@ class Reader:
         lanes = self._lanes
         tokens = problem.query.shape[1]
         store = problem.store
-        given = problem.key_range
+        given = problem.visibility
         layers = given.end.shape[1] if given.end.ndim == 2 else 1
         stored = lanes.gather(given.end, self.stored.entry_of(number, layers))
         stored = jnp.clip(stored, 0, store.slots_a_row if store.slot_major else UNBOUNDED)
@@ -163,9 +164,9 @@ class Reader:
             start = jnp.maximum(start, lanes.gather(given.start, number))
         queries = self._boxed(given.queries, number) or [real]
         origin = self._boxed(given.origin, number)
-        fields: Any = [end], queries, [start], origin, self._window_size, self._ahead
-        key_range = KeyRange(*fields)._replace(packed_at=self._boxed(given.packed_at, number))
-        return Row(number, key_range, stored, marks)
+        fields: Any = [end], queries, [start], origin, self._window
+        visibility = Visibility(*fields)._replace(packed_at=self._boxed(given.packed_at, number))
+        return Row(number, visibility, stored, marks)
 
     def piece_of(self, row: Row, position: Array) -> Array:
         """Where the piece of keys that holds `position` begins. No piece crosses the end of a page or a ring.
@@ -173,10 +174,10 @@ class Reader:
         Rows with a `start` and no pages count their pieces from that start. So in a packed batch, a row's
         tiles and its rounding do not depend on the rows before it.
         """
-        if self.problem.key_range.start is None or self.problem.store.pages_a_row > 1:
+        if self.problem.visibility.start is None or self.problem.store.pages_a_row > 1:
             return position & -PIECE
-        assert row.key_range.start is not None
-        begins = position - ((position - row.key_range.start[0]) & PIECE - 1)
+        assert row.visibility.start is not None
+        begins = position - ((position - row.visibility.start[0]) & PIECE - 1)
         return jnp.maximum(begins, 0)  # A row that sees no key asks for position 0, before its start.
 
     def queries(self, lanes: Lanes, row: Row, kv_head: Array, packed: Array) -> Queries:
@@ -184,8 +185,8 @@ class Reader:
         _, tokens, heads, _ = self.problem.query.shape
         token = lax.div(packed, problem.group)
         head = kv_head * problem.group + lax.rem(packed, problem.group)
-        starts = row.key_range.packed_at
-        mask = problem.key_range.chunk_mask
+        starts = row.visibility.packed_at
+        mask = problem.visibility.chunk_mask
         exist = packed < (problem.packed if starts is None else row.queries * problem.group)
         rank = token
         real = exist
@@ -201,10 +202,10 @@ class Reader:
         if mask is not None:
             mask_row = row.number * tokens + jnp.where(real, rank, 0)
             depth, stop = (lanes.gather(ref, mask_row) for ref in (mask.depths, mask.stops))
-        low, high = row.key_range.visible(0, jnp.where(real, depth, tokens), stop)
+        low, high = row.visibility.key_range(0, jnp.where(real, depth, tokens), stop)
         line, token = (row.number, token) if starts is None else (0, starts[0] + token)
         index = (line * tokens + token) * heads + head
         lse_index = (line * heads + head) * tokens + token
         return Queries(
-            exist, real, head, index, lse_index, row.key_range.position(0) + depth, low, high, mask_row
+            exist, real, head, index, lse_index, row.visibility.first_position(0) + depth, low, high, mask_row
         )

@@ -60,7 +60,7 @@ class Schedule(abc.ABC):
 
     def _extent(self, row: Row) -> tuple[Array, Array, Array]:
         """The stored positions `low .. high - 1` that the row's queries see, and the units of one segment."""
-        low, high = row.key_range.visible(0, 0, row.queries)
+        low, high = row.visibility.key_range(0, 0, row.queries)
         high = jnp.minimum(high, row.stored)
         keys = self._tiles.keys
         tiles = jnp.where(low < high, lax.div(high - self._reader.piece_of(row, low) + keys - 1, keys), 0)

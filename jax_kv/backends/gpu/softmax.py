@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv.attention.scoring import FLOOR, HIGHEST_CAP, Scoring
 from jax_kv.backends.gpu.problem import Queries, Reader, Results, Row
 from jax_kv.backends.gpu.warp.lanes import Grid, Lanes, Ref
-from jax_kv.backends.operands import FLOOR, HIGHEST_CAP, Scoring
 
 LOG2_E = math.log2(math.e)
 _TINY = 1e-30
@@ -32,7 +32,7 @@ class Scorer:
         self._grid = grid
         self._row = row
         self._queries = queries
-        self._chunk_mask = reader.problem.key_range.chunk_mask
+        self._chunk_mask = reader.problem.visibility.chunk_mask
         scale = reader.scale[0]
         slopes = reader.problem.scoring.slopes
         self._negative = scale < 0
@@ -98,7 +98,9 @@ class Scorer:
         """A range of positions that need no masking."""
         low = self._queries.low.max()
         high = self._queries.high.min()
-        return low, high if self._chunk_mask is None else jnp.minimum(high, self._row.key_range.position(0))
+        return low, high if self._chunk_mask is None else jnp.minimum(
+            high, self._row.visibility.first_position(0)
+        )
 
     def _key_positions(self, first: Array, keys: int) -> Array:
         """Where the keys stand, less `first`. Under a chunk mask, new keys stand at their depths."""
@@ -106,7 +108,7 @@ class Scorer:
         if self._chunk_mask is None:
             return columns
         depths = self._chunk_mask.depths
-        origin = self._row.key_range.position(0) - first
+        origin = self._row.visibility.first_position(0) - first
         index = self._row.number * depths.shape[1] + jnp.clip(columns - origin, 0, depths.shape[1] - 1)
         return jnp.where(columns < origin, columns, origin + self._grid.gather_columns(depths, index))
 
@@ -116,7 +118,7 @@ class Scorer:
         assert self._queries.mask_row is not None
         ref = self._chunk_mask.words
         rows = self._queries.mask_row
-        first_bit = first - self._row.key_range.position(0)
+        first_bit = first - self._row.visibility.first_position(0)
         count = ref.shape[-1]
         shift = first_bit & 31
         words = [

@@ -1,4 +1,4 @@
-"""A whole step of `attend` on the GPU: the lengths, flags and pages, the append, and the attention.
+"""The step on a `KVCache`, with its stages inside the kernels, where XLA would spend many launches on them.
 
 Up to 16 tokens take two launches: `decode`, which also admits the rows, and `merge`, which also appends. A
 quantised cache has `encode` before them, and a paged one has `paging` between them.
@@ -14,145 +14,148 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.calls import Call
+from jax_kv.attention.call import Call
+from jax_kv.attention.scoring import Attended
+from jax_kv.attention.step import CacheLayer
 from jax_kv.backends.gpu import admission, decode, encode, launch, merge, paging, tiles
-from jax_kv.backends.gpu.admission import Admitted
 from jax_kv.backends.gpu.problem import Problem, Results
 from jax_kv.backends.gpu.tiles import Settings
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
-from jax_kv.backends.operands import Attended, Store
 from jax_kv.cache import append, entries, last_step
+from jax_kv.cache.admission import Admitted
 from jax_kv.cache.formats import Encoded
-from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import CacheMetadata, State
+from jax_kv.cache.state import State
+from jax_kv.cache.storage import Store
 
 
-def fuses(call: Call) -> bool:
-    """Whether the decode kernels can admit and append this call's tokens themselves."""
-    few = call.chunk.tokens <= tiles.NEW_TOKENS and call.chunk.packing is None
-    return few and call.key is not None and call.rows is None
-
-
-def step(
-    machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
-) -> tuple[Attended, State]:
-    if fuses(call):
-        results, state = _decode_step(machine, settings, spec, state, layer, call)
-        attended = _attended(spec, call, results)
-        # XLA must not read the new state before the last launch. See `Kernel.launches_dependents`.
-        out, state = lax.optimization_barrier((attended.out, state))
-        return attended._replace(out=out), state
+def step(machine: Machine, settings: Settings, cache: CacheLayer, call: Call) -> tuple[Attended, CacheLayer]:
     if call.key is None:
-        state, counts = call.admitted_queries(spec, state, layer)
-        ends = state.metadata.of_layer(layer).lengths
+        cache, admitted = cache.admit(call)
+    elif tiles.is_decode_step(call):
+        return _decode_step(machine, settings, cache, call)
     else:
-        state, (before, counts, _) = _appended(machine, spec, state, layer, call)
-        ends = before + counts
-    # The kernels can find a layer's lengths and offsets, which saves launches, but only for all the rows.
-    ends = state.metadata.lengths if call.rows is None else call.own(ends)
-    offsets = state.key_offsets if call.rows is None else call.own_offsets(state.key_offsets, layer)
-    store = Store.of(spec, state.storage, layer, call.own(state.metadata.table), offsets)
-    chunk = call.own_chunk
-    key_range = call.key_range(ends, call.own(counts))
-    if chunk.packing is not None:
-        attended = launch.attend(machine, settings, call.query, store, key_range, call.scoring)
-        return call.finished(attended, key_range.queries > 0), state
-    ranks = None if chunk.mask is None else chunk.ranks
-    problem = Problem(
-        launch.aligned(call.query), store, key_range, call.scoring, ranks=ranks, sinks=call.sinks
-    )
-    return _attended(spec, call, launch.results(machine, settings, problem)), state
-
-
-def _attended(spec: Spec, call: Call, results: Results) -> Attended:
-    """The kernels finish the output. They leave the log-sum-exp to XLA, since few callers want it."""
-    attended = Attended(results.out[..., : spec.value_dim], results.lse.swapaxes(1, 2))
-    lse = jnp.where(call.own_chunk.real[..., None], attended.with_sinks(call.sinks).lse, -jnp.inf)
-    return attended._replace(lse=lse)
+        cache, admitted = _admit(machine, cache, call)
+        cache = _append(machine, cache, call, admitted)
+    return _attend(machine, settings, cache, call, admitted), cache
 
 
 def _decode_step(
-    machine: Machine, settings: Settings, spec: Spec, state: State, layer: Array, call: Call
-) -> tuple[Results, State]:
+    machine: Machine, settings: Settings, cache: CacheLayer, call: Call
+) -> tuple[Attended, CacheLayer]:
     query = launch.aligned(call.query)
     mask = call.chunk.mask
-    mask = mask if mask is None or mask.dtype.itemsize <= 4 else mask.astype(jnp.float32)
-    new, state = _new_tokens(machine, spec, state, layer, call, mask)
+    if mask is not None and mask.dtype.itemsize > 4:
+        mask = mask.astype(jnp.float32)
+    cache, new = _encode_for_decode(machine, cache, call, mask)
 
-    def problem(state: State, lengths: Array, counts: Array | None) -> Problem:
-        store = Store.of(spec, state.storage, layer, state.metadata.table, state.key_offsets)
-        key_range = call.key_range(lengths, counts)
-        return Problem(query, store, key_range, call.scoring, new, mask, sinks=call.sinks)
+    visibility = call.visibility(cache.state.metadata.lengths, None)
+    problem = Problem(
+        query, _store_of_all_layers(cache), visibility, call.scoring, new, mask, sinks=call.sinks
+    )
+    job = _admission_job(cache, call, mask)
+    partials, updated, admitted = decode.partial_results(machine, settings, problem, job)
+    cache = _record_admission(machine, cache, updated, admitted)
 
-    before = problem(state, state.metadata.lengths, None)
-    job = _admission(spec, state.metadata, layer, call, mask)
-    partials, updated, admitted = decode.partial_results(machine, settings, before, job)
-    state = _with_admission(machine, state, updated, admitted)
-    after = problem(state, admitted.lengths, admitted.counts)
-    results, store, lengths = merge.merged(machine, after, partials, state.metadata.lengths)
-    metadata = state.metadata._replace(lengths=lengths)
-    return results, State(Encoded(store.keys, store.scales), metadata, state.key_offsets)
+    visibility = visibility._replace(end=admitted.lengths, queries=admitted.counts)
+    problem = problem._replace(store=_store_of_all_layers(cache), visibility=visibility)
+    results, store, lengths = merge.merged(machine, problem, partials, cache.state.metadata.lengths)
+    metadata = cache.state.metadata._replace(lengths=lengths)
+    state = State(Encoded(store.keys, store.scales), metadata, cache.state.key_offsets)
+
+    attended = _finish(cache, call, results)
+    # XLA must not read the new state before the last launch. See `Kernel.launches_dependents`.
+    out, state = lax.optimization_barrier((attended.out, state))
+    return attended._replace(out=out), cache.update(state)
 
 
-def _new_tokens(
-    machine: Machine, spec: Spec, state: State, layer: Array, call: Call, mask: Array | None
-) -> tuple[Store, State]:
-    """The keys and values in the cache's format, padding included, and the state with new key offsets."""
+def _encode_for_decode(
+    machine: Machine, cache: CacheLayer, call: Call, mask: Array | None
+) -> tuple[CacheLayer, Store]:
+    """`CacheLayer.encode`, but the padding stays where it is."""
     assert call.key is not None
+    spec = cache.spec
+    state = cache.state
     if spec.joined and not spec.quantize:
         new = entries.pack(spec, call.key, call.value)
-        return Store.of(spec, jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), layer), state
+        return cache, Store.of(spec, jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), cache.layer)
     key, value = jax.tree.map(launch.aligned, (call.key, call.value))
     if state.key_offsets is None:
-        return Store(key, value), state
-    tokens = encode.NewTokens(key, value, state.metadata.lengths, layer, mask)
+        return cache, Store(key, value)
+    tokens = encode.NewTokens(key, value, state.metadata.lengths, cache.layer, mask)
     new, offsets = encode.encoded(machine, spec, tokens, state.key_offsets, before_decode=True)
-    return Store.of(spec, new, layer), state._replace(key_offsets=offsets)
+    return cache.update(state._replace(key_offsets=offsets)), Store.of(spec, new, cache.layer)
 
 
-def _appended(machine: Machine, spec: Spec, state: State, layer: Array, call: Call) -> tuple[State, Admitted]:
-    """The state with the call's tokens in it, and what each row took."""
-    job = _admission(spec, state.metadata, layer, call, mask=None)
+def _admit(machine: Machine, cache: CacheLayer, call: Call) -> tuple[CacheLayer, Admitted]:
+    """`CacheLayer.admit`, in a launch of its own."""
     chunk = call.chunk
+    job = _admission_job(cache, call, mask=None)
     inputs = job.inputs._replace(lengths=None)
-    updated = job.updated._replace(lengths=state.metadata.lengths)
     if chunk.mask is not None or chunk.packing is not None:
         inputs = inputs._replace(counts=chunk.counts, valid=chunk.valid)
     if chunk.mask is not None:
         inputs = inputs._replace(unpadded=last_step.count_unpadded(chunk))
+    updated = job.updated._replace(lengths=cache.state.metadata.lengths)
     kernel = Kernel("admit", lambda warp, *refs: job.body(warp, warp.index, 4, *refs[:3]), blocks=1)
     updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
-    stored, metadata, offsets = _with_admission(machine, state, updated, admitted)
-    layer = layer.clip(0, spec.layers - 1)
-    new, offsets = _encoded(machine, spec, offsets, layer, admitted.lengths, call)
-    stored = append.write_tokens(
-        spec, stored, layer, metadata.table, admitted.lengths, admitted.counts, chunk, new
-    )
-    return State(stored, metadata._replace(lengths=updated.lengths), offsets), admitted
+    cache = _record_admission(machine, cache, updated, admitted)
+    return cache, Admitted(admitted.lengths, admitted.lengths + admitted.counts, admitted.counts)
 
 
-def _encoded(
-    machine: Machine, spec: Spec, offsets: Array | None, layer: Array, lengths: Array, call: Call
-) -> tuple[Encoded, Array | None]:
-    """`append.encoded`, by the `encode` kernel if the cache is quantised."""
-    assert call.key is not None
+def _append(machine: Machine, cache: CacheLayer, call: Call, admitted: Admitted) -> CacheLayer:
+    """`CacheLayer.encode`, by a kernel if the cache is quantised, and then `CacheLayer.write`."""
     chunk = call.chunk
-    if offsets is None:
-        return append.encoded(spec, offsets, layer, lengths, chunk, call.key, call.value)
-    key, value = jax.tree.map(
-        lambda array: launch.aligned(chunk.move_padding_last(array)), (call.key, call.value)
-    )
-    tokens = encode.NewTokens(key, value, lengths, layer)
+    if cache.state.key_offsets is None:
+        cache, new = cache.encode(call, admitted)
+        return cache.write(call, admitted, new)
+    key, value = jax.tree.map(lambda x: launch.aligned(chunk.move_padding_last(x)), (call.key, call.value))
+    tokens = encode.NewTokens(key, value, admitted.lengths, cache.index)
     if (packing := chunk.packing) is not None:
         rows = packing.owners(chunk.tokens).rows
         tokens = tokens._replace(packed_rows=rows, packed_starts=jnp.asarray(packing.starts))
-    return encode.encoded(machine, spec, tokens, offsets, before_decode=False)
+    codes, offsets = encode.encoded(machine, cache.spec, tokens, cache.state.key_offsets, before_decode=False)
+    state = cache.state._replace(key_offsets=offsets)
+    return cache.update(append.write(cache.spec, state, cache.index, admitted, chunk, codes))
 
 
-def _admission(
-    spec: Spec, metadata: CacheMetadata, layer: Array, call: Call, mask: Array | None
-) -> decode.SideJob:
-    inputs = admission.Inputs(metadata.lengths, layer, call.window, call.scoring.softcap, mask)
+def _attend(
+    machine: Machine, settings: Settings, cache: CacheLayer, call: Call, admitted: Admitted
+) -> Attended:
+    """Attends to keys that are all stored, and finishes the results."""
+    if call.local_rows is None:
+        store = _store_of_all_layers(cache)
+        visibility = call.visibility(cache.state.metadata.lengths, admitted.counts)
+    else:
+        store = cache.store(call)
+        visibility = call.visibility(*call.select_local((admitted.ends, admitted.counts)))
+    chunk = call.local_chunk
+    if chunk.packing is not None:
+        attended = launch.attend(machine, settings, call.query, store, visibility, call.scoring)
+        return call.finish(attended, visibility.queries > 0)
+    ranks = None if chunk.mask is None else chunk.ranks
+    problem = Problem(
+        launch.aligned(call.query), store, visibility, call.scoring, ranks=ranks, sinks=call.sinks
+    )
+    return _finish(cache, call, launch.results(machine, settings, problem))
+
+
+def _store_of_all_layers(cache: CacheLayer) -> Store:
+    """The kernels find the layer's key offsets, as they do its lengths. XLA would spend a launch on each."""
+    state = cache.state
+    return Store.of(cache.spec, state.storage, cache.layer, state.metadata.table, state.key_offsets)
+
+
+def _finish(cache: CacheLayer, call: Call, results: Results) -> Attended:
+    """The kernels finish the output. They leave the log-sum-exp to XLA, since few callers want it."""
+    attended = Attended(results.out[..., : cache.spec.value_dim], results.lse.swapaxes(1, 2))
+    lse = jnp.where(call.local_chunk.real[..., None], attended.add_sinks(call.sinks).lse, -jnp.inf)
+    return attended._replace(lse=lse)
+
+
+def _admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> decode.SideJob:
+    spec = cache.spec
+    metadata = cache.state.metadata
+    inputs = admission.Inputs(metadata.lengths, cache.layer, call.window.left, call.scoring.softcap, mask)
     updated = admission.Updated(metadata.overflowed, metadata.oldest)
     if (pool := metadata.pool) is not None:
         inputs = inputs._replace(table=pool.table, free=pool.free, rows=pool.rows)
@@ -160,17 +163,21 @@ def _admission(
     if (form := last_step.form_of(spec, call.chunk)) is not None:
         updated = updated._replace(last_step=metadata.last_step)
     body = functools.partial(admission.admit, spec, call.chunk.tokens, form)
-    return decode.SideJob(body, inputs, updated, admission.admitted_shapes(spec, call.chunk))
+    return decode.SideJob(body, inputs, updated, admission.output_shapes(spec, call.chunk))
 
 
-def _with_admission(machine: Machine, state: State, updated: admission.Updated, admitted: Admitted) -> State:
-    """The state with the flags and pages that the admission decided. The caller updates the lengths."""
-    stored = state.storage
-    pool = state.metadata.pool
+def _record_admission(
+    machine: Machine, cache: CacheLayer, updated: admission.Updated, admitted: admission.Outputs
+) -> CacheLayer:
+    """The cache with the arrays that the admission updated, and with the pages that it granted."""
+    stored = cache.state.storage
+    pool = cache.state.metadata.pool
     if pool is not None and admitted.grants is not None:
         table, stored = paging.enter_pages(machine, admitted.grants, pool.table, stored)
         pool = pool._replace(table=table, references=updated.references, free_count=updated.free_count)
-    metadata = state.metadata._replace(overflowed=updated.overflowed, oldest=updated.oldest, pool=pool)
+    metadata = cache.state.metadata._replace(overflowed=updated.overflowed, oldest=updated.oldest, pool=pool)
+    if updated.lengths is not None:
+        metadata = metadata._replace(lengths=updated.lengths)
     if updated.last_step is not None:
         metadata = metadata._replace(last_step=updated.last_step)
-    return State(stored, metadata, state.key_offsets)
+    return cache.update(cache.state._replace(storage=stored, metadata=metadata))

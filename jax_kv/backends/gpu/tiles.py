@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_kv.attention.call import Call
 from jax_kv.backends import switches
 from jax_kv.backends.base import Request
 from jax_kv.backends.gpu.warp.buffers import PIECE, Barriers, Matrices, Scales, Stages
-from jax_kv.backends.operands import Store
 from jax_kv.cache.spec import round_up
+from jax_kv.cache.storage import Store
 
 NEW_TOKENS = PIECE  # The most tokens a row that the decode kernels append themselves.
 _ARCHITECTURES = {(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)}
@@ -139,6 +140,13 @@ def few_packed_tokens(query: Any, store: Store) -> int:
     """A packed row with up to this many tokens takes the decode kernel, at the cost of one token."""
     _, total, heads, _ = query.shape
     return max(1, min(_most_decode_queries(store) * store.num_kv_heads // heads, NEW_TOKENS, total))
+
+
+def is_decode_step(call: Call) -> bool:
+    """Whether the call has so few tokens a row that the decode kernels can admit and append them too."""
+    if call.chunk.packing is not None or call.local_rows is not None:
+        return False
+    return call.chunk.tokens <= NEW_TOKENS and (call.key is None or 0 < call.new_tokens <= NEW_TOKENS)
 
 
 def needs_padding(store: Store) -> bool:

@@ -5,8 +5,8 @@ from jax import Array, lax
 
 from jax_kv.backends.gpu.warp.lanes import Grid, Lanes, Ref
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.backends.operands import Store
 from jax_kv.cache.addressing import page_in_range
+from jax_kv.cache.storage import Store
 
 KEYS, VALUES = PLANES = 0, 1
 

@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.operands import FLOOR, KeyRange, Scoring
+from jax_kv.attention.scoring import FLOOR, Scoring
+from jax_kv.attention.visibility import Visibility
 from jax_kv.cache import ragged
 
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -104,20 +105,20 @@ class _Tile(NamedTuple):
 
 
 def backward(
-    query: Array, keys: Array, values: Array, d_out: Array, key_range: KeyRange, scoring: Scoring
+    query: Array, keys: Array, values: Array, d_out: Array, visibility: Visibility, scoring: Scoring
 ) -> Gradients:
-    """The tokens are `[N, heads, D]`, and `key_range` gives each sequence's offsets in them."""
-    assert key_range.start is not None
+    """The tokens are `[N, heads, D]`, and `visibility` gives each sequence's offsets in them."""
+    assert visibility.start is not None
     queries = _Queries(query, d_out)
     primals = Gradients(query, keys, values, scoring)
     sums = jax.tree.map(lambda array: jnp.zeros_like(array, jnp.float32), primals)
-    lengths = jnp.maximum(key_range.queries, key_range.end - key_range.start)
+    lengths = jnp.maximum(visibility.queries, visibility.end - visibility.start)
     waiting = lengths > 0
     for above, size in _TILES:
         if above < max(len(query), len(keys)):
             chosen = waiting & (lengths > above)
             waiting = waiting & (lengths <= above)
-            sums = _add_sequences(sums, chosen, size, queries, keys, values, key_range, scoring)
+            sums = _add_sequences(sums, chosen, size, queries, keys, values, visibility, scoring)
     return jax.tree.map(lambda total, primal: total.astype(primal.dtype), sums, primals)
 
 
@@ -128,7 +129,7 @@ def _add_sequences(
     queries: _Queries,
     keys: Array,
     values: Array,
-    key_range: KeyRange,
+    visibility: Visibility,
     scoring: Scoring,
 ) -> Gradients:
     """Adds the gradients of the `chosen` sequences, bool `[B]`, in tiles of `size` queries and keys."""
@@ -136,23 +137,23 @@ def _add_sequences(
     total_keys, kv_heads, _ = keys.shape
     block_q = min(size, total)
     block_k = min(size, total_keys)
-    blocks = jnp.where(chosen, -(-key_range.queries // block_q), 0)
+    blocks = jnp.where(chosen, -(-visibility.queries // block_q), 0)
     rows, ranks = ragged.end_to_end(blocks, total // block_q + len(blocks))
 
     def add_query_block(index: Array, sums: Gradients) -> Gradients:
-        assert key_range.packed_at is not None
+        assert visibility.packed_at is not None
         row = rows[index]
         first = ranks[index] * block_q
-        offset = key_range.packed_at[row]
-        block = _Block.of(offset + first, offset + key_range.queries[row], block_q, total)
+        offset = visibility.packed_at[row]
+        block = _Block.of(offset + first, offset + visibility.queries[row], block_q, total)
         grouped = _Queries(*(x.reshape(kv_heads, -1, *x.shape[1:]) for x in map(block.read, queries)))
-        positions = key_range.position(row) + block.tokens - offset
-        low, high = key_range.visible(row, first, first + block_q)
+        positions = visibility.first_position(row) + block.tokens - offset
+        low, high = visibility.key_range(row, first, first + block_q)
 
         def read_tile(nth: Array) -> tuple[_Block, _Tile]:
             key_block = _Block.of(low + nth * block_k, high, block_k, total_keys)
             distance = positions[:, None] - key_block.tokens[None]
-            seen = block.live[:, None] & key_block.live[None] & key_range.window().covers(distance)
+            seen = block.live[:, None] & key_block.live[None] & visibility.window.covers(distance)
             tile = _Tile(*grouped, key_block.read(keys), key_block.read(values), row, distance, seen)
             return key_block, tile
 
