@@ -5,13 +5,13 @@ import dataclasses
 import jax
 import numpy as np
 
-from jax_kv.attention import varlen_backward
+from jax_kv.attention import backward
 from jax_kv.backends.cpu.backend import CpuBackend as CpuBackend  # It takes an instruction set.
 from jax_kv.backends.cpu.library import LIBRARY
 from jax_kv.backends.xla import XlaBackend
 
 INSTRUCTION_SETS = LIBRARY.instruction_sets  # The fastest first. It is empty if the kernel was not built.
-LARGEST_BACKWARD_TILES_FROM = varlen_backward._TILES[0][0]  # The length of a sequence.
+LARGEST_BACKWARD_TILES_FROM = backward._TILES[0][0]  # The length of a sequence.
 
 
 def holds_tokens(leaf):
@@ -62,7 +62,7 @@ def asks_for_batch_invariance(call):
 
     @dataclasses.dataclass(frozen=True)
     class Recording(XlaBackend):
-        def batch_invariant(self):
+        def make_batch_invariant(self):
             requests.append(self)
             return self
 
@@ -73,11 +73,11 @@ def asks_for_batch_invariance(call):
 def record_backward_tiles(monkeypatch):
     """A list that gains `(scores, whether a query sees any)` for each tile of varlen's backward pass."""
     visited = []
-    differentiate = varlen_backward._differentiate
+    differentiate = backward._differentiate
 
     def record(*arguments):
         jax.debug.callback(lambda seen: visited.append((seen.size, bool(seen.any()))), arguments[-1].seen)
         return differentiate(*arguments)
 
-    monkeypatch.setattr(varlen_backward, "_differentiate", record)
+    monkeypatch.setattr(backward, "_differentiate", record)
     return visited
