@@ -45,7 +45,7 @@ batching.defvectorized(_mark)
 mlir.register_lowering(_mark, lambda _, tangent, **params: [_evaluate(tangent, **params)])
 
 
-def marked(tree: Tree, reason: str, *, forward: bool = False) -> Tree:
+def forbid_if_used(tree: Tree, reason: str, *, forward: bool = False) -> Tree:
     """The same float arrays, but a derivative through them raises. `forward=True` allows forward mode."""
 
     @jax.custom_jvp
@@ -56,7 +56,7 @@ def marked(tree: Tree, reason: str, *, forward: bool = False) -> Tree:
     return jax.tree.map(identity, tree)
 
 
-def refusing(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
+def forbid(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
     """`function`, which raises as soon as it is differentiated."""
     # Only the arguments pass through the rule: JAX cannot compile a `custom_jvp` that holds a kernel's refs.
     guard = jax.custom_jvp(lambda *args: args)

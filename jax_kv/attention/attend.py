@@ -17,7 +17,7 @@ from jax_kv.attention.visibility import Window
 from jax_kv.backends import dispatch
 from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.cache import KVCache, spec_of, state_of
-from jax_kv.cache.cache import carrying_tangents, raise_if_refused, read_from, with_state
+from jax_kv.cache.cache import carry_tangents, raise_if_refused, tie_to_tokens, with_state
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.spec import round_up
 from jax_kv.cache.state import State
@@ -187,12 +187,12 @@ def attend_chunk(
     if not chunk.tokens:
         out, lse = _no_results(query, spec.value_dim)
         return out, cache, lse if return_lse else None
-    before, (key, value) = carrying_tangents(cache, (key, value))
+    before, (key, value) = carry_tangents(cache, (key, value))
     call = call._replace(key=key, value=value)
     results, state = _step(backend, return_lse, CacheLayer(spec, state_of(before), index), call)
     after = with_state(before, state)
     raise_if_refused(before, after, chunk, stores=key is not None)
-    results = read_from(after, results)
+    results = tie_to_tokens(after, results)
     return results[0], cast(CacheOrNone, after), results[1]
 
 

@@ -17,7 +17,7 @@ from jax_kv.attention.scoring import Attended, Scoring
 from jax_kv.attention.visibility import UNBOUNDED, Visibility
 from jax_kv.cache import admission, append
 from jax_kv.cache.admission import Admitted
-from jax_kv.cache.formats import Encoded
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store

@@ -115,7 +115,7 @@ def _attend_pages(backend: Backend, cache: FlashCache, call: Call) -> tuple[Arra
     """The output `[N, H, D]`, and bool `[B]`: the sequences whose keys all lie on pages that exist."""
 
     def attend(cache: FlashCache, call: Call) -> tuple[Array, Array | None]:
-        step = derivatives.refusing(backend.step, "flash_attn_varlen_func has no gradients with block_table")
+        step = derivatives.forbid(backend.step, "flash_attn_varlen_func has no gradients with block_table")
         attended, cache = step(cache, call)
         return attended.out[0], cache.fits
 

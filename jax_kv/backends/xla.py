@@ -16,7 +16,7 @@ from jax_kv.attention.visibility import UNBOUNDED, Visibility, Window
 from jax_kv.backends.base import Backend, Implementation
 from jax_kv.backends.fallback import choose_when_lowered
 from jax_kv.cache import ragged
-from jax_kv.cache.formats import Encoded, decode
+from jax_kv.cache.quantize import Encoded, decode
 from jax_kv.cache.storage import Store
 
 Item = TypeVar("Item")
@@ -62,7 +62,9 @@ class XlaBackend(Backend):
             whole = jax.jit(attend)
             attend = functools.partial(choose_when_lowered, self, whole, functools.partial(_map_rows, whole))
         attended = attend(query, store, visibility, scoring)
-        return derivatives.marked(attended, "a loop over each row's length has no reverse mode", forward=True)
+        return derivatives.forbid_if_used(
+            attended, "a loop over each row's length has no reverse mode", forward=True
+        )
 
 
 def _map_rows(

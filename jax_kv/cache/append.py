@@ -8,7 +8,7 @@ from jax_kv.cache import addressing, admission, entries, storage
 from jax_kv.cache.admission import LONGEST_ROW as LONGEST_ROW
 from jax_kv.cache.admission import Admitted
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.formats import Encoded
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 
@@ -32,7 +32,7 @@ def encode(
 ) -> tuple[Encoded, Array | None]:
     """Keys and values `[B, T, K, D]` as the cache holds them, `[B, planes, K, T, D]`, real tokens first.
 
-    Also returns the cache's key `offsets` (see `formats.py`). A row whose `lengths` in this layer is 0 gets
+    Also returns the cache's key `offsets` (see `quantize.py`). A row whose `lengths` in this layer is 0 gets
     its first new key as its offset.
     """
     key, value = jax.tree.map(chunk.move_padding_last, (key, value))

@@ -17,7 +17,7 @@ from jax_kv.cache import description, last_step, programs
 from jax_kv.cache import rows as row_ops
 from jax_kv.cache.admission import LONGEST_ROW
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.formats import BF16_AS_INTEGERS, Quantize
+from jax_kv.cache.quantize import BF16_AS_INTEGERS, Quantize
 from jax_kv.cache.spec import LARGEST_SIZE, Spec, checked
 from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.checks import Values
@@ -211,7 +211,7 @@ class KVCache:
 
     def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array]:
         """A layer's keys and values, each `[B, capacity, K, dim]`: oldest first, then zeros."""
-        return read_from(self, programs.read(self._spec, state_of(self), self._spec.layer_index(layer)))
+        return tie_to_tokens(self, programs.read(self._spec, state_of(self), self._spec.layer_index(layer)))
 
     def append(
         self,
@@ -230,7 +230,7 @@ class KVCache:
         chunk = Chunk.create(key.shape, self.batch_size, mask=mask, cu_seqlens=cu_seqlens)
         if not chunk.tokens:
             return self
-        cache, (key, value) = carrying_tangents(self, (key, value))
+        cache, (key, value) = carry_tangents(self, (key, value))
         after = with_state(cache, programs.append(spec, before, index, chunk, key, value))
         raise_if_refused(self, after, chunk)
         return after
@@ -280,7 +280,7 @@ class KVCache:
         if offsets is not None:
             offsets = programs.select(self._spec, offsets, indices)
         taken = State(stored, metadata, offsets)
-        return KVCache(taken, self._spec, read_from(self, new_carrier(taken)))
+        return KVCache(taken, self._spec, tie_to_tokens(self, new_carrier(taken)))
 
     def put(self, indices: Values, other: "KVCache") -> "KVCache":
         """Copies row `i` of `other` over row `indices[i]`. Heads must match; kind and capacity may differ."""
@@ -305,7 +305,7 @@ class KVCache:
             )
         # The tangents of the other's tokens may have to pass through any float array of the new cache.
         after = with_state(self, new)
-        return jax.tree.map(lambda leaf: read_from(other, leaf) if _is_float(leaf) else leaf, after)
+        return jax.tree.map(lambda leaf: tie_to_tokens(other, leaf) if _is_float(leaf) else leaf, after)
 
     def __repr__(self) -> str:
         options = description.options_of(self._spec)
@@ -404,7 +404,7 @@ def new_carrier(state: State) -> Array | None:
     return (lengths - lengths).astype(np.float32)  # `zeros_like` would trip JAX's transfer guard.
 
 
-def carrying_tangents(cache: KVCache, tokens: Tree) -> tuple[KVCache, Tree]:
+def carry_tangents(cache: KVCache, tokens: Tree) -> tuple[KVCache, Tree]:
     """Before a write: moves the tangents of the new keys and values to the cache's carrier, if it has one."""
     if cache._tangent_carrier is None:
         return cache, tokens
@@ -412,7 +412,7 @@ def carrying_tangents(cache: KVCache, tokens: Tree) -> tuple[KVCache, Tree]:
     return dataclasses.replace(cache, _tangent_carrier=carrier), lax.stop_gradient(tokens)
 
 
-def read_from(cache: KVCache, results: Tree) -> Tree:
+def tie_to_tokens(cache: KVCache, results: Tree) -> Tree:
     """Float arrays that were computed from the cache's tokens, tied to its carrier if it has one."""
     return derivatives.tied(results, cache._tangent_carrier, BF16_AS_INTEGERS)
 

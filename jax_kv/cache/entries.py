@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache.formats import Encoded, decode, encode
+from jax_kv.cache.quantize import Encoded, decode, encode
 from jax_kv.cache.spec import Spec
 
 

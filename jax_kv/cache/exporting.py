@@ -4,8 +4,8 @@ from jax import export
 
 from jax_kv.cache import description
 from jax_kv.cache.cache import KVCache
-from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import Pool
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.state import CacheMetadata, State
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jax_kv.cache import description, formats
+from jax_kv.cache import description, quantize
 from jax_kv.cache.append import LONGEST_ROW
-from jax_kv.cache.formats import Encoded
 from jax_kv.cache.last_step import LastStep
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec, checked
 from jax_kv.cache.token_order import TokenOrder, pages_held
 from jax_kv.cache.transfer import Contents, RowNotes, part_dims
@@ -96,7 +96,9 @@ class SavedCache:
         for (data_name, scales_name), dim in zip(_PARTS, part_dims(spec), strict=False):
             data = self._read(data_name, dtype, *shape, dim)
             scales = self._read(scales_name, "F32", *shape)[..., None] if spec.quantize else None
-            parts.append(Encoded._make((data.view(formats.storage_dtype(spec.dtype, spec.quantize)), scales)))
+            parts.append(
+                Encoded._make((data.view(quantize.storage_dtype(spec.dtype, spec.quantize)), scales))
+            )
         if not spec.quantize:
             return Contents(parts, None)
         heads = spec.layers, self.batch_size, spec.num_kv_heads, spec.head_dim

@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from jax_kv.cache import addressing, pages, rows, storage
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.formats import Encoded
 from jax_kv.cache.last_step import LastStep
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.errors import CacheOverflowError

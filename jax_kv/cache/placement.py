@@ -6,8 +6,8 @@ import jax
 from jax import P, lax
 
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import Pool
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import MeshAxes, Spec
 from jax_kv.cache.state import CacheMetadata, State
 

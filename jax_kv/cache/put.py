@@ -7,7 +7,7 @@ from jax.custom_batching import custom_vmap
 
 from jax_kv import derivatives
 from jax_kv.cache import addressing, entries, pages, ragged, rows, storage
-from jax_kv.cache.formats import Encoded
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, State
 
@@ -47,7 +47,7 @@ def put(spec: Spec, state: State, indices: Array, other_spec: Spec, other: State
         blocks = _for_every_member(addressing.pages_for(spans.sum(dtype=jnp.int32), size))
         stored = lax.fori_loop(jnp.int32(1), blocks, copy_block, stored)
     if jnp.issubdtype(stored.data.dtype, jnp.floating):
-        stored = derivatives.marked(stored, "put has none in reverse mode", forward=True)
+        stored = derivatives.forbid_if_used(stored, "put has none in reverse mode", forward=True)
     key_offsets = state.key_offsets
     if key_offsets is not None and offsets is not None:
         targets = jnp.where(copied, indices, len(key_offsets))

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_kv import checks
 from jax_kv.cache.addressing import pages_for
-from jax_kv.cache.formats import Joined, Quantize, storage_dtype
+from jax_kv.cache.quantize import Joined, Quantize, storage_dtype
 from jax_kv.sharding import AnyMesh, MeshAxes, axis_names
 
 _SLOT_MULTIPLE = 64  # The GPU kernel's tile of keys.

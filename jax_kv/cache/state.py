@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.cache import pages
-from jax_kv.cache.formats import Encoded, storage_dtype
 from jax_kv.cache.last_step import LastStep
+from jax_kv.cache.quantize import Encoded, storage_dtype
 from jax_kv.cache.spec import Spec
 
 
@@ -72,7 +72,7 @@ class State(NamedTuple):
     # values share the array so that one launch writes both.
     storage: Encoded
     metadata: CacheMetadata
-    # float32 [B, L, K, D] if quantised: see `formats.py`. A row's first token in a layer sets its offsets.
+    # float32 [B, L, K, D] if quantised: see `quantize.py`. A row's first token in a layer sets its offsets.
     key_offsets: Array | None = None
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.cache.addressing import Places, page_in_range
-from jax_kv.cache.formats import Encoded, Joined
 from jax_kv.cache.pages import PageCopies
+from jax_kv.cache.quantize import Encoded, Joined
 from jax_kv.cache.spec import Spec
 
 

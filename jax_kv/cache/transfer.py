@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, P, lax
 
 from jax_kv import checks, sharding
-from jax_kv.cache import addressing, entries, formats, pages, placement, programs, storage
+from jax_kv.cache import addressing, entries, pages, placement, programs, quantize, storage
 from jax_kv.cache.addressing import Places
-from jax_kv.cache.formats import Encoded
 from jax_kv.cache.last_step import LastStep
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec, axis_names
 from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.cache.token_order import TokenOrder, Tokens
@@ -60,7 +60,7 @@ def part_dims(spec: Spec) -> tuple[int, ...]:
 def download(spec: Spec, state: State, order: TokenOrder) -> Contents:
     """The live tokens, in the dtype of storage."""
     shape = (order.num_tokens, spec.num_kv_heads)
-    dtype = formats.storage_dtype(spec.dtype, spec.quantize)
+    dtype = quantize.storage_dtype(spec.dtype, spec.quantize)
     empty = [
         (np.empty((*shape, dim), dtype), np.empty((*shape, 1), np.float32) if spec.quantize else None)
         for dim in part_dims(spec)
@@ -123,7 +123,7 @@ def _new_offsets(
     indices = source_order.indices(Tokens(layers, rows, order.oldest[live]))
     part = jax.tree.map(operator.itemgetter(indices), source.parts[0])
     old = source.key_offsets
-    keys = formats.decode(part, source_spec.dtype, jax.tree.map(operator.itemgetter(live), old))
+    keys = quantize.decode(part, source_spec.dtype, jax.tree.map(operator.itemgetter(live), old))
     offsets = np.zeros((*order.lengths.shape, spec.num_kv_heads, spec.head_dim), np.float32)
     offsets[live] = entries.as_offsets(spec, keys.astype(spec.dtype))[..., : spec.head_dim]
     return offsets
@@ -185,7 +185,7 @@ def _scatter(
         table, tokens, real = where
         if conversion is not None:
             parts = [
-                formats.encode(formats.decode(part, dtype, old).astype(spec.dtype), spec.quantize, new)
+                quantize.encode(quantize.decode(part, dtype, old).astype(spec.dtype), spec.quantize, new)
                 for part, (old, new) in zip(parts, [conversion, (None, None)], strict=False)
             ]
         places, here = _local_places(spec, stored, table, tokens)

@@ -47,7 +47,7 @@ class CpuBackend(Backend):
         kernel = functools.partial(
             _call_kernel, self.instruction_set or LIBRARY.instruction_sets[0], self.tiles
         )
-        return derivatives.refusing(kernel, "the CPU kernel has none")(query, store, visibility, scoring)
+        return derivatives.forbid(kernel, "the CPU kernel has none")(query, store, visibility, scoring)
 
 
 def _call_kernel(

@@ -64,7 +64,7 @@ class _Kernels(Backend):
     ) -> Result:
         """Runs `program` on the operands. Inside `shard_map`, its results get the types of `reference`'s."""
         kernels = functools.partial(sharding.vary_like, reference, self._bind(program))
-        return derivatives.refusing(kernels, "the GPU kernels have none")(*operands)
+        return derivatives.forbid(kernels, "the GPU kernels have none")(*operands)
 
     @abc.abstractmethod
     def _bind(self, program: Callable[..., Result]) -> Callable[..., Result]:

@@ -79,9 +79,7 @@ def _launch_shape(gpu: Gpu, settings: Settings, problem: Problem) -> _LaunchShap
     return _LaunchShape(sizes, unsplit * splits // 4 + 1, query_tiles, splits)
 
 
-def partial_results(
-    machine: Machine, settings: Settings, problem: Problem, job: SideJob
-) -> tuple[Partials, Any, Any]:
+def launch(machine: Machine, settings: Settings, problem: Problem, job: SideJob) -> tuple[Partials, Any, Any]:
     """The partial results, then the job's `updated` arrays and its `outputs`."""
     shape = _launch_shape(machine.gpu, settings, problem)
     parts = (shape.stretches + problem.segments, problem.packed)

@@ -11,7 +11,7 @@ from jax_kv.backends.gpu.problem import read_mask, real_tokens
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.backends.gpu.warp.lanes import Grid, Ref
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.cache.formats import LARGEST, Encoded, Quantize, storage_dtype, to_scale
+from jax_kv.cache.quantize import LARGEST, Encoded, Quantize, storage_dtype, to_scale
 from jax_kv.cache.spec import Spec
 
 _HEADS_A_WARP = 4  # Eight lanes take one head of one token.
@@ -27,7 +27,7 @@ class NewTokens(NamedTuple):
     packed_starts: Ref = None  # int32 [B]: each row's first packed token
 
 
-def encoded(
+def launch(
     machine: Machine, spec: Spec, new: NewTokens, offsets: Array, *, before_decode: bool
 ) -> tuple[Encoded, Array]:
     """The tokens as `[B, planes, K, T, D]`, in their given order, and the cache's updated `offsets`."""

@@ -58,7 +58,7 @@ def _append_then_attend(
     store = Store(keys, values, table=store.table)
     visibility = call.visibility(ends, queries, cache.starts)
     problem = Problem(call.query if query is None else query, store, visibility, call.scoring)
-    return launch.results(machine, settings, problem), store, queries
+    return launch.run_kernels(machine, settings, problem), store, queries
 
 
 def _attend_then_append(
@@ -68,9 +68,9 @@ def _attend_then_append(
     visibility = call.visibility(cache.lengths, None, cache.starts)
     problem = Problem(call.query, cache.arrays, visibility, call.scoring, new)
     job = decode.SideJob(_admit, (cache, call), None, jax.ShapeDtypeStruct(cache.lengths.shape, jnp.int32))
-    partials, _, queries = decode.partial_results(machine, settings, problem, job)
+    partials, _, queries = decode.launch(machine, settings, problem, job)
     problem = problem._replace(visibility=visibility._replace(queries=queries))
-    results, store, _ = merge.merged(machine, problem, partials)
+    results, store, _ = merge.launch(machine, problem, partials)
     # XLA must not read `queries` between the two launches. See `Kernel.launches_dependents`.
     out, queries = lax.optimization_barrier((results.out, queries))
     return results._replace(out=out), store, queries

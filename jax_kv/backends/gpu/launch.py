@@ -20,17 +20,17 @@ def attend(
     machine: Machine, settings: Settings, query: Array, store: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     if tiles.needs_padding(store):
-        store = dataclasses.replace(store, keys=aligned(store.keys), values=aligned(store.values))
-    problem = Problem(aligned(query), store, visibility, scoring)
-    out, lse = (results if visibility.packed_at is None else _packed_results)(machine, settings, problem)
+        store = dataclasses.replace(store, keys=pad_features(store.keys), values=pad_features(store.values))
+    problem = Problem(pad_features(query), store, visibility, scoring)
+    out, lse = (run_kernels if visibility.packed_at is None else _packed_results)(machine, settings, problem)
     return Attended(out[..., : store.value_dim(query.shape[-1])], lse.swapaxes(1, 2))
 
 
-def results(machine: Machine, settings: Settings, problem: Problem) -> Results:
+def run_kernels(machine: Machine, settings: Settings, problem: Problem) -> Results:
     sizes = settings.choose(machine.gpu, problem.query, problem.store, problem.scoring.slopes is not None)
     if isinstance(sizes, tiles.DecodeTiles):
-        partials, _, _ = decode.partial_results(machine, settings, problem, decode.SideJob())
-        return merge.merged(machine, problem, partials)[0]
+        partials, _, _ = decode.launch(machine, settings, problem, decode.SideJob())
+        return merge.launch(machine, problem, partials)[0]
     return _prefilled(machine, sizes, problem)
 
 
@@ -58,7 +58,7 @@ def _packed_results(machine: Machine, settings: Settings, problem: Problem) -> R
     short = counts <= few
     padded = query[0].at[starts[:, None] + jnp.arange(few, dtype=jnp.int32)].get(mode="clip")
     padded_range = visibility._replace(queries=jnp.where(short, counts, 0), packed_at=None)
-    out, lse = results(machine, settings, problem._replace(query=padded, visibility=padded_range))
+    out, lse = run_kernels(machine, settings, problem._replace(query=padded, visibility=padded_range))
     rows, ranks = ragged.owners(starts, counts, total)
     ranks = ranks.clip(0, few - 1)
     decoded = Results(out[rows, ranks][None], lse[rows, :, ranks].T[None])
@@ -76,6 +76,6 @@ def _packed_results(machine: Machine, settings: Settings, problem: Problem) -> R
     )
 
 
-def aligned(vectors: Array) -> Array:
+def pad_features(vectors: Array) -> Array:
     """Padded to a multiple of 16 bytes, which is what one thread copies."""
     return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, -vectors.shape[-1] % 8)])

@@ -41,7 +41,7 @@ def _merge_shape(machine: Machine, problem: Problem) -> _MergeShape:
     return _MergeShape(round_up(dim, 64), 1, 8)
 
 
-def merged(
+def launch(
     machine: Machine, problem: Problem, partials: Partials, lengths: Ref = None
 ) -> tuple[Results, Store, Ref]:
     """The results, the store with the new keys of the rows that have `queries`, and the new `lengths`."""

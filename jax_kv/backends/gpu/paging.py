@@ -16,8 +16,8 @@ from jax_kv.backends.gpu.warp.lanes import Ref
 from jax_kv.backends.gpu.warp.warp import Warp
 from jax_kv.cache.addressing import most_pages_touched
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.formats import Encoded
 from jax_kv.cache.pages import NO_PAGE, Pool
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec, round_up
 
 _ROWS_A_COPY = 16

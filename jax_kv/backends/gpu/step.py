@@ -23,7 +23,7 @@ from jax_kv.backends.gpu.tiles import Settings
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.cache import append, entries, last_step
 from jax_kv.cache.admission import Admitted
-from jax_kv.cache.formats import Encoded
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
 
@@ -42,7 +42,7 @@ def step(machine: Machine, settings: Settings, cache: CacheLayer, call: Call) ->
 def _decode_step(
     machine: Machine, settings: Settings, cache: CacheLayer, call: Call
 ) -> tuple[Attended, CacheLayer]:
-    query = launch.aligned(call.query)
+    query = launch.pad_features(call.query)
     mask = call.chunk.mask
     if mask is not None and mask.dtype.itemsize > 4:
         mask = mask.astype(jnp.float32)
@@ -53,12 +53,12 @@ def _decode_step(
         query, _store_of_all_layers(cache), visibility, call.scoring, new, mask, sinks=call.sinks
     )
     job = _admission_job(cache, call, mask)
-    partials, updated, admitted = decode.partial_results(machine, settings, problem, job)
+    partials, updated, admitted = decode.launch(machine, settings, problem, job)
     cache = _record_admission(machine, cache, updated, admitted)
 
     visibility = visibility._replace(end=admitted.lengths, queries=admitted.counts)
     problem = problem._replace(store=_store_of_all_layers(cache), visibility=visibility)
-    results, store, lengths = merge.merged(machine, problem, partials, cache.state.metadata.lengths)
+    results, store, lengths = merge.launch(machine, problem, partials, cache.state.metadata.lengths)
     metadata = cache.state.metadata._replace(lengths=lengths)
     state = State(Encoded(store.keys, store.scales), metadata, cache.state.key_offsets)
 
@@ -78,11 +78,11 @@ def _encode_for_decode(
     if spec.joined and not spec.quantize:
         new = entries.pack(spec, call.key, call.value)
         return cache, Store.of(spec, jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), cache.layer)
-    key, value = jax.tree.map(launch.aligned, (call.key, call.value))
+    key, value = jax.tree.map(launch.pad_features, (call.key, call.value))
     if state.key_offsets is None:
         return cache, Store(key, value)
     tokens = encode.NewTokens(key, value, state.metadata.lengths, cache.layer, mask)
-    new, offsets = encode.encoded(machine, spec, tokens, state.key_offsets, before_decode=True)
+    new, offsets = encode.launch(machine, spec, tokens, state.key_offsets, before_decode=True)
     return cache.update(state._replace(key_offsets=offsets)), Store.of(spec, new, cache.layer)
 
 
@@ -108,12 +108,14 @@ def _append(machine: Machine, cache: CacheLayer, call: Call, admitted: Admitted)
     if cache.state.key_offsets is None:
         cache, new = cache.encode(call, admitted)
         return cache.write(call, admitted, new)
-    key, value = jax.tree.map(lambda x: launch.aligned(chunk.move_padding_last(x)), (call.key, call.value))
+    key, value = jax.tree.map(
+        lambda x: launch.pad_features(chunk.move_padding_last(x)), (call.key, call.value)
+    )
     tokens = encode.NewTokens(key, value, admitted.lengths, cache.index)
     if (packing := chunk.packing) is not None:
         rows = packing.owners(chunk.tokens).rows
         tokens = tokens._replace(packed_rows=rows, packed_starts=jnp.asarray(packing.starts))
-    codes, offsets = encode.encoded(machine, cache.spec, tokens, cache.state.key_offsets, before_decode=False)
+    codes, offsets = encode.launch(machine, cache.spec, tokens, cache.state.key_offsets, before_decode=False)
     state = cache.state._replace(key_offsets=offsets)
     return cache.update(append.write(cache.spec, state, cache.index, admitted, chunk, codes))
 
@@ -134,9 +136,9 @@ def _attend(
         return call.finish(attended, visibility.queries > 0)
     ranks = None if chunk.mask is None else chunk.ranks
     problem = Problem(
-        launch.aligned(call.query), store, visibility, call.scoring, ranks=ranks, sinks=call.sinks
+        launch.pad_features(call.query), store, visibility, call.scoring, ranks=ranks, sinks=call.sinks
     )
-    return _finish(cache, call, launch.results(machine, settings, problem))
+    return _finish(cache, call, launch.run_kernels(machine, settings, problem))
 
 
 def _store_of_all_layers(cache: CacheLayer) -> Store:

@@ -85,7 +85,7 @@ inline Halves bytes_to_halves(const std::byte* from) {
 #endif
 
 // A quantised number is what `widen` gives, times `kUnit`, times its entry's scale. A negative scale says
-// that an offset is added, as cache/formats.py explains.
+// that an offset is added, as cache/quantize.py explains.
 template <int64_t NumberBytes, int Unit = 1>
 struct Encoding {
   static constexpr int64_t kBytes = NumberBytes;

@@ -19,7 +19,7 @@ from jax_kv.backends.gpu.warp import buffers
 from jax_kv.backends.gpu.warp.buffers import PIECE, WIDENED_OVER
 from jax_kv.backends.gpu.warp.kernel import Kernel
 from jax_kv.backends.gpu.warp.lanes import Ref
-from jax_kv.cache.formats import widen
+from jax_kv.cache.quantize import widen
 
 
 @dataclasses.dataclass(frozen=True)

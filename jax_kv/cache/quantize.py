@@ -62,7 +62,7 @@ def encode(vectors: Array, quantize: Quantize | None, offsets: Array | None = No
     stored = storage_dtype(vectors.dtype, quantize)
     if not quantize:
         return Encoded(_as(vectors, stored))
-    vectors = derivatives.marked(vectors.astype(jnp.float32), "quantised keys and values are rounded")
+    vectors = derivatives.forbid_if_used(vectors.astype(jnp.float32), "quantised keys and values are rounded")
     # Eight bits hold no NaN or infinity. A scale of NaN shows wherever a back end applies it.
     scales = checks.fill_nan(_largest(vectors) / LARGEST[quantize], ~jnp.isfinite(vectors).all(-1))
     if offsets is not None:
@@ -137,7 +137,7 @@ def _as(array: Array, dtype: np.dtype) -> Array:
     """The same bits. JAX takes the derivative of any bitcast to be zero."""
     if array.dtype == dtype:
         return array
-    return derivatives.refusing(lambda bits: lax.bitcast_convert_type(bits, dtype), BF16_AS_INTEGERS)(array)
+    return derivatives.forbid(lambda bits: lax.bitcast_convert_type(bits, dtype), BF16_AS_INTEGERS)(array)
 
 
 def widen(data: Array) -> Array:
