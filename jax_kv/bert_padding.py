@@ -5,8 +5,8 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P
-from jax.typing import ArrayLike
+from jax import P
+from jaxtyping import Array, ArrayLike, Int, Shaped
 
 from jax_kv import checks
 from jax_kv.sharding import auto_partition, split_of
@@ -14,18 +14,20 @@ from jax_kv.sharding import auto_partition, split_of
 __all__ = ["pad_input", "unpad_input"]
 
 
-def unpad_input(x: ArrayLike, mask: ArrayLike) -> tuple[Array, Array, Array, int, Array]:
-    """Packs the real tokens of `x` `[B, T, ...]` end to end. `mask` `[B, T]`, bool or 0/1, marks them.
+def unpad_input(
+    x: Shaped[ArrayLike, "B T ..."], mask: Shaped[ArrayLike, "B T"]
+) -> tuple[Shaped[Array, "B*T ..."], Int[Array, " B*T"], Int[Array, " B+1"], int, Int[Array, " B"]]:
+    """Packs the real tokens of `x` end to end. `mask`, bool or 0/1, marks them.
 
     A traced mask with other values cannot raise. That row's tokens are then NaN, or if `x` holds no floats,
     the row ends at -1 in `cu_seqlens`, which attention refuses.
 
     Returns:
-        `packed` `[B * T, ...]`: the real tokens in order, then zeros.
-        `indices`, int32 `[B * T]`: where each entry lay in the flattened batch, and `B * T` after the last.
-        `cu_seqlens`, int32 `[B + 1]`: where each row begins in `packed`, and where the last row ends.
+        `packed`: the real tokens in order, then zeros.
+        `indices`: where each entry lay in the flattened batch, and `B * T` after the last.
+        `cu_seqlens`: where each row begins in `packed`, and where the last row ends.
         `max_seqlen`: `T`, which is known while tracing.
-        `seqlens`, int32 `[B]`: the number of real tokens in each row.
+        `seqlens`: the number of real tokens in each row.
     """
     x = jnp.asarray(x)
     if x.ndim < 2:
@@ -35,8 +37,10 @@ def unpad_input(x: ArrayLike, mask: ArrayLike) -> tuple[Array, Array, Array, int
     return packed, indices, cu_seqlens, tokens, seqlens
 
 
-def pad_input(packed: ArrayLike, indices: ArrayLike, batch: int, seqlen: int) -> Array:
-    """Undoes `unpad_input`: `[batch, seqlen, ...]`, with each entry of `packed` at its index and 0 elsewhere.
+def pad_input(
+    packed: Shaped[ArrayLike, "N ..."], indices: Int[ArrayLike, " N"], batch: int, seqlen: int
+) -> Shaped[Array, "batch seqlen ..."]:
+    """Undoes `unpad_input`: each entry of `packed` goes to its index, and the rest is 0.
 
     Entries whose index is `batch * seqlen` are padding, and may hold anything.
     """

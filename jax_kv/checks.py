@@ -1,32 +1,37 @@
-"""Checks of arguments. Each error names the argument, what came and what was expected."""
+"""Checks of arguments. Each error names the argument, what came and what was expected.
+
+Most are named for what they require and return, so that a call reads `checks.size("capacity", capacity)`.
+A value that is traced cannot raise. The code that uses it refuses the row instead, with `fill_nan`.
+"""
 
 import operator
 from collections.abc import Sequence, Sized
-from typing import Any
+from typing import SupportsIndex, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike, DTypeLike
 
 Values = ArrayLike | Sequence[float] | Sequence[Sequence[float]]  # An array, or a list that makes one.
 Shape = tuple[int | str, ...]  # A string names an axis of any size.
 
 INT32_MAX = 2**31 - 1
+_KINDS: dict[str, DTypeLike] = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}
 _DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16))
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def under_transformation(*trees: Any) -> bool:
+def under_transformation(*trees: object) -> bool:
     """Whether an argument is traced, or the caller runs under `jit`, which traces even a new constant."""
     return is_traced(trees, jax.device_put(0))
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def concrete(value: object) -> np.ndarray | None:
     """The value on the host, or None while it is traced."""
     if is_traced(value):
         return None
@@ -37,7 +42,7 @@ def concrete(value: Any) -> np.ndarray | None:
     return np.asarray(value)
 
 
-def on_host(value: Any) -> np.ndarray:
+def on_host(value: object) -> np.ndarray:
     """The value on the host, where it is known not to be traced."""
     return np.asarray(concrete(value))
 
@@ -52,9 +57,9 @@ def fill_nan(floats: Array, where: Array) -> Array:
     return jnp.where(where, nans, floats)
 
 
-def size(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+def size(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     """A Python integer, as shapes need."""
-    if isinstance(value, bool) or is_traced(value) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or is_traced(value) or not isinstance(value, SupportsIndex):
         raise TypeError(f"{name} must be a Python int, got {value!r}.")
     if (value := operator.index(value)) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}.")
@@ -63,7 +68,7 @@ def size(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
     return value
 
 
-def flags(**values: Any) -> None:
+def flags(**values: object) -> None:
     """Requires Python bools. These options decide the program, so they cannot be traced."""
     for name, value in values.items():
         if not isinstance(value, bool):
@@ -71,30 +76,32 @@ def flags(**values: Any) -> None:
             raise TypeError(f"{name} must be True or False, got {value!r}.{hint}")
 
 
-def float_dtype(name: str, dtype: Any) -> np.dtype:
+def float_dtype(name: str, dtype: DTypeLike | None) -> np.dtype:
     if dtype is None or np.dtype(dtype) not in _DTYPES:
         got = dtype if dtype is None else np.dtype(dtype)
         raise TypeError(f"{name} must be float32, bfloat16 or float16, got {got}.")
     return np.dtype(dtype)
 
 
-def array(name: str, value: Any, kinds: str, *shapes: Shape) -> Any:
-    """An array of one of the shapes and kinds ("bool", "int", "float"). Host values stay on the host."""
+def array(name: str, value: object, kinds: str, *shapes: Shape) -> Array:
+    """An array of one of the shapes and kinds ("bool", "int", "float").
+
+    A host value stays on the host, as a NumPy array. It counts as an `Array`, which it becomes under `jit`.
+    """
     if value is None:
         raise TypeError(f"{name} must be {' or '.join(kinds.split())}, got None.")
     if not isinstance(value, Array):
         value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-    classes: dict[str, Any] = {"bool": jnp.bool_, "int": jnp.integer, "float": jnp.floating}
-    if not any(jnp.issubdtype(value.dtype, classes[kind]) for kind in kinds.split()):
+    if not any(jnp.issubdtype(value.dtype, _KINDS[kind]) for kind in kinds.split()):
         raise TypeError(f"{name} must be {' or '.join(kinds.split())}, got {value.dtype}.")
     if not any(_fits(value.shape, shape) for shape in shapes):
         expected = " or ".join(_describe(shape) for shape in shapes)
         raise ValueError(f"{name} must be {expected}, got {list(value.shape) or 'a scalar'}.")
-    return value
+    return cast(Array, value)
 
 
 def integers(
-    name: str, value: Any, *shapes: Shape, least: int | None = None, below: int | None = None
+    name: str, value: object, *shapes: Shape, least: int | None = None, below: int | None = None
 ) -> Array:
     """An int32 array. Its range is checked unless it is traced; larger numbers saturate, never wrap."""
     value = array(name, value, "int", *shapes)
@@ -109,12 +116,12 @@ def integers(
     return value.astype(np.int32)
 
 
-def floats(name: str, value: Any, *shapes: Shape) -> Array:
+def floats(name: str, value: object, *shapes: Shape) -> Array:
     """A float32 array."""
     return array(name, value, "float int", *shapes).astype(np.float32)
 
 
-def number(name: str, value: Any, *, positive: bool = False) -> Array:
+def number(name: str, value: object, *, positive: bool = False) -> Array:
     """A finite float32 scalar."""
     scalar = floats(name, value, ())
     known = concrete(scalar)
@@ -123,7 +130,7 @@ def number(name: str, value: Any, *, positive: bool = False) -> Array:
     return scalar
 
 
-def mask(value: Any, batch: int | str, tokens: int | str) -> Array:
+def mask(value: object, batch: int | str, tokens: int | str) -> Array:
     """A `[B, T]` mask in the dtype it came in."""
     value = array("mask", value, "bool int float", (batch, tokens))
     known = None if value.dtype == bool else concrete(value)
@@ -139,7 +146,7 @@ def valid_mask_rows(mask: Array) -> Array:
     return ((mask == 0) | (mask == 1)).all(1)
 
 
-def token_rows(value: Any, kinds: str, *shapes: Shape) -> Any:
+def token_rows(value: object, kinds: str, *shapes: Shape) -> Array:
     """A `tokens` argument as `array` gives it, with rows of one length and at least one token."""
     if isinstance(value, list | tuple) and len({len(row) for row in value if isinstance(row, Sized)}) > 1:
         raise ValueError("tokens has rows of different lengths. Pad them, and pass mask.")
@@ -160,7 +167,7 @@ def in_vocabulary(name: str, ids: np.ndarray, vocab_size: int, real: np.ndarray 
         )
 
 
-def heads(query: Any, key: Any, names: tuple[str, str] = ("query", "key")) -> None:
+def heads(query: Array, key: Array | ShapeDtypeStruct, names: tuple[str, str] = ("query", "key")) -> None:
     """Requires an equal group of query heads for each key/value head."""
     if 0 in query.shape[2:] or not key.shape[2] or query.shape[2] % key.shape[2]:
         raise ValueError(
@@ -169,7 +176,7 @@ def heads(query: Any, key: Any, names: tuple[str, str] = ("query", "key")) -> No
         )
 
 
-def same_dtype(expected: np.dtype, whose: str, **arrays: Any) -> None:
+def same_dtype(expected: np.dtype, whose: str, **arrays: Array) -> None:
     for name, value in arrays.items():
         if value.dtype != expected:
             raise TypeError(

@@ -6,7 +6,7 @@ refusals are a mark on a tangent, which raises only if that tangent is needed.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from jax_kv import checks
 from jax_kv.errors import UnsupportedError
 
 Tree = TypeVar("Tree")
+Result = TypeVar("Result")
+Tangent = Array | SymbolicZero
 
 
 def refuse(reason: str) -> NoReturn:
@@ -28,11 +30,11 @@ def refuse(reason: str) -> NoReturn:
     )
 
 
-def _evaluate(tangent: Any, *, reason: str, forward: bool) -> Any:
+def _evaluate(tangent: Tree, *, reason: str, forward: bool) -> Tree:
     return tangent if forward else refuse(reason)
 
 
-def _transpose(cotangent: Any, _: Any, *, reason: str, forward: bool) -> list[Any]:
+def _transpose(cotangent: Array | ad.Zero, _: object, *, reason: str, forward: bool) -> list[ad.Zero]:
     return [cotangent] if isinstance(cotangent, ad.Zero) else refuse(reason)
 
 
@@ -56,7 +58,7 @@ def forbid_if_used(tree: Tree, reason: str, *, forward: bool = False) -> Tree:
     return jax.tree.map(identity, tree)
 
 
-def forbid(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
+def forbid(function: Callable[..., Result], reason: str) -> Callable[..., Result]:
     """`function`, which raises as soon as it is differentiated."""
     # Only the arguments pass through the rule: JAX cannot compile a `custom_jvp` that holds a kernel's refs.
     guard = jax.custom_jvp(lambda *args: args)
@@ -64,7 +66,7 @@ def forbid(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
     return lambda *args: function(*guard(*args))
 
 
-def _transpose_tie(cotangent: Any, *_: Any, reason: str) -> list[None]:
+def _transpose_tie(cotangent: Array | ad.Zero, *_: object, reason: str) -> list[None]:
     return [None, None] if isinstance(cotangent, ad.Zero) else refuse(reason)
 
 
@@ -83,16 +85,18 @@ def _tied(reason: str, result: Array, source: Array) -> Array:
 
 
 @functools.partial(_tied.defjvp, symbolic_zeros=True)
-def _(reason: str, primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+def _tie_tangents(
+    reason: str, primals: tuple[Array, Array], tangents: tuple[Tangent, Tangent]
+) -> tuple[Array, Array]:
     result = _tied(reason, *primals)
     own, of_source = tangents
     if isinstance(of_source, SymbolicZero):
-        return result, own
+        return result, cast(Array, own)
     own = jnp.zeros_like(result) if isinstance(own, SymbolicZero) else own
     return result, _tie.bind(own, of_source, reason=reason)
 
 
-def tied(results: Tree, sources: Any, reason: str) -> Tree:
+def tied(results: Tree, sources: object, reason: str) -> Tree:
     """The same float arrays, but their derivative with respect to `sources` raises, where JAX would give 0.
 
     It is for results that were computed from the sources in a way that carries no tangent.
@@ -102,11 +106,14 @@ def tied(results: Tree, sources: Any, reason: str) -> Tree:
     return results
 
 
-def jvp_of_nonzero(function: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+def jvp_of_nonzero(
+    function: Callable[..., Result], primals: tuple[Array, ...], tangents: tuple[Tangent, ...]
+) -> tuple[Result, Result]:
     """`jax.jvp`, in which the arguments whose tangent is a symbolic zero are constants."""
     varied = [nth for nth, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
-    def of_varied(*values: Array) -> Any:
-        return function(*(dict(enumerate(primals)) | dict(zip(varied, values, strict=True))).values())
+    def of_varied(*values: Array) -> Result:
+        replaced = dict(zip(varied, values, strict=True))
+        return function(*(replaced.get(nth, primal) for nth, primal in enumerate(primals)))
 
     return jax.jvp(of_varied, [primals[nth] for nth in varied], [tangents[nth] for nth in varied])

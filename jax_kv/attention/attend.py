@@ -111,8 +111,10 @@ def attend(
             token always sees itself and what was stored before, and never padding.
         segment_ids: With `cache=None`: a token sees only tokens with its own id.
         cu_seqlens: It may be traced. The inputs are packed as `[1, N, ...]`, and row `b`
-            has tokens `cu_seqlens[b]:cu_seqlens[b + 1]`. Later tokens are padding.
-        return_lse: Also returns each softmax's log-sum-exp, in float32.
+            has tokens `cu_seqlens[b]:cu_seqlens[b + 1]`. Later tokens are padding. Under `jit`, every row
+            from the first bad offset on is refused.
+        return_lse: Also returns each softmax's log-sum-exp, in float32, sinks included. It is -inf at
+            padding, and for a query that sees nothing.
         batch_invariant: At the same shapes, a row's bits do not depend on the other rows.
 
     Returns:

@@ -34,14 +34,14 @@ class Gradients(NamedTuple):
     scoring: Scoring
 
 
-class _Queries(NamedTuple):
+class _QueryInputs(NamedTuple):
     """What the pass reads for each query."""
 
     query: Array  # [N, H, D]
     d_out: Array  # [N, H, D]
 
 
-class _Softmax(NamedTuple):
+class _Sums(NamedTuple):
     """Each query's sums over its keys, float32 `[K, G, T, 1]`. A key's weight is `exp(logit - row_max)`."""
 
     row_max: Array
@@ -49,14 +49,14 @@ class _Softmax(NamedTuple):
     weighted: Array  # Of each weight times its probability's cotangent.
 
 
-class _Block(NamedTuple):
+class _Slice(NamedTuple):
     """A slice of packed tokens, shifted back to stay within the array. The tokens asked for are `live`."""
 
     begin: Array
     live: Array  # bool [size]
 
     @classmethod
-    def of(cls, first: Array, stop: Array, size: int, total: int) -> "_Block":
+    def of(cls, first: Array, stop: Array, size: int, total: int) -> "_Slice":
         begin = jnp.minimum(first, total - size)
         tokens = begin + jnp.arange(size, dtype=jnp.int32)
         return cls(begin, (tokens >= first) & (tokens < stop))
@@ -104,12 +104,12 @@ class _Tile(NamedTuple):
         return _einsum("kgtd,ksd->kgts", self.d_out, self.values)
 
 
-def backward(
+def compute_gradients(
     query: Array, keys: Array, values: Array, d_out: Array, visibility: Visibility, scoring: Scoring
 ) -> Gradients:
     """The tokens are `[N, heads, D]`, and `visibility` gives each sequence's offsets in them."""
     assert visibility.start is not None
-    queries = _Queries(query, d_out)
+    queries = _QueryInputs(query, d_out)
     primals = Gradients(query, keys, values, scoring)
     sums = jax.tree.map(lambda array: jnp.zeros_like(array, jnp.float32), primals)
     lengths = jnp.maximum(visibility.queries, visibility.end - visibility.start)
@@ -126,7 +126,7 @@ def _add_sequences(
     sums: Gradients,
     chosen: Array,
     size: int,
-    queries: _Queries,
+    queries: _QueryInputs,
     keys: Array,
     values: Array,
     visibility: Visibility,
@@ -145,25 +145,25 @@ def _add_sequences(
         row = rows[index]
         first = ranks[index] * block_q
         offset = visibility.packed_at[row]
-        block = _Block.of(offset + first, offset + visibility.queries[row], block_q, total)
-        grouped = _Queries(*(x.reshape(kv_heads, -1, *x.shape[1:]) for x in map(block.read, queries)))
+        block = _Slice.of(offset + first, offset + visibility.queries[row], block_q, total)
+        grouped = _QueryInputs(*(x.reshape(kv_heads, -1, *x.shape[1:]) for x in map(block.read, queries)))
         positions = visibility.first_position(row) + block.tokens - offset
         low, high = visibility.key_range(row, first, first + block_q)
 
-        def read_tile(nth: Array) -> tuple[_Block, _Tile]:
-            key_block = _Block.of(low + nth * block_k, high, block_k, total_keys)
+        def read_tile(nth: Array) -> tuple[_Slice, _Tile]:
+            key_block = _Slice.of(low + nth * block_k, high, block_k, total_keys)
             distance = positions[:, None] - key_block.tokens[None]
             seen = block.live[:, None] & key_block.live[None] & visibility.window.covers(distance)
             tile = _Tile(*grouped, key_block.read(keys), key_block.read(values), row, distance, seen)
             return key_block, tile
 
-        def sum_tile(nth: Array, softmax: _Softmax) -> _Softmax:
+        def sum_tile(nth: Array, softmax: _Sums) -> _Sums:
             _, tile = read_tile(nth)
             return _extend_softmax(softmax, tile, scoring)
 
         tiles = -((low - high) // block_k)
         zeros = jnp.zeros_like(grouped.query[..., :1], jnp.float32)
-        softmax = lax.fori_loop(jnp.int32(0), tiles, sum_tile, _Softmax(zeros + FLOOR, zeros, zeros))
+        softmax = lax.fori_loop(jnp.int32(0), tiles, sum_tile, _Sums(zeros + FLOOR, zeros, zeros))
 
         def add_tile(nth: Array, sums: Gradients) -> Gradients:
             key_block, tile = read_tile(nth)
@@ -182,20 +182,20 @@ def _add_sequences(
     return lax.fori_loop(jnp.int32(0), blocks.sum(dtype=jnp.int32), add_query_block, sums)
 
 
-def _extend_softmax(softmax: _Softmax, tile: _Tile, scoring: Scoring) -> _Softmax:
+def _extend_softmax(softmax: _Sums, tile: _Tile, scoring: Scoring) -> _Sums:
     """One step of the online softmax."""
     logits = tile.logits(tile.products(), scoring)
     row_max = jnp.maximum(softmax.row_max, logits.max(-1, keepdims=True))
     decay = jnp.exp(softmax.row_max - row_max)
     weights = jnp.exp(logits - row_max)
-    return _Softmax(
+    return _Sums(
         row_max,
         softmax.row_sum * decay + weights.sum(-1, keepdims=True),
         softmax.weighted * decay + (weights * tile.d_probabilities()).sum(-1, keepdims=True),
     )
 
 
-def _differentiate(softmax: _Softmax, scoring: Scoring, tile: _Tile) -> Gradients:
+def _differentiate(softmax: _Sums, scoring: Scoring, tile: _Tile) -> Gradients:
     """One tile's share of the gradients."""
     logits, from_logits = jax.vjp(tile.logits, tile.products(), scoring)
     row_sum = jnp.where(softmax.row_sum == 0, 1, softmax.row_sum)  # A query may see no key.

@@ -50,6 +50,9 @@ def flash_attn_with_kvcache(
     in flash-attn 2, except for `num_splits`: 1 means that a row's bits do not depend on the other rows, and
     any other value leaves the work to be balanced on the device.
 
+    The caches are copied all the same if `D` is no multiple of 8 under "pallas", and in bfloat16 on a CPU
+    before JAX 0.11. On a mesh, devices exchange the keys that they read unless each row reads its own.
+
     Returns:
         `(out, k_cache, v_cache)`, and float32 `[B, H, T]` log-sum-exp if asked for. A query that sees no key
         has output 0 and log-sum-exp -inf.

@@ -9,8 +9,7 @@ from jax import P
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_kv import checks, derivatives, sharding
-from jax_kv.attention import flash_attn
-from jax_kv.attention.backward import backward
+from jax_kv.attention import backward, flash_attn
 from jax_kv.attention.call import Call, fill_gaps
 from jax_kv.attention.flash_cache import FlashCache
 from jax_kv.backends import dispatch
@@ -154,7 +153,9 @@ def _backward(backend: Backend, saved: tuple[FlashCache, Call], d_out: Array) ->
     _, admitted = cache.admit(call)
     visibility = call.visibility(admitted.ends, admitted.counts, admitted.starts)
     store = cache.arrays
-    found = backward(call.query[0], store.keys[0], store.values[0], d_out[0], visibility, call.scoring)
+    found = backward.compute_gradients(
+        call.query[0], store.keys[0], store.values[0], d_out[0], visibility, call.scoring
+    )
 
     valid = call.chunk.valid
     keys = Chunk(len(valid), store.slots, packing=Packing(cache.starts, cache.lengths - cache.starts, valid))

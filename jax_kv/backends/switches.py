@@ -1,4 +1,7 @@
-"""Environment variables that turn off a fast path, for a machine on which it misbehaves."""
+"""Environment variables that turn off a fast path, for a machine on which it misbehaves.
+
+They change the compiled program, so JAX's persistent compilation cache never mixes them up.
+"""
 
 import functools
 import os

@@ -1,4 +1,8 @@
-"""The CPU kernel as a back end."""
+"""The CPU kernel as a back end.
+
+A row's rounding depends on its data, the shapes, the instruction set and the number of threads, but never on
+timing or on other rows. A program that was compiled for an instruction set fails cleanly without it.
+"""
 
 import dataclasses
 import functools
@@ -88,12 +92,15 @@ def _call_kernel(
 def _describe_queries(visibility: Visibility, batch: int, tokens: int) -> Array:
     """int32 `[B, T, 3]`: each query's first key, the key after its last, and its own position."""
     rows: Index = np.s_[:, None]
-    first = lax.broadcasted_iota(jnp.int32, (batch, tokens), 1)
+    ranks = lax.broadcasted_iota(jnp.int32, (batch, tokens), 1)
     if visibility.packed_at is not None:
-        rows, first = (
-            array[None] for array in ragged.owners(visibility.packed_at, visibility.queries, tokens)
-        )
-    seen = first, first + 1
+        owners = ragged.owners(visibility.packed_at, visibility.queries, tokens)
+        rows = owners.rows[None]
+        ranks = owners.ranks[None]
+    depths = ranks
+    stops = ranks + 1
     if (mask := visibility.chunk_mask) is not None:
-        seen = mask.depths, jnp.where(first < visibility.queries[rows], mask.stops, 0)
-    return jnp.stack([*visibility.key_range(rows, *seen), visibility.first_position(rows) + seen[0]], axis=-1)
+        depths = mask.depths
+        stops = jnp.where(ranks < visibility.queries[rows], mask.stops, 0)
+    low, high = visibility.key_range(rows, depths, stops)
+    return jnp.stack([low, high, visibility.first_position(rows) + depths], axis=-1)
