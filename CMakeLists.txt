@@ -36,6 +36,7 @@ install(TARGETS kernel LIBRARY DESTINATION jax_kv/backends/cpu)
 
 # Compiles kernel.cc once more, with the given flags. Of several copies of a standard library function the
 # linker keeps the first, so add instruction sets from the oldest to the newest.
+# There is no -march=native, because a wheel must run on other machines.
 function(add_instruction_set name)
   add_library(${name} STATIC ${native}/kernel.cc)
   target_compile_definitions(${name} PRIVATE JAX_KV_ISA=${name} JAX_KV_ISA_NAME="${name}")

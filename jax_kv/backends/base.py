@@ -1,7 +1,7 @@
 """What a back end is, and what it is told about a call before it accepts."""
 
 import abc
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from jax import Array, ShapeDtypeStruct
 from jax.extend.backend import get_default_device
@@ -12,9 +12,8 @@ from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended, Scoring
 from jax_kv.attention.step import Cache, StepCache, run_step
 from jax_kv.attention.visibility import Visibility
+from jax_kv.backends import Implementation
 from jax_kv.cache.storage import Store
-
-Implementation = Literal["xla", "cpu", "pallas", "pallas_interpret"]
 
 
 class Request(NamedTuple):

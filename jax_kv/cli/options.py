@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn, get_args
 
+from jax_kv.backends import Implementation
 from jax_kv.escapes import escape_controls
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -89,8 +90,7 @@ def _add_doctor(commands: argparse._SubParsersAction) -> argparse.ArgumentParser
     parser = commands.add_parser("doctor", help=about, description=about)
     parser.add_argument(
         "--implementation",
-        type=_to_implementation,
-        metavar="NAME",
+        choices=get_args(Implementation),
         help="check this back end, and fail if it cannot run here",
     )
     return parser
@@ -107,9 +107,8 @@ def _add_model_options(parser: argparse.ArgumentParser, *, max_new_tokens: int, 
     )
     add(
         "--implementation",
-        type=_to_implementation,
-        metavar="NAME",
-        help="the attention back end, as `jax-kv doctor` lists them; default: the fastest that applies",
+        choices=get_args(Implementation),
+        help="the attention back end; default: the fastest that applies",
     )
 
     add = parser.add_argument_group("sampling").add_argument
@@ -164,15 +163,6 @@ def _find_conflict(options: argparse.Namespace) -> str | None:
     if options.num_pages is not None and options.page_size is None:
         return "--num-pages needs --page-size"
     return None
-
-
-def _to_implementation(text: str) -> str:
-    from jax_kv.backends.base import Implementation  # This imports JAX, so the help cannot list the names.
-
-    names = get_args(Implementation)
-    if text not in names:
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(names)}, got {text!r}")
-    return text
 
 
 def _to_message(text: str) -> str:

@@ -40,7 +40,7 @@ def test_version(command, monkeypatch, installed):
         (["--ring"], "--ring needs --capacity"),
         (["--num-pages", 4], "needs --page-size"),
         (["--dtype", "int4"], "bfloat16"),
-        (["--implementation", "cuda"], "expected one of xla, cpu"),
+        (["--implementation", "cuda"], "invalid choice: 'cuda'"),
     ],
 )
 def test_a_wrong_flag_is_refused_before_loading(command, arguments, message):
