@@ -24,13 +24,15 @@ from jax_kv.generation.advance import (
     Carry,
     DrawFn,
     Origin,
+    Programs,
     Progress,
     Rules,
     advance,
+    jit_draw,
+    prepare,
 )
 from jax_kv.generation.logits_fn import trace
 from jax_kv.generation.model import AnyArray, Cache, Model, check_model, find_context, flatten
-from jax_kv.generation.programs import Programs, jit_draw, prepare
 from jax_kv.generation.request import Request, check_budget, check_held, mark_stops
 from jax_kv.generation.sampling import History, Keys, LogitsFn, Sampler, Setting, make_sampler
 
@@ -90,7 +92,12 @@ class Stream(Generic[Cache]):
         self._carry = carry
         self._origin = origin
         self._chunks = collections.deque(chunks)  # What is left of the prompts.
-        self._has_prefilled = False
+        self._has_prefilled = False  # The next four are known once this is set.
+        # The host's own copy of the progress. Reading the carry's at each step would wait for the model.
+        self._status: np.ndarray
+        self._counts: np.ndarray
+        self._has_ring: bool
+        self._guaranteed_steps: int
         self._steps: list[tuple[np.ndarray, np.ndarray]] = []  # Each step's tokens and logprobs.
         self._next_step: Step | None = None  # A step that is made, and not yet handed out.
         self._has_raised = False  # A step raised, so no other follows.
@@ -108,7 +115,12 @@ class Stream(Generic[Cache]):
         if self._next_step is None and not self._has_raised and (self._status == RUNNING).any():
             self._programs.compile_feed(self._weights, self._carry, (len(self._status), 1))
             with _defer_ctrl_c():
-                self._advance()
+                try:
+                    self._advance()
+                except BaseException:
+                    self._has_raised = True
+                    self._needs_finish = True
+                    raise
         step = self._next_step
         self._next_step = None
         if step is None:
@@ -158,7 +170,6 @@ class Stream(Generic[Cache]):
         caches = programs.measure(self._carry.buffers)
         for cache, lengths in zip(caches, self._origin.lengths, strict=True):
             _check_no_padding_stored(cache.lengths, lengths + self._origin.prompt_sizes)
-        # The host's own copy of the progress. Reading the carry's at each step would wait for the model.
         self._status, self._counts = jax.device_get(self._carry.progress)
         self._needs_finish = bool((self._status == REFUSED).any())
         self._has_ring = any(cache.limit is None for cache in caches)
@@ -167,10 +178,6 @@ class Stream(Generic[Cache]):
 
     def _advance(self) -> None:
         logits = self._carry.logits
-        needs_finish = self._needs_finish
-        # Both stay set if this step raises.
-        self._has_raised = True
-        self._needs_finish = True
         self._carry, drawn = advance(self._carry, self._draw, self._feed)
 
         # The model works on these tokens while the caller handles them. The host waits for the model only
@@ -183,14 +190,13 @@ class Stream(Generic[Cache]):
 
         running = self._status == RUNNING
         kept = running & (status != REFUSED)
+        self._needs_finish |= bool((kept != running).any())
         self._status = status
         self._counts = self._counts + kept
         # A view would keep a device's buffer.
         self._steps.append((tokens[:, 0].copy(), logprobs.copy()))
         if kept.any():
             self._next_step = Step(_list_rows(tokens[:, 0], kept), _list_rows(logprobs, kept))
-        self._needs_finish = needs_finish or bool((kept != running).any())
-        self._has_raised = False
 
     def _stop_rows(self, rows: Sequence[bool]) -> None:
         """Ends the marked rows between two steps, as if they had written a stop token."""

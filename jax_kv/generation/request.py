@@ -12,9 +12,9 @@ from jax_kv import checks
 from jax_kv.cache.addressing import pages_to_append, tokens_assured
 from jax_kv.cache.append import LONGEST_ROW
 from jax_kv.errors import CacheOverflowError
-from jax_kv.generation.advance import PREFILL_CHUNK
 from jax_kv.generation.model import AnyArray
 
+PREFILL_CHUNK = 512  # The most columns of the prompts that the model reads at once.
 _MAX_BUDGET = 2**29  # Applies where `max_new_tokens` sizes an array. A cache's capacity has the same limit.
 
 

@@ -15,21 +15,22 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jax_kv import checks, derivatives, sharding
 from jax_kv.cache.stepping import lengths_between_steps
-from jax_kv.generation import request
+from jax_kv.generation import request, sampling
 from jax_kv.generation.advance import (
     FAILED,
-    PREFILL_CHUNK,
     REFUSED,
     RUNNING,
     Carry,
     FeedFn,
     Origin,
+    Programs,
     Progress,
     Rules,
     advance,
     draw,
     feed,
     finish,
+    prepare,
 )
 from jax_kv.generation.logits_fn import KEPT_PROGRAMS, Binder, split, trace
 from jax_kv.generation.model import (
@@ -42,17 +43,7 @@ from jax_kv.generation.model import (
     flatten,
     trace_vocab_size,
 )
-from jax_kv.generation.programs import Programs, prepare
-from jax_kv.generation.sampling import (
-    History,
-    Keys,
-    LogitsFn,
-    Sampler,
-    Setting,
-    make_sampler,
-    mark_seen,
-    write_column,
-)
+from jax_kv.generation.sampling import History, Keys, LogitsFn, Sampler, Setting
 
 
 @jax.tree_util.register_dataclass
@@ -127,7 +118,7 @@ def rollout(
     ids, real = request.parse_padded_prompts(tokens, mask)
     batch, width = ids.shape
     cached_ids = None if history is None else request.parse_padded_history(history, batch)
-    sampler = make_sampler(temperature, top_k, top_p, repetition_penalty, key, batch)
+    sampler = sampling.make_sampler(temperature, top_k, top_p, repetition_penalty, key, batch)
     template, leaves = split(logits_fn)
     max_length = find_context(model, cache)
     # With a traced mask, all that is known is that each row has at least one token.
@@ -209,6 +200,7 @@ def _loop(
     faulty |= (sizes == 0) | ~sampler.valid
     status, counts = carry.progress
     status = jnp.where(faulty & (status == RUNNING), FAILED, status)
+    # A negative count has `finish` take back whatever a refused row stored.
     progress = Progress(jnp.where(refused, REFUSED, status), jnp.where(refused, -1, counts))
     carry = carry._replace(progress=progress, history=History(seen, jnp.zeros((batch, budget), jnp.int32)))
 
@@ -218,7 +210,7 @@ def _loop(
     def step(loop: tuple[Carry, Array]) -> tuple[Carry, Array]:
         carry, logprobs = loop
         carry, drawn = advance(carry, draw_rows, feed_rows)
-        return carry, by_row(write_column)(logprobs, drawn.logprobs, drawn.progress.counts)
+        return carry, by_row(sampling.write_column)(logprobs, drawn.logprobs, drawn.progress.counts)
 
     def is_running(loop: tuple[Carry, Array]) -> Array:
         return jnp.any(loop[0].progress.status == RUNNING)
@@ -239,7 +231,7 @@ def _prefill(
 ) -> Carry:
     """Feeds the prompts in chunks of one width."""
     batch, columns = tokens.shape
-    chunks = -(-columns // PREFILL_CHUNK)
+    chunks = -(-columns // request.PREFILL_CHUNK)
     width = -(-columns // chunks)
     if chunks == 1:
         return feed(carry, tokens, mask)
@@ -263,13 +255,13 @@ def _read_history(
 ) -> tuple[Array, AnyArray]:
     """Gives `History.seen`, and marks the rows whose history would have been refused outside `jit`."""
     vocab_size = len(stops)
-    seen = mark_seen(jnp.zeros((len(tokens), vocab_size), bool), tokens, mask)
+    seen = sampling.mark_seen(jnp.zeros((len(tokens), vocab_size), bool), tokens, mask)
     if cached_ids is None:
         return seen, request.find_history_faults(held, None, sampler.repetition_penalty)
     real = cached_ids >= 0
     faulty = request.find_history_faults(held, real.sum(axis=1, dtype=jnp.int32), sampler.repetition_penalty)
     outside = (cached_ids < -1) | (cached_ids >= vocab_size)
-    return mark_seen(seen, cached_ids, real), outside.any(axis=1) | faulty
+    return sampling.mark_seen(seen, cached_ids, real), outside.any(axis=1) | faulty
 
 
 def _mark_failures(logprobs: Array, progress: Progress) -> tuple[Array, Array]:
@@ -313,7 +305,7 @@ def _run_without_derivative(
     sources = [leaf for leaf in (*weights, *buffers) if checks.is_traced(leaf) and is_float(leaf)]
     floats = derivatives.tied(
         [leaf for leaf in leaves if is_float(leaf)],
-        _summarise(sources),
+        _gather_tangents(sources),
         "rollout gives none. Score its tokens with model(tokens, None)",
     )
     guarded = iter(floats)
@@ -321,16 +313,16 @@ def _run_without_derivative(
 
 
 @jax.custom_jvp
-def _summarise(sources: list[Array]) -> Array:
+def _gather_tangents(sources: list[Array]) -> Array:
     """A zero that has a tangent if any source has, so that one scalar can stand for hundreds of weights."""
     return jnp.zeros((), jnp.float32)
 
 
-def _summarise_jvp(
+def _gather_tangents_jvp(
     primals: tuple[list[Array]], tangents: tuple[list[Array | SymbolicZero]]
 ) -> tuple[Array, Array]:
     sums = [each.astype(jnp.float32).sum() for each in tangents[0] if not isinstance(each, SymbolicZero)]
-    return _summarise(*primals), sum(sums, jnp.zeros((), jnp.float32))
+    return _gather_tangents(*primals), sum(sums, jnp.zeros((), jnp.float32))
 
 
-_summarise.defjvp(_summarise_jvp, symbolic_zeros=True)
+_gather_tangents.defjvp(_gather_tangents_jvp, symbolic_zeros=True)
