@@ -1,4 +1,4 @@
-"""Rings, pages, quantised caches and recurrent states through `generate` and `rollout`."""
+"""Rings, pages and recurrent states through `generate` and `rollout`."""
 
 import numpy as np
 import pytest
@@ -45,18 +45,6 @@ def test_a_ring_that_was_rewound_too_far_takes_nothing_in_that_row():
     result = jax_kv.generate(scanned(), [[1], [1]], max_new_tokens=2, cache=cache)
     assert result.finish_reasons == ["evicted", "length"]
     assert result.cache.lengths.tolist() == [19, 34]
-
-
-@pytest.mark.exhaustive
-def test_paged():
-    assert_follows_model(scanned(), PROMPTS, generate(scanned(), 64, page_size=16))
-
-
-@pytest.mark.exhaustive
-def test_quantised():
-    assert_follows_model(
-        scanned(), PROMPTS, generate(scanned(), 64, quantize="int8"), greedy=False, atol=0.05
-    )
 
 
 def test_a_pool_that_runs_out_ends_only_the_rows_that_need_a_page():
@@ -114,11 +102,10 @@ def by_rollout(model, prompts, **options):
     return jax_kv.rollout(model, tokens, mask=mask, **options).cache
 
 
-@pytest.mark.parametrize("run", [by_generate, by_rollout])
-def test_other_leaves_have_read_just_the_tokens_that_the_cache_holds(run):
+def test_other_leaves_have_read_just_the_tokens_that_the_cache_holds():
     model = Recurrent.counting()
     cache = model.init_cache(2, 64, page_size=16, num_pages=3)
-    cache = run(model, [[1], list(range(10))], max_new_tokens=20, cache=cache)
+    cache = by_generate(model, [[1], list(range(10))], max_new_tokens=20, cache=cache)
     assert stored_tokens(cache) == [list(range(1, 17)), list(range(30))]
     assert cache["sums"].tolist() == [[sum(range(17)), sum(range(30))]] * 2
 

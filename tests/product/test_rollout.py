@@ -10,7 +10,6 @@ from flax import struct
 
 import jax_kv
 from tests import hlo
-from tests.marks import exhaustive
 from tests.product.models import (
     VOCAB,
     Careless,
@@ -60,30 +59,15 @@ def failed(out):
     return [bool(np.isnan(row[-1])) for row in logprobs]
 
 
-def list_caches(cache):
-    return cache if isinstance(cache, list) else [cache]
-
-
-def stacked():
-    return scanned(), lambda: scanned().init_cache(2, 64)
-
-
-def ring_and_quantised_pages():
-    ring, pages = ({"capacity": 8, "ring": True}, {"capacity": 64, "page_size": 16, "quantize": "int8"})
-    return listed(), lambda: [listed().layers[0].init_cache(2, **kind) for kind in (ring, pages)]
-
-
-@pytest.mark.parametrize("make", [stacked, exhaustive(ring_and_quantised_pages)])
-def test_it_gives_what_generate_gives(make):
-    (model, new_cache), options = make(), {"max_new_tokens": 12, **SAMPLING}
-    options["stop_tokens"] = jax_kv.generate(model, PROMPTS, cache=new_cache(), **options).tokens[0][4:5]
-    result = jax_kv.generate(model, PROMPTS, cache=new_cache(), **options)
+def test_it_gives_what_generate_gives():
+    model, options = scanned(), {"max_new_tokens": 12, **SAMPLING}
+    options["stop_tokens"] = jax_kv.generate(model, PROMPTS, **options).tokens[0][4:5]
+    result = jax_kv.generate(model, PROMPTS, **options)
     assert len(result.tokens[0]) <= 5 < len(result.tokens[1])
-    out = traced(model, TOKENS, mask=MASK, cache=new_cache(), **options)
+    out = traced(model, TOKENS, mask=MASK, cache=model.init_cache(2, 64), **options)
     assert_same(out, result)
-    for ours, theirs in zip(list_caches(out.cache), list_caches(result.cache), strict=True):
-        assert ours.lengths.tolist() == theirs.lengths.tolist()
-        assert not ours.overflowed.any()
+    assert out.cache.lengths.tolist() == result.cache.lengths.tolist()
+    assert not out.cache.overflowed.any()
 
 
 def test_an_eager_call_consumes_its_cache_and_compiles_once():

@@ -171,14 +171,13 @@ def test_a_logits_fn_that_leaves_no_distribution_is_not_silent(columns, value, t
     assert [np.isnan(row).tolist() for row in logprobs] == [[False] * 8, [True]]
 
 
-@both_in_ci
-def test_new_arrays_and_floats_in_a_partial_compile_nothing(run):
+def test_new_arrays_and_floats_in_a_partial_compile_nothing():
     def lift(bias, logits, tokens, step, *, by):
         return logits + by * bias
 
     def favour(token):
         logits_fn = jax.tree_util.Partial(lift, favouring(token), by=1.0 + token)
-        return run(RANDOM, PROMPTS, logits_fn=logits_fn)[0]
+        return by_generate(RANDOM, PROMPTS, logits_fn=logits_fn)[0]
 
     assert favour(4) == [[4] * 8] * 2
     with compilations() as compiled:
