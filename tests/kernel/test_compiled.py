@@ -99,13 +99,27 @@ ELSEWHERE = [
     "prefill wide",
     "prefill wide fp8",
 ]
-EXHAUSTIVE = [
-    ("h100", ["model", "rollout", "sharded", "sharded model"]),
+# With `MAIN`, these reach every line of the kernels that any program does, and each of JAX's transformations.
+# CI compiles them on the oldest JAX too, so a program for a new path belongs here.
+EVERY_PATH = [
+    ("h100", ["flash", "flash paged", "flash indexed", "ring", "read", "invariant", "narrow values"]),
+    ("h100", ["tree options", "int8 sixteen tokens", "mla int8", "mla 576", "float32", "x64"]),
+    (
+        "h100",
+        ["prefill options", "prefill wide fp8", "prefill ring", "prefill packed", "prefill narrow values"],
+    ),
+    ("h100", ["model", "rollout", "vmap", "sharded", "sharded by shard_map", "sharded by in_shardings"]),
     *((card, ["decode"]) for card in CARDS if card not in ("h100", "a100")),
-    *(("h100", names) for names in (DECODES, SHAPES, PREFILLS, FORMS, PREFILL_FORMS)),
-    ("h100", ["x64", "float32", "paged model", "paged rollout", "flash indexed"]),
-    ("h100", ["vmap", "sharded by shard_map", "sharded by in_shardings", "sharded rows, paged"]),
-    *(("a100", names) for names in (["prefill", "paged int8", "model"], SHAPES, PREFILLS)),
+]
+ON_A_PATH = {name for _, names in EVERY_PATH for name in names}
+# Other sizes of the same kernels, and other programs around them, may spill registers or add launches.
+VARIANTS = [
+    *(
+        ("h100", [name for name in names if name not in ON_A_PATH])
+        for names in (DECODES + FORMS, SHAPES, PREFILLS + PREFILL_FORMS)
+    ),
+    ("h100", ["paged model", "paged rollout", "sharded model", "sharded rows, paged"]),
+    *(("a100", names) for names in (["prefill", "paged int8", "model", *PREFILLS], SHAPES)),
     *((card, ELSEWHERE) for card in ("l4", "b200", "rtx6000")),
 ]
 # Kinds of cache and forms of call work alike on every card, and an A10 has the tiles of an L4.
@@ -116,11 +130,29 @@ def cases(batches, *marks):
     return [pytest.param(card, names, id=f"{card}-{names[0]}", marks=marks) for card, names in batches]
 
 
-@pytest.mark.parametrize(
-    ("card", "names"),
-    cases(MAIN) + cases(EXHAUSTIVE, exhaustive) + cases(REPEATED, exhaustive, pytest.mark.repeated),
-)
+@pytest.mark.parametrize(("card", "names"), cases(MAIN) + cases(EVERY_PATH, exhaustive))
 def test_compiles(card, names):
+    check_batch(card, names)
+
+
+@exhaustive
+@pytest.mark.parametrize(("card", "names"), cases(VARIANTS) + cases(REPEATED, pytest.mark.repeated))
+def test_variants_compile(card, names):
+    check_batch(card, names)
+
+
+@exhaustive
+def test_an_h100_compiles_without_dependent_launch_and_the_hopper_prefill():
+    switches = {"JAX_KV_DISABLE_DEPENDENT_LAUNCH": "1", "JAX_KV_DISABLE_HOPPER_PREFILL": "1"}
+    names = "decode", "prefill options", "prefill wide"
+    reports = json.loads(run("tests.kernel.programs", "h100", *names, **switches))
+    for name in names:
+        assert reports[name]["overlaps_launches"] == [False]
+        assert reports[name]["products"] == ["mma.sync"]
+        assert reports[name]["spilled_bytes"] == 0
+
+
+def check_batch(card, names):
     reports = json.loads(run("tests.kernel.programs", card, *names, JAX_DISABLE_MOST_OPTIMIZATIONS="0"))
     assert list(reports) == names
     for name, report in reports.items():
@@ -136,17 +168,6 @@ def test_compiles(card, names):
         else:
             check_kernels(CARDS[card], name, report)
             check_program(card, name, report)
-
-
-@exhaustive
-def test_an_h100_compiles_without_dependent_launch_and_the_hopper_prefill():
-    switches = {"JAX_KV_DISABLE_DEPENDENT_LAUNCH": "1", "JAX_KV_DISABLE_HOPPER_PREFILL": "1"}
-    names = "decode", "prefill options", "prefill wide"
-    reports = json.loads(run("tests.kernel.programs", "h100", *names, **switches))
-    for name in names:
-        assert reports[name]["overlaps_launches"] == [False]
-        assert reports[name]["products"] == ["mma.sync"]
-        assert reports[name]["spilled_bytes"] == 0
 
 
 def check_kernels(card, name, report):
