@@ -64,7 +64,8 @@ class LayerBase:
 
         Pass `cache=None` to train. With `append=False` no key or value is computed or stored, and the real
         tokens stand at their row's last positions. `rope` rotates each token to the position that `attend`
-        gives it, or to `positions`. The other arguments are `attend`'s.
+        gives it, or to `positions`. The other arguments are `attend`'s. The output at padding is the bias of
+        `out`.
         """
         settings = self._settings()
         checks.flags(append=append)

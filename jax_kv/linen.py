@@ -23,7 +23,7 @@ class CachedAttention(LayerBase, nn.Module):
     The parameters match those of `flax.linen.MultiHeadDotProductAttention`. The cache is an argument and a
     result, not a variable collection, so nothing has to be mutable. `init` creates every parameter, whichever
     method it runs, and `init_cache` needs none. From outside a module, call `apply` with `method="append"` to
-    run `append`.
+    run `append`. Partitioning annotations need a mesh with automatic axes.
     """
 
     in_features: int

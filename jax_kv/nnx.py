@@ -49,14 +49,17 @@ class CachedAttention(LayerBase, nnx.Module):
         out_features: The width of the output. Default: `in_features`.
         rope: Rotates queries and keys to their positions.
         scale: As in `attend`, like `window` and `softcap`.
-        qk_norm: Puts each query and key head through an RMS norm, before `rope`.
+        qk_norm: Puts each query and key head through an RMS norm, before `rope`. Flax's `normalize_qk` is a
+            layer norm, so its weights do not carry over.
         use_bias: Whether the four projections have a bias.
-        dtype: The dtype of the computation. Default: promoted from the input and the parameters.
+        dtype: The dtype of the computation. Default: promoted from the input and the parameters. With a
+            cache of another dtype, attention runs in the cache's.
         param_dtype: The dtype of the parameters.
-        precision: The precision of the projections and of the attention's own products.
+        precision: The precision of the projections and of the attention's own products. Given a pair,
+            attention takes the higher.
         kernel_init: For the kernels. Like the other initialisers, it may carry a partitioning annotation.
         out_kernel_init: For the kernel of `out`. Default: `kernel_init`.
-        bias_init: For the four biases.
+        bias_init: For the four biases. That of `out` has one axis, so an annotation may name only one.
         implementation: As in `attend`, for calls with a cache. Other calls run on XLA.
         rngs: For the initial parameters.
     """

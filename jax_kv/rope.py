@@ -123,6 +123,8 @@ def yarn_gain(factor: float, strength: float = 1.0) -> float:
 class RoPE:
     """Rotary position embedding. It holds no table, and its angles are as exact at position 2^30 as at 1.
 
+    transformers multiplies in float32, so its angles differ from these by about `position * 1e-7` radians.
+
     Attributes:
         theta: The base. Pair `i` turns by `theta ** (-2 * i / rotary_dim)` radians a token.
         rotary_dim: How many leading features of each head are rotated. Default: all.

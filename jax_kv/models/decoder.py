@@ -43,7 +43,9 @@ class CallOptions(TypedDict, total=False):
 class Decoder(nnx.Module):
     """A causal language model, as `load_model` returns it. Pass it to `jax.jit` as an argument.
 
-    To add to it, hold it in a module of your own: it is not made to be subclassed.
+    To add to it, hold it in a module of your own: it is not made to be subclassed. You may replace, wrap or
+    drop its modules. A module in the place of a layer's `attention` is called as a `CachedAttention` is, and
+    must store the same heads. A ring does not narrow such a module's window.
 
     Attributes:
         embedding: An `nnx.Embed`.
@@ -51,7 +53,6 @@ class Decoder(nnx.Module):
         final_norm: The norm before the head.
         head: The projection to logits, or None if the embedding is the head.
         vocab_size: The number of token ids.
-        max_length: The longest context.
         stop_tokens: The ids that end a text.
     """
 
@@ -75,6 +76,11 @@ class Decoder(nnx.Module):
 
     @property
     def max_length(self) -> int:
+        """The longest context: the checkpoint's `max_position_embeddings`, as RoPE's scaling changes it.
+
+        It is multiplied by the factor of a linear scaling that all layers have, or raised to YaRN's factor
+        times its original length. With LongRoPE it is at most `original_max_position_embeddings`.
+        """
         return self._setup.config.max_length
 
     @property
@@ -84,7 +90,12 @@ class Decoder(nnx.Module):
 
     @property
     def sampling_defaults(self) -> SamplingDefaults:
-        """The checkpoint's sampling settings, which apply only if passed as arguments of `generate`."""
+        """The checkpoint's sampling settings, which apply only if passed as arguments of `generate`.
+
+        They come from `generation_config.json`, or else `config.json`. Without `do_sample` only the penalty
+        counts, and with it the temperature defaults to 1. Nothing else is assumed, not even transformers'
+        `top_k` of 50.
+        """
         return cast(SamplingDefaults, dict(self._sampling))
 
     def max_length_in(self, cache: KVCache) -> int | None:
@@ -145,6 +156,11 @@ class Decoder(nnx.Module):
 
         Returns:
             The logits in float32, and the cache.
+
+        Raises:
+            CacheOverflowError: A row has no room. Under `jit` it gets NaN, and `overflowed` is set instead.
+            ValueError: With `input_pos` or no cache, `T` is above `max_length`; with `segment_ids` that limit
+                is on each segment. With `input_pos`, `T` is above the capacity of a cache that is no ring.
         """
         return self._run(
             forward.compute_logits,

@@ -1,3 +1,5 @@
+"""A loaded model's call: kinds of cache, padding, `input_pos`, and what is refused."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,12 +8,15 @@ from flax import nnx
 
 from jax_kv import CacheOverflowError, KVCache, RoPE, generate, load_model
 from tests.checkpoints import write_checkpoint
-from tests.models.test_layers import far_out
+from tests.internals import set_ring_length
+from tests.models.helpers import (
+    TOKENS,
+    Wrapper,
+    assert_close,
+    step,
+)
 
-TOKENS = np.random.default_rng(0).integers(0, 96, (2, 12), dtype=np.int32)
 CONTEXT = 32
-
-step = jax.jit(lambda model, tokens, cache, **options: model(tokens, cache, **options))
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +60,6 @@ def in_chunks(model, cache, tokens=TOKENS):
     return np.concatenate(chunks, 1), cache
 
 
-def assert_close(actual, expected, atol=2e-5):
-    np.testing.assert_allclose(actual, expected, atol=atol, equal_nan=False)
-
-
 @pytest.mark.parametrize(
     ("options", "atol"),
     [({}, 2e-5), ({"page_size": 16}, 2e-5), ({"quantize": "int8"}, 0.1)],
@@ -84,9 +85,19 @@ def test_a_ring_narrows_only_the_windows_that_exceed_it(load, kinds, window, equ
     assert_close(logits, uncached(windowed(load, "sliding", "sliding", window=equivalent)))
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_ring_narrows_the_windows_of_a_changed_model(load, wrapped):
+    model = windowed(load, "sliding", "full", window=9)
+    model.layers = nnx.List([Wrapper(model.layers[0]) if wrapped else model.layers[0]])
+    narrow = windowed(load, "sliding", "sliding", window=5)
+    narrow.layers = nnx.List([narrow.layers[0]])
+    assert_close(step(model, TOKENS, model.init_cache(2, 5, ring=True))[0], step(narrow, TOKENS, None)[0])
+    assert (model.layers[0].inner if wrapped else model.layers[0]).attention.window == 9
+
+
 def test_a_windowed_model_on_a_ring_is_the_same_far_out(load):
     model = windowed(load, "sliding", "sliding", window=3)
-    logits, _ = in_chunks(model, far_out(model.init_cache(2, 5, ring=True)))
+    logits, _ = in_chunks(model, set_ring_length(model.init_cache(2, 5, ring=True), 2**30 - 2**10))
     # From the fifth token on, two layers with windows of 3 reach only these tokens.
     assert_close(logits[:, 4:], uncached(model)[:, 4:])
 
@@ -183,10 +194,26 @@ def test_a_gap_in_input_pos_is_refused_and_nothing_is_rewound(model, expected, b
     ids=["full", "evicted", "no page"],
 )
 def test_input_pos_rewinds_nothing_in_a_row_that_is_then_refused(model, kind, starts, lengths):
-    cache = model(np.ones((1, 18), np.int32), model.init_cache(1, **kind))[1].take([0, 0])
+    @jax.jit
+    def fill(cache):
+        stored = np.ones((1, 18, 2, 8), np.float32)
+        return cache.append(stored, stored, layer=0).append(stored, stored, layer=1)
+
+    cache = fill(model.init_cache(1, **kind)).take([0, 0])
     _, cache = step(model, TOKENS[:, :4], cache, input_pos=np.c_[starts] + np.arange(4))
     assert cache.lengths.tolist() == lengths
     assert cache.overflowed.tolist() == [length == 18 for length in lengths]
+
+
+def test_a_linear_scaling_takes_a_prompt_past_the_stated_context(load):
+    model = load(num_hidden_layers=1, rope_scaling={"type": "linear", "factor": 2})
+    tokens = np.tile(TOKENS, 4)
+    logits, cache = model(tokens, model.init_cache(2, 64))
+    assert cache.lengths.tolist() == [48, 48]
+    assert np.isfinite(logits).all()
+    assert_close(logits, model(tokens, None)[0])
+    with pytest.raises(ValueError, match="context is 64"):
+        model.init_cache(1, 65)
 
 
 def test_a_ring_takes_more_than_its_capacity_with_input_pos(model):
@@ -214,6 +241,9 @@ LONG = np.zeros((2, CONTEXT + 1), np.int32)
         (lambda m: m(TOKENS, foreign_cache(capacity=33)), ValueError, "capacity is 33"),
         (lambda m: m(TOKENS, foreign_cache(num_layers=3)), ValueError, "the model has 2 layers"),
         (lambda m: m(TOKENS, foreign_cache(batch_size=3)), ValueError, "2 rows, but the cache has 3"),
+        (lambda m: m(TOKENS, foreign_cache(num_kv_heads=1)), ValueError, "key"),
+        (lambda m: m(TOKENS, foreign_cache(value_dim=4)), ValueError, "value"),
+        (lambda m: m(TOKENS, foreign_cache(values_in_keys=True)), ValueError, "values_in_keys"),
         (lambda m: m(TOKENS, [foreign_cache()]), TypeError, "cache must come from init_cache"),
         (lambda m: m(TOKENS[0], None), ValueError, r"tokens must be of shape \[B, T\]"),
         (lambda m: m(TOKENS[:, :0], None), ValueError, "at least one"),
@@ -275,7 +305,7 @@ def test_a_setting_assigned_to_a_layer_takes_effect(load, expected):
     changed = load()
     for block in changed.layers:
         block.attention.rope = RoPE(theta=10.0)
-    logits = uncached(changed)
+    logits, _ = step(changed, TOKENS, None)
     assert_close(logits, uncached(load(rope_theta=10.0)))
     assert not np.allclose(logits, expected, atol=0.01)
 

@@ -5,24 +5,42 @@ import pickle
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from jax_kv import CacheOverflowError, load_model
 from tests.checkpoints import write_checkpoint
-from tests.models.test_decoder import CONTEXT, TOKENS, assert_close, step
+from tests.models.helpers import (
+    TOKENS,
+    Wrapper,
+    assert_close,
+    step,
+)
 
+CONTEXT = 32
+# Token 1 is a side branch, which the others do not see.
+TREE = np.array([[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]] * 2, bool)
 PACKED, OFFSETS = np.r_[TOKENS[0, 8:9], TOKENS[1, 8:12], -1][None], np.array([0, 1, 5])
 
 
-@pytest.fixture(scope="module", params=["as loaded", "changed"])
-def model(request, tmp_path_factory):
-    """A model that differs from a loaded one, here by an attribute, has its modules called one by one."""
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
     options = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
     folder = tmp_path_factory.mktemp("model")
-    model = load_model(
+    return load_model(
         write_checkpoint(folder, max_position_embeddings=CONTEXT, model_type="mistral", **options)
     )
-    if request.param == "changed":
-        model.final_norm.note = "changed"
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """A model with no window."""
+    return load_model(write_checkpoint(tmp_path_factory.mktemp("plain"), max_position_embeddings=CONTEXT))
+
+
+def wrap_an_attention(model):
+    """The first layer then takes the checked call, and the second the public options."""
+    model = nnx.clone(model)
+    model.layers[1].attention = Wrapper(model.layers[1].attention)
     return model
 
 
@@ -91,10 +109,7 @@ def test_a_packed_row_that_one_layer_of_a_ring_refuses_is_refused_by_all(model):
 
 
 def test_a_tree_with_its_positions(model, expected, begun):
-    """Token 1 is a side branch, which the others do not see."""
-    tree = np.tril(np.ones((2, 4, 4), bool))
-    tree[:, 2:, 1] = False
-    logits, _ = step(model, TOKENS[:, [7, 0, 8, 9]], begun, chunk_mask=tree, input_pos=np.array([7, 8, 8, 9]))
+    logits, _ = step(model, TOKENS[:, [7, 0, 8, 9]], begun, chunk_mask=TREE, input_pos=np.array([7, 8, 8, 9]))
     assert_close(logits[:, [0, 2, 3]], expected[:, 7:10])
 
 
@@ -110,21 +125,51 @@ def test_segments_may_together_exceed_the_context(model, expected):
         model(tokens, None, segment_ids=too_long)
 
 
-def test_a_band_is_a_window(tmp_path_factory):
-    model = load_model(write_checkpoint(tmp_path_factory.mktemp("plain")))
+def test_a_band_is_a_window(plain, tmp_path):
     distance = np.subtract.outer(range(12), range(12))
-    band = np.stack([(distance >= 0) & (distance < 3)] * 2)
-    windowed = load_model(
-        write_checkpoint(tmp_path_factory.mktemp("window"), model_type="mistral", sliding_window=3)
-    )
-    assert_close(model(TOKENS, model.init_cache(2, 12), chunk_mask=band)[0], windowed(TOKENS, None)[0])
+    band = np.stack([(distance >= 0) & (distance < 5)] * 2)
+    windowed = load_model(write_checkpoint(tmp_path, model_type="mistral", sliding_window=5))
+    assert_close(plain(TOKENS, None, chunk_mask=band)[0], windowed(TOKENS, None)[0])
 
 
-def test_a_bidirectional_prefix(tmp_path):
-    model = load_model(write_checkpoint(tmp_path))
-    logits, _ = model(TOKENS, model.init_cache(2, 12), causal=False, batch_invariant=True)
-    assert_close(logits, model(TOKENS, None, chunk_mask=np.ones((2, 12, 12), bool))[0])
-    assert not np.allclose(logits[:, 0], model(TOKENS, None)[0][:, 0], atol=0.1)
+def test_a_bidirectional_prefix(plain):
+    logits, _ = plain(TOKENS, plain.init_cache(2, 12), causal=False, batch_invariant=True)
+    assert_close(logits, plain(TOKENS, None, chunk_mask=np.ones((2, 12, 12), bool))[0])
+    assert not np.allclose(logits[:, 0], plain(TOKENS, None)[0][:, 0], atol=0.1)
+
+
+def test_a_changed_model_takes_every_form_with_no_cache(plain):
+    arrays = {"mask": TOKENS > 20, "segment_ids": TOKENS % 2}
+    band = np.stack([abs(np.subtract.outer(range(12), range(12))) < 3] * 2)
+
+    @jax.jit
+    def forms(model):
+        return (
+            model(TOKENS, None, **arrays, causal=False, last_only=True)[0],
+            model(TOKENS, None, chunk_mask=band)[0],
+        )
+
+    jax.tree.map(assert_close, forms(wrap_an_attention(plain)), forms(plain))
+
+
+def test_a_changed_model_takes_packed_rows(model, expected, begun):
+    last = jax.jit(lambda model, offsets: model(PACKED, begun, cu_seqlens=offsets, last_only=True))
+    logits, cache = last(wrap_an_attention(model), OFFSETS)
+    assert_close(logits, expected[[0, 1], [8, 11], None])
+    assert cache.lengths.tolist() == [9, 12]
+
+
+def test_a_layer_may_be_replaced_by_one_that_stores_nothing(model):
+    """The other layers must then take their positions from their own lengths, not from the last layer's."""
+
+    class Skip(nnx.Module):
+        def __call__(self, x, cache, **options):
+            return x, cache
+
+    model = nnx.clone(model)
+    model.layers[1] = Skip()
+    _, cache = step(model, TOKENS[:, :6], model.init_cache(2, 12))
+    assert_close(step(model, TOKENS[:, 6:], cache)[0], step(model, TOKENS, None)[0][:, 6:])
 
 
 @pytest.mark.parametrize(
@@ -161,8 +206,7 @@ def test_evicting_from_the_middle_is_refused_and_loses_nothing(model, begun):
 
 
 def test_a_tree_may_lose_its_own_tokens_and_no_earlier_ones(model, begun):
-    tree = np.array([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]] * 2, bool)
-    _, cache = model(TOKENS[:, 8:11], begun, chunk_mask=tree)
-    assert cache.keep(np.array([[1, 0, 1]] * 2, bool)).lengths.tolist() == [10, 10]
+    _, cache = step(model, TOKENS[:, 8:], begun, chunk_mask=TREE, input_pos=np.array([8, 9, 9, 10]))
+    assert cache.keep(np.array([[1, 0, 1, 1]] * 2, bool)).lengths.tolist() == [11, 11]
     with pytest.raises(ValueError, match="rotated"):
-        cache.keep(np.array([[0, 1, 0, 1]] * 2, bool))
+        cache.keep(np.array([[0, 1, 0, 1, 1]] * 2, bool))

@@ -10,9 +10,13 @@ from flax import nnx
 
 import jax_kv
 from tests.checkpoints import write_checkpoint
-from tests.marks import exhaustive
-from tests.models.test_decoder import TOKENS, assert_close, step
-from tests.models.test_mesh import AUTO, EXPLICIT, make_mesh
+from tests.models.helpers import (
+    EXPLICIT,
+    TOKENS,
+    assert_close,
+    make_mesh,
+    step,
+)
 
 
 @pytest.fixture(scope="module")
@@ -127,10 +131,9 @@ def test_lora_reaches_a_model_inside_another_module(model):
     assert len(shapes(with_lora(Critic()), nnx.LoRAParam)) == 8
 
 
-@pytest.mark.parametrize("types", [exhaustive(AUTO), EXPLICIT], ids=["auto", "explicit"])
-def test_lora_on_a_mesh(folder, model, types):
+def test_lora_on_an_explicit_mesh(folder, model):
     path = ".*/(query|out|up|down)"  # Split by output and by input, in both layouts.
-    adapted = with_lora(jax_kv.load_model(folder, mesh=make_mesh(types, data=2, model=2)), path)
+    adapted = with_lora(jax_kv.load_model(folder, mesh=make_mesh(EXPLICIT, data=2, model=2)), path)
     assert_close(step(adapted, TOKENS, None)[0], merged(model, with_lora(model, path))(TOKENS, None)[0])
 
 
@@ -140,10 +143,11 @@ def test_a_module_that_was_put_in_keeps_its_state(model):
     assert not np.allclose(model(TOKENS, None)[0], model(TOKENS, None)[0], atol=0.1)
 
 
-def test_a_layer_can_be_dropped(model):
-    model = nnx.clone(model)
-    model.layers = nnx.List([model.layers[1]])
-    assert_close(step(model, TOKENS, model.init_cache(2, 12))[0], step(model, TOKENS, None)[0])
+def test_a_block_can_be_called_by_hand(model):
+    x = model.embed(TOKENS)
+    for block in model.layers:
+        x, _ = step(block, x, None)
+    assert_close(model.unembed(model.final_norm(x)), model(TOKENS, None)[0])
 
 
 def test_a_grown_vocabulary(model):

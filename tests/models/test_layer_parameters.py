@@ -10,12 +10,21 @@ import pytest
 from flax import nnx
 from jax import P
 from jax.lax import DotAlgorithmPreset, Precision
-from jax.sharding import AxisType
 
 import jax_kv
 from tests.marks import exhaustive
-from tests.models.test_layers import CAUSAL, X, assert_close, call, make
+from tests.models.helpers import (
+    AUTO,
+    EXPLICIT,
+    assert_close,
+    make_layer,
+    make_mesh,
+    shake,
+    step,
+)
 
+X = np.random.default_rng(0).normal(size=(2, 6, 16)).astype(np.float32)
+CAUSAL = np.tril(np.ones((1, 1, 6, 6), bool))
 KEY = jax.random.key(0)
 normal, uniform = nn.initializers.normal(0.2), nn.initializers.uniform(0.3)
 FLAX_OPTIONS = [
@@ -30,25 +39,32 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("options", FLAX_OPTIONS, ids=" ".join)
 def test_nnx_options_mean_what_they_do_in_flax(options):
-    theirs, ours = nnx.MultiHeadAttention(4, 16, decode=False, rngs=nnx.Rngs(0), **options), make(**options)
+    theirs, ours = (
+        nnx.MultiHeadAttention(4, 16, decode=False, rngs=nnx.Rngs(0), **options),
+        make_layer(**options),
+    )
     assert_same(nnx.state(ours), nnx.state(theirs))
-    assert_close(call(ours, X, None)[0], jax.jit(theirs.__call__)(X, mask=CAUSAL))
+    theirs = shake(theirs)
+    nnx.update(ours, nnx.state(theirs))
+    assert_close(step(ours, X, None)[0], jax.jit(theirs.__call__)(X, mask=CAUSAL))
 
 
 @pytest.mark.parametrize("options", FLAX_OPTIONS, ids=" ".join)
 def test_linen_options_mean_what_they_do_in_flax(options):
     theirs = nn.MultiHeadDotProductAttention(4, **options)
     ours = jax_kv.linen.CachedAttention(16, 4, **options)
-    variables = theirs.init(KEY, X)
+    variables = jax.jit(theirs.init)(KEY, X)
+    assert_same(jax.jit(ours.init)(KEY, X, None), variables)
+    variables = shake(variables)
     expected = jax.jit(theirs.apply)(variables, X, mask=CAUSAL)
-    assert_same(ours.init(KEY, X, None), variables)
     assert_close(jax.jit(ours.apply)(variables, X, None)[0], expected)
 
 
 @pytest.mark.parametrize("how", [{"method": "append"}, {"append": False}], ids=str)
 def test_linen_creates_every_parameter_however_it_is_initialised(how):
     layer = jax_kv.linen.CachedAttention(16, 4, qk_norm=True)
-    assert_same(layer.init(KEY, X, layer.init_cache(2, 8), **how), layer.init(KEY, X, None))
+    created = jax.eval_shape(lambda: layer.init(KEY, X, layer.init_cache(2, 8), **how))
+    assert created == jax.eval_shape(layer.init, KEY, X, None)
 
 
 def fixed(key, shape, dtype):
@@ -64,18 +80,17 @@ def annotated(wrap, axis):
     }
 
 
-@pytest.mark.parametrize("kind", [exhaustive(AxisType.Auto), AxisType.Explicit])
-def test_nnx_annotations_split_the_layer_over_a_mesh(kind):
+def test_nnx_annotations_split_the_layer_over_a_mesh():
     def run(layer, cache):
         y, cache = layer(X[:, :3], layer.append(X[:, 3:], cache))
         return y, layer(X[:1], cache, cu_seqlens=np.array([0, 2, 5]), append=False)[0]
 
     options = {"value_dim": 8, "rope": jax_kv.RoPE()}
-    plain = make(**options, **annotated(lambda init, _: init, None))
+    plain = make_layer(**options, **annotated(lambda init, _: init, None))
     expected = jax.jit(run)(plain, plain.init_cache(2, 8))
-    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind, kind))
+    mesh = make_mesh(EXPLICIT, data=2, model=2)
     with jax.set_mesh(mesh):
-        layer = make(**options, **annotated(nnx.with_partitioning, "model"))
+        layer = make_layer(**options, **annotated(nnx.with_partitioning, "model"))
         parameters = layer.value.kernel, layer.value.bias, layer.out.kernel
         shapes = [each[...].addressable_shards[0].data.shape for each in parameters]
         assert shapes == [(16, 2, 8), (2, 8), (2, 8, 16)]
@@ -94,7 +109,7 @@ def test_linen_annotations_split_the_layer_over_a_mesh(wrap, axis):
     plain = jax_kv.linen.CachedAttention(16, 4, **annotated(lambda init, _: init, None))
     (expected, _), _ = jax.jit(plain.init_with_output)(KEY, X, None)
     layer = jax_kv.linen.CachedAttention(16, 4, **annotated(wrap, axis))
-    mesh = jax.make_mesh((2,), ("model",), axis_types=(AxisType.Auto,))
+    mesh = make_mesh(AUTO, model=2)
     with jax.set_mesh(mesh), nn.logical_axis_rules([("heads", "model")]):
         (y, _), variables = jax.jit(layer.init_with_output)(KEY, X, None)
     specs = nn.get_partition_spec(variables)["params"]
@@ -131,7 +146,7 @@ def test_precision_reaches_every_product(precision, projections, attention, cach
     options = {"precision": precision, "implementation": "xla"}
     twin = jax_kv.linen.CachedAttention(16, 4, **options)
     cache = twin.init_cache(2, 8) if cached else None
-    for layer in (make(**options).__call__, functools.partial(twin.init_with_output, KEY)):
+    for layer in (make_layer(**options).__call__, functools.partial(twin.init_with_output, KEY)):
         query, key, value, *inner, out = precisions(jax.make_jaxpr(layer)(X, cache))
         assert {query, key, value, out} == {projections}
         assert set(inner) == {attention}

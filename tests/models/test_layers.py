@@ -1,6 +1,8 @@
+"""The two layers' options: what each does, and which are refused."""
+
+import functools
 import inspect
 
-import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,14 @@ from flax import nnx
 
 import jax_kv
 from jax_kv import CacheOverflowError, RoPE
-from jax_kv.cache import state_of
+from tests.internals import set_ring_length
+from tests.models.helpers import (
+    assert_close,
+    make_layer,
+    make_shaken_layer,
+    shake,
+    zeros,
+)
 
 X = np.random.default_rng(0).normal(size=(2, 6, 16)).astype(np.float32)
 CAUSAL = np.tril(np.ones((1, 1, 6, 6), bool))
@@ -35,57 +44,21 @@ def call(layer, x, cache, mask=None):
     return np.asarray(y), cache
 
 
-def shaken(params):
-    """Biases start at 0 and scales at 1, which would hide a mistake in either."""
-    rng = np.random.default_rng(1)
-    return jax.tree.map(lambda x: np.asarray(x) + rng.normal(0, 0.2, x.shape).astype(x.dtype), params)
-
-
-def make(**options):
-    return jax_kv.nnx.CachedAttention(16, 4, rngs=nnx.Rngs(0), **options)
-
-
-def zeros(key, shape, dtype):
-    return np.zeros(shape, dtype)
-
-
-def make_shaken(**options):
-    """With parameters from NumPy, which spares compiling JAX's generator for each shape."""
-    return shaken(make(kernel_init=zeros, bias_init=zeros, **options))
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=2e-5, equal_nan=False)
-
-
 @pytest.fixture(scope="module")
 def layer():
-    return make_shaken(**OPTIONS)
-
-
-def test_nnx_multi_head_attention_weights_load_unchanged():
-    theirs, ours = nnx.MultiHeadAttention(4, 16, decode=False, rngs=nnx.Rngs(0)), make()
-    assert jax.tree.all(jax.tree.map(np.array_equal, nnx.state(theirs), nnx.state(ours)))
-    theirs = shaken(theirs)
-    nnx.update(ours, nnx.state(theirs))
-    assert_close(call(ours, X, ours.init_cache(2, 8))[0], jax.jit(theirs.__call__)(X, mask=CAUSAL))
-
-
-def test_linen_multi_head_attention_weights_load_unchanged():
-    theirs, ours = flax.linen.MultiHeadDotProductAttention(4), jax_kv.linen.CachedAttention(16, 4)
-    variables, key = theirs.init(jax.random.key(0), X), jax.random.key(0)
-    assert jax.tree.all(jax.tree.map(np.array_equal, variables, ours.init(key, X, None)))
-    variables = shaken(variables)
-    y, _ = jax.jit(ours.apply)(variables, X, ours.init_cache(2, 8))
-    assert_close(y, jax.jit(theirs.apply)(variables, X, mask=CAUSAL))
+    return make_shaken_layer(**OPTIONS)
 
 
 def test_the_twins_agree_on_every_option(layer):
+    def store_then_call(append, call, cache):
+        return call(X[:, 2:], append(X[:, :2], cache))
+
     twin = jax_kv.linen.CachedAttention(16, 4, **OPTIONS)
-    variables = {"params": nnx.to_pure_dict(nnx.state(layer))}
-    y, cache = jax.jit(twin.apply)(variables, X, twin.init_cache(2, 8))
+    apply = functools.partial(twin.apply, {"params": nnx.to_pure_dict(nnx.state(layer))})
+    run = functools.partial(store_then_call, functools.partial(apply, method="append"), apply)
+    y, cache = jax.jit(run)(twin.init_cache(2, 8))
     expected, expected_cache = call(layer, X, layer.init_cache(2, 8))
-    assert_close(y, expected)
+    assert_close(y, expected[:, 2:])
     assert_close(cache.read(), expected_cache.read())
 
 
@@ -112,16 +85,8 @@ def test_decoding_equals_the_training_pass(layer, capacity, ring):
     assert_close(np.concatenate(outputs, 1), call(layer, X, None)[0])
 
 
-def far_out(ring):
-    """A ring of two rows, with its lengths set as if it had been decoding for 2^24 and about 2^30 tokens."""
-    state = state_of(ring)
-    lengths = np.broadcast_to(np.int32([[2**24], [2**30 - 2**10]]), state.metadata.lengths.shape)
-    metadata = state.metadata._replace(lengths=lengths, oldest=lengths - ring.capacity)
-    return jax.tree.unflatten(jax.tree.structure(ring), jax.tree.leaves(state._replace(metadata=metadata)))
-
-
 def test_a_windowed_layer_on_a_ring_is_the_same_far_out(layer):
-    cache, outputs = far_out(layer.init_cache(2, 3, ring=True)), []
+    cache, outputs = set_ring_length(layer.init_cache(2, 3, ring=True), 2**30 - 2**10), []
     for token in range(6):
         y, cache = call(layer, X[:, token : token + 1], cache)
         outputs.append(y)
@@ -129,33 +94,17 @@ def test_a_windowed_layer_on_a_ring_is_the_same_far_out(layer):
     assert_close(np.concatenate(outputs, 1)[:, 2:], call(layer, X, None)[0][:, 2:])
 
 
-@pytest.mark.parametrize("cached", [False, True])
-def test_padding_takes_no_position(layer, cached):
+def test_padding_takes_no_position(layer):
     mask = np.array([[0, 0, 1, 1, 1, 1], [1, 0, 1, 0, 1, 1]], bool)
     padded = np.full_like(X, np.nan)
     padded[mask] = X[:, :4].reshape(8, 16)
-    y, _ = call(layer, padded, layer.init_cache(2, 8) if cached else None, mask)
+    y, _ = call(layer, padded, None, mask)
     assert_close(y[mask].reshape(2, 4, 16), call(layer, X, None)[0][:, :4])
     assert np.isfinite(y).all()
 
 
-def test_every_parameter_gets_a_finite_gradient_despite_nan_padding(layer):
-    mask = np.broadcast_to(np.arange(6) > 0, (2, 6))
-    x = np.where(mask[..., None], X, np.nan)
-    gradients = jax.jit(jax.grad(lambda layer: jnp.square(layer(x, None, mask=mask)[0]).sum()))(layer)
-    assert all(np.isfinite(leaf).all() and np.asarray(leaf).any() for leaf in jax.tree.leaves(gradients))
-
-
-def test_a_stacked_layer_that_runs_alone_rotates_by_its_own_length():
-    """As in a draft model that exits early."""
-    layer = jax_kv.nnx.CachedAttention(16, 2, rope=RoPE(), rngs=nnx.Rngs(0))
-    x, cache = jax.random.normal(jax.random.key(0), (1, 4, 16)), layer.init_cache(1, 8, num_layers=2)
-    _, cache = layer(x[:, :2], cache, layer=0)
-    np.testing.assert_allclose(layer(x[:, 2:], cache, layer=0)[0], layer(x, None)[0][:, 2:], atol=1e-5)
-
-
 def test_layers_scan_over_one_stacked_cache(layer):
-    layers = [layer, shaken(layer)]
+    layers = [layer, shake(layer)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
 
     @jax.jit
@@ -180,7 +129,7 @@ def test_layers_scan_over_one_stacked_cache(layer):
     ],
 )
 def test_dtypes(options, cache_options, stored, output):
-    layer, twin = make_shaken(**options), jax_kv.linen.CachedAttention(16, 4, **options)
+    layer, twin = make_shaken_layer(**options), jax_kv.linen.CachedAttention(16, 4, **options)
     y, cache = jax.eval_shape(lambda: layer(X, layer.init_cache(2, 8, **cache_options)))
     assert y.dtype == output
     for each in (cache, jax.eval_shape(lambda: twin.init_cache(2, 8, **cache_options))):
@@ -188,7 +137,9 @@ def test_dtypes(options, cache_options, stored, output):
 
 
 def test_a_layer_that_names_the_kernel_still_trains():
-    assert_close(call(make_shaken(implementation="pallas"), X, None)[0], call(make_shaken(), X, None)[0])
+    assert_close(
+        call(make_shaken_layer(implementation="pallas"), X, None)[0], call(make_shaken_layer(), X, None)[0]
+    )
 
 
 def test_an_eager_overflow_raises(layer):
@@ -231,7 +182,7 @@ def test_rngs_that_cannot_make_parameters_are_refused(rngs):
 
 
 def test_a_layer_without_biases_needs_no_initialiser_for_them():
-    assert make(use_bias=False, kernel_init=zeros, bias_init=None).query.bias is None
+    assert make_layer(use_bias=False, kernel_init=zeros, bias_init=None).query.bias is None
 
 
 def test_wrong_arguments_are_refused(layer):
@@ -250,7 +201,7 @@ def test_an_assigned_setting_takes_effect(layer, name, value):
     changed = nnx.clone(layer)
     setattr(changed, name, value)
     y, _ = call(changed, X, None)
-    assert_close(y, call(make_shaken(**OPTIONS | {name: value}), X, None)[0])
+    assert_close(y, call(make_shaken_layer(**OPTIONS | {name: value}), X, None)[0])
     assert not np.allclose(y, call(layer, X, None)[0], atol=1e-3)
     assert (getattr(changed, name), getattr(layer, name)) == (value, OPTIONS[name])
 

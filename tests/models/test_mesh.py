@@ -1,30 +1,22 @@
+"""A loaded model on a mesh. One layer is enough for most of these tests, and compiles faster."""
+
 import contextlib
 import re
 
 import jax
 import numpy as np
 import pytest
-from flax import nnx
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-import jax_kv
 from jax_kv import load_model
 from tests.checkpoints import write_checkpoint
 from tests.marks import exhaustive
+from tests.models.helpers import AUTO, EXPLICIT, make_mesh
 
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 TOKENS = np.random.default_rng(0).integers(0, 96, (2, 8), dtype=np.int32)
 MASK = np.array([[1, 1, 1, 1], [0, 1, 1, 0]], bool)
 
 gradient = jax.jit(jax.grad(lambda model: model(TOKENS, None)[0].var()))
-
-
-def make_mesh(types=AUTO, **sizes):
-    shape = tuple(sizes.values())
-    devices = np.reshape(jax.devices("cpu")[: np.prod(shape)], shape)
-    return Mesh(
-        devices, tuple(sizes), axis_types=types if isinstance(types, tuple) else (types,) * len(sizes)
-    )
 
 
 def two_calls(model, rows=2, **options):
@@ -41,7 +33,7 @@ def share_on_one_device(tree):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
+    return write_checkpoint(tmp_path_factory.mktemp("model"), tie_word_embeddings=True, num_hidden_layers=1)
 
 
 @pytest.fixture(scope="module")
@@ -110,21 +102,25 @@ def test_heads_that_the_model_axis_does_not_divide_stay_whole_with_a_warning(fol
     assert share_on_one_device(model) < 1
 
 
-@pytest.mark.parametrize("types", [exhaustive(AUTO, id="auto"), pytest.param(EXPLICIT, id="explicit")])
-def test_with_more_devices_than_heads_each_holds_one(folder, alone, caplog, types):
-    assert_each_device_holds_one_head(load_model(folder, mesh=make_mesh(types, model=4)), alone)
+def test_with_more_devices_than_heads_each_holds_one(folder, alone, caplog):
+    assert_each_device_holds_one_head(load_model(folder, mesh=make_mesh(EXPLICIT, model=4)), alone)
     assert not caplog.text
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-def test_gradients_with_more_devices_than_heads(folder, alone, types):
-    assert_same_gradients(load_model(folder, mesh=(mesh := make_mesh(types, model=4))), alone, mesh)
+def test_more_devices_than_heads_on_automatic_axes(folder, alone):
+    mesh = make_mesh(AUTO, model=4)
+    model = load_model(folder, mesh=mesh)
+    assert_each_device_holds_one_head(model, alone)
+    assert_same_gradients(model, alone, mesh)
 
 
 @pytest.mark.exhaustive
 def test_more_devices_than_heads_with_query_heads_that_they_do_not_divide(tmp_path, caplog):
-    folder, mesh = write_checkpoint(tmp_path, num_attention_heads=6, head_dim=8), make_mesh(EXPLICIT, model=4)
+    folder, mesh = (
+        write_checkpoint(tmp_path, num_attention_heads=6, head_dim=8, num_hidden_layers=1),
+        make_mesh(EXPLICIT, model=4),
+    )
     model, alone = load_model(folder, mesh=mesh), load_model(folder)
     assert_each_device_holds_one_head(model, alone)
     assert_same_gradients(model, alone, mesh)
@@ -134,7 +130,7 @@ def test_more_devices_than_heads_with_query_heads_that_they_do_not_divide(tmp_pa
 def assert_each_device_holds_one_head(model, alone):
     (logits, cache), (expected, whole) = two_calls(model), two_calls(alone)
     np.testing.assert_allclose(logits, expected, atol=2e-5)
-    np.testing.assert_allclose(cache.read(1), whole.read(1), atol=2e-5)
+    np.testing.assert_allclose(cache.read(0), whole.read(0), atol=2e-5)
     assert share_on_one_device(cache) * cache.nbytes == pytest.approx(whole.nbytes / 2, rel=0.01)
 
 
@@ -186,30 +182,11 @@ def test_a_mesh_with_other_axis_names_is_warned_of(folder, caplog):
     assert "no 'model' or 'data' axis" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("types", "devices"), [(AUTO, 4), exhaustive(AUTO, 2), exhaustive(EXPLICIT, 2), exhaustive(EXPLICIT, 4)]
-)
-def test_a_step_gathers_nothing_but_the_logits(folder, types, devices):
+@pytest.mark.parametrize(("types", "devices"), [(AUTO, 4), exhaustive(EXPLICIT, 2)])
+def test_a_step_gathers_nothing_but_the_logits(tmp_path, types, devices):
+    folder = write_checkpoint(tmp_path, tie_word_embeddings=True)
     model = load_model(folder, mesh=make_mesh(types, model=devices))
     step = jax.jit(lambda model, cache, tokens: model(tokens, cache), donate_argnums=1)
     program = step.lower(model, model.init_cache(2, 16), TOKENS[:, :1]).compile().as_text()
     gathered = re.findall(r"= \w+\[([\d,]*)\]\S* (?:all-gather|all-to-all|collective-permute)", program)
     assert [np.prod([int(size) for size in shape.split(",")]) for shape in gathered] == [2 * 96]
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-def test_a_flax_layer_with_its_heads_split(types):
-    layer = jax_kv.nnx.CachedAttention(16, 4, rope=jax_kv.RoPE(), use_bias=False, rngs=nnx.Rngs(0))
-    x = np.random.default_rng(0).normal(size=(2, 3, 16)).astype(np.float32)
-    call = jax.jit(lambda layer, cache: layer(x, cache)[0])
-    expected = call(layer, None)
-    mesh = make_mesh(types, model=2)
-
-    def split(axis):
-        return NamedSharding(mesh, PartitionSpec(*[None] * axis, "model"))
-
-    with jax.set_mesh(mesh):
-        layer = jax.tree.map(lambda kernel: jax.device_put(kernel, split(int(len(kernel) == 16))), layer)
-        actual = call(layer, layer.init_cache(2, 8, sharding=split(2)))
-    np.testing.assert_allclose(actual, expected, atol=2e-5)

@@ -7,7 +7,7 @@ import pytest
 import jax_kv
 from benchmarks.pretrained import PYTHIA, prose
 
-pytestmark = [pytest.mark.download, pytest.mark.extra]
+pytestmark = [pytest.mark.download, pytest.mark.exhaustive]
 
 COUNT, CHUNK = 512, 128
 
