@@ -47,7 +47,7 @@ class CachedAttention(LayerBase, nn.Module):
     bias_init: Initializer = jax.nn.initializers.zeros
     implementation: Implementation | None = None
 
-    # linen gives a method its scope only if the method stands in the class's own body.
+    # linen wraps a method, so that it can be intercepted and named, only if it is in the class's own body.
     __call__ = LayerBase.__call__
     append = LayerBase.append
 

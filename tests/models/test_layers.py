@@ -3,6 +3,7 @@
 import functools
 import inspect
 
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,6 +61,13 @@ def test_the_twins_agree_on_every_option(layer):
     expected, expected_cache = call(layer, X, layer.init_cache(2, 8))
     assert_close(y, expected[:, 2:])
     assert_close(cache.read(), expected_cache.read())
+
+
+@pytest.mark.parametrize("method", ["__call__", "append"])
+def test_linen_can_intercept_the_methods(method):
+    twin = jax_kv.linen.CachedAttention(16, 4)
+    with flax.linen.intercept_methods(lambda _next, _args, _kwargs, context: context.method_name):
+        assert twin.apply({}, X, None, method=method) == method
 
 
 def test_every_option_reaches_the_result(layer):
