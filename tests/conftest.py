@@ -41,8 +41,6 @@ def _is_repeated(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("extra"):
-            item.add_marker("exhaustive")
         if _is_repeated(item):
             item.add_marker("repeated")
     # The longest tests start first, or one worker would end with them while the other stood idle.
