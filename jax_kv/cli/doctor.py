@@ -79,7 +79,7 @@ def _examine(implementation: Implementation | None) -> Iterator[tuple[str, str]]
     yield "Compiled programs", getattr(jax.config, "jax_compilation_cache_dir", None) or "not kept"
     for variable, value in zip(switches.VARIABLES, switches.read(), strict=True):
         yield "Switch", f"{variable}={value:d}"
-    yield "GPU kernel", support.obstacle(by_default=True) or "this JAX supports it"
+    yield "GPU kernel", support.find_obstacle(by_default=True) or "this JAX supports it"
     yield "CPU kernel", LIBRARY.obstacle or f"built, and uses {LIBRARY.instruction_sets[0]} instructions"
     for name in get_args(Implementation):
         yield "Implementation", _try_implementation(name)

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jax_kv.backends.gpu import backend
-from jax_kv.backends.gpu.tiles import Gpu, Settings
+from jax_kv.backends.gpu.support import Gpu
+from jax_kv.backends.gpu.tiles import Tuning
 from jax_kv.backends.gpu.warp.card import Card
 from tests import ptxsim
 from tests.ptxsim import cards
@@ -23,8 +24,8 @@ class EmulatedBackend(backend.InterpretedBackend):
         return cls(dataclasses.replace(gpu, multiprocessors=2), card)
 
     def _run(self, program, reference, *operands):
-        settings = Settings(fixed_splits=self.fixed_splits)
-        return _on_host(_emulated(self.card, program, Card(self.gpu), settings), *operands)
+        tuning = Tuning(fixed_splits=self.fixed_splits)
+        return _on_host(_emulated(self.card, program, Card(self.gpu), tuning), *operands)
 
 
 @functools.cache

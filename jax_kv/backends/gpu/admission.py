@@ -1,16 +1,17 @@
 """Admission to a `KVCache` as the work of one warp. The rule itself is `cache/admission.py`'s."""
 
-import functools
+import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jax_kv.backends.gpu import paging
+from jax_kv.backends.gpu.decode import SideJob
 from jax_kv.backends.gpu.problem import read_mask
-from jax_kv.backends.gpu.warp.lanes import Ref
+from jax_kv.backends.gpu.reader import locate_entry
+from jax_kv.backends.gpu.warp.kernel import declare_output
 from jax_kv.backends.gpu.warp.warp import Warp
 from jax_kv.cache.admission import Room, must_stay, require_positive
 from jax_kv.cache.chunk import Chunk
@@ -21,38 +22,62 @@ from jax_kv.cache.spec import Spec
 _LAYERS_AT_ONCE = 16
 
 
-class Inputs(NamedTuple):
-    lengths: Ref  # int32 [B, L]; None if they are updated here
-    layer: Ref
-    window: Ref
-    softcap: Ref
-    mask: Ref  # [B, T], for at most 16 tokens. For more, `counts` and `valid` replace it.
-    counts: Ref = None  # int32 [B]: the real tokens
-    valid: Ref = None  # bool [B]
-    unpadded: Ref = None  # int32 [B]: as in `LastStep`
-    table: Ref = None
-    free: Ref = None
-    rows: Ref = None
+class AdmissionInputs(NamedTuple):
+    lengths: Array | None  # int32 [B, L]; None if they are updated here
+    layer: Array
+    window: Array | None
+    softcap: Array | None
+    mask: Array | None  # [B, T], for at most 16 tokens. For more, `counts` and `valid` replace it.
+    counts: Array | None = None  # int32 [B]: the real tokens
+    valid: Array | None = None  # bool [B]
+    unpadded: Array | None = None  # int32 [B]: as in `LastStep`
+    table: Array | None = None  # This and the next two are a paged cache's, as in `Pool`.
+    free: Array | None = None
+    rows: Array | None = None
 
 
-class Updated(NamedTuple):
-    overflowed: Ref
-    oldest: Ref
-    lengths: Ref = None
-    references: Ref = None
-    free_count: Ref = None
-    last_step: Ref = None
+class AdmissionState(NamedTuple):
+    """What admission updates in place: fields of the cache's metadata, and of its `Pool`."""
+
+    overflowed: Array
+    oldest: Array | None
+    lengths: Array | None = None
+    references: Array | None = None
+    free_count: Array | None = None
+    last_step: Array | None = None
 
 
-class Outputs(NamedTuple):
-    lengths: Ref  # int32 [B], before the append
-    counts: Ref  # int32 [B]: the tokens taken, 0 for a row that was refused
+class AdmissionOutputs(NamedTuple):
+    lengths: Array  # int32 [B], before the append
+    counts: Array  # int32 [B]: the tokens taken, 0 for a row that was refused
     grants: paging.Grants | None
 
 
-def output_shapes(spec: Spec, chunk: Chunk) -> Outputs:
-    rows = jax.ShapeDtypeStruct((chunk.batch,), jnp.int32)
-    return Outputs(rows, rows, paging.grant_shapes(spec, chunk) if spec.page_size else None)
+AdmissionJob = SideJob[AdmissionInputs, AdmissionState, AdmissionOutputs]
+
+
+class _Rows(NamedTuple):
+    """32 rows as they are before the step, one in each lane."""
+
+    numbers: Array  # Lanes past the end of the batch repeat its last row.
+    exist: Array  # False in those lanes.
+    entries: Array  # For this layer, in a flattened array [B, L].
+    lengths: Array
+    oldest: Array | None
+
+
+class _Offer(NamedTuple):
+    """The tokens that the rows bring."""
+
+    counts: Array  # 0 for a frozen row.
+    valid: Array
+    unpadded: Array | int  # As in `LastStep`.
+    frozen: Array
+
+
+def declare_outputs(spec: Spec, chunk: Chunk) -> AdmissionOutputs:
+    rows = declare_output((chunk.batch,), jnp.int32)
+    return AdmissionOutputs(rows, rows, paging.grant_shapes(spec, chunk) if spec.page_size else None)
 
 
 def admit(
@@ -60,108 +85,159 @@ def admit(
     tokens: int,
     form: Form | None,
     warp: Warp,
-    turn: Array,
-    turns: int,
-    inputs: Inputs,
-    updated: Updated,
-    out: Outputs,
+    worker: Array,
+    workers: int,
+    inputs: AdmissionInputs,
+    state: AdmissionState,
+    out: AdmissionOutputs,
 ) -> None:
     """A `SideJob`. The warp that has no keys does it all, because rows must take their pages in order."""
-    pl.when(turn == 0)(functools.partial(_admit, spec, tokens, form, warp, inputs, updated, out))
+    pl.when(worker == 0)(_Admission(spec, tokens, form, warp, inputs, state, out).run)
 
 
-def _admit(
-    spec: Spec, tokens: int, form: Form | None, warp: Warp, inputs: Inputs, updated: Updated, out: Outputs
-) -> None:
-    lanes = warp.lanes
-    batch = out.counts.shape[0]
-    layer = lanes.gather(inputs.layer, 0)
-    window, softcap = (
-        None if ref is None else lanes.gather(ref, 0) for ref in (inputs.window, inputs.softcap)
-    )
-    sane = require_positive(spec.has_layer(layer), window, softcap)
-    layer = jnp.clip(layer, 0, spec.layers - 1)
-    pool = None
-    if out.grants is not None:
-        arrays = Pool(inputs.table, updated.references, inputs.free, updated.free_count, inputs.rows)
-        pool = paging.Allocator(spec, warp, arrays, out.grants)
-        sane &= ~pool.is_scrambled()
-    all_lengths = inputs.lengths if updated.lengths is None else updated.lengths
+@dataclasses.dataclass(frozen=True)
+class _Admission:
+    spec: Spec
+    tokens: int
+    form: Form | None
+    warp: Warp
+    inputs: AdmissionInputs
+    state: AdmissionState
+    out: AdmissionOutputs
 
-    def take_rows(chunk: Array, tally: Any) -> Any:
-        rows = lanes.range(32) + 32 * chunk
-        exist = rows < batch
-        rows = jnp.minimum(rows, batch - 1)
-        index = rows if spec.layers == 1 else rows * spec.layers + layer
-        lengths = lanes.gather(all_lengths, index)
-        oldest = None if updated.oldest is None else lanes.gather(updated.oldest, index)
-        counts = rows * 0 + tokens
-        valid = exist
-        unpadded: Any = tokens if inputs.unpadded is None else lanes.gather(inputs.unpadded, rows)
+    @property
+    def all_lengths(self) -> Array:
+        lengths = self.inputs.lengths if self.state.lengths is None else self.state.lengths
+        assert lengths is not None
+        return lengths
+
+    def run(self) -> None:
+        spec = self.spec
+        inputs = self.inputs
+        lanes = self.warp.lanes
+        layer = lanes.gather(inputs.layer, 0)
+        window = None if inputs.window is None else lanes.gather(inputs.window, 0)
+        softcap = None if inputs.softcap is None else lanes.gather(inputs.softcap, 0)
+        sane = require_positive(spec.has_layer(layer), window, softcap)
+        layer = jnp.clip(layer, 0, spec.layers - 1)
+        pool = self._make_allocator()
+        if pool is not None:
+            sane &= ~pool.is_scrambled()
+
+        def admit_rows(nth: Array, tally: paging._Tally | None) -> paging._Tally | None:
+            rows = self._read_rows(nth, layer)
+            offer = self._read_offer(rows)
+            room = Room.of(spec, rows.lengths, rows.oldest)
+            fits = rows.exist & offer.valid & sane & room.fits(offer.counts, window)
+            taken = jnp.where(fits, offer.counts, 0)
+            if pool is not None and tally is not None:
+                taken, tally = pool.extend(tally, rows.numbers, rows.lengths, taken, self.tokens)
+            self.warp.sync()  # Every lane has read the state before any lane writes it.
+            lanes.scatter(self.out.lengths, rows.numbers, rows.lengths, rows.exist)
+            lanes.scatter(self.out.counts, rows.numbers, taken, rows.exist)
+            self._flag_refusals(rows, offer, taken)
+            self._record_last_step(rows, offer, taken)
+            self._advance(rows, room, taken)
+            return tally
+
+        runs = -(-self.out.counts.shape[0] // 32)
+        tally = lax.fori_loop(0, runs, admit_rows, None if pool is None else pool.open())
+        if pool is not None:
+            pool.close(tally)
+
+    def _make_allocator(self) -> paging.Allocator | None:
+        if self.out.grants is None:
+            return None
+        inputs = self.inputs
+        pool = Pool._make(
+            [inputs.table, self.state.references, inputs.free, self.state.free_count, inputs.rows]
+        )
+        return paging.Allocator(self.spec, self.warp, pool, self.out.grants)
+
+    def _read_rows(self, nth: Array, layer: Array) -> _Rows:
+        """The `nth` run of 32 rows."""
+        lanes = self.warp.lanes
+        batch = self.out.counts.shape[0]
+        numbers = lanes.range(32) + 32 * nth
+        exist = numbers < batch
+        numbers = jnp.minimum(numbers, batch - 1)
+        entries = locate_entry(numbers, layer, self.spec.layers)
+        lengths = lanes.gather(self.all_lengths, entries)
+        oldest = None if self.state.oldest is None else lanes.gather(self.state.oldest, entries)
+        return _Rows(numbers, exist, entries, lengths, oldest)
+
+    def _read_offer(self, rows: _Rows) -> _Offer:
+        lanes = self.warp.lanes
+        inputs = self.inputs
+        tokens = self.tokens
+        counts = rows.numbers * 0 + tokens
+        valid = rows.exist
+        unpadded = tokens if inputs.unpadded is None else lanes.gather(inputs.unpadded, rows.numbers)
         if inputs.mask is not None:
-            marks, counts, valid = read_mask(lanes, inputs.mask, rows)
+            marks, counts, valid = read_mask(lanes, inputs.mask, rows.numbers)
             # The last `n` columns are real if the highest `n` bits are set.
             unpadded = sum(
                 (marks >> (tokens - n) == 2**n - 1).astype(jnp.int32) for n in range(1, tokens + 1)
             )
-        elif inputs.counts is not None:
-            counts = lanes.gather(inputs.counts, rows)
-            valid = lanes.gather(inputs.valid, rows)
-        frozen = _frozen(warp, updated.overflowed, rows)
-        counts = jnp.where(frozen, 0, counts)
-        room = Room.of(spec, lengths, oldest)
-        taken = jnp.where(exist & valid & sane & room.fits(counts, window), counts, 0)
-        if pool is not None:
-            taken, tally = pool.extend(tally, rows, lengths, taken, tokens)
-        warp.sync()
-        lanes.scatter(out.lengths, rows, lengths, exist)
-        lanes.scatter(out.counts, rows, taken, exist)
-        lanes.scatter(updated.overflowed, index, True, exist & (taken != counts))
-        if spec.layers > 1:
-            _flag_other_layers(
-                warp, all_lengths, updated.overflowed, rows, lengths, jnp.where(exist, counts - taken, 0)
-            )
-        if form is not None:
-            record = LastStep.of_write(form, lengths, lengths + taken, unpadded)
-            written = exist & ~frozen & (taken == counts)
-            for nth, field in enumerate(record):
-                lanes.scatter(updated.last_step, rows * len(record) + nth, field, written)
-        if oldest is not None:
-            lanes.scatter(updated.oldest, index, room.evict(lengths + taken), exist)
-        if updated.lengths is not None:
-            lanes.scatter(updated.lengths, index, lengths + taken, exist)
-        return tally
+        elif inputs.counts is not None and inputs.valid is not None:
+            counts = lanes.gather(inputs.counts, rows.numbers)
+            valid = lanes.gather(inputs.valid, rows.numbers)
+        frozen = self._is_frozen(rows)
+        return _Offer(jnp.where(frozen, 0, counts), valid, unpadded, frozen)
 
-    tally = lax.fori_loop(0, -(-batch // 32), take_rows, None if pool is None else pool.open())
-    if pool is not None:
-        pool.close(tally)
+    def _is_frozen(self, rows: _Rows) -> Array:
+        """Whether each row is flagged in any layer."""
+        layers = self.spec.layers
+        at_once = min(layers, _LAYERS_AT_ONCE)
+
+        def read(run: Array, frozen: Array) -> Array:
+            for nth in range(at_once):
+                layer = jnp.minimum(run * at_once + nth, layers - 1)
+                entries = locate_entry(rows.numbers, layer, layers)
+                frozen |= self.warp.lanes.gather(self.state.overflowed, entries).astype(jnp.int32)
+            return frozen
+
+        return lax.fori_loop(0, -(-layers // at_once), read, rows.numbers * 0) != 0
+
+    def _flag_refusals(self, rows: _Rows, offer: _Offer, taken: Array) -> None:
+        """Flags a refused row in this layer, and in the layers that `must_stay`."""
+        lanes = self.warp.lanes
+        layers = self.spec.layers
+        lanes.scatter(self.state.overflowed, rows.entries, True, rows.exist & (taken != offer.counts))
+        if layers == 1:
+            return
+        refused = jnp.where(rows.exist, offer.counts - taken, 0)
+
+        def flag(layer: Array, _: None) -> None:
+            entries = locate_entry(rows.numbers, layer, layers)
+            stays = must_stay(lanes.gather(self.all_lengths, entries, refused > 0), rows.lengths, refused)
+            lanes.scatter(self.state.overflowed, entries, True, stays)
+
+        # The loop is empty unless one of these rows was refused.
+        lax.fori_loop(0, jnp.where(refused.max() > 0, layers, 0), flag, None)
+
+    def _record_last_step(self, rows: _Rows, offer: _Offer, taken: Array) -> None:
+        if self.form is None:
+            return
+        assert self.state.last_step is not None
+        record = LastStep.of_write(self.form, rows.lengths, rows.lengths + taken, offer.unpadded)
+        written = rows.exist & ~offer.frozen & (taken == offer.counts)
+        for nth, field in enumerate(record):
+            self.warp.lanes.scatter(self.state.last_step, rows.numbers * len(record) + nth, field, written)
+
+    def _advance(self, rows: _Rows, room: Room, taken: Array) -> None:
+        """Moves a ring's oldest position on, and the lengths too unless `merge` is to do so."""
+        lanes = self.warp.lanes
+        if self.state.oldest is not None:
+            oldest = room.evict(rows.lengths + taken)
+            assert oldest is not None
+            lanes.scatter(self.state.oldest, rows.entries, oldest, rows.exist)
+        if self.state.lengths is not None:
+            lanes.scatter(self.state.lengths, rows.entries, rows.lengths + taken, rows.exist)
 
 
-def _flag_other_layers(
-    warp: Warp, lengths: Ref, overflowed: Ref, rows: Array, start: Array, refused: Array
-) -> None:
-    """Sets the flags of `must_stay`. It takes no turns unless one of these rows was refused."""
-    layers = overflowed.shape[1]
-
-    def flag(layer: Array, _: None) -> None:
-        index = rows * layers + layer
-        stays = must_stay(warp.lanes.gather(lengths, index, refused > 0), start, refused)
-        warp.lanes.scatter(overflowed, index, True, stays)
-
-    lax.fori_loop(0, jnp.where(refused.max() > 0, layers, 0), flag, None)
-
-
-def _frozen(warp: Warp, overflowed: Ref, rows: Array) -> Array:
-    """Whether each row is flagged in any layer."""
-    layers = overflowed.shape[1]
-    at_once = min(layers, _LAYERS_AT_ONCE)
-
-    def read(chunk: Array, frozen: Array) -> Array:
-        for nth in range(at_once):
-            layer = jnp.minimum(chunk * at_once + nth, layers - 1)
-            frozen |= warp.lanes.gather(overflowed, rows if layers == 1 else rows * layers + layer).astype(
-                jnp.int32
-            )
-        return frozen
-
-    return lax.fori_loop(0, -(-layers // at_once), read, rows * 0) != 0
+# The names that `step.py`, `encode.py` and `paging.py` import.
+Inputs = AdmissionInputs
+Updated: Any = AdmissionState
+Outputs = AdmissionOutputs
+output_shapes = declare_outputs

@@ -20,7 +20,8 @@ from jax_kv.attention.step import Cache, CacheLayer, StepCache
 from jax_kv.attention.visibility import Visibility
 from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.backends.gpu import support, tiles
-from jax_kv.backends.gpu.tiles import DecodeTiles, Gpu, PrefillTiles, Settings
+from jax_kv.backends.gpu.support import Gpu
+from jax_kv.backends.gpu.tiles import DecodeTiles, PrefillTiles, Tuning
 from jax_kv.backends.gpu.warp.kernel import Machine, plain_numerics
 from jax_kv.backends.xla import XlaBackend
 from jax_kv.cache.storage import Store
@@ -46,10 +47,10 @@ class _Kernels(Backend):
     def fuses(self, cache: StepCache, call: Call) -> bool:
         if isinstance(cache, FlashCache):
             return tiles.is_decode_step(call) and not tiles.needs_padding(cache.arrays)
+        if not isinstance(cache, CacheLayer):
+            return False
         # A decode step reads before it writes, so it cannot evict what it needs.
-        return isinstance(cache, CacheLayer) and (
-            tiles.is_decode_step(call) or not cache.evicts_own_window(call)
-        )
+        return tiles.is_decode_step(call) or not cache.evicts_own_window(call)
 
     def step(self, cache: Cache, call: Call) -> tuple[Attended, Cache]:
         from jax_kv.backends.gpu import flash, step
@@ -68,7 +69,7 @@ class _Kernels(Backend):
 
     @abc.abstractmethod
     def _bind(self, program: Callable[..., Result]) -> Callable[..., Result]:
-        """`program(machine, settings, *operands)`, as a function of the operands alone."""
+        """`program(machine, tuning, *operands)`, as a function of the operands alone."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,20 +81,22 @@ class PallasBackend(_Kernels):
 
     # The card to compile for, or the reason that the default device is not one.
     gpu: Gpu | str = dataclasses.field(default_factory=lambda: Gpu.of(get_default_device()))
-    decode: DecodeTiles | None = None  # None leaves them to `tiles.Settings`.
+    decode: DecodeTiles | None = None  # None leaves them to `tiles.Tuning`.
     prefill: PrefillTiles | None = None
 
     def find_obstacle(self, request: Request) -> str | None:
         if isinstance(self.gpu, str):
             return self.gpu
-        if others := request.device_kinds() - {self.gpu.name}:
+        others = request.device_kinds() - {self.gpu.name}
+        if others:
             return f"the arrays are on {others.pop()}, but the default device is {self.gpu.name}"
-        settings = Settings(self.decode, self.prefill)
-        if obstacle := request.splitting_obstacle() or tiles.obstacle(self.gpu, settings, request):
+        tuning = Tuning(self.decode, self.prefill)
+        obstacle = request.splitting_obstacle() or tiles.find_obstacle(self.gpu, tuning, request)
+        if obstacle:
             return obstacle
         if request.by_default and tiles.needs_padding(request.store):
             return "the GPU kernel would need a padded copy of these caches"
-        obstacle = support.obstacle(by_default=request.by_default)
+        obstacle = support.find_obstacle(by_default=request.by_default)
         if obstacle and request.by_default:
             _warn_once(obstacle)
         return obstacle
@@ -102,8 +105,8 @@ class PallasBackend(_Kernels):
         from jax_kv.backends.gpu.warp.card import Card
 
         assert isinstance(self.gpu, Gpu)
-        settings = Settings(self.decode, self.prefill, self.fixed_splits)
-        return functools.partial(run_program, program, Card(self.gpu), settings)
+        tuning = Tuning(self.decode, self.prefill, self.fixed_splits)
+        return functools.partial(run_program, program, Card(self.gpu), tuning)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,22 +120,22 @@ class InterpretedBackend(_Kernels):
     def find_obstacle(self, request: Request) -> str | None:
         if request.store.keys.size >= 2**31:
             return "the interpreter takes caches of fewer than 2^31 numbers"
-        return support.obstacle(by_default=False) or tiles.obstacle(self.gpu, Settings(), request)
+        return support.find_obstacle(by_default=False) or tiles.find_obstacle(self.gpu, Tuning(), request)
 
     def _bind(self, program: Callable[..., Result]) -> Callable[..., Result]:
         from jax_kv.backends.gpu.warp.interpreter import Interpreter
 
-        settings = Settings(fixed_splits=self.fixed_splits)
+        tuning = Tuning(fixed_splits=self.fixed_splits)
         # No host callback: a JAX program that one runs hangs once callbacks hold all of XLA's threads.
-        return sequential_vmap(functools.partial(run_program, program, Interpreter(self.gpu), settings))
+        return sequential_vmap(functools.partial(run_program, program, Interpreter(self.gpu), tuning))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def run_program(
-    program: Callable[..., Result], machine: Machine, settings: Settings, *operands: object
+    program: Callable[..., Result], machine: Machine, tuning: Tuning, *operands: object
 ) -> Result:
     with plain_numerics():
-        return program(machine, settings, *operands)
+        return program(machine, tuning, *operands)
 
 
 @functools.cache

@@ -1,15 +1,16 @@
 """The stages of shared memory through which keys and values stream to the tensor cores."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_kv.backends.gpu.vectors import KEYS, PLANES, VALUES, Vectors
-from jax_kv.backends.gpu.warp.buffers import PIECE, WIDENED_OVER, Stages
+from jax_kv.backends.gpu.reader import KEYS, PLANES, VALUES, StoreView
+from jax_kv.backends.gpu.warp.kernel import PIECE, WIDENED_OVER, Stages
 from jax_kv.backends.gpu.warp.lanes import Grid
+from jax_kv.backends.gpu.warp.shared import Matrices, Scales
 from jax_kv.backends.gpu.warp.warp import Warp
 
 _SMALLEST_ACC_SCALE = 1e-30
@@ -29,18 +30,19 @@ class Sums(NamedTuple):
 class Pipeline:
     """One warp's copies into the stages, and its two matmuls on them."""
 
-    def __init__(self, warp: Warp, stages: Stages):
+    def __init__(self, warp: Warp, stages: Stages[Matrices, Scales]):
         self._warp = warp
         self._stages = stages
-        self.scores_grid = warp.grid(8, 2)
+        self.scores_grid: Grid = warp.grid(8, 2)
         self.features_grid: Grid = warp.grid(8, 4 // stages.keys.shape.dtype.itemsize)
 
     def fetch(
         self,
         stage: Array,
         piece: Array | int,
-        source: Vectors,
-        segment: tuple[Array, Array],
+        source: StoreView,
+        row: Array,
+        head: Array,
         position: Array,
         live: tuple[Array | int, Array],
         planes: Sequence[int] = PLANES,
@@ -51,37 +53,37 @@ class Pipeline:
         Keys outside the `live` positions are not read, and become zeros: a zero weight would not cancel a NaN
         in an unused slot. `slots` maps each key's number in the piece to its source slot, to skip padding.
         """
-        first = source.key_index(self._warp.lanes, *segment, position)
-        low, high = (bound - position for bound in live)
+        first = source.locate_key(self._warp.lanes, row, head, position)
+        low = live[0] - position
+        high = live[1] - position
         for plane in planes:
-            target = self._stages[plane]
+            target = self._stages.keys if plane == KEYS else self._stages.values
             nth = self._warp.grid(*target.shape.lanes).range(PIECE)
-            index = first + slots(nth) * source.stride + source.plane_shift(plane)
+            index = first + slots(nth) * source.stride + source.shift_of(plane)
             wanted = (nth >= low) & (nth < high)
-            target.copy(stage, piece * PIECE, source.matrix(plane), index, wanted, source.column(plane))
+            target.copy(stage, piece * PIECE, source.matrix_of(plane), index, wanted, source.column_of(plane))
         if self._stages.scales is not None:
+            assert source.store.scales is not None
             lane = self._warp.lanes.range(2 * PIECE)
             nth = lax.rem(lane, PIECE)
-            index = source.scale_index(first + slots(nth), lax.div(lane, PIECE))
-            self._stages.scales.copy(
-                stage, piece * PIECE, source.store.scales, index, (nth >= low) & (nth < high)
-            )
+            index = source.locate_scale(first + slots(nth), lax.div(lane, PIECE))
+            first_key = piece * PIECE
+            wanted = (nth >= low) & (nth < high)
+            self._stages.scales.copy(stage, first_key, source.store.scales, index, wanted)
 
-    def scores(self, stage: Array, queries: Array, offset_scores: Array | None) -> Array:
+    def score(self, stage: Array, queries: Array, offset_scores: Array | None) -> Array:
         """`queries @ keys.T`. `offset_scores` are the queries' products with the key offset, if any."""
-        return self._scaled_scores(stage, self._warp.scores(queries, self._stages.keys, stage), offset_scores)
+        return self._scale_scores(stage, self._warp.score(queries, self._stages.keys, stage), offset_scores)
 
-    def staged_scores(self, stage: Array, staging: Any, offset_scores: Array | None) -> Array:
-        """`scores`, for queries that wait in this warp's stage of `staging`."""
-        products = self._warp.staged_scores(staging, self._warp.index, self._stages.keys, stage)
-        return self._scaled_scores(stage, products, offset_scores)
+    def score_staged(self, stage: Array, staging: Matrices, offset_scores: Array | None) -> Array:
+        """`score`, for queries that wait in this warp's stage of `staging`."""
+        products = self._warp.score_staged(staging, self._warp.index, self._stages.keys, stage)
+        return self._scale_scores(stage, products, offset_scores)
 
-    def empty_sums(self, rows: int, dtype: np.dtype, values_have_offsets: bool) -> Sums:
+    def start_sums(self, rows: int, dtype: np.dtype, values_have_offsets: bool) -> Sums:
         needs_acc_scale = self._stages.scales is not None and dtype == jnp.float16
-        acc_scale, offset_weight = (
-            self.scores_grid.full(rows, jnp.float32(0)) if needed else None
-            for needed in (needs_acc_scale, values_have_offsets)
-        )
+        acc_scale = self.scores_grid.full(rows, jnp.float32(0)) if needs_acc_scale else None
+        offset_weight = self.scores_grid.full(rows, jnp.float32(0)) if values_have_offsets else None
         acc = self.features_grid.zeros(rows, self._stages.values.shape.columns)
         return Sums(acc, acc_scale, offset_weight)
 
@@ -89,7 +91,7 @@ class Pipeline:
         """`sums * decay + weights @ values`, with the weights rounded to `dtype`."""
         acc, acc_scale, offset_weight = sums
         if self._stages.scales is not None:
-            scales = self._scales(stage, VALUES, len(weights))
+            scales = self._load_scales(stage, VALUES, len(weights))
             if offset_weight is not None:
                 offset_weight = offset_weight * decay + jnp.where(scales < 0, weights, 0).sum(axis=1)
             weights *= scales
@@ -102,27 +104,28 @@ class Pipeline:
         acc = self._warp.accumulate(acc, weights.astype(dtype), self._stages.values, stage)
         return Sums(acc, acc_scale, offset_weight)
 
-    def output(self, sums: Sums, factor: Array, source: Vectors, segment: tuple[Array, Array]) -> Array:
-        """The weighted sums of the segment's values, times a `factor` for each query."""
+    def to_output(self, sums: Sums, factor: Array, source: StoreView, row: Array, head: Array) -> Array:
+        """The weighted sums of the group's values, times a `factor` for each query."""
         grid = self.features_grid
         columns = sums.acc.shape[1]
         out = sums.acc * grid.per_row(factor if sums.acc_scale is None else factor * sums.acc_scale, columns)
         if sums.offset_weight is None:
             return out
-        offset = source.key_offset(grid, *segment, (len(out), columns))
+        offset = source.load_key_offset(grid, row, head, (len(out), columns))
         return out + grid.per_row(sums.offset_weight * factor, columns) * offset
 
-    def _scaled_scores(self, stage: Array, products: Array, offset_scores: Array | None) -> Array:
+    def _scale_scores(self, stage: Array, products: Array, offset_scores: Array | None) -> Array:
         if self._stages.scales is None:
             return products
-        scales = self._scales(stage, KEYS, len(products))
+        scales = self._load_scales(stage, KEYS, len(products))
         if offset_scores is None:
             return products * scales
         offset_scores = self.scores_grid.per_row(offset_scores, products.shape[1])
         return products * scales + jnp.where(scales < 0, offset_scores, 0)
 
-    def _scales(self, stage: Array, plane: int, rows: int) -> Array:
+    def _load_scales(self, stage: Array, plane: int, rows: int) -> Array:
         """A scale for each score or weight. Scaling those is far cheaper than scaling keys and values."""
+        assert self._stages.scales is not None
         scales = self._stages.scales.load(stage, plane, self.scores_grid)
         scales *= WIDENED_OVER[self._stages.keys.shape.dtype.name]
         return self.scores_grid.per_column(scales, rows)

@@ -1,11 +1,11 @@
 """Prefill for sm_90, warp-specialised like FlashAttention-3: one warpgroup copies, and the others compute.
 
-A tile's softmax runs while the tensor cores multiply the weights of the tile before by its values. So *step*
+A tile's softmax runs while the tensor cores multiply the weights of the tile before by its values. So *turn*
 `n` needs the keys of tile `n` and the values of tile `n - 1`, and those share a stage.
 """
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,83 +13,92 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_kv.backends.gpu.pipeline import Pipeline, Sums
-from jax_kv.backends.gpu.prefill import Block, OwnQueries
+from jax_kv.backends.gpu.prefill import Memory, PrefillBlock, WarpQueries
 from jax_kv.backends.gpu.problem import Problem, Results
-from jax_kv.backends.gpu.softmax import Softmax
+from jax_kv.backends.gpu.reader import KEYS, VALUES
+from jax_kv.backends.gpu.softmax import RunningSoftmax
 from jax_kv.backends.gpu.tiles import PrefillTiles
-from jax_kv.backends.gpu.vectors import KEYS, VALUES
 from jax_kv.backends.gpu.warp import wgmma
-from jax_kv.backends.gpu.warp.buffers import PIECE
+from jax_kv.backends.gpu.warp.kernel import PIECE
 from jax_kv.backends.gpu.warp.warp import Warp
 
-# For each number of computing warps: the registers of a thread that computes, and of one that copies.
-_REGISTERS = {8: (232, 40), 12: (160, 32)}
+# The registers of a thread, by the number of warps that compute.
+_COMPUTING_REGISTERS = {8: 232, 12: 160}
+_COPYING_REGISTERS = {8: 40, 12: 32}
 
 
-def prefill(
-    sizes: PrefillTiles, warp: Warp, problem: Problem, _: None, results: Results, shared: Any
-) -> None:
-    staging, stages, filled, drained = shared
-    block = Block(warp, problem, sizes, Pipeline(warp, stages))
+class _InFlight(NamedTuple):
+    """What one turn leaves to the next."""
+
+    acc: Array
+    weights: Array  # Of the latest tile, still to be multiplied by its values.
+    softmax: RunningSoftmax
+
+
+def prefill(sizes: PrefillTiles, warp: Warp, problem: Problem, results: Results, memory: Memory) -> None:
+    staging, stages, filled, drained = memory
+    assert filled is not None
+    assert drained is not None
+    block = PrefillBlock(warp, problem, sizes, Pipeline(warp, stages))
     computing = sizes.warps
     pl.when(warp.index == 0)(filled.initialise)
     pl.when(warp.index == 1)(drained.initialise)
     warp.sync_block()
 
     def copy() -> None:
-        plgpu.set_max_registers(_REGISTERS[computing][1], action="decrease")
+        plgpu.set_max_registers(_COPYING_REGISTERS[computing], action="decrease")
         copier = dataclasses.replace(warp, index=warp.index - computing, count=4)
 
         def fetch(stage: Array, tile: Array, plane: int) -> None:
             copier.share(sizes.keys // PIECE, lambda piece: block.fetch(stage, tile, piece, [plane]))
 
         @pl.loop(0, block.tiles + 1)
-        def _(step: Array) -> None:
-            stage = lax.rem(step, sizes.stages)
-            pl.when(step >= sizes.stages)(lambda: drained.wait(step - sizes.stages))
-            pl.when(step < block.tiles)(lambda: fetch(stage, step, KEYS))
-            pl.when(step > 0)(lambda: fetch(stage, step - 1, VALUES))
-            filled.arrive_after_copies(step)
+        def _(turn: Array) -> None:
+            stage = lax.rem(turn, sizes.stages)
+            pl.when(turn >= sizes.stages)(lambda: drained.wait(turn - sizes.stages))
+            pl.when(turn < block.tiles)(lambda: fetch(stage, turn, KEYS))
+            pl.when(turn > 0)(lambda: fetch(stage, turn - 1, VALUES))
+            filled.arrive_after_copies(turn)
 
         warp.commit_copies()
         warp.wait_for_copies(later=0)
 
     def compute() -> None:
-        plgpu.set_max_registers(_REGISTERS[computing][0], action="increase")
-        own = OwnQueries(warp, block, staging)
+        plgpu.set_max_registers(_COMPUTING_REGISTERS[computing], action="increase")
+        own = WarpQueries(warp, block, staging)
         grid = block.pipeline.scores_grid
         dim = stages.values.shape.columns
         own.stage()
         wgmma.fence()
         warp.sync_warpgroup()
 
-        def receive(step: Array | int) -> None:
-            filled.wait(step)
+        def receive(turn: Array | int) -> None:
+            filled.wait(turn)
             wgmma.fence()
 
-        def start_scores(step: Array) -> Array:
-            return wgmma.start_scores(staging, warp.index & -4, stages.keys, lax.rem(step, sizes.stages))
+        def start_scores(turn: Array) -> Array:
+            return wgmma.start_scores(staging, warp.index & -4, stages.keys, lax.rem(turn, sizes.stages))
 
-        def start_values(step: Array, acc: Array, weights: Array) -> Array:
-            return wgmma.start_accumulating(acc, weights, stages.values, lax.rem(step, sizes.stages))
+        def start_values(turn: Array, acc: Array, weights: Array) -> Array:
+            return wgmma.start_accumulating(acc, weights, stages.values, lax.rem(turn, sizes.stages))
 
-        def take_step(step: Array, carry: tuple[Array, Array, Softmax]) -> tuple[Array, Array, Softmax]:
+        def take_turn(turn: Array, carry: _InFlight) -> _InFlight:
             acc, weights, state = carry
-            products = start_scores(step)
-            acc = start_values(step, acc, weights)
-            state, weights, decay = own.weigh(state, wgmma.wait(products, later=1), step)
-            receive(step + 1)  # Its branch also keeps ptxas from moving the next wait above the softmax.
+            products = start_scores(turn)
+            acc = start_values(turn, acc, weights)
+            state, weights, decay = own.weigh(state, wgmma.wait(products, later=1), turn)
+            receive(turn + 1)  # Its branch also keeps ptxas from moving the next wait above the softmax.
             acc = wgmma.wait(acc)
-            drained.arrive(step)
-            return acc * grid.per_row(decay, dim), weights.astype(problem.query.dtype), state
+            drained.arrive(turn)
+            return _InFlight(acc * grid.per_row(decay, dim), weights.astype(problem.query.dtype), state)
 
         receive(0)
         products = wgmma.wait(start_scores(jnp.int32(0)))
         drained.arrive(0)
-        state, weights, _ = own.weigh(own.scorer.empty(), products, 0)
+        state, weights, _ = own.weigh(own.scorer.start_softmax(), products, 0)
         receive(1)
-        carry = grid.zeros(own.count, dim), weights.astype(problem.query.dtype), state
-        acc, weights, state = lax.fori_loop(1, block.tiles, take_step, carry)
+        carry = _InFlight(grid.zeros(own.count, dim), weights.astype(problem.query.dtype), state)
+        acc, weights, state = lax.fori_loop(1, block.tiles, take_turn, carry)
         acc = wgmma.wait(start_values(block.tiles, acc, weights))
         warp.sync_warpgroup()  # No product reads the queries any more, so the output may take their place.
         own.finish(Sums(acc), state, results)

@@ -1,12 +1,19 @@
-"""Which versions of JAX run the GPU kernels. They use parts of Mosaic that any release may change."""
+"""Which cards and which versions of JAX run the kernels.
 
+The kernels use parts of Mosaic that any release of JAX may change.
+"""
+
+import dataclasses
 import operator
 import types
 
 import jax
 
+from jax_kv.backends import switches
+
 TESTED = ("0.11.2", "0.12.1")  # The versions that `pyproject.toml` pins for the kernels' tests.
 _OLDEST = (0, 11, 2)
+_ARCHITECTURES = {(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)}
 
 # All that the kernels take from `jax.experimental.mosaic.gpu` and `jax.experimental.pallas.mosaic_gpu`.
 PARTS = (
@@ -36,7 +43,35 @@ PARTS = (
 )
 
 
-def obstacle(*, by_default: bool) -> str | None:
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int  # The most bytes that one block may ask for.
+    overlaps_launches: bool = False  # Whether the kernels use programmatic dependent launch.
+    hopper_prefill: bool = False  # Whether prefill may use specialised tiles.
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Gpu | str":
+        """The description of a JAX device, or why the kernel does not run on it."""
+        if device.platform not in ("gpu", "cuda") or not str(device.compute_capability)[:1].isdigit():
+            return f"the GPU kernel needs an NVIDIA GPU, but the default device is {device.device_kind}"
+        major, minor = map(int, device.compute_capability.split("."))
+        if (major, minor) not in _ARCHITECTURES:
+            return f"the GPU kernel supports sm_80 to sm_121, but {device.device_kind} is sm_{major}{minor}"
+        chosen = switches.read()
+        return cls(
+            device.device_kind,
+            (major, minor),
+            device.core_count,
+            device.shared_memory_per_block_optin,
+            overlaps_launches=major >= 9 and not chosen.disable_dependent_launch,
+            hopper_prefill=major == 9 and not chosen.disable_hopper_prefill,
+        )
+
+
+def find_obstacle(*, by_default: bool) -> str | None:
     """Why this JAX does not run the kernels, if it does not. By name, they are tried on any newer JAX."""
     version = jax.__version__
     if jax.__version_info__ < _OLDEST:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,27 @@ from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_kv.backends.gpu.tiles import Gpu
-from jax_kv.backends.gpu.warp import buffers, ptx, shared
-from jax_kv.backends.gpu.warp.kernel import Kernel, plain_numerics
+from jax_kv.backends.gpu.support import Gpu
+from jax_kv.backends.gpu.warp import ptx, shared
+from jax_kv.backends.gpu.warp.kernel import (
+    Buffer,
+    Inputs,
+    Kernel,
+    MatrixBuffer,
+    Outputs,
+    Ref,
+    ScaleBuffer,
+    Shared,
+    Updated,
+    plain_numerics,
+)
 from jax_kv.backends.gpu.warp.ptx import View
 from jax_kv.backends.gpu.warp.warp import Warp
 
-_IN_SHARED_MEMORY: dict[type, Any] = {
-    buffers.Matrices: shared.Matrices,
-    buffers.Scales: shared.Scales,
-    buffers.Barriers: shared.Barriers,
-}
-_SETTINGS = plgpu.CompilerParams(
+_Memory = shared.Matrices | shared.Scales | shared.Barriers
+_Arrays = tuple[list[Array], list[Array]]  # The updated arrays, and the outputs.
+
+_COMPILER_PARAMS = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,
     approx_math=True,
     unsafe_no_auto_barriers=True,  # They would span four warps, which here go their own ways.
@@ -35,15 +44,23 @@ _SETTINGS = plgpu.CompilerParams(
 class Card:
     gpu: Gpu
 
-    def launch(self, kernel: Kernel, inputs: Any, updated: Any, outputs: Any) -> tuple[Any, Any]:
-        (changed, updated_tree), (shapes, output_tree) = map(jax.tree.flatten, (updated, outputs))
+    def launch(
+        self,
+        kernel: Kernel[Inputs, Updated, Outputs, Shared],
+        inputs: Inputs,
+        updated: Updated,
+        outputs: Outputs,
+    ) -> tuple[Updated, Outputs]:
+        changed, updated_tree = jax.tree.flatten(updated)
+        shapes, output_tree = jax.tree.flatten(outputs)
+        shared_tree = jax.tree.structure(kernel.shared)
         structure = jax.tree.structure((inputs, updated, outputs))
 
-        def body(warp: Warp, views: list[View], memory: Any) -> None:
+        def body(warp: Warp, views: list[View], memory: list[_Memory]) -> None:
             read, written, results = jax.tree.unflatten(structure, views)
-            kernel.body(warp, read, written, results, memory)
+            kernel.body(warp, read, written, results, jax.tree.unflatten(shared_tree, memory))
 
-        changed, results = _Launch(self.gpu, kernel, body, shapes)(jax.tree.leaves(inputs), changed)
+        changed, results = _FlatKernel(self.gpu, kernel, body, shapes)(jax.tree.leaves(inputs), changed)
         return jax.tree.unflatten(updated_tree, changed), jax.tree.unflatten(output_tree, results)
 
 
@@ -54,26 +71,28 @@ class _Mapped(NamedTuple):
     inputs: list[bool]
 
 
-class _Launch(NamedTuple):
+class _FlatKernel(NamedTuple):
     """A kernel as a function of flat lists. Under `vmap` its grid grows, so it still works in place."""
 
     gpu: Gpu
     kernel: Kernel
-    body: Callable[[Warp, list[View], Any], None]
+    body: Callable[[Warp, list[View], list[_Memory]], None]
     shapes: list[jax.ShapeDtypeStruct]
     axes: tuple[_Mapped, ...] = ()
 
-    def __call__(self, inputs: list[Array], updated: list[Array]) -> tuple[list[Array], list[Array]]:
+    def __call__(self, inputs: list[Array], updated: list[Array]) -> _Arrays:
         function = jax.custom_batching.custom_vmap(self._call)
         function.def_vmap(self._call_mapped)
         return function(inputs, updated)
 
-    def _call_mapped(self, size: int, mapped: Any, inputs: list[Array], updated: list[Array]) -> Any:
+    def _call_mapped(
+        self, size: int, mapped: list[list[bool]], inputs: list[Array], updated: list[Array]
+    ) -> tuple[_Arrays, object]:
         updated = [x if has else lax.broadcast(x, (size,)) for x, has in zip(updated, mapped[1], strict=True)]
         results = self._replace(axes=(_Mapped(size, mapped[0]), *self.axes))(inputs, updated)
         return results, jax.tree.map(lambda _: True, results)
 
-    def _call(self, inputs: list[Array], updated: list[Array]) -> tuple[list[Array], list[Array]]:
+    def _call(self, inputs: list[Array], updated: list[Array]) -> _Arrays:
         kernel = self.kernel
         sizes = tuple(axis.size for axis in self.axes)
         with plain_numerics():
@@ -89,11 +108,11 @@ class _Launch(NamedTuple):
                 num_threads=kernel.warps // 4,
                 thread_name="warpgroup",
                 kernel_name=f"jax_kv_{kernel.name}",
-                compiler_params=_SETTINGS,
+                compiler_params=_COMPILER_PARAMS,
             )(*inputs, *refs)
             return [jax.freeze(ref) for ref in refs], list(results)
 
-    def _body(self, *refs: Any) -> None:
+    def _body(self, *refs: Ref) -> None:
         if self.gpu.overlaps_launches:  # A kernel may start early, so it touches no array before this.
             plgpu.griddepcontrol_wait()
             if self.kernel.launches_dependents:
@@ -104,21 +123,28 @@ class _Launch(NamedTuple):
             places.append((axis, lax.rem(block, axis.size)))
             block = lax.div(block, axis.size)
 
-        def view(nth: int, ref: Any) -> View:
+        def view(nth: int, ref: Ref) -> View:
+            """This block's share of the `nth` array, without the axes that `vmap` added."""
             axes = 0
             slab = jnp.int32(0)
             for axis, at in places:
                 if nth >= len(axis.inputs) or axis.inputs[nth]:
-                    axes = axes + 1
+                    axes += 1
                     slab = slab * axis.size + at
             return View(ref, ref.shape[axes:], slab)
 
-        wanted, tree = jax.tree.flatten(self.kernel.shared)
+        wanted = jax.tree.leaves(self.kernel.shared)
         arrays = refs[: len(refs) - len(wanted)]
         scratch = refs[len(refs) - len(wanted) :]
-        memory = [
-            _IN_SHARED_MEMORY[type(each)](each, View(ref, ref.shape))
-            for each, ref in zip(wanted, scratch, strict=True)
-        ]
-        warp = Warp(block, ptx.inline(mgpu.warp_idx, result=((), np.int32, ptx.SCALAR)), self.kernel.warps)
-        self.body(warp, [view(*each) for each in enumerate(arrays)], jax.tree.unflatten(tree, memory))
+        memory = [_wrap_shared(each, View(ref, ref.shape)) for each, ref in zip(wanted, scratch, strict=True)]
+        index = ptx.inline(mgpu.warp_idx, result=ptx.Returned((), np.int32, ptx.SCALAR))
+        warp = Warp(block, index, self.kernel.warps)
+        self.body(warp, [view(*each) for each in enumerate(arrays)], memory)
+
+
+def _wrap_shared(buffer: Buffer, ref: View) -> _Memory:
+    if isinstance(buffer, MatrixBuffer):
+        return shared.Matrices(buffer, ref)
+    if isinstance(buffer, ScaleBuffer):
+        return shared.Scales(buffer, ref)
+    return shared.Barriers(buffer, ref)

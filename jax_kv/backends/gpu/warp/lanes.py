@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike
 from jaxlib.mlir.dialects import arith
 
 from jax_kv.backends.gpu.warp import ptx
 from jax_kv.backends.gpu.warp.ptx import READ, SCALAR, WRITTEN, Layout, Register
 
-Ref = Any  # An array in memory: a `ptx.View` on a card, and a JAX ref in the interpreter.
+Ref = Any  # `kernel.Ref`, for the records of `encode.py` and `paging.py`.
 _REPLICAS = (plgpu.Replicated(4),)
 
 
@@ -37,40 +38,50 @@ class Lanes:
             group, _ = ptx.divide(ptx.lane(), 32 // self.down)
             return [ptx.join(ptx.linear((group, 1), plus=n)) for n in range(0, count, self.down)]
 
-        return ptx.inline(emit, result=((count,), np.int32, self.rows))
+        return ptx.inline(emit, result=ptx.Returned((count,), np.int32, self.rows))
 
-    def full(self, count: int, value: Any) -> Array:
+    def full(self, count: int, value: ArrayLike) -> Array:
         return plgpu.layout_cast(jnp.full(count, value), self.rows)
 
-    def gather(self, ref: Ref, index: Any, where: Any = True) -> Array:
+    def gather(self, ref: Ref, index: Array | int, where: Array | bool = True) -> Array:
         """Elements of the flattened `ref`, and 0 unless `where`. `index` is a scalar or a vector."""
         shape = jnp.shape(index)
-        index, where = self._operands(jnp.shape(index), index, where)
+        operands = self._lay_out(shape, index, where)
         dtype = np.dtype(np.uint8) if ref.dtype == bool else ref.dtype
 
-        def emit(base: Register, index: Any, where: Any) -> list[Register]:
+        def emit(
+            base: Register, index: Register | np.ndarray, where: Register | np.ndarray
+        ) -> list[Register]:
             loaded = [
                 ptx.load("global", ptx.element(base, i, dtype.itemsize), 0, ptx.vector_of(1, dtype), w)
-                for i, w in zip(scalars(index), scalars(where), strict=True)
+                for i, w in zip(to_scalars(index), to_scalars(where), strict=True)
             ]
             return loaded if shape else ptx.split(loaded[0])
 
-        values = ptx.inline(emit, (ref, READ), index, where, result=(shape, dtype, index[1]))
+        result = ptx.Returned(shape, dtype, self.rows if shape else SCALAR)
+        values = ptx.inline(emit, (ref, READ), *operands, result=result)
         return values.astype(jnp.int32) != 0 if ref.dtype == bool else values
 
-    def scatter(self, ref: Ref, index: Any, values: Any, where: Any = True, row: Any = 0) -> None:
+    def scatter(
+        self,
+        ref: Ref,
+        index: Array | int,
+        values: ArrayLike,
+        where: Array | bool = True,
+        row: Array | int = 0,
+    ) -> None:
         """The reverse of `gather`. `index` counts from the start of `row`, to reach past 2^31 elements."""
         values = jnp.asarray(values)
         values = values.astype(jnp.int32).astype(jnp.uint8) if ref.dtype == bool else values.astype(ref.dtype)
         size = values.dtype.itemsize
         width = ref.shape[-1] if ref.shape else 0
 
-        def emit(base: Register, row: Register, *operands: Any) -> None:
+        def emit(base: Register, row: Register, *operands: Register | np.ndarray) -> None:
             start = ptx.element(base, row, width * size)
-            for i, value, wanted in zip(*map(scalars, operands), strict=True):
+            for i, value, wanted in zip(*map(to_scalars, operands), strict=True):
                 ptx.store("global", ptx.element(start, i, size), 0, ptx.join(value), wanted)
 
-        operands = self._operands(jnp.shape(index), index, values, where)
+        operands = self._lay_out(jnp.shape(index), index, values, where)
         ptx.inline(emit, (ref, WRITTEN), (jnp.int32(row), SCALAR), *operands)
 
     def cumsum(self, values: Array) -> Array:
@@ -84,17 +95,17 @@ class Lanes:
         def emit(registers: np.ndarray) -> list[Register]:
             sums = []
             before = ptx.constant(0)
-            for total in scalars(registers):
-                for step in (1, 2, 4, 8, 16):
-                    total = arith.addi(total, shuffle("up", total, step, "@!p mov.b32 $0, 0;"))
+            for total in to_scalars(registers):
+                for distance in (1, 2, 4, 8, 16):
+                    total = arith.addi(total, shuffle("up", total, distance, "@!p mov.b32 $0, 0;"))
                 sums.append(ptx.join(arith.addi(before, total)))
                 before = arith.addi(before, shuffle("idx", total, 31))
             return sums
 
         values = values.astype(jnp.int32)
-        return ptx.inline(emit, (values, self.rows), result=(values.shape, np.int32, self.rows))
+        return ptx.inline(emit, (values, self.rows), result=ptx.Returned(values.shape, np.int32, self.rows))
 
-    def _operands(self, shape: tuple[int, ...], *values: Any) -> list[tuple[Any, Layout]]:
+    def _lay_out(self, shape: tuple[int, ...], *values: ArrayLike) -> list[tuple[Array, Layout]]:
         return [(jnp.broadcast_to(value, shape), self.rows if shape else SCALAR) for value in values]
 
 
@@ -133,7 +144,7 @@ class Grid(Lanes):
             runs = [range(first, first + self.run) for first in range(0, count, self.span)]
             return [ptx.join(*(ptx.linear((column, 1), plus=n) for n in run)) for run in runs]
 
-        return ptx.inline(emit, result=((count,), np.int32, self.columns))
+        return ptx.inline(emit, result=ptx.Returned((count,), np.int32, self.columns))
 
     def zeros(self, rows: int, columns: int) -> Array:
         return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), self.matrix)
@@ -150,7 +161,7 @@ class Grid(Lanes):
         def emit(registers: np.ndarray, low: np.ndarray, count: np.ndarray) -> np.ndarray:
             hidden = ptx.single(-np.inf)
             kept = registers.copy()
-            for row, (first, limit) in enumerate(zip(scalars(low), scalars(count), strict=True)):
+            for row, (first, limit) in enumerate(zip(to_scalars(low), to_scalars(count), strict=True)):
                 start = arith.subi(self.corner()[1], first)
                 for nth, register in enumerate(registers[row]):
                     values = enumerate(ptx.split(register), nth * self.span)
@@ -158,9 +169,9 @@ class Grid(Lanes):
                     kept[row, nth] = ptx.join(*(arith.select(seen, x, hidden) for seen, x in tests))
             return kept
 
-        bounds = self._operands(matrix.shape[:1], low, jnp.maximum(high - low, 0))
+        bounds = self._lay_out(matrix.shape[:1], low, jnp.maximum(high - low, 0))
         return ptx.inline(
-            emit, (matrix, self.matrix), *bounds, result=(matrix.shape, np.float32, self.matrix)
+            emit, (matrix, self.matrix), *bounds, result=ptx.Returned(matrix.shape, np.float32, self.matrix)
         )
 
     def keep_marked(self, matrix: Array, words: Sequence[Array]) -> Array:
@@ -169,7 +180,7 @@ class Grid(Lanes):
         def emit(registers: np.ndarray, *words: np.ndarray) -> np.ndarray:
             hidden = ptx.single(-np.inf)
             kept = registers.copy()
-            for row, marks in enumerate(zip(*map(scalars, words), strict=True)):
+            for row, marks in enumerate(zip(*map(to_scalars, words), strict=True)):
                 own = [arith.shrui(word, self.corner()[1]) for word in marks]
                 for nth, register in enumerate(registers[row]):
                     values = enumerate(ptx.split(register), nth * self.span)
@@ -177,8 +188,10 @@ class Grid(Lanes):
                     kept[row, nth] = ptx.join(*(arith.select(seen, x, hidden) for seen, x in tests))
             return kept
 
-        marks = self._operands(matrix.shape[:1], *words)
-        return ptx.inline(emit, (matrix, self.matrix), *marks, result=(matrix.shape, np.float32, self.matrix))
+        marks = self._lay_out(matrix.shape[:1], *words)
+        return ptx.inline(
+            emit, (matrix, self.matrix), *marks, result=ptx.Returned(matrix.shape, np.float32, self.matrix)
+        )
 
     def gather_columns(self, ref: Ref, index: Array) -> Array:
         """`gather` of int32, for a vector that has one element for each column."""
@@ -191,36 +204,48 @@ class Grid(Lanes):
             return [ptx.join(*map(load, ptx.split(register))) for register in index]
 
         return ptx.inline(
-            emit, (ref, READ), (index, self.columns), result=(index.shape, np.int32, self.columns)
+            emit, (ref, READ), (index, self.columns), result=ptx.Returned(index.shape, np.int32, self.columns)
         )
 
-    def load(self, ref: Ref, rows: Array, where: Any, columns: int, first: Any = 0) -> Array:
+    def load(self, ref: Ref, rows: Array, where: Array | bool, columns: int, first: Array | int = 0) -> Array:
         """Rows of `ref`, taken as a matrix of its last axis, from column `first` on.
 
         The result is 0 past the last column of `ref`, and in the rows for which `where` is false.
         """
 
-        def emit(*operands: Any) -> list[Register]:
+        def emit(base: Register, rows: np.ndarray, where: np.ndarray, column: Register) -> list[Register]:
             kind = ptx.vector_of(self.run, ref.dtype)
-            places = self.places(ref, columns, isinstance(first, int), *operands)
+            places = self.locate(ref, columns, isinstance(first, int), base, rows, where, column)
             return [ptx.load("global", address, offset, kind, inside) for address, offset, inside in places]
 
-        operands = (ref, READ), *self._operands(rows.shape, rows, where), (jnp.int32(first), SCALAR)
-        return ptx.inline(emit, *operands, result=((len(rows), columns), ref.dtype, self.matrix))
+        operands = *self._lay_out(rows.shape, rows, where), (jnp.int32(first), SCALAR)
+        result = ptx.Returned((len(rows), columns), ref.dtype, self.matrix)
+        return ptx.inline(emit, (ref, READ), *operands, result=result)
 
-    def store(self, ref: Ref, rows: Array, where: Any, matrix: Array, first: Any = 0) -> None:
+    def store(
+        self, ref: Ref, rows: Array, where: Array | bool, matrix: Array, first: Array | int = 0
+    ) -> None:
         """The reverse of `load`."""
 
-        def emit(registers: np.ndarray, *operands: Any) -> None:
-            places = self.places(ref, matrix.shape[1], isinstance(first, int), *operands)
+        def emit(
+            registers: np.ndarray, base: Register, rows: np.ndarray, where: np.ndarray, column: Register
+        ) -> None:
+            places = self.locate(ref, matrix.shape[1], isinstance(first, int), base, rows, where, column)
             for register, (address, offset, inside) in zip(registers.flat, places, strict=True):
                 ptx.store("global", address, offset, register, inside)
 
-        operands = (ref, WRITTEN), *self._operands(rows.shape, rows, where), (jnp.int32(first), SCALAR)
-        ptx.inline(emit, (matrix.astype(ref.dtype), self.matrix), *operands)
+        operands = *self._lay_out(rows.shape, rows, where), (jnp.int32(first), SCALAR)
+        ptx.inline(emit, (matrix.astype(ref.dtype), self.matrix), (ref, WRITTEN), *operands)
 
-    def places(
-        self, ref: Ref, columns: int, from_start: bool, base: Register, rows: Any, where: Any, first: Register
+    def locate(
+        self,
+        ref: Ref,
+        columns: int,
+        from_start: bool,
+        base: Register,
+        rows: np.ndarray,
+        where: np.ndarray,
+        first: Register,
     ) -> list[tuple[Register, int, Register]]:
         """Each register's address, as a register and an offset, and whether it lies in the matrix.
 
@@ -230,7 +255,7 @@ class Grid(Lanes):
         size = ref.dtype.itemsize
         column = arith.addi(self.corner()[1], first)
         places = []
-        for row, wanted in zip(scalars(rows), scalars(where), strict=True):
+        for row, wanted in zip(to_scalars(rows), to_scalars(where), strict=True):
             address = ptx.element(ptx.element(base, column, size), row, width * size)
             for offset in range(0, columns, self.span):
                 inside = wanted
@@ -240,7 +265,7 @@ class Grid(Lanes):
         return places
 
 
-def scalars(registers: Any) -> list[Register]:
+def to_scalars(registers: Register | np.ndarray) -> list[Register]:
     """A thread's elements of a scalar, or of a vector that has one element in each register."""
     if not isinstance(registers, np.ndarray):
         return [registers]

@@ -16,7 +16,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from jax_kv.backends.gpu.warp import ptx
-from jax_kv.backends.gpu.warp.buffers import PIECE
+from jax_kv.backends.gpu.warp.kernel import PIECE
 from jax_kv.backends.gpu.warp.lanes import Grid
 from jax_kv.backends.gpu.warp.ptx import Register
 from jax_kv.backends.gpu.warp.shared import Matrices
@@ -24,75 +24,75 @@ from jax_kv.backends.gpu.warp.shared import Matrices
 SCORES = Grid(8, 2)
 
 
-def scores(queries: Array, keys: Matrices, stage: Array) -> Array:
+def score(queries: Array, keys: Matrices, stage: Array) -> Array:
     """float32 `queries @ keys.T`. There are 8 queries, or a multiple of 16."""
     rows = len(queries)
 
     def emit(start: Register, registers: np.ndarray) -> list[Register]:
         pairs = np.array(
-            [[pair for register in row for pair in _pairs(register)] for row in registers], object
+            [[pair for register in row for pair in _to_pairs(register)] for row in registers], object
         )
         lefts = np.split(pairs, pairs.shape[1] // 2, axis=1)
-        if rows == 8:  # Two steps share an operand, each in 8 of its rows.
+        if rows == 8:  # Two k-blocks share an operand, each in 8 of its rows.
             lefts = [
                 np.concatenate([lefts[n & ~1], lefts[min(n | 1, len(lefts) - 1)]]) for n in range(len(lefts))
             ]
-        return _scores(rows, lefts.__getitem__, keys, start, queries.dtype)
+        return _score(rows, lefts.__getitem__, keys, start, queries.dtype)
 
-    result = (rows, keys.shape.rows), np.float32, SCORES.matrix
-    return ptx.inline(emit, keys.start(stage), (queries, features(keys).matrix), result=result)
+    result = ptx.Returned((rows, keys.shape.rows), np.float32, SCORES.matrix)
+    return ptx.inline(emit, keys.address_of(stage), (queries, grid_of(keys).matrix), result=result)
 
 
-def staged_scores(queries: Matrices, which: Array, keys: Matrices, stage: Array) -> Array:
-    """`scores` for queries in shared memory, which are loaded as they are needed."""
+def score_staged(queries: Matrices, which: Array, keys: Matrices, stage: Array) -> Array:
+    """`score` for queries in shared memory, which are loaded as they are needed."""
     rows = queries.shape.rows
-    grid = features(keys)
+    grid = grid_of(keys)
 
     def emit(start: Register, first: Register) -> list[Register]:
-        places = np.array(queries.places(grid, rows, first), object).reshape(rows // 8, -1, 4 // grid.run, 2)
+        places = np.array(queries.locate(grid, rows, first), object).reshape(rows // 8, -1, 4 // grid.run, 2)
         kind = ptx.vector_of(grid.run, queries.shape.dtype)
 
-        def left(step: int) -> np.ndarray:
+        def left(k_block: int) -> np.ndarray:
             loaded = [
                 ptx.load("shared", address, offset, kind)
-                for address, offset in places[:, step].reshape(-1, 2)
+                for address, offset in places[:, k_block].reshape(-1, 2)
             ]
-            return np.reshape([_pairs(register) for register in loaded], (-1, 2))
+            return np.reshape([_to_pairs(register) for register in loaded], (-1, 2))
 
-        return _scores(rows, functools.cache(left), keys, start, queries.shape.dtype)
+        return _score(rows, functools.cache(left), keys, start, queries.shape.dtype)
 
-    result = (rows, keys.shape.rows), np.float32, SCORES.matrix
-    return ptx.inline(emit, keys.start(stage), queries.start(which), result=result)
+    result = ptx.Returned((rows, keys.shape.rows), np.float32, SCORES.matrix)
+    return ptx.inline(emit, keys.address_of(stage), queries.address_of(which), result=result)
 
 
-def _scores(
+def _score(
     rows: int, left: Callable[[int], np.ndarray], keys: Matrices, start: Register, dtype: np.dtype
 ) -> list[Register]:
-    """`left` gives the queries' registers for each step of 16 features."""
+    """`left` gives the queries' registers for each *k-block*, which is the 16 features of one `mma`."""
     upper, line = ptx.divide(ptx.lane(), 16)
-    chunk, line = ptx.divide(line, 8)
-    address = keys.addresses(start, ptx.linear((line, 1), (upper, 8)), ptx.linear((chunk, 16)))
-    turns = 2 if rows == 8 else 1  # Steps that share an operand have sums of their own.
-    sums = np.tile(np.array([ptx.single(0)] * 2), (turns, turns * rows // 8, keys.shape.rows // 8, 1))
+    cell, line = ptx.divide(line, 8)
+    address = keys.map_addresses(start, ptx.linear((line, 1), (upper, 8)), ptx.linear((cell, 16)))
+    banks = 2 if rows == 8 else 1  # K-blocks that share an operand have sums of their own.
+    sums = np.tile(np.array([ptx.single(0)] * 2), (banks, banks * rows // 8, keys.shape.rows // 8, 1))
     for byte in range(0, keys.shape.row_bytes, 32):
         for key in range(0, keys.shape.rows, PIECE):
             words = _ldmatrix(*address(key, byte), "")
             for tile, half in enumerate((words[:2], words[2:]), key // 8):
-                rights = np.reshape([_widened(word, keys.shape.dtype, dtype) for word in half], (-1, 2))
-                for step, right in enumerate(rights, byte // 32 * len(rights)):
-                    _mma(sums[step % turns, :, tile], left(step), right, dtype)
+                rights = np.reshape([_widen(word, keys.shape.dtype, dtype) for word in half], (-1, 2))
+                for k_block, right in enumerate(rights, byte // 32 * len(rights)):
+                    _mma(sums[k_block % banks, :, tile], left(k_block), right, dtype)
     total = np.frompyfunc(arith.addf, 2, 1)(sums[0, 0], sums[1, 1]) if rows == 8 else sums[0]
     return [ptx.join(*pair) for pair in total.reshape(-1, 2)]
 
 
 def accumulate(acc: Array, weights: Array, values: Matrices, stage: Array) -> Array:
     """`acc + weights @ values`."""
-    grid = features(values)
+    grid = grid_of(values)
     dtype = weights.dtype
 
     def emit(start: Register, acc: np.ndarray, weights: np.ndarray) -> list[Register]:
-        chunk, line = ptx.divide(ptx.lane(), 16)
-        address = values.addresses(start, line, ptx.linear((chunk, 16)))
+        cell, line = ptx.divide(ptx.lane(), 16)
+        address = values.map_addresses(start, line, ptx.linear((cell, 16)))
         sums = np.array([[ptx.split(register) for register in row] for row in acc], object)
         pairs = np.array([[ptx.to_words(register)[0] for register in row] for row in weights], object)
 
@@ -108,47 +108,48 @@ def accumulate(acc: Array, weights: Array, values: Matrices, stage: Array) -> Ar
             for byte in range(0, values.shape.row_bytes, 32):
                 words = _ldmatrix(*address(key, byte), ".trans")
                 for tile, half in enumerate((words[:2], words[2:]), byte // 16):
-                    rights = np.array([_widened(word, values.shape.dtype, dtype) for word in half]).T
+                    rights = np.array([_widen(word, values.shape.dtype, dtype) for word in half]).T
                     for nth, right in enumerate(rights):  # Of 8-bit values: the even features, then the odd.
                         add(key, tile, slice(nth, None, len(rights)), right)
         return [ptx.join(*run) for run in sums.reshape(-1, grid.run)]
 
-    operands = values.start(stage), (acc, grid.matrix), (weights, SCORES.matrix)
-    return ptx.inline(emit, *operands, result=(acc.shape, np.float32, grid.matrix))
+    operands = values.address_of(stage), (acc, grid.matrix), (weights, SCORES.matrix)
+    return ptx.inline(emit, *operands, result=ptx.Returned(acc.shape, np.float32, grid.matrix))
 
 
-def features(matrices: Matrices) -> Grid:
+def grid_of(matrices: Matrices) -> Grid:
+    """The grid of the queries or the output that go with these keys or values."""
     return Grid(8, 4 // matrices.shape.dtype.itemsize)
 
 
-def type_name(dtype: np.dtype) -> str:
+def to_type_name(dtype: np.dtype) -> str:
     return "bf16" if dtype == jnp.bfloat16 else "f16"
 
 
 def _ldmatrix(address: Register, offset: int, modifier: str) -> list[Register]:
-    text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {ptx.operands(0, 4)}, [$4+{offset}];"
+    text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {ptx.format_operands(0, 4)}, [$4+{offset}];"
     return ptx.asm(text, address, results=[ptx.integer()] * 4)
 
 
 def _mma(sums: np.ndarray, left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> None:
     """Adds to `sums` in place. `sums` and `left` have two registers for each 8 rows."""
-    name = type_name(dtype)
-    operands = (ptx.operands(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    name = to_type_name(dtype)
+    operands = (ptx.format_operands(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {', '.join(operands)};"
     for rows in (slice(top, top + 2) for top in range(0, len(sums), 2)):
         added = ptx.asm(text, *left[rows].T.flat, *right, *sums[rows].flat, results=[ir.F32Type.get()] * 4)
-        sums[rows] = np.reshape(added, (2, 2))
+        sums[rows] = np.array(added, object).reshape(2, 2)
 
 
-def _pairs(register: Register) -> list[Register]:
-    """A run of 16-bit numbers as words. A run of four is paired as `_widened` pairs bytes."""
+def _to_pairs(register: Register) -> list[Register]:
+    """A run of 16-bit numbers as words. A run of four is paired as `_widen` pairs bytes."""
     numbers = ptx.split(register)
     if len(numbers) == 2:
         return ptx.to_words(register)
     return [ptx.to_words(ptx.join(*numbers[first::2]))[0] for first in (0, 1)]
 
 
-def _widened(word: Register, stored: np.dtype, dtype: np.dtype) -> list[Register]:
+def _widen(word: Register, stored: np.dtype, dtype: np.dtype) -> list[Register]:
     """16-bit numbers as they are. Of four bytes, the pair 0 and 2, then the pair 1 and 3.
 
     Bytes are widened by bit operations, since conversions are far slower. The result is exact, but divided by
@@ -164,29 +165,29 @@ def _widened(word: Register, stored: np.dtype, dtype: np.dtype) -> list[Register
 def _from_int8(word: Register, dtype: np.dtype) -> Register:
     """The low byte of each half becomes a mantissa, and then the float's leading bit is subtracted."""
     if dtype == jnp.float16:  # 16 + (n + 128) / 64, less 18.
-        return _fma(_mask(word, 0x00FF, "xor", 0x4C80), _twice(0x3C00), _twice(0xCC80), dtype)
+        return _fma(_mask(word, 0x00FF, "xor", 0x4C80), _repeat(0x3C00), _repeat(0xCC80), dtype)
     # A bfloat16 has room for 7 bits: 2 + (n & 127) / 64, less 2, or less 4 once the sign is in the exponent.
-    return _fma(_mask(word, 0x0080, "or", 0x4000), _twice(0xBF80), _mask(word, 0x007F, "or", 0x4000), dtype)
+    return _fma(_mask(word, 0x0080, "or", 0x4000), _repeat(0xBF80), _mask(word, 0x007F, "or", 0x4000), dtype)
 
 
 def _from_fp8(word: Register, dtype: np.dtype) -> Register:
     """The high byte of each half moves into the wider type's fields, which changes the exponent's bias."""
     shift = 1 if dtype == jnp.float16 else 4
-    size = arith.andi(arith.shrui(word, ptx.constant(shift)), _twice(0x7F00 >> shift))
+    size = arith.andi(arith.shrui(word, ptx.constant(shift)), _repeat(0x7F00 >> shift))
     moved = _mask(word, 0x8000, "or", size)
-    return moved if dtype == jnp.float16 else _fma(moved, _twice(0x7780), _twice(0x8000), dtype)  # 2^112
+    return moved if dtype == jnp.float16 else _fma(moved, _repeat(0x7780), _repeat(0x8000), dtype)  # 2^112
 
 
-def _twice(bits: int) -> Register:
+def _repeat(bits: int) -> Register:
     return ptx.constant(int(np.uint32(bits * 0x10001).view(np.int32)))
 
 
 def _mask(word: Register, kept: int, operation: str, other: Register | int) -> Register:
     """`word & kept`, combined with `other`, in one instruction."""
-    other = _twice(other) if isinstance(other, int) else other
+    other = _repeat(other) if isinstance(other, int) else other
     text = f"lop3.b32 $0, $1, $2, $3, {0xEA if operation == 'or' else 0x6A};"
-    return ptx.asm(text, word, _twice(kept), other, results=[ptx.integer()])[0]
+    return ptx.asm(text, word, _repeat(kept), other, results=[ptx.integer()])[0]
 
 
 def _fma(a: Register, b: Register, c: Register, dtype: np.dtype) -> Register:
-    return ptx.asm(f"fma.rn.{type_name(dtype)}x2 $0, $1, $2, $3;", a, b, c, results=[ptx.integer()])[0]
+    return ptx.asm(f"fma.rn.{to_type_name(dtype)}x2 $0, $1, $2, $3;", a, b, c, results=[ptx.integer()])[0]

@@ -2,24 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxlib.mlir.dialects import arith
 
-from jax_kv.backends.gpu.warp import buffers, ptx
-from jax_kv.backends.gpu.warp.buffers import PIECE
-from jax_kv.backends.gpu.warp.lanes import Grid, Lanes, Ref, scalars
+from jax_kv.backends.gpu.warp import ptx
+from jax_kv.backends.gpu.warp.kernel import PIECE, BarrierBuffer, MatrixBuffer, Ref, ScaleBuffer
+from jax_kv.backends.gpu.warp.lanes import Grid, Lanes, to_scalars
 from jax_kv.backends.gpu.warp.ptx import READ, SCALAR, Layout, Register
 
 Addresses = Callable[[int, int], tuple[Register, int]]
 
 
-def _address(ref: Ref) -> Array:
+def _address_of(ref: Ref) -> Array:
     return ptx.inline(
-        lambda base: arith.trunci(ptx.integer(), base), (ref, READ), result=((), np.int32, SCALAR)
+        lambda base: arith.trunci(ptx.integer(), base), (ref, READ), result=ptx.Returned((), np.int32, SCALAR)
     )
 
 
@@ -34,39 +33,41 @@ class Matrices:
     """Matrices in the layout that `wgmma` reads, which also spares `ldmatrix` any bank conflict.
 
     Each is a row-major grid of *atoms* of 8 rows by `swizzle` bytes. Inside an atom, the number of a 16-byte
-    chunk is XORed with the number of its 128-byte line.
+    cell is XORed with the number of its 128-byte line.
     """
 
-    def __init__(self, shape: buffers.Matrices, ref: Ref):
+    def __init__(self, shape: MatrixBuffer, ref: Ref):
         self.shape = shape
-        self._base = _address(ref)
+        self._base = _address_of(ref)
 
-    def start(self, stage: Array, row: Array | int = 0) -> tuple[Array, Layout]:
+    def address_of(self, stage: Array, row: Array | int = 0) -> tuple[Array, Layout]:
         """The address of a row that is a multiple of 8, as an operand of `ptx.inline`."""
         return self._base + (stage * self.shape.rows + row) * self.shape.row_bytes, SCALAR
 
-    def addresses(self, start: Register, row: Register, byte: Register) -> Addresses:
-        """While lowering: a function from a step down and across to the address of this thread's bytes.
+    def map_addresses(self, start: Register, row: Register, byte: Register) -> Addresses:
+        """While lowering: a function from a move down and across to the address of this thread's bytes.
 
-        The thread begins at `row` and `byte`. Neither shares a bit with any step, so XOR can add a step.
+        The thread begins at `row` and `byte`. Neither shares a bit with any move, so XOR can add a move.
         """
         width = self.shape.swizzle
         row_bytes = self.shape.row_bytes
-        chunks = (width // 16 - 1) << 4
+        cell_bits = (width // 16 - 1) << 4
         atom, row = ptx.divide(row, 8)
         inside = ptx.linear((row, width), (byte, 1))
-        twist = arith.andi(arith.shrui(inside, ptx.constant(3)), ptx.constant(chunks))
+        twist = arith.andi(arith.shrui(inside, ptx.constant(3)), ptx.constant(cell_bits))
         own = ptx.linear((start, 1), (atom, 8 * row_bytes), (arith.xori(inside, twist), 1))
         moved = functools.cache(lambda bits: arith.xori(own, ptx.constant(bits)))
 
         def address(down: int, across: int) -> tuple[Register, int]:
             inside = down % 8 * width + across % width
             atom_offset = down // 8 * 8 * row_bytes + across // width * 8 * width
-            return moved(inside ^ ((inside >> 3) & chunks)), atom_offset
+            return moved(inside ^ ((inside >> 3) & cell_bits)), atom_offset
 
         return address
 
-    def copy(self, stage: Any, first: Any, source: Ref, rows: Array, where: Array, column: int) -> None:
+    def copy(
+        self, stage: Array, first: Array | int, source: Ref, rows: Array, where: Array, column: int
+    ) -> None:
         """Starts to copy `rows` of `source` to the rows from `first` on, with zeros as in `Grid.load`.
 
         The copy begins at `column` of `source`. If that is not 0, columns are not checked against its width.
@@ -74,58 +75,58 @@ class Matrices:
         grid = Grid(*self.shape.lanes)
         size = self.shape.dtype.itemsize
 
-        def emit(start: Register, base: Register, index: Any, wanted: Any) -> None:
-            targets = self.places(grid, len(rows), start)
-            sources = grid.places(source, self.shape.columns, True, base, index, wanted, ptx.constant(0))
+        def emit(start: Register, base: Register, index: np.ndarray, wanted: np.ndarray) -> None:
+            targets = self.locate(grid, len(rows), start)
+            sources = grid.locate(source, self.shape.columns, True, base, index, wanted, ptx.constant(0))
             for target, (address, shift, inside) in zip(targets, sources, strict=True):
                 _copy(*target, address, shift + column * size, grid.run * size, inside)
 
-        ptx.inline(emit, self.start(stage, first), (source, READ), (rows, grid.rows), (where, grid.rows))
+        ptx.inline(emit, self.address_of(stage, first), (source, READ), (rows, grid.rows), (where, grid.rows))
 
-    def store(self, stage: Any, matrix: Array, grid: Grid) -> None:
+    def store(self, stage: Array, matrix: Array, grid: Grid) -> None:
         def emit(start: Register, registers: np.ndarray) -> None:
-            for place, register in zip(self.places(grid, len(matrix), start), registers.flat, strict=True):
+            for place, register in zip(self.locate(grid, len(matrix), start), registers.flat, strict=True):
                 ptx.store("shared", *place, register)
 
-        ptx.inline(emit, self.start(stage), (matrix.astype(self.shape.dtype), grid.matrix))
+        ptx.inline(emit, self.address_of(stage), (matrix.astype(self.shape.dtype), grid.matrix))
 
-    def load(self, stage: Any, grid: Grid) -> Array:
+    def load(self, stage: Array, grid: Grid) -> Array:
         rows = self.shape.rows
 
         def emit(start: Register) -> list[Register]:
             kind = ptx.vector_of(grid.run, self.shape.dtype)
-            return [ptx.load("shared", *place, kind) for place in self.places(grid, rows, start)]
+            return [ptx.load("shared", *place, kind) for place in self.locate(grid, rows, start)]
 
-        result = (rows, self.shape.columns), self.shape.dtype, grid.matrix
-        return ptx.inline(emit, self.start(stage), result=result)
+        result = ptx.Returned((rows, self.shape.columns), self.shape.dtype, grid.matrix)
+        return ptx.inline(emit, self.address_of(stage), result=result)
 
-    def places(self, grid: Grid, rows: int, start: Register) -> list[tuple[Register, int]]:
+    def locate(self, grid: Grid, rows: int, start: Register) -> list[tuple[Register, int]]:
         """While lowering: the address and offset of each register of a matrix that lies at `start`."""
         row, column = grid.corner()
         size = self.shape.dtype.itemsize
-        address = self.addresses(start, row, ptx.linear((column, size)))
-        steps = range(0, self.shape.row_bytes, grid.span * size)
-        return [address(down, across) for down in range(0, rows, grid.down) for across in steps]
+        address = self.map_addresses(start, row, ptx.linear((column, size)))
+        moves = range(0, self.shape.row_bytes, grid.span * size)
+        return [address(down, across) for down in range(0, rows, grid.down) for across in moves]
 
 
 class Scales:
     """Each piece has 16 scales for its keys, and then 16 for its values."""
 
-    def __init__(self, shape: buffers.Scales, ref: Ref):
+    def __init__(self, shape: ScaleBuffer, ref: Ref):
         self._keys = shape.keys
-        self._base = _address(ref)
+        self._base = _address_of(ref)
 
-    def copy(self, stage: Any, first: Any, source: Ref, index: Array, where: Array) -> None:
+    def copy(self, stage: Array, first: Array | int, source: Ref, index: Array, where: Array) -> None:
         """Starts to copy a piece's 32 scales from the flattened `source`."""
 
         def emit(start: Register, base: Register, index: np.ndarray, where: np.ndarray) -> None:
-            address = ptx.element(base, scalars(index)[0], 4)
-            _copy(ptx.linear((start, 1), (ptx.lane(), 4)), 0, address, 0, 4, scalars(where)[0])
+            address = ptx.element(base, to_scalars(index)[0], 4)
+            _copy(ptx.linear((start, 1), (ptx.lane(), 4)), 0, address, 0, 4, to_scalars(where)[0])
 
         start = self._base + (stage * self._keys + first) * 8
         ptx.inline(emit, (start, SCALAR), (source, READ), (index, Lanes().rows), (where, Lanes().rows))
 
-    def load(self, stage: Any, plane: int, grid: Grid) -> Array:
+    def load(self, stage: Array, plane: int, grid: Grid) -> Array:
         """The scales of the keys (plane 0) or of the values (plane 1), one for each column of `grid`."""
 
         def emit(start: Register) -> list[Register]:
@@ -135,15 +136,15 @@ class Scales:
             return [ptx.load("shared", address, 4 * offset, kind) for offset in offsets]
 
         start = self._base + stage * self._keys * 8
-        return ptx.inline(emit, (start, SCALAR), result=((self._keys,), np.float32, grid.columns))
+        return ptx.inline(emit, (start, SCALAR), result=ptx.Returned((self._keys,), np.float32, grid.columns))
 
 
 class Barriers:
     """`mbarrier`s, on sm_90. A stage's barrier is used once for every `stages` tiles."""
 
-    def __init__(self, shape: buffers.Barriers, ref: Ref):
+    def __init__(self, shape: BarrierBuffer, ref: Ref):
         self._shape = shape
-        self._base = _address(ref)
+        self._base = _address_of(ref)
 
     def initialise(self) -> None:
         """One warp calls this, and then the block synchronises."""
@@ -155,18 +156,18 @@ class Barriers:
 
         ptx.inline(emit, (self._base, SCALAR))
 
-    def arrive(self, tile: Any) -> None:
+    def arrive(self, tile: Array | int) -> None:
         self._issue("mbarrier.arrive.shared.b64 _, [$0];", tile)
 
     def arrive_after_copies(self, tile: Array) -> None:
         """Each thread arrives when the copies that it has started so far have landed."""
         self._issue("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", tile)
 
-    def wait(self, tile: Any) -> None:
+    def wait(self, tile: Array | int) -> None:
         retry = "retry: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra retry;"
         self._issue(f"{{ .reg .pred done; {retry} }}", tile)
 
-    def _issue(self, text: str, tile: Array) -> None:
+    def _issue(self, text: str, tile: Array | int) -> None:
         def emit(base: Register, tile: Register) -> None:
             phase, stage = ptx.divide(tile, self._shape.stages)
             ptx.asm(text, ptx.linear((base, 1), (stage, 8)), ptx.divide(phase, 2)[1])

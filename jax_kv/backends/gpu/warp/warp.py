@@ -1,15 +1,19 @@
-"""The warp that a kernel's body is given on a card."""
+"""The warp that a kernel's body is given on a card, and the loops in which warps and lanes share work."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jax_kv.backends.gpu.warp import mma, ptx
 from jax_kv.backends.gpu.warp.lanes import Grid, Lanes
+
+Carried = TypeVar("Carried")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +26,8 @@ class Warp:
 
     lanes = Lanes()
     grid = Grid
-    scores = staticmethod(mma.scores)
-    staged_scores = staticmethod(mma.staged_scores)
+    score = staticmethod(mma.score)
+    score_staged = staticmethod(mma.score_staged)
     accumulate = staticmethod(mma.accumulate)
 
     def share(self, tasks: int, task: Callable[[Array], None]) -> None:
@@ -32,12 +36,12 @@ class Warp:
             nth = self.index + first
             pl.when(first + self.count <= tasks or nth < tasks)(functools.partial(task, nth))
 
-    def opaque(self, number: Array) -> Array:
+    def hide(self, number: Array) -> Array:
         """The same number, hidden from the compiler, which then recomputes what depends on it.
 
         That frees the registers that would have held those results through a loop.
         """
-        result = (), np.int32, ptx.SCALAR
+        result = ptx.Returned((), np.int32, ptx.SCALAR)
         return ptx.inline(
             lambda register: ptx.asm("", updated=[register])[0], (number, ptx.SCALAR), result=result
         )
@@ -59,6 +63,25 @@ class Warp:
 
     def sync_block(self) -> None:
         _issue("bar.sync 0;")
+
+
+def share_tasks(worker: Array, workers: int, tasks: Array | int, task: Callable[[Array], None]) -> None:
+    """Of the tasks `0 .. tasks - 1`, does those that fall to this warp: one in every `workers`."""
+    own_tasks = lax.div(tasks - worker + workers - 1, workers)
+    pl.loop(0, own_tasks)(lambda nth: task(worker + nth * workers))
+
+
+def fold_marked(
+    lanes: Lanes, marks: Array, fold: Callable[[Array, Carried], Carried], carry: Carried
+) -> Carried:
+    """Calls `fold` for each marked lane in order, with a vector that marks only that lane."""
+    ranks = lanes.cumsum(marks)
+    return lax.fori_loop(0, ranks.max(), lambda nth, carry: fold(marks & (ranks == nth + 1), carry), carry)
+
+
+def pick(vector: Array, this: Array) -> Array:
+    """The element in the one lane that `this` marks, as a scalar."""
+    return jnp.where(this, vector, 0).sum()
 
 
 def _issue(text: str) -> None:

@@ -9,8 +9,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from jax_kv.backends.gpu.warp import ptx
-from jax_kv.backends.gpu.warp.buffers import PIECE
-from jax_kv.backends.gpu.warp.mma import SCORES, type_name
+from jax_kv.backends.gpu.warp.kernel import PIECE
+from jax_kv.backends.gpu.warp.mma import SCORES, to_type_name
 from jax_kv.backends.gpu.warp.ptx import Register
 from jax_kv.backends.gpu.warp.shared import Matrices
 
@@ -27,38 +27,38 @@ def start_scores(queries: Matrices, first: Array, keys: Matrices, stage: Array) 
         sums: list[Register] = []
         for byte in range(0, keys.shape.row_bytes, 32):
             offset = byte // width * 8 * width + byte % width
-            operands = _descriptor(queries, left, offset), _descriptor(keys, right, offset)
-            text = _instruction(
-                keys, count, f"${count // 2}, ${count // 2 + 1}, {int(bool(sums))}, 1, 1, 0, 0"
-            )
-            sums = ptx.asm(
-                text, *operands, updated=sums, results=[ir.F32Type.get()] * (count // 2 - len(sums))
-            )
+            operands = _describe(queries, left, offset), _describe(keys, right, offset)
+            trailing = f"${count // 2}, ${count // 2 + 1}, {int(bool(sums))}, 1, 1, 0, 0"
+            text = _format_instruction(keys, count, trailing)
+            fresh = [ir.F32Type.get()] * (count // 2 - len(sums))  # Only the first product has no sums yet.
+            sums = ptx.asm(text, *operands, updated=sums, results=fresh)
         ptx.asm("wgmma.commit_group.sync.aligned;")
-        return _matrix(sums)
+        return _to_matrix(sums)
 
-    result = (16, count), np.float32, SCORES.matrix
-    return ptx.inline(emit, queries.start(first), keys.start(stage), result=result)
+    result = ptx.Returned((16, count), np.float32, SCORES.matrix)
+    return ptx.inline(emit, queries.address_of(first), keys.address_of(stage), result=result)
 
 
 def start_accumulating(acc: Array, weights: Array, values: Matrices, stage: Array) -> Array:
     """Starts `acc + weights @ values`."""
     dim = values.shape.columns
-    text = _instruction(values, dim, f"{ptx.operands(dim // 2, 4)}, ${dim // 2 + 4}, 1, 1, 1, 1")
+    text = _format_instruction(
+        values, dim, f"{ptx.format_operands(dim // 2, 4)}, ${dim // 2 + 4}, 1, 1, 1, 1"
+    )
 
     def emit(start: Register, acc: np.ndarray, weights: np.ndarray) -> np.ndarray:
         # An empty instruction pins each register, so that the compiler computes it before the fence.
-        sums = ptx.asm("", updated=_sums(acc))
+        sums = ptx.asm("", updated=_to_sums(acc))
         pairs = ptx.asm("", updated=[ptx.to_words(register)[0] for register in weights.T.flat])
         ptx.asm("wgmma.fence.sync.aligned;")
         for key in range(0, values.shape.rows, PIECE):
-            right = _descriptor(values, start, key * values.shape.row_bytes)
+            right = _describe(values, start, key * values.shape.row_bytes)
             sums = ptx.asm(text, *pairs[key // 4 : key // 4 + 4], right, updated=sums)
         ptx.asm("wgmma.commit_group.sync.aligned;")
-        return _matrix(sums)
+        return _to_matrix(sums)
 
-    operands = values.start(stage), (acc, SCORES.matrix), (weights, SCORES.matrix)
-    return ptx.inline(emit, *operands, result=(acc.shape, np.float32, SCORES.matrix))
+    operands = values.address_of(stage), (acc, SCORES.matrix), (weights, SCORES.matrix)
+    return ptx.inline(emit, *operands, result=ptx.Returned(acc.shape, np.float32, SCORES.matrix))
 
 
 def wait(result: Array, later: int = 0) -> Array:
@@ -66,9 +66,11 @@ def wait(result: Array, later: int = 0) -> Array:
 
     def emit(registers: np.ndarray) -> np.ndarray:
         ptx.asm(f"wgmma.wait_group.sync.aligned {later};")
-        return _matrix(ptx.asm("", updated=_sums(registers)))
+        return _to_matrix(ptx.asm("", updated=_to_sums(registers)))
 
-    return ptx.inline(emit, (result, SCORES.matrix), result=(result.shape, np.float32, SCORES.matrix))
+    return ptx.inline(
+        emit, (result, SCORES.matrix), result=ptx.Returned(result.shape, np.float32, SCORES.matrix)
+    )
 
 
 def fence() -> None:
@@ -76,13 +78,13 @@ def fence() -> None:
     ptx.inline(lambda: ptx.asm("fence.proxy.async.shared::cta;"))
 
 
-def _instruction(right: Matrices, columns: int, operands: str) -> str:
-    name = type_name(right.shape.dtype)
-    sums = ptx.operands(0, columns // 2)
+def _format_instruction(right: Matrices, columns: int, operands: str) -> str:
+    name = to_type_name(right.shape.dtype)
+    sums = ptx.format_operands(0, columns // 2)
     return f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{name}.{name} {sums}, {operands};"
 
 
-def _descriptor(matrices: Matrices, start: Register, offset: int) -> Register:
+def _describe(matrices: Matrices, start: Register, offset: int) -> Register:
     """The address, the bytes from an atom to the next across and to the next down, and the swizzle."""
     width = matrices.shape.swizzle
     row_bytes = matrices.shape.row_bytes
@@ -91,9 +93,9 @@ def _descriptor(matrices: Matrices, start: Register, offset: int) -> Register:
     return arith.ori(arith.extui(ptx.integer(64), low), ptx.constant(int(high) << 32, 64))
 
 
-def _sums(matrix: np.ndarray) -> list[Register]:
+def _to_sums(matrix: np.ndarray) -> list[Register]:
     return [number for register in matrix.T.flat for number in ptx.split(register)]
 
 
-def _matrix(sums: list[Register]) -> np.ndarray:
+def _to_matrix(sums: list[Register]) -> np.ndarray:
     return np.array([ptx.join(*sums[n : n + 2]) for n in range(0, len(sums), 2)], object).reshape(-1, 2).T
