@@ -17,8 +17,9 @@ from jax_kv.attention.visibility import Window
 from jax_kv.backends import dispatch
 from jax_kv.backends.base import Backend, Implementation, Request
 from jax_kv.cache import KVCache, spec_of, state_of
-from jax_kv.cache.cache import carry_tangents, raise_if_refused, tie_to_tokens, with_state
+from jax_kv.cache.cache import carry_tangents, tie_to_tokens, with_state
 from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.refusals import raise_if_refused
 from jax_kv.cache.spec import round_up
 from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
@@ -239,7 +240,7 @@ def choose_backend(
 ) -> dispatch.Choice:
     """The back end that `attend` uses for this cache, and why. The default query is one token a row."""
     spec = spec_of(cache)
-    stored, metadata, _ = state_of(cache)
+    stored, metadata = state_of(cache)
     if query is None:
         query = jax.ShapeDtypeStruct((cache.batch_size, 1, spec.num_kv_heads, spec.head_dim), spec.dtype)
     if query.shape[2] % spec.stored_heads:  # The step repeats query heads to fill the devices.
@@ -276,7 +277,7 @@ def check_tokens(
     spec = spec_of(cache)
     state_of(cache)  # Raises for a sliced cache, before its shapes can mislead.
     if key is not None:
-        key, value = spec.checked_tokens(key, value, (batch, tokens))
+        key, value = spec.check_tokens(key, value, (batch, tokens))
     elif value is not None:
         raise ValueError("key is None, but value is not. Pass both to store them, or neither to only read.")
     else:

@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended
-from jax_kv.cache import addressing
-from jax_kv.cache.addressing import Places
+from jax_kv.cache import pages
 from jax_kv.cache.admission import Admitted, Room
+from jax_kv.cache.pages import Places
 from jax_kv.cache.storage import Store
 
 
@@ -35,7 +35,7 @@ class FlashCache(NamedTuple):
         room = Room(self.lengths, self.limit(call), start=0 if self.starts is None else self.starts)
         fits = call.chunk.valid & room.fits(call.new_tokens)
         if table is not None:
-            fits &= addressing.pages_exist(table, ends, self.arrays.slots, len(self.arrays.keys))
+            fits &= pages.pages_exist(table, ends, self.arrays.slots, len(self.arrays.keys))
             if call.new_tokens:
                 fits &= ~_find_collisions(self._locate(call), fits)
         counts = jnp.where(fits, call.chunk.counts, 0)
@@ -68,8 +68,8 @@ class FlashCache(NamedTuple):
     def _locate(self, call: Call) -> Places:
         """Where the call's new tokens go."""
         rows = jnp.arange(len(self.lengths), dtype=jnp.int32)[:, None]
-        positions = addressing.counting_from(self.lengths, call.new_tokens)
-        return addressing.locate(self.arrays.table, rows, positions, self.arrays.slots)
+        positions = pages.count_from(self.lengths, call.new_tokens)
+        return pages.locate(self.arrays.table, rows, positions, self.arrays.slots)
 
 
 def _scatter(array: Array, places: Places, tokens: Array, where: Array) -> Array:
@@ -86,7 +86,7 @@ def _scatter_by_row(array: Array, places: Places, tokens: Array, where: Array) -
 def _find_collisions(places: Places, writes: Array) -> Array:
     """bool `[B]`: the rows that write to a slot that is written twice. `places` is `[B, T]`."""
     rows = jnp.broadcast_to(jnp.arange(len(writes), dtype=jnp.int32)[:, None], places.pages.shape)
-    pages = jnp.where(writes[:, None], places.pages, -1 - rows)
-    pages, slots, rows = lax.sort((pages.ravel(), places.slots.ravel(), rows.ravel()), num_keys=2)
-    same = (pages[1:] == pages[:-1]) & (slots[1:] == slots[:-1])
+    ids = jnp.where(writes[:, None], places.pages, -1 - rows)  # A row that does not write collides with none.
+    ids, slots, rows = lax.sort((ids.ravel(), places.slots.ravel(), rows.ravel()), num_keys=2)
+    same = (ids[1:] == ids[:-1]) & (slots[1:] == slots[:-1])
     return jnp.zeros_like(writes).at[rows].max(jnp.pad(same, (1, 0)) | jnp.pad(same, (0, 1)))

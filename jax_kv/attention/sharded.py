@@ -13,7 +13,7 @@ from jax_kv import sharding
 from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended, Scoring
 from jax_kv.attention.step import CacheLayer
-from jax_kv.cache import placement
+from jax_kv.cache import programs
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 
@@ -21,12 +21,13 @@ StepFunction = Callable[[CacheLayer, Call], tuple[Attended, CacheLayer]]
 
 
 def run_on_mesh(step: StepFunction, cache: CacheLayer, call: Call) -> tuple[Attended, State]:
+    """Runs a back end's `step` on each device's part of the cache."""
     spec = cache.spec
     if call.query.shape[2] % spec.stored_heads:
         return _run_with_even_groups(step, cache, call)
-    state_specs = placement.partition(spec)
+    state_specs = State.partition(spec)
     in_specs = state_specs, P(), _partition_call(spec, call)
-    out_specs = placement.of_queries(spec, call.chunk), state_specs
+    out_specs = programs.partition_queries(spec, call.chunk), state_specs
     on_device = functools.partial(_run_on_device, step, spec)
     return sharding.on_each_shard(spec.mesh, on_device, in_specs, out_specs)(cache.state, cache.layer, call)
 
@@ -36,12 +37,12 @@ def _partition_call(spec: Spec, call: Call) -> Call:
     rows = spec.mesh_axes(0)
     heads = spec.mesh_axes(2)
     whole = jax.tree.map(lambda _: P(), call)
-    tokens = placement.of_keys(spec, call.chunk)
+    tokens = programs.partition_keys(spec, call.chunk)
     specs = whole._replace(
-        query=placement.of_queries(spec, call.chunk),
+        query=programs.partition_queries(spec, call.chunk),
         key=tokens,
         value=tokens,
-        chunk=placement.of_chunk(spec, call.chunk),
+        chunk=programs.partition_chunk(spec, call.chunk),
         scoring=Scoring._make((P(), P(), P(rows, heads))),
         sinks=P(heads),
     )
@@ -58,7 +59,7 @@ def _run_on_device(
 ) -> tuple[Attended, State]:
     row_axes = spec.mesh_axes(0)
     query_rows = call.chunk.batch // spec.shards(0)
-    key, value = placement.own_heads(spec, (call.key, call.value))
+    key, value = programs.select_local_heads(spec, (call.key, call.value))
     chunk = dataclasses.replace(call.chunk, batch=len(state.metadata.lengths))
     call = call._replace(key=key, value=value, chunk=chunk)
     if query_rows < chunk.batch:  # A pool is replicated over the devices that split the rows.
@@ -80,7 +81,7 @@ def _run_with_even_groups(step: StepFunction, cache: CacheLayer, call: Call) -> 
     heads = np.arange(call.query.shape[2], dtype=np.int32).reshape(spec.num_kv_heads, -1)
     repeated = np.pad(heads, [(0, 0), (0, -heads.shape[1] % spec.head_copies)], mode="edge").ravel()
     _, originals = np.unique(repeated, return_index=True)
-    by_row = P(placement.of_queries(spec, call.chunk)[0])
+    by_row = P(programs.partition_queries(spec, call.chunk)[0])
 
     def take_heads(array: Array, indices: np.ndarray, axis: int, out: P) -> Array:
         if not array.ndim:

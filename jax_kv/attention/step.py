@@ -15,9 +15,8 @@ from jax_kv import compat
 from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended, Scoring
 from jax_kv.attention.visibility import UNBOUNDED, Visibility
-from jax_kv.cache import admission, append
+from jax_kv.cache import admission, quantize, storage
 from jax_kv.cache.admission import Admitted
-from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
@@ -130,22 +129,20 @@ class CacheLayer:
 
     def encode(self, call: Call, admitted: Admitted) -> tuple["CacheLayer", Store]:
         assert call.key is not None
-        new, offsets = append.encode(
-            self.spec, self.state.key_offsets, self.index, admitted.lengths, call.chunk, call.key, call.value
+        stored, new = quantize.encode_chunk(
+            self.spec, self.state.storage, self.index, admitted.lengths, call.chunk, call.key, call.value
         )
-        cache = self.update(self.state._replace(key_offsets=offsets))
-        return cache, Store.of(self.spec, new, jnp.int32(0), None, cache.store(call).key_offsets)
+        return self.update(self.state._replace(storage=stored)), Store.of(self.spec, new, jnp.int32(0))
 
     def write(self, call: Call, admitted: Admitted, new: Store) -> "CacheLayer":
-        tokens = Encoded(new.keys, new.scales)
-        return self.update(append.write(self.spec, self.state, self.index, admitted, call.chunk, tokens))
+        tokens = new.to_encoded()
+        return self.update(
+            storage.write_chunk(self.spec, self.state, self.index, admitted, call.chunk, tokens)
+        )
 
     def store(self, call: Call) -> Store:
-        offsets = self.state.key_offsets
-        if offsets is not None:
-            offsets = lax.dynamic_index_in_dim(offsets, self.index, axis=1, keepdims=False)
-        table, offsets = call.select_local((self.state.metadata.table, offsets))
-        return Store.of(self.spec, self.state.storage, self.index, table, offsets)
+        stored = self.state.storage.narrow(self.index, call.local_rows)
+        return Store.of(self.spec, stored, self.index, call.select_local(self.state.metadata.table))
 
     def evicts_own_window(self, call: Call) -> bool:
         return self.spec.ring and self.spec.capacity + call.new_tokens - 1 > self.spec.slots

@@ -36,7 +36,7 @@ _Step = Callable[[_Softmax], _Softmax]
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
+class Blocking:
     """How the loop is cut up and ordered. The defaults are for an accelerator."""
 
     block_q: int = 256  # Tokens.
@@ -53,8 +53,8 @@ class Tiles:
 class XlaBackend(Backend):
     name: ClassVar[Implementation] = "xla"
 
-    on_cpu: Tiles = Tiles(rows_in_turn=True, keys_first=True, barriers=True)
-    elsewhere: Tiles = Tiles()
+    on_cpu: Blocking = Blocking(rows_in_turn=True, keys_first=True, barriers=True)
+    elsewhere: Blocking = Blocking()
 
     def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
         attend = functools.partial(_attend_on_platform, self)
@@ -95,7 +95,8 @@ def _attend_on_platform(
     backend: XlaBackend, query: Array, store: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     attend = _attend_rows if visibility.packed_at is None else _attend_packed
-    cpu, default = (functools.partial(attend, tiles) for tiles in (backend.on_cpu, backend.elsewhere))
+    cpu = functools.partial(attend, backend.on_cpu)
+    default = functools.partial(attend, backend.elsewhere)
     return lax.platform_dependent(query, store, visibility, scoring, cpu=cpu, default=default)
 
 
@@ -125,29 +126,29 @@ def _while_any_row(unfinished: Callable[[_Softmax], Array], step: _Step, state: 
 
 
 def _attend_rows(
-    tiles: Tiles, query: Array, store: Store, visibility: Visibility, scoring: Scoring
+    blocking: Blocking, query: Array, store: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     batch, tokens, heads, dim = query.shape
-    blocks = -(-tokens // tiles.block_q)
+    blocks = -(-tokens // blocking.block_q)
     block = -(-tokens // blocks)
     query = jnp.pad(query, ((0, 0), (0, blocks * block - tokens), (0, 0), (0, 0)))
-    loop = lax.while_loop if tiles.rows_in_turn else _while_any_row
+    loop = lax.while_loop if blocking.rows_in_turn else _while_any_row
 
     def attend_row(xs: tuple[Array, Array]) -> Attended:
         index, queries = xs
         firsts = jnp.arange(blocks, dtype=jnp.int32) * block
         return _map_in_turn(
-            lambda x: _attend_block(tiles, x[0], index, x[1], store, visibility, scoring, loop),
+            lambda x: _attend_block(blocking, x[0], index, x[1], store, visibility, scoring, loop),
             (queries, firsts),
         )
 
     rows = jnp.arange(batch, dtype=jnp.int32), query.reshape(batch, blocks, block, heads, dim)
-    results = _map_in_turn(attend_row, rows) if tiles.rows_in_turn else jax.vmap(attend_row)(rows)
+    results = _map_in_turn(attend_row, rows) if blocking.rows_in_turn else jax.vmap(attend_row)(rows)
     return jax.tree.map(lambda array: array.reshape(batch, -1, *array.shape[3:])[:, :tokens], results)
 
 
 def _attend_packed(
-    tiles: Tiles, query: Array, store: Store, visibility: Visibility, scoring: Scoring
+    blocking: Blocking, query: Array, store: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     """Rows with one query are a decode step. The others are cut into short or long blocks, by their count."""
     assert visibility.packed_at is not None
@@ -159,9 +160,8 @@ def _attend_packed(
         return query[0].at[tokens].get(mode="clip")
 
     def put(results: Attended, tokens: Array, real: Array, new: Attended) -> Attended:
-        return jax.tree.map(
-            lambda a, b: a.at[jnp.where(real, tokens, total)].set(b, mode="drop"), results, new
-        )
+        places = jnp.where(real, tokens, total)
+        return jax.tree.map(lambda array, some: array.at[places].set(some, mode="drop"), results, new)
 
     def attend_in_blocks(results: Attended, size: int, chosen: Array) -> Attended:
         blocks = jnp.where(chosen, -(-counts // size), 0)
@@ -171,27 +171,28 @@ def _attend_packed(
             row = rows[block]
             first = ranks[block] * size
             nth = first + jnp.arange(size, dtype=jnp.int32)
-            new = _attend_block(tiles, queries_at(starts[row] + nth), row, first, store, visibility, scoring)
+            new = _attend_block(
+                blocking, queries_at(starts[row] + nth), row, first, store, visibility, scoring
+            )
             return put(results, starts[row] + nth, nth < counts[row], new)
 
         return lax.fori_loop(jnp.int32(0), blocks.sum(dtype=jnp.int32), attend_one_block, results)
 
     single = visibility._replace(queries=(counts == 1).astype(jnp.int32))
-    decoded = _attend_rows(tiles, queries_at(starts)[:, None], store, single, scoring)
+    decoded = _attend_rows(blocking, queries_at(starts)[:, None], store, single, scoring)
     like = jnp.zeros_like(query, shape=(total, heads, store.value_dim(dim)))
     results = Attended(like, like[..., 0].astype(jnp.float32))
     results = put(results, starts, counts == 1, jax.tree.map(lambda array: array[:, 0], decoded))
     if total > 1:
-        results = attend_in_blocks(
-            results, min(tiles.short_block_q, total), (counts > 1) & (counts <= tiles.few_queries)
-        )
-    if total > tiles.few_queries:
-        results = attend_in_blocks(results, min(tiles.block_q, total), counts > tiles.few_queries)
+        short = (counts > 1) & (counts <= blocking.few_queries)
+        results = attend_in_blocks(results, min(blocking.short_block_q, total), short)
+    if total > blocking.few_queries:
+        results = attend_in_blocks(results, min(blocking.block_q, total), counts > blocking.few_queries)
     return jax.tree.map(lambda array: array[None], results)
 
 
 def _attend_block(
-    tiles: Tiles,
+    blocking: Blocking,
     query: Array,
     row: Array,
     first: Array,
@@ -210,8 +211,8 @@ def _attend_block(
     slopes = scoring.slopes
     if slopes is not None:
         slopes = jnp.repeat(slopes[row], tokens).reshape(kv_heads, -1, 1)
-    barrier: Callable[[Array], Array] = lax.optimization_barrier if tiles.barriers else jnp.asarray
-    keys_first = tiles.keys_first and group * tokens <= tiles.few_queries
+    barrier: Callable[[Array], Array] = lax.optimization_barrier if blocking.barriers else jnp.asarray
+    keys_first = blocking.keys_first and group * tokens <= blocking.few_queries
     columns = barrier(grouped.swapaxes(1, 2).astype(jnp.float32))
 
     def step(size: int, state: _Softmax) -> _Softmax:
@@ -219,7 +220,8 @@ def _attend_block(
         size = keys.shape[1]
         if visibility.packed_at is not None and visibility.start is not None:
             # Packed keys may end anywhere in their page. Their order in a block must not depend on that.
-            keys, values = (jnp.roll(block, begin - state.position, axis=1) for block in (keys, values))
+            keys = jnp.roll(keys, begin - state.position, axis=1)
+            values = jnp.roll(values, begin - state.position, axis=1)
             begin = state.position
         key_positions = begin + jnp.arange(size, dtype=jnp.int32)
         live = (key_positions >= state.position) & (key_positions < high)
@@ -243,16 +245,15 @@ def _attend_block(
 
     zeros = jnp.zeros_like(grouped, jnp.float32, (*grouped.shape[:2], store.value_dim(dim)))
     state = _Softmax(low, zeros, zeros[..., 0] + FLOOR, zeros[..., 0])
-    for size, least in _choose_block_sizes(tiles, store, query):
+    for size, least in _choose_block_sizes(blocking, store, query):
         state = loop(functools.partial(enough_keys_left, least), functools.partial(step, size), state)
     sees_nothing = state.row_sum == 0
     # The log of 0 would make every tangent NaN in a later merge.
     row_sum = jnp.where(sees_nothing, 1, state.row_sum)
     out = state.acc / row_sum[..., None]
     lse = jnp.where(sees_nothing, -jnp.inf, state.row_max + jnp.log(row_sum))
-    return Attended(
-        out.astype(query.dtype).reshape(heads, tokens, -1).swapaxes(0, 1), lse.reshape(heads, tokens).T
-    )
+    out = out.astype(query.dtype).reshape(heads, tokens, -1).swapaxes(0, 1)
+    return Attended(out, lse.reshape(heads, tokens).T)
 
 
 def _find_visible(
@@ -267,24 +268,25 @@ def _find_visible(
     window = visibility.window
     if visibility.chunk_mask is None:
 
-        def consecutive(keys: Array) -> tuple[Array, Array]:
+        def compare_in_order(keys: Array) -> tuple[Array, Array]:
             distance = (origin + nth)[:, None] - keys[None]
             return distance, window.covers(distance)
 
-        return visibility.key_range(row, first, first + tokens), consecutive
+        return visibility.key_range(row, first, first + tokens), compare_in_order
     every_depth = visibility.chunk_mask.depths[row]
     depths, stops, words = (array.at[row, nth].get(mode="clip") for array in visibility.chunk_mask)
 
-    def masked(keys: Array) -> tuple[Array, Array]:
+    def compare_by_mask(keys: Array) -> tuple[Array, Array]:
         own = (keys - origin)[None]
         distance = depths[:, None] - jnp.where(own < 0, own, every_depth.at[own].get(mode="clip"))
-        marked = jnp.take(words, own[0] >> 5, axis=1, mode="clip") >> (own & 31) & 1 == 1
+        word = jnp.take(words, own[0] >> 5, axis=1, mode="clip")  # Each holds the bits of 32 keys.
+        marked = (word >> (own & 31)) & 1 == 1
         return distance, jnp.where(own < 0, distance <= window.keys_before, marked)
 
     real = nth < visibility.queries[row]
     least_depth = jnp.where(real, depths, UNBOUNDED).min()
     last_stop = jnp.where(real, stops, 0).max()
-    return visibility.key_range(row, least_depth, last_stop), masked
+    return visibility.key_range(row, least_depth, last_stop), compare_by_mask
 
 
 @jax.custom_jvp
@@ -300,19 +302,20 @@ def _zero_unless(live: Array, values: Array) -> Array:
 _zero_unless.defjvps(None, lambda tangent, _, live, __: jnp.where(live, tangent, 0))
 
 
-def _choose_block_sizes(tiles: Tiles, store: Store, query: Array) -> list[tuple[int, int]]:
+def _choose_block_sizes(blocking: Blocking, store: Store, query: Array) -> list[tuple[int, int]]:
     """Each loop's block size, and the fewest keys that must be left for it to take one.
 
     Long blocks spread the cost of an iteration. Short blocks finish a row without reading far past it.
     """
     tokens, heads, dim = query.shape
     bytes_a_key = 4 * max(store.num_kv_heads * dim, heads * tokens)
-    long = min(1024, max(tiles.block_q, 1 << (tiles.block_bytes // bytes_a_key).bit_length() >> 1))
-    if tokens > tiles.few_queries:
+    fitting = 1 << (blocking.block_bytes // bytes_a_key).bit_length() >> 1  # Rounded down to a power of two.
+    long = min(1024, max(blocking.block_q, fitting))
+    if tokens > blocking.few_queries:
         return [(long, 1)]
     if store.slots_a_row < long:
-        return [(tiles.short_block_k, 1)]
-    return [(long, long * 3 // 4), (tiles.short_block_k, 1)]
+        return [(blocking.short_block_k, 1)]
+    return [(long, long * 3 // 4), (blocking.short_block_k, 1)]
 
 
 def _load(store: Store, row: Array, position: Array, size: int, query: Array) -> tuple[Array, Array, Array]:
@@ -323,7 +326,7 @@ def _load(store: Store, row: Array, position: Array, size: int, query: Array) ->
     size = min(size, slots)
     first_slot = jnp.minimum(slot, slots - size)
 
-    def piece(array: Array, plane: int, page: Array) -> Array:
+    def slice_page(array: Array, plane: int, page: Array) -> Array:
         zero = jnp.int32(0)
         if store.layer is None:
             block = lax.dynamic_slice(array, (page, first_slot, zero, zero), (1, size, *array.shape[2:]))
@@ -333,9 +336,9 @@ def _load(store: Store, row: Array, position: Array, size: int, query: Array) ->
 
     def gather(array: Array, plane: int) -> Array:
         if pages == 1:
-            return piece(array, plane, store.page(row, index))
+            return slice_page(array, plane, store.page(row, index))
         ids = store.page(row, index + jnp.arange(pages, dtype=jnp.int32))
-        pieces = jax.vmap(functools.partial(piece, array, plane), out_axes=1)(ids)
+        pieces = jax.vmap(functools.partial(slice_page, array, plane), out_axes=1)(ids)
         return pieces.reshape(len(pieces), pages * size, -1)
 
     def read(array: Array, plane: int, first: int, dim: int) -> Array:
@@ -343,10 +346,12 @@ def _load(store: Store, row: Array, position: Array, size: int, query: Array) ->
         offsets = None
         if store.key_offsets is not None and plane == first == 0:  # The keys, or MLA's values.
             offsets = lax.dynamic_index_in_dim(store.key_offsets, row, keepdims=False)[:, None, :dim]
-        return decode(Encoded(gather(array, plane)[..., first : first + dim], scales), query.dtype, offsets)
+        return decode(Encoded(gather(array, plane)[..., first : first + dim], scales, offsets), query.dtype)
 
     dim = query.shape[-1]
-    value_place = (
-        (1, 0, dim) if store.joined is None else (0, store.joined.value_start, store.joined.value_dim)
-    )
-    return position - slot + first_slot, read(store.keys, 0, 0, dim), read(store.values, *value_place)
+    keys = read(store.keys, 0, 0, dim)
+    if store.joined is None:
+        values = read(store.values, 1, 0, dim)
+    else:
+        values = read(store.values, 0, store.joined.value_start, store.joined.value_dim)
+    return position - slot + first_slot, keys, values

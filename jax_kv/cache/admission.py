@@ -13,11 +13,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache import last_step, pages
+from jax_kv.cache import pages
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.last_step import LastStep
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import CacheMetadata, LayerMetadata
+from jax_kv.cache.state import CacheMetadata, Form, LastStep, LayerMetadata, count_unpadded
 
 LONGEST_ROW = 2**30 - 1  # A ring counts up to this many tokens, so that positions cannot overflow int32.
 
@@ -97,9 +96,10 @@ def admit_tokens(
     if refused is not None:
         flags = must_stay(metadata.lengths, admitted.ends[:, None], refused[:, None])
         metadata = metadata._replace(overflowed=metadata.overflowed | flags)
-    if (form := last_step.form_of(spec, chunk)) is not None:
-        record = LastStep.of_write(form, admitted.lengths, admitted.ends, last_step.count_unpadded(chunk))
-        records = jnp.where(metadata.frozen[:, None], metadata.last_step, record.joined())
+    form = Form.of(spec, chunk)
+    if form is not None:
+        record = LastStep.of_write(form, admitted.lengths, admitted.ends, count_unpadded(chunk))
+        records = jnp.where(metadata.frozen[:, None], metadata.last_step, record.to_array())
         metadata = metadata._replace(last_step=records)
     return metadata, admitted
 

@@ -1,45 +1,29 @@
-"""`KVCache`: the public face of the cache. It checks arguments and leaves the work to its sibling modules."""
+"""`KVCache`: the public face of the cache. It checks arguments and leaves the work to `programs.py`."""
 
 import copy
 import dataclasses
-from collections.abc import Callable
-from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, P, lax
+from jax import P, export, lax
 from jax.sharding import NamedSharding
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from jax_kv import checks, derivatives
-from jax_kv.cache import description, last_step, programs
+from jax_kv.cache import programs, refusals
 from jax_kv.cache import rows as row_ops
-from jax_kv.cache.admission import LONGEST_ROW
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.quantize import BF16_AS_INTEGERS, Quantize
-from jax_kv.cache.spec import LARGEST_SIZE, Spec, checked
+from jax_kv.cache.pages import Pool
+from jax_kv.cache.programs import Argument, RowOperation
+from jax_kv.cache.quantize import BF16_AS_INTEGERS, Encoded
+from jax_kv.cache.spec import LARGEST_SIZE, Quantize, Spec, normalise
 from jax_kv.cache.state import CacheMetadata, State
 from jax_kv.checks import Values
 from jax_kv.derivatives import Tree
-from jax_kv.errors import CacheOverflowError
 
-
-class CacheOptions(TypedDict, total=False):
-    """The optional arguments of `KVCache.create`, for the methods that pass them on."""
-
-    dtype: DTypeLike
-    num_layers: int | None
-    ring: bool
-    quantize: Quantize | None
-    page_size: int | None
-    num_pages: int | None
-    sharding: NamedSharding | None
-    value_dim: int | None
-    values_in_keys: bool
-
-
-_reported_lengths = jax.jit(last_step.reported_lengths)
+_infer_lengths = jax.jit(CacheMetadata.infer_lengths)
 
 
 @jax.tree_util.register_dataclass
@@ -88,6 +72,10 @@ class KVCache:
                 heads, each device holds a copy of one head.
             value_dim: The width of the values, and so of the output. The default is `head_dim`.
             values_in_keys: The values are the keys' first `value_dim` features, and are stored once (MLA).
+
+        Raises:
+            ValueError: A size is above 2^29, or the options do not combine, as `ring` and `page_size` do not.
+            MemoryError: The cache does not fit the device.
         """
         batch_size = checks.size("batch_size", batch_size)
         given = Spec(
@@ -104,9 +92,8 @@ class KVCache:
             head_dim if value_dim is None else value_dim,
             values_in_keys,
         )
-        spec = checked(given, batch_size)
-        state = programs.allocate(spec, batch_size)
-        return cls(state, spec, new_carrier(state))
+        spec = normalise(given, batch_size)
+        return from_state(spec, programs.allocate(spec, batch_size))
 
     @property
     def batch_size(self) -> int:
@@ -159,44 +146,51 @@ class KVCache:
         return self._spec.quantize
 
     @property
-    def lengths(self) -> Array:
-        """int32 `[B]`: the tokens that each row has taken. It keeps counting in a ring.
+    def lengths(self) -> Int[Array, " B"]:
+        """The tokens that each row has taken. It keeps counting in a ring.
 
-        Of stacked layers it reports the last that stores tokens, so it holds still during a step.
+        Of stacked layers it reports the last that stores tokens, so it holds still during a step. While a row
+        has had only one step, an empty last layer may just be waiting its turn, so the length is 0 until the
+        next write.
         """
         metadata = self._state.metadata
         if self._spec.layers == 1:
             return metadata.lengths[..., 0]
-        return _reported_lengths(metadata.lengths, metadata.overflowed, metadata.last_step)
+        return _infer_lengths(metadata)
 
     @property
-    def overflowed(self) -> Array:
-        """bool `[B]`: the rows refused under `jit`, and frozen until `reset`, `resume` or `put`."""
+    def overflowed(self) -> Bool[Array, " B"]:
+        """The rows refused under `jit`, and frozen until `reset`, `resume` or `put`."""
         return self._state.metadata.frozen
 
     @property
     def nbytes(self) -> int:
-        """The size of the cache's arrays, in bytes."""
+        """The size of the cache's arrays in bytes, each counted once however it is sharded.
+
+        It includes spare slots, the padding of `head_dim`, and the copies of a head.
+        """
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._state))
 
     @property
-    def free_pages(self) -> Array | None:
-        """int32 scalar: the pages left in the pool, or None if the cache is not paged."""
+    def free_pages(self) -> Int[Array, ""] | None:
+        """The pages left in the pool, or None if the cache is not paged."""
         pool = self._state.metadata.pool
         return None if pool is None else pool.free_count[..., 0]
 
     def positions(
         self,
-        mask_or_count: Values,
+        mask_or_count: Shaped[ArrayLike, "B T"] | Values,
         *,
-        chunk_mask: ArrayLike | None = None,
-        cu_seqlens: Values | None = None,
-        layer: ArrayLike | None = None,
-    ) -> Array:
-        """int32 `[B, T]`: the position that each real new token will get, and 0 at padding.
+        chunk_mask: Bool[ArrayLike, "B T T"] | None = None,
+        cu_seqlens: Int[ArrayLike, " B+1"] | Values | None = None,
+        layer: Int[ArrayLike, ""] | None = None,
+    ) -> Int[Array, "B T"]:
+        """The position that each real new token will get, and 0 at padding.
 
         That is its row's length, plus its rank in the chunk or its depth in a tree. With `cu_seqlens`,
         pass the count `N` of packed tokens, and get `[1, N]`. `layer` names a stacked layer to count in.
+        Without it, a row whose only step has not reached the last layer counts from 0 if that step was of
+        this size.
         """
         if np.ndim(mask_or_count) == 0:
             mask = None
@@ -206,45 +200,56 @@ class KVCache:
             tokens = mask.shape[1]
         shape = self.batch_size if cu_seqlens is None else 1, tokens
         chunk = Chunk.create(shape, self.batch_size, mask=mask, chunk_mask=chunk_mask, cu_seqlens=cu_seqlens)
-        lengths = lengths_before(self, chunk) if layer is None else lengths_in_layer(self, layer)
+        if layer is not None:
+            lengths = state_of(self).metadata.lengths_in(self._spec.layer_index(layer))
+        elif self._spec.layers == 1:
+            lengths = self.lengths
+        else:
+            lengths = programs.infer_lengths(self._spec, state_of(self).metadata, chunk)
         return programs.positions(self._spec, chunk, lengths)
 
-    def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array]:
-        """A layer's keys and values, each `[B, capacity, K, dim]`: oldest first, then zeros."""
+    def read(
+        self, layer: Int[ArrayLike, ""] | None = None
+    ) -> tuple[Float[Array, "B capacity K D"], Float[Array, "B capacity K value_dim"]]:
+        """A layer's keys and values: oldest first, then zeros."""
         return tie_to_tokens(self, programs.read(self._spec, state_of(self), self._spec.layer_index(layer)))
 
     def append(
         self,
-        key: ArrayLike,
-        value: ArrayLike | None,
+        key: Float[ArrayLike, "B T K D"],
+        value: Float[ArrayLike, "B T K value_dim"] | None,
         *,
-        mask: ArrayLike | None = None,
-        layer: ArrayLike | None = None,
-        cu_seqlens: Values | None = None,
+        mask: Shaped[ArrayLike, "B T"] | None = None,
+        layer: Int[ArrayLike, ""] | None = None,
+        cu_seqlens: Int[ArrayLike, " B+1"] | Values | None = None,
     ) -> "KVCache":
         """Stores the real tokens as `attend` does, with the same arguments, but attends to nothing."""
         spec = self._spec
         before = state_of(self)
         index = self._spec.layer_index(layer)
-        key, value = spec.checked_tokens(key, value, ("B", "T"))
+        key, value = spec.check_tokens(key, value, ("B", "T"))
         chunk = Chunk.create(key.shape, self.batch_size, mask=mask, cu_seqlens=cu_seqlens)
         if not chunk.tokens:
             return self
         cache, (key, value) = carry_tangents(self, (key, value))
         after = with_state(cache, programs.append(spec, before, index, chunk, key, value))
-        raise_if_refused(self, after, chunk)
+        refusals.raise_if_refused(self, after, chunk)
         return after
 
-    def keep(self, mask: Values, *, real: Values | None = None) -> "KVCache":
-        """Of each row's last `T` tokens, keeps those marked in bool `[B, T]`, in order, in all layers.
+    def keep(
+        self, mask: Bool[ArrayLike, "B T"] | Values, *, real: Shaped[ArrayLike, "B T"] | Values | None = None
+    ) -> "KVCache":
+        """Of each row's last `T` tokens, keeps the marked ones, in order, in all layers.
 
         Args:
             real: The `mask` of the step that wrote those tokens. The marks then line up with that step's
-                columns, wherever its padding was.
+                columns, wherever its padding was. Without it, the marks end at the row's last token, and
+                any before its first are ignored.
 
         Raises:
             ValueError: The marks reach a step's padding and `real` is missing, or they would move keys that a
-                layer has rotated. Under `jit` the row is flagged instead, and keeps its tokens.
+                layer has rotated. Under `jit` the row is flagged instead, and keeps its tokens. A layer
+                that was given `positions=` for its last chunk turns the second refusal off.
             CacheOverflowError: No page is free to copy a shared page to.
         """
         mask = checks.array("mask (a mark for each token, not indices)", mask, "bool", (self.batch_size, "T"))
@@ -253,76 +258,80 @@ class KVCache:
         step = Chunk.create(mask.shape, self.batch_size, mask=real)
         if not step.tokens:
             return self
-        state, refusals = programs.keep(self._spec, state_of(self), mask, step)
+        state, refused = programs.keep(self._spec, state_of(self), mask, step)
         if not checks.is_traced(state):
-            jax.tree.map(checks.on_host, refusals).raise_if_any()
+            refusals.raise_if_not_kept(refused)
         return with_state(self, state)
 
-    def reset(self, rows: Values | None = None) -> "KVCache":
-        """Empties the rows marked in bool `[B]`, or all."""
-        return with_metadata(self, row_ops.reset, self._checked_marks(rows))
+    def reset(self, rows: Bool[ArrayLike, " B"] | Values | None = None) -> "KVCache":
+        """Empties the marked rows, or all."""
+        return update_metadata(self, row_ops.reset, self._check_marks(rows))
 
-    def resume(self, rows: Values | None = None) -> "KVCache":
-        """Clears `overflowed` in the rows marked in bool `[B]`, or all, and keeps their tokens."""
-        return with_metadata(self, row_ops.resume, self._checked_marks(rows))
+    def resume(self, rows: Bool[ArrayLike, " B"] | Values | None = None) -> "KVCache":
+        """Clears `overflowed` in the marked rows, or all, and keeps their tokens.
 
-    def rewind(self, n: Values) -> "KVCache":
-        """Forgets each row's last `n` tokens (an int, or int32 `[B]`), at most all of them."""
-        return with_metadata(self, row_ops.rewind, checks.integers("n", n, (), (self.batch_size,), least=0))
+        A row that one layer refused is frozen in all. This takes that step back from the layers that began it
+        at the same length and stored it. If a call that only reads was refused after every layer had stored,
+        all keep the tokens.
+        """
+        return update_metadata(self, row_ops.resume, self._check_marks(rows))
 
-    def take(self, indices: Values) -> "KVCache":
-        """A cache whose row `i` is row `indices[i]`: reorder, drop or fork. Forks share pages."""
-        indices = self._checked_indices(indices, "rows")
+    def rewind(self, n: Int[ArrayLike, "*B"] | Values) -> "KVCache":
+        """Forgets each row's last `n` tokens, at most all of them."""
+        n = checks.integers("n", n, (), (self.batch_size,), least=0)
+        return update_metadata(self, row_ops.rewind, n)
+
+    def take(self, indices: Int[ArrayLike, " rows"] | Values) -> "KVCache":
+        """A cache whose row `i` is row `indices[i]`: reorder, drop or fork. Forks share pages.
+
+        Rows keep their `overflowed`. Use this rather than indexing each leaf: a paged cache that was so
+        indexed raises, or under `jit` is frozen for good.
+        """
+        indices = self._check_indices(indices, "rows")
         self._spec.check_rows(len(indices))
-        stored, metadata, offsets = with_metadata(self, row_ops.take, indices)._state
-        if not self._spec.page_size:
-            stored = programs.select(self._spec, stored, indices)
-        if offsets is not None:
-            offsets = programs.select(self._spec, offsets, indices)
-        taken = State(stored, metadata, offsets)
-        return KVCache(taken, self._spec, tie_to_tokens(self, new_carrier(taken)))
+        taken = programs.take(self._spec, state_of(self), indices)
+        return KVCache(taken, self._spec, tie_to_tokens(self, _make_carrier(taken)))
 
-    def put(self, indices: Values, other: "KVCache") -> "KVCache":
-        """Copies row `i` of `other` over row `indices[i]`. Heads must match; kind and capacity may differ."""
+    def put(self, indices: Int[ArrayLike, " rows"] | Values, other: "KVCache") -> "KVCache":
+        """Copies row `i` of `other` over row `indices[i]`. Heads must match; kind and capacity may differ.
+
+        Rows bring their `overflowed` with them, and no index may be repeated.
+        """
         if not isinstance(other, KVCache):
             raise TypeError(f"other must be a KVCache, got {type(other).__name__}.")
         for name in ("num_kv_heads", "head_dim", "value_dim", "values_in_keys", "layers"):
-            if (ours := getattr(self._spec, name)) != (theirs := getattr(other._spec, name)):
+            ours = getattr(self._spec, name)
+            theirs = getattr(other._spec, name)
+            if ours != theirs:
                 raise ValueError(f"other must match this cache in {name}: it has {theirs}, not {ours}.")
         target = state_of(self)
-        source = self._state_on_own_devices(other)
-        indices = self._checked_indices(indices, other.batch_size)
+        source = self._fetch_state(other)
+        indices = self._check_indices(indices, other.batch_size)
         known = checks.concrete(indices)
         if known is not None and len(set(known)) < len(known):
             raise ValueError(f"indices must name each row at most once, got {known.tolist()}.")
         new, refused = programs.put(self._spec, target, indices, other._spec, source)
-        if (refused := checks.concrete(refused)) is not None and refused.any():
-            row = int(refused.argmax())
-            hint = " Once it has evicted tokens, a ring fits only another ring." * other._spec.ring
-            raise CacheOverflowError(
-                f"Row {row} of other, at length {checks.on_host(other.lengths)[row]}, does not fit "
-                f"{_describe_room(self)}.{hint}"
-            )
+        refusals.raise_if_not_put(self, other, refused)
         # The tangents of the other's tokens may have to pass through any float array of the new cache.
         after = with_state(self, new)
         return jax.tree.map(lambda leaf: tie_to_tokens(other, leaf) if _is_float(leaf) else leaf, after)
 
     def __repr__(self) -> str:
-        options = description.options_of(self._spec)
+        options = self._spec.to_options()
         shape = list(getattr(self._state.metadata.lengths, "shape", ()))  # A pytree may hold any leaves.
         rows = shape[-2] if len(shape) > 1 else "?"
         given = ", ".join(f"{name}={value}" for name, value in options.items() if value not in (None, False))
         return f"KVCache(batch_size={rows}, {given})"
 
     def __getstate__(self) -> object:
-        from jax_kv.cache import pickling  # Saving is built on this class.
+        from jax_kv.cache import save  # That module is built on this class.
 
-        return pickling.pack(self)
+        return save.to_pickled(self)
 
-    def __setstate__(self, packed: object) -> None:
-        from jax_kv.cache import pickling
+    def __setstate__(self, pickled: object) -> None:
+        from jax_kv.cache import save
 
-        vars(self).update(pickling.unpack(packed))
+        vars(self).update(save.from_pickled(pickled))
 
     # A copy stays in this process, so it need not go the way of a pickle.
     def __copy__(self) -> "KVCache":
@@ -331,27 +340,26 @@ class KVCache:
     def __deepcopy__(self, memo: dict[int, object]) -> "KVCache":
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
 
-    def _state_on_own_devices(self, other: "KVCache") -> State:
+    def _fetch_state(self, other: "KVCache") -> State:
         """The arrays of `other`, on this cache's devices, so that one program can read both caches."""
-        ours, theirs = (cache._spec.sharding and cache._spec.sharding.mesh for cache in (self, other))
-        if ours == theirs or checks.is_traced(self, other):
-            return state_of(other)
-        return jax.device_put(
-            state_of(other), NamedSharding(ours, P()) if ours else self._state.storage.data.sharding
-        )
+        state = state_of(other)
+        mesh = self._spec.mesh
+        if mesh == other._spec.mesh or checks.is_traced(self, other):
+            return state
+        return jax.device_put(state, NamedSharding(mesh, P()) if mesh else self._state.storage.data.sharding)
 
-    def _checked_marks(self, rows: Values | None) -> Array:
+    def _check_marks(self, rows: Values | None) -> Array:
         if rows is None:
             rows = np.ones(self.batch_size, bool)
         return checks.array("rows (a mark for each row, not indices)", rows, "bool", (self.batch_size,))
 
-    def _checked_indices(self, indices: Values, count: int | str) -> Array:
+    def _check_indices(self, indices: Values, count: int | str) -> Array:
         if not checks.is_traced(indices) and np.size(indices) == 0:
             raise ValueError("indices must name at least one row.")
         return checks.integers("indices", indices, (count,), least=0, below=self.batch_size)
 
 
-# For the rest of the package. These are functions, so that the class has only public members.
+# The rest of the package reaches the fields through these functions, so that the class has only public names.
 
 
 def spec_of(cache: KVCache) -> Spec:
@@ -359,49 +367,24 @@ def spec_of(cache: KVCache) -> Spec:
 
 
 def state_of(cache: KVCache) -> State:
-    """The cache's arrays. Raises if a caller has sliced or stacked them so that they no longer agree."""
-    spec = cache._spec
-    stored, metadata, _ = cache._state
-    pool = metadata.pool
-    rows = metadata.lengths.shape[:1]
-    whole = metadata.lengths.shape == (*rows, spec.layers) and len(stored.data) == (spec.num_pages or rows[0])
-    if whole and pool is not None:  # Traced rows that are out of order are frozen instead.
-        order = checks.concrete(pool.rows) if isinstance(pool.rows, Array | np.ndarray) else None
-        whole = pool.free_count.shape == (1,) and (order is None or np.array_equal(order, range(rows[0])))
-    if not whole:
-        shared = " The rows of a paged cache share one pool, so its arrays have no common row axis."
-        pages = "" if pool is None else shared
-        raise ValueError(
-            f"This cache's arrays were sliced or stacked.{pages} Select rows with take(), stack layers with "
-            "num_layers=, and call a stack of caches under vmap."
-        )
+    """The cache's arrays. Raises if a caller has sliced or stacked them."""
+    cache._state.check_whole(cache._spec)
     return cache._state
 
 
-def lengths_in_layer(cache: KVCache, layer: ArrayLike | None) -> Array:
-    """int32 `[B]`, for a caller's `layer` argument."""
-    return jnp.take(state_of(cache).metadata.lengths, cache._spec.layer_index(layer), axis=1, mode="clip")
-
-
-def lengths_before(cache: KVCache, chunk: Chunk) -> Array:
-    """`KVCache.lengths`, for a caller who says which tokens come next."""
-    if cache._spec.layers == 1:
-        return cache.lengths
-    return programs.lengths_before(cache._spec, state_of(cache).metadata, chunk)
+def from_state(spec: Spec, state: State) -> KVCache:
+    return KVCache(state, spec, _make_carrier(state))
 
 
 def with_state(cache: KVCache, state: State) -> KVCache:
     return dataclasses.replace(cache, _state=state)
 
 
-def new_carrier(state: State) -> Array | None:
-    """`KVCache._tangent_carrier` for these arrays. It has the shape and the placement of their lengths."""
-    lengths = state.metadata.lengths
-    if getattr(state.storage.data, "dtype", None) != np.uint16:
-        return None
-    if isinstance(lengths, jax.ShapeDtypeStruct):
-        return lengths.update(dtype=np.float32)
-    return (lengths - lengths).astype(np.float32)  # `zeros_like` would trip JAX's transfer guard.
+def update_metadata(cache: KVCache, operation: RowOperation[Argument], argument: Argument) -> KVCache:
+    """Applies an operation of `rows.py` that moves no token."""
+    state = state_of(cache)
+    metadata = programs.update_metadata(cache._spec, operation, state.metadata, argument)
+    return with_state(cache, state._replace(metadata=metadata))
 
 
 def carry_tangents(cache: KVCache, tokens: Tree) -> tuple[KVCache, Tree]:
@@ -417,48 +400,32 @@ def tie_to_tokens(cache: KVCache, results: Tree) -> Tree:
     return derivatives.tied(results, cache._tangent_carrier, BF16_AS_INTEGERS)
 
 
+def _make_carrier(state: State) -> Array | None:
+    """`KVCache._tangent_carrier` for these arrays. It has the shape and the placement of their lengths."""
+    lengths = state.metadata.lengths
+    if getattr(state.storage.data, "dtype", None) != np.uint16:
+        return None
+    if isinstance(lengths, jax.ShapeDtypeStruct):
+        return lengths.update(dtype=np.float32)
+    return (lengths - lengths).astype(np.float32)  # `zeros_like` would trip JAX's transfer guard.
+
+
 def _is_float(array: Array) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def with_metadata(cache: KVCache, operation: Callable[..., CacheMetadata], argument: object) -> KVCache:
-    """Applies an operation of `rows.py`. Storage stays out of the compiled call, which would copy it."""
-    before = state_of(cache)
-    metadata = programs.update_metadata(cache._spec, operation, before.metadata, argument)
-    return with_state(cache, before._replace(metadata=metadata))
-
-
-def raise_if_refused(before: KVCache, after: KVCache, chunk: Chunk, stores: bool = True) -> None:
-    """Turns the flags of a compiled step into an error, unless the caller is being traced too."""
-    if checks.is_traced(after) or not (flags := checks.on_host(after.overflowed)).any():
-        return
-    counts = checks.on_host(jax.tree.map(checks.on_host, chunk).counts)
-    refused = np.flatnonzero(flags & (counts > 0))
-    if not refused.size:
-        return
-    row = refused[0]
-    if checks.on_host(before.overflowed)[row]:
-        cause = "it is frozen by an earlier overflow. Call resume(), reset() or put() first"
-    elif before.ring and stores and int(checks.on_host(before.lengths)[row]) + counts[row] > LONGEST_ROW:
-        cause = f"a ring counts at most {LONGEST_ROW:,} tokens. reset() the row"
-    elif before.ring:
-        cause = (
-            "their window reaches a key that was evicted. Use a smaller window (dropping n tokens with "
-            "rewind or keep, or n + 1 queries that only read, need capacity >= window + n), or reset() the "
-            "row"
-        )
-    else:
-        cause = (
-            f"they do not fit {_describe_room(before)}. Make room with rewind() or reset(), or use a larger "
-            "cache"
-        )
-    action = f"take {counts[row]} more tokens" if stores else f"serve {counts[row]} queries"
-    raise CacheOverflowError(
-        f"Row {row}, at length {checks.on_host(before.lengths)[row]}, cannot {action}: {cause}."
+def _register_for_export() -> None:
+    """Lets `jax.export` serialise the pytree. Exported programs hold these names."""
+    export.register_pytree_node_serialization(
+        KVCache,
+        serialized_name="jax_kv.KVCache",
+        serialize_auxdata=lambda static: Spec.to_json(*static).encode(),
+        deserialize_auxdata=lambda text: (Spec.from_json(text),),
+        from_children=lambda static, children: KVCache(children[0], static[0], children[1]),
     )
+    parts = {"state": State, "storage": Encoded, "metadata": CacheMetadata, "pool": Pool}
+    for name, part in parts.items():
+        export.register_namedtuple_serialization(part, serialized_name=f"jax_kv.KVCache.{name}")
 
 
-def _describe_room(cache: KVCache) -> str:
-    if cache.free_pages is None or checks.is_traced(cache):
-        return f"capacity {cache.capacity}"
-    return f"capacity {cache.capacity} with {cache.free_pages} free pages of {cache._spec.page_size} tokens"
+_register_for_export()

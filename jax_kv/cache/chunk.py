@@ -5,16 +5,16 @@ to end.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_kv import checks
-from jax_kv.cache import padding, ragged
+from jax_kv.cache import ragged
 
 
 class Packing(NamedTuple):
@@ -32,7 +32,8 @@ class Packing(NamedTuple):
         invalid, and the first invalid row gets all the tokens that are left.
         """
         offsets = checks.integers(name, offsets, (batch + 1,))
-        if (known := checks.concrete(offsets)) is not None:
+        known = checks.concrete(offsets)
+        if known is not None:
             if len(known) < 2 or known[0] or (np.diff(known) < 0).any() or known[-1] > total:
                 raise ValueError(
                     f"{name} must start at 0, never fall, and end at or before the {total} packed tokens. "
@@ -52,7 +53,10 @@ class Packing(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """The arrays all have the cache's rows as their first axis. "Like the tokens" is `[B, T]` or `[1, N]`."""
+    """A call's new tokens, without their vectors. "Like the tokens" means `[B, T]`, or `[1, N]` if packed.
+
+    Each field has the cache's rows as its first axis.
+    """
 
     batch: int = dataclasses.field(metadata={"static": True})  # B
     tokens: int = dataclasses.field(metadata={"static": True})  # T or N
@@ -93,9 +97,8 @@ class Chunk:
                 raise ValueError(
                     f"With cu_seqlens the inputs must be packed as [1, N, ...], got {list(shape)}."
                 )
-            return cls(
-                cache_rows, tokens, packing=Packing.create("cu_seqlens", cu_seqlens, cache_rows, tokens)
-            )
+            packing = Packing.create("cu_seqlens", cu_seqlens, cache_rows, tokens)
+            return cls(cache_rows, tokens, packing=packing)
         if cache_rows not in (None, batch):
             raise ValueError(
                 f"The inputs have {batch} rows, but the cache has {cache_rows}. Make it with that "
@@ -107,7 +110,7 @@ class Chunk:
             tokens,
             None if mask is None else checks.mask(mask, batch, tokens),
             None if chunk_mask is None else checks.array("chunk_mask", chunk_mask, "bool", square),
-            None if segment_ids is None else _checked_ids(segment_ids, batch, tokens),
+            None if segment_ids is None else _check_segment_ids(segment_ids, batch, tokens),
         )
 
     def of_rows(self, rows: Array) -> "Chunk":
@@ -119,9 +122,9 @@ class Chunk:
         """bool, like the tokens: True where a token is not padding."""
         if self.packing is not None:
             return self.ranks >= 0
-        return (
-            jnp.ones((self.batch, self.tokens), bool) if self.mask is None else jnp.asarray(self.mask, bool)
-        )
+        if self.mask is None:
+            return jnp.ones((self.batch, self.tokens), bool)
+        return jnp.asarray(self.mask, bool)
 
     @property
     def counts(self) -> Array:
@@ -140,9 +143,10 @@ class Chunk:
     @property
     def ranks(self) -> Array:
         """int32, like the tokens: the number of real tokens before each in its row, and -1 at padding."""
-        return (
-            padding.ranks(self.real) if self.packing is None else self.packing.owners(self.tokens).ranks[None]
-        )
+        if self.packing is not None:
+            return self.packing.owners(self.tokens).ranks[None]
+        real = self.real
+        return jnp.where(real, jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1, -1)
 
     @property
     def scattered(self) -> bool:
@@ -151,9 +155,9 @@ class Chunk:
 
     def broadcast_to_tokens(self, per_row: Array) -> Array:
         """An array `[B, ...]`, reshaped or gathered so that it broadcasts to the tokens."""
-        return (
-            per_row[:, None] if self.packing is None else per_row[self.packing.owners(self.tokens).rows][None]
-        )
+        if self.packing is None:
+            return per_row[:, None]
+        return per_row[self.packing.owners(self.tokens).rows][None]
 
     def row_max(self, values: Array) -> Array:
         """int32 `[B]`: the largest of int32 `values`, like the tokens, among each row's real tokens."""
@@ -165,8 +169,8 @@ class Chunk:
     def last_real(self, array: Array) -> Array:
         """`[B, 1, F]` from `[B, T, F]` or `[1, N, F]`: each row's last real token, or else zeros."""
         if self.packing is not None:
-            starts, counts, _ = map(jnp.asarray, self.packing)
-            last = jnp.take(array[0], starts + counts - 1, axis=0, mode="clip")
+            ends = jnp.asarray(self.packing.starts) + self.packing.counts
+            last = jnp.take(array[0], ends - 1, axis=0, mode="clip")
             return jnp.where(self.counts[:, None] > 0, last, 0)[:, None]
         columns = jnp.arange(self.tokens, dtype=jnp.int32)[None]
         is_last = columns == self.row_max(columns)[:, None]
@@ -174,11 +178,15 @@ class Chunk:
 
     def move_padding_last(self, array: Array) -> Array:
         """An array `[B, T, ...]`, with each row's real tokens moved in front of its padding."""
-        return padding.reorder(array, padding.move_padding_last(self.real)) if self.scattered else array
+        if not self.scattered:
+            return array
+        columns = jnp.broadcast_to(jnp.arange(self.tokens, dtype=jnp.int32), (self.batch, self.tokens))
+        by_rank = columns.at[jnp.arange(self.batch)[:, None], self.ranks]
+        return _gather_tokens(array, by_rank.set(columns, mode="drop", wrap_negative_indices=False))
 
     def restore_token_order(self, array: Array) -> Array:
         """Undoes `move_padding_last`. What lands at padding is arbitrary."""
-        return padding.reorder(array, self.ranks) if self.scattered else array
+        return _gather_tokens(array, self.ranks) if self.scattered else array
 
     @property
     def depths(self) -> Array:
@@ -199,15 +207,23 @@ class Chunk:
             return jnp.where(in_order[..., None], earlier, seen).sum(2, dtype=jnp.int32)
         if ids is not None:
             # On explicit mesh axes vmap needs both sharded alike, so each takes on the other's sharding.
-            alike = jnp.where(real, ids, 0), real & jnp.equal(ids, ids)
-            return jax.vmap(lambda ids, real: ragged.counter_of_earlier_equals(ids)(real))(*alike)
+            real_ids = jnp.where(real, ids, 0)
+            real &= jnp.equal(ids, ids)
+            return jax.vmap(lambda ids, real: ragged.counter_of_earlier_equals(ids)(real))(real_ids, real)
         return self.ranks
 
     def positions(self, lengths: Array | None) -> Array:
         """int32, like the tokens: their positions in rows that hold `lengths` tokens; 0 at padding."""
-        return jnp.where(
-            self.real, self.depths if lengths is None else self.broadcast_to_tokens(lengths) + self.depths, 0
-        )
+        positions = self.depths if lengths is None else self.broadcast_to_tokens(lengths) + self.depths
+        return jnp.where(self.real, positions, 0)
+
+
+def _gather_tokens(array: Array, order: Array) -> Array:
+    """The tokens of `array` `[B, T, ...]`, gathered by `order` `[B, T]`. A negative index reads token 0."""
+    # The barriers make a CPU copy whole tokens, where a fused gather would go number by number.
+    tokens = lax.optimization_barrier(array.reshape(*order.shape, -1))
+    tokens = jnp.take_along_axis(tokens, order[..., None].clip(0), axis=1, mode="clip")
+    return lax.optimization_barrier(tokens).reshape(array.shape)
 
 
 def _breaks_tree(seen: Array) -> Array:
@@ -221,8 +237,8 @@ def _breaks_tree(seen: Array) -> Array:
     return ((seen != inherited) & (columns != parents)).any(2)
 
 
-def _checked_ids(segment_ids: ArrayLike, batch: int, tokens: int) -> Any:
+def _check_segment_ids(segment_ids: ArrayLike, batch: int, tokens: int) -> Array:
     ids = checks.array("segment_ids", segment_ids, "int", (batch, tokens))
     if isinstance(ids, np.ndarray):  # Numbered afresh, as JAX would cut 64 bits to 32 and so join segments.
-        return np.unique(ids, return_inverse=True)[1].reshape(ids.shape).astype(np.int32)
+        ids = np.unique(ids, return_inverse=True)[1].reshape(ids.shape).astype(np.int32)
     return ids

@@ -5,13 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.cache import addressing, pages, rows, storage
+from jax_kv.cache import pages, rows, storage
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.last_step import LastStep
 from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import CacheMetadata, State
-from jax_kv.errors import CacheOverflowError
+from jax_kv.cache.state import CacheMetadata, LastStep, State
 
 
 class Refusals(NamedTuple):
@@ -21,35 +19,16 @@ class Refusals(NamedTuple):
     rope: Array  # Rotated keys would move to positions that they were not rotated for.
     pages: Array  # No page was free for a copy.
 
-    def raise_if_any(self) -> None:
-        """For refusals that are on the host."""
-        if self.padding.any():
-            raise ValueError(
-                f"Row {self.padding.argmax()} had padding in its last step, so the marks do not line up with "
-                "its last tokens. Pass that step's mask as real=."
-            )
-        if self.rope.any():
-            raise ValueError(
-                f"Row {self.rope.argmax()} holds keys that a layer has rotated with RoPE. These marks would "
-                "move some, and later tokens would repeat their positions. Keep a branch of a tree "
-                "(chunk_mask), drop the last tokens with rewind(), or give the layer your own positions=."
-            )
-        if self.pages.any():
-            raise CacheOverflowError(
-                f"Row {self.pages.argmax()} cannot move the tokens that it keeps: it shares their pages, and "
-                "too few are free for copies. Make room with rewind() or reset(), or use a larger num_pages."
-            )
-
 
 def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, Refusals]:
     """`marks` `[B, T]` are for the real tokens of `step`, which are each row's last, in each layer."""
     stored = state.storage
     metadata = state.metadata
     tokens = marks.shape[1]
-    marks = _at_the_end(marks, step)
-    oldest = rows.oldest_of(metadata)[..., None]
+    marks = _align_marks(marks, step)
+    oldest = metadata.first_live[..., None]
     pool = metadata.pool
-    positions = addressing.counting_from(metadata.lengths - tokens, tokens)  # [B, L, T]
+    positions = pages.count_from(metadata.lengths - tokens, tokens)  # [B, L, T]
     dropped = (~marks & ~metadata.frozen[:, None])[:, None] & (positions >= 0)
     targets = positions - jnp.cumsum(dropped, axis=-1, dtype=jnp.int32)
     shifted = marks[:, None] & (targets < positions)
@@ -61,26 +40,26 @@ def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, Re
     found_pages = jnp.ones_like(served)
     if pool is not None:  # A page that tokens move into must be the row's own.
         first = jnp.where(moved, targets, metadata.lengths[..., None]).min(-1)
-        pool, stored, found_pages = _unshared(
-            spec, pool, stored, first, moved.sum(-1, dtype=jnp.int32), tokens
-        )
+        counts = moved.sum(-1, dtype=jnp.int32)
+        pool, stored, found_pages = _unshare(spec, pool, stored, first, counts, tokens)
         served &= found_pages
-    metadata = metadata._replace(pool=pool, overflowed=rows.flagged(metadata, ~served))
+    metadata = metadata.flag(~served)._replace(pool=pool)
     dropped &= served[:, None, None]
     moved &= served[:, None, None]
 
     each_row, layers, _ = jnp.indices(positions.shape, jnp.int32, sparse=True)
-    old, new = (addressing.locate(metadata.table, each_row, at, spec.slots) for at in (positions, targets))
+    old = pages.locate(metadata.table, each_row, positions, spec.slots)
+    new = pages.locate(metadata.table, each_row, targets, spec.slots)
     stored = storage.scatter(stored, layers, new, storage.gather(spec, stored, layers, old), moved)
 
     if metadata.oldest is not None:  # Dropping a token that a ring has evicted shifts all the live tokens.
         evicted = (dropped & (positions < oldest)).sum(-1, dtype=jnp.int32)
         metadata = metadata._replace(oldest=metadata.oldest - evicted)
     metadata = rows.shorten(spec, metadata, metadata.lengths - dropped.sum(-1, dtype=jnp.int32))
-    return state._replace(storage=stored, metadata=metadata), Refusals(padding, rope, ~found_pages)
+    return State(stored, metadata), Refusals(padding, rope, ~found_pages)
 
 
-def _at_the_end(marks: Array, step: Chunk) -> Array:
+def _align_marks(marks: Array, step: Chunk) -> Array:
     """The marks of each row's real tokens, moved to the end, after True for the tokens of earlier steps."""
     if step.mask is None:
         return marks
@@ -107,15 +86,18 @@ def _breaks_rotation(metadata: CacheMetadata, shifted: Array, targets: Array) ->
     return metadata.rotated & (shifted & ~within_tree).any((1, 2))
 
 
-def _unshared(
+def _unshare(
     spec: Spec, pool: pages.Pool, stored: Encoded, first: Array, counts: Array, tokens: int
 ) -> tuple[pages.Pool, Encoded, Array]:
     """Copy-on-write for `counts` `[B, L]` positions from `first` on. Also says which rows found the pages."""
 
-    def one_layer(carry: tuple[pages.Pool, Encoded, Array], run: tuple[Array, Array]) -> tuple[tuple, None]:
+    def unshare_layer(
+        carry: tuple[pages.Pool, Encoded, Array], run: tuple[Array, Array]
+    ) -> tuple[tuple, None]:
         pool, stored, so_far = carry
         first, counts = run
         pool, served, copies = pages.extend(pool, first, jnp.where(so_far, counts, 0), tokens, spec.slots)
         return (pool, storage.copy_pages(stored, copies), so_far & served), None
 
-    return lax.scan(one_layer, (pool, stored, jnp.ones_like(counts[:, 0], bool)), (first.T, counts.T))[0]
+    every_row = jnp.ones_like(counts[:, 0], bool)
+    return lax.scan(unshare_layer, (pool, stored, every_row), (first.T, counts.T))[0]

@@ -1,25 +1,33 @@
-"""How keys and values are encoded in storage: as they are, or in 8 bits with one scale a token and head.
+"""Keys and values in the format of storage: as they are, or in 8 bits with one scale a token and head.
 
 In some models all of a head's keys lie close to one large vector, and 8 bits would lose what tells them
-apart. So each row has an *offset* for each head, which is its first key. A key is stored as its difference
-from the offset whenever that is smaller than the key, and a negative scale marks such a key:
+apart. So each row has an *offset* for each layer and head, which is its first key. A key is stored as its
+difference from the offset whenever that is smaller than the key, and a negative scale marks such a key:
 
     number = code * scale + (offset if scale < 0 else 0)
+
+A row keeps its offset until it is empty, even if a ring or `keep` drops its first token.
+
+A token's *entry* in storage is `[planes, K, stored_dim]`. The *parts* of an entry are its key and its value,
+each `[K, dim]` and unpadded. MLA's only part is the key.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, P, lax
 
-from jax_kv import checks, compat, derivatives
+from jax_kv import checks, derivatives
+from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.spec import NumberFormat, Quantize, Spec
 
-Quantize = Literal["int8", "fp8"]
 Spread = Callable[[Array], Array]  # From one number for each vector, to one for each of its features.
-Fold = Callable[[Callable[[Array, Any], Array], Sequence[float], Array], Array]  # As `functools.reduce`.
+_Refine = Callable[[Array, Array | float], Array]
+Fold = Callable[[_Refine, Sequence[float], Array], Array]  # As `functools.reduce`.
 
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 SMALLEST_SCALE = 1e-30  # The first key is its own offset, and a scale of 0 could not mark that.
@@ -29,39 +37,182 @@ BF16_AS_INTEGERS = "before JAX 0.11, a bfloat16 cache holds its bits as integers
 
 
 class Encoded(NamedTuple):
-    """Vectors in a storage format."""
+    """Vectors in a storage format, with all that it takes to decode them: a cache's storage, or some tokens.
+
+    `data` and `scales` have an element for each token. `offsets` belong to the rows, so code that moves
+    tokens goes through `map_tokens`, and code that decodes some of a cache's tokens first calls `narrow`.
+    """
 
     data: Array  # [..., D]
     scales: Array | None = None  # float32 [..., 1] when quantised, or [..., 2] for a key and a value `Joined`
+    offsets: Array | None = None  # float32 when quantised: [B, L, K, D], until narrowed to some keys
+
+    @classmethod
+    def zeros(cls, spec: Spec, batch_size: int) -> "Encoded":
+        """The storage of an empty cache."""
+        shape = spec.storage_shape(batch_size)
+        data = jnp.zeros((*shape, spec.stored_dim), spec.number_format.storage_dtype)
+        if not spec.quantize:
+            return cls(data)
+        scales = jnp.zeros((*shape, len(spec.joined_dims)), jnp.float32)
+        heads = batch_size, spec.layers, spec.stored_heads
+        return cls(data, scales, jnp.zeros((*heads, spec.pad_dim(spec.head_dim)), jnp.float32))
+
+    @classmethod
+    def partition(cls, spec: Spec) -> "Encoded":
+        """A `PartitionSpec` for each array of a cache's storage."""
+        axes = P(spec.stored_row_axes, None, spec.mesh_axes(2))
+        return cls._make([axes, axes, axes] if spec.quantize else [axes, None, None])
+
+    @property
+    def tokens(self) -> "Encoded":
+        """What it takes to copy the tokens, but not to decode them."""
+        return Encoded(self.data, self.scales)
+
+    def map_tokens(self, function: Callable[..., Array | np.ndarray], *others: "Encoded") -> "Encoded":
+        """`jax.tree.map` over the arrays that have an element for each token."""
+        tokens = jax.tree.map(function, self.tokens, *[other.tokens for other in others])
+        return tokens._replace(offsets=self.offsets)
+
+    def map_rows(self, spec: Spec, function: Callable[[Array], Array]) -> "Encoded":
+        """`jax.tree.map` over the arrays of storage whose first axis is the rows. A pool's is its pages."""
+        if spec.page_size:
+            return self._replace(offsets=jax.tree.map(function, self.offsets))
+        return jax.tree.map(function, self)
+
+    def narrow(self, layers: Array | np.ndarray, rows: Array | np.ndarray | None = None) -> "Encoded":
+        """The same tokens, for a reader of these layers and rows. The indices broadcast, and are in range.
+
+        Without `rows`, it is for one layer of all the rows.
+        """
+        if self.offsets is None:
+            return self
+        if rows is None:
+            return self._replace(offsets=lax.dynamic_index_in_dim(self.offsets, layers, 1, keepdims=False))
+        return self._replace(offsets=self.offsets[rows, layers])
 
 
-class Joined(NamedTuple):
-    """A layout in which one stored vector holds a key, from feature 0, and its value too.
+def encode_chunk(
+    spec: Spec, stored: Encoded, layer: Array, lengths: Array, chunk: Chunk, key: Array, value: Array | None
+) -> tuple[Encoded, Encoded]:
+    """The storage, ready for the chunk, and the chunk's entries `[B, planes, K, T, D]`, real tokens first.
 
-    A narrower or wider value follows the padded key, and has a second scale. MLA's value is the key's start.
+    A row whose `lengths` in this layer is 0 gets its first new key as its offset.
     """
+    key, value = jax.tree.map(chunk.move_padding_last, (key, value))
+    if stored.offsets is None:
+        return stored, encode_heads_first(spec, key, value)
+    first_keys = key[:, 0] if chunk.packing is None else key[0].at[chunk.packing.starts].get(mode="clip")
+    old = lax.dynamic_index_in_dim(stored.offsets, layer, axis=1, keepdims=False)
+    updated = jnp.where((lengths == 0)[:, None, None], _to_offsets(spec, first_keys), old)
+    offsets = lax.dynamic_update_index_in_dim(stored.offsets, updated, layer, axis=1)
+    # Read back, so that nothing needs the old offsets, and XLA updates them without a copy.
+    updated = lax.dynamic_index_in_dim(lax.optimization_barrier(offsets), layer, axis=1, keepdims=False)
+    new = encode_heads_first(spec, key, value, chunk.broadcast_to_tokens(updated))
+    stored = stored._replace(offsets=offsets)
+    return stored, new._replace(offsets=stored.narrow(layer).offsets)
 
-    value_start: int
-    value_dim: int
-    widths: tuple[int, int]  # Of the key and the value, with their padding.
+
+def encode_heads_first(spec: Spec, key: Array, value: Array | None, offsets: Array | None = None) -> Encoded:
+    """Keys and values `[B, T, K, dim]` as entries with the axes of storage, `[B, planes, K, T, D]`."""
+    return _encode_entries(spec, key, value, offsets).map_tokens(lambda array: jnp.moveaxis(array, 1, 3))
 
 
-def storage_dtype(dtype: np.dtype, quantize: Quantize | None) -> np.dtype:
-    """The dtype of `Encoded.data`.
+def decode_entries(spec: Spec, entries: Encoded) -> tuple[Array, Array]:
+    """The keys and the values, each `[..., K, dim]`."""
+    parts = [decode(part, spec.dtype) for part in split_entries(spec, entries)]
+    return parts[0], parts[0][..., : spec.value_dim] if spec.values_in_keys else parts[1]
 
-    XLA's CPU compiler converts a whole array in order to update a part of it when the array is fp8 or,
-    in older versions, bf16. Those are kept as unsigned integers with the same bits.
+
+def split_entries(spec: Spec, entries: Encoded) -> list[Encoded]:
+    """The entries' parts. They no longer depend on the cache's padding or layout."""
+
+    def cut(plane: int, nth: int, dim: int) -> Encoded:
+        first = nth * spec.pad_dim(spec.head_dim)
+        scales = None if entries.scales is None else entries.scales[..., plane, :, nth : nth + 1]
+        return Encoded(entries.data[..., plane, :, first : first + dim], scales)
+
+    parts = [cut(plane, *each) for plane in range(spec.planes) for each in enumerate(spec.joined_dims)]
+    if entries.offsets is not None:
+        parts[0] = parts[0]._replace(offsets=entries.offsets[..., : spec.head_dim])
+    return parts
+
+
+def download_rows(spec: Spec, stored: Encoded, keys: Encoded) -> Encoded:
+    """Keys that were copied from storage to the host, completed with what belongs to their rows."""
+    if stored.offsets is None:
+        return keys
+    offsets = checks.on_host(stored.offsets)[:, :, :: spec.head_copies, : spec.head_dim]
+    return Encoded._make([keys.data, keys.scales, offsets])
+
+
+def begin_rows(
+    spec: Spec, source: NumberFormat, stored: Encoded, rows: Array, first_keys: Encoded
+) -> Encoded:
+    """Readies quantised storage for `convert`. Entries of `rows` that are past the last row are passed over.
+
+    `first_keys` `[rows, L, K, D]` are in the `source` format, and are the first that those rows will hold.
     """
-    if quantize:
-        return np.dtype(np.int8 if quantize == "int8" else np.uint8)
-    return np.dtype(np.uint16) if dtype == jnp.bfloat16 and compat.WIDENS_BF16_TO_UPDATE else dtype
+    assert stored.offsets is not None
+    if first_keys.offsets is not None and source == spec.number_format:
+        keys = first_keys.offsets
+    else:
+        keys = decode(first_keys, source.dtype).astype(spec.dtype)
+    offsets = jnp.repeat(_to_offsets(spec, keys), spec.head_copies, axis=2)
+    return stored._replace(offsets=stored.offsets.at[rows].set(offsets, mode="drop"))
 
 
-def encode(vectors: Array, quantize: Quantize | None, offsets: Array | None = None) -> Encoded:
+def convert(spec: Spec, source: NumberFormat, parts: Sequence[Encoded], target: Encoded) -> Encoded:
+    """Entries for this cache, from the parts of another's tokens. `put` and `load_cache` both convert so.
+
+    In the same format the bits are kept. Otherwise it is as if the tokens were read, cast and appended.
+    `target` is this cache's storage, narrowed to the rows that the tokens are for.
+    """
+    if source == spec.number_format:
+        return _join_parts(spec, parts)
+    key = decode(parts[0], source.dtype)
+    value = None if spec.values_in_keys else decode(parts[1], source.dtype)
+    return _encode_entries(spec, key, value, target.offsets)
+
+
+def _encode_entries(spec: Spec, key: Array, value: Array | None, offsets: Array | None) -> Encoded:
+    """Keys and values `[..., K, dim]` as entries in the cache's format. `offsets` broadcast to the keys."""
+    key = _pad_features(spec, key.astype(spec.dtype))
+    if value is None or spec.values_in_keys:
+        return _join_parts(spec, [_encode(key, spec.quantize, offsets)])
+    value = _pad_features(spec, value.astype(spec.dtype))
+    if spec.joined:
+        return _join_parts(spec, [_encode(key, spec.quantize, offsets), _encode(value, spec.quantize)])
+    if offsets is not None:  # Values get an offset of 0, which `_encode` never subtracts.
+        offsets = jnp.stack([offsets, jnp.zeros_like(offsets)], axis=-3)
+    both = jnp.stack([key, value], axis=-3)  # For one GPU launch.
+    return _encode(both, spec.quantize, offsets)
+
+
+def _join_parts(spec: Spec, parts: Sequence[Encoded]) -> Encoded:
+    """Entries from parts that are in the cache's number format already."""
+    padded = [Encoded(_pad_features(spec, part.data), part.scales) for part in parts]
+    if spec.joined:
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=-1)[..., None, :, :], *padded)
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays, axis=-3), *padded)
+
+
+def _to_offsets(spec: Spec, first_keys: Array) -> Array:
+    """The key offsets of rows that begin with these keys `[..., K, D]`: float32, finite and padded."""
+    keys = lax.stop_gradient(first_keys).astype(jnp.float32)
+    return _pad_features(spec, jnp.where(jnp.isfinite(keys), keys, 0))
+
+
+def _pad_features(spec: Spec, vectors: Array) -> Array:
+    dim = vectors.shape[-1]
+    return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, spec.pad_dim(dim) - dim)])
+
+
+def _encode(vectors: Array, quantize: Quantize | None, offsets: Array | None = None) -> Encoded:
     """`offsets` broadcast to the vectors."""
-    stored = storage_dtype(vectors.dtype, quantize)
+    stored = NumberFormat(vectors.dtype, quantize).storage_dtype
     if not quantize:
-        return Encoded(_as(vectors, stored))
+        return Encoded(_reinterpret(vectors, stored))
     vectors = derivatives.forbid_if_used(vectors.astype(jnp.float32), "quantised keys and values are rounded")
     # Eight bits hold no NaN or infinity. A scale of NaN shows wherever a back end applies it.
     scales = checks.fill_nan(_largest(vectors) / LARGEST[quantize], ~jnp.isfinite(vectors).all(-1))
@@ -99,11 +250,11 @@ def to_scale(
     if quantize == "int8":
         # Nudged no further than this, a number is still within half a code of the scale without an offset.
         limit = jnp.where(near, 0.5 * (scales / smaller - 1), 0)
-        scaled = _nudged(scaled, offsets, limit, spread, fold)
+        scaled = _nudge(scaled, offsets, limit, spread, fold)
     return scaled, stored_scales
 
 
-def _nudged(scaled: Array, offsets: Array, limit: Array, spread: Spread, fold: Fold) -> Array:
+def _nudge(scaled: Array, offsets: Array, limit: Array, spread: Spread, fold: Fold) -> Array:
     """Moves each key by a fraction of a code along its offset, so that its rounding errors cancel there.
 
     Where keys share a large offset, queries are large in the same direction, and would multiply that part of
@@ -114,33 +265,43 @@ def _nudged(scaled: Array, offsets: Array, limit: Array, spread: Spread, fold: F
     def move(nudge: Array) -> Array:
         return scaled + spread(nudge) * direction
 
-    def refine(nudge: Array, step: Any) -> Array:
+    def refine(nudge: Array, step: Array | float) -> Array:
         # Whole numbers have the same sum in any order, so the codes do not depend on the chunk's shape.
         error = jnp.round((jnp.round(move(nudge)) - scaled) * direction * 1024).sum(-1)
         return jnp.clip(nudge - jnp.clip(error, -step, step), -limit, limit)
 
-    zeros = jnp.minimum(limit, 0)  # The limit is never negative, but may be infinite.
+    zeros = jnp.minimum(limit, 0)  # `limit * 0` would be NaN where the limit is infinite.
     return move(fold(refine, _NUDGES, zeros))
 
 
-def _fold_in_a_loop(function: Callable[[Array, Any], Array], items: Sequence[float], first: Array) -> Array:
+def _fold_in_a_loop(function: _Refine, items: Sequence[float], first: Array) -> Array:
     """`functools.reduce` as a loop. Unrolled, a chain of sums takes XLA many seconds to fuse for a GPU."""
-    last, _ = lax.scan(lambda state, item: (function(state, item), None), first, np.array(items, np.float32))
+
+    def apply(state: Array, item: Array | np.ndarray) -> tuple[Array, None]:
+        return function(state, jnp.asarray(item)), None
+
+    last, _ = lax.scan(apply, first, np.array(items, np.float32))
     return last
 
 
-def _largest(vectors: Array) -> Array:
-    return jnp.abs(vectors).max(-1)
-
-
-def _as(array: Array, dtype: np.dtype) -> Array:
-    """The same bits. JAX takes the derivative of any bitcast to be zero."""
-    if array.dtype == dtype:
-        return array
-    return derivatives.forbid(lambda bits: lax.bitcast_convert_type(bits, dtype), BF16_AS_INTEGERS)(array)
+def decode(encoded: Encoded, dtype: np.dtype) -> Array:
+    """The vectors, in this dtype. Their offsets, if any, broadcast to them."""
+    if encoded.scales is None:
+        return _reinterpret(encoded.data, dtype)
+    vectors = widen(encoded.data) * encoded.scales
+    if encoded.offsets is not None:
+        vectors += jnp.where(encoded.scales < 0, encoded.offsets, 0)
+        if dtype == np.float16:
+            # Rounding a difference can carry a key past the largest number. One further out overflows.
+            largest = float(np.finfo(dtype).max)
+            rounding = jnp.abs(encoded.scales) * (1 if encoded.data.dtype == jnp.int8 else _FP8_ERROR)
+            in_range = jnp.abs(vectors) <= largest + rounding
+            vectors = jnp.where(in_range, vectors.clip(-largest, largest), vectors)
+    return vectors.astype(dtype)
 
 
 def widen(data: Array) -> Array:
+    """Codes as float32."""
     if data.dtype == jnp.int8:
         return data.astype(jnp.float32)
     # XLA converts fp8 slowly on a CPU. Moved into a float16, its bits are the same number over 256.
@@ -148,17 +309,12 @@ def widen(data: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
 
 
-def decode(encoded: Encoded, dtype: np.dtype, offsets: Array | None = None) -> Array:
-    if encoded.scales is None:
-        return _as(encoded.data, dtype)
-    vectors = widen(encoded.data) * encoded.scales
-    if offsets is not None:
-        vectors += jnp.where(encoded.scales < 0, offsets, 0)
-        if dtype == np.float16:
-            # Rounding a difference can carry a key past the largest number. One further out overflows.
-            largest = float(np.finfo(dtype).max)
-            rounding = jnp.abs(encoded.scales) * (1 if encoded.data.dtype == jnp.int8 else _FP8_ERROR)
-            vectors = jnp.where(
-                jnp.abs(vectors) <= largest + rounding, vectors.clip(-largest, largest), vectors
-            )
-    return vectors.astype(dtype)
+def _largest(vectors: Array) -> Array:
+    return jnp.abs(vectors).max(-1)
+
+
+def _reinterpret(array: Array, dtype: np.dtype) -> Array:
+    """The same bits. JAX takes the derivative of any bitcast to be zero."""
+    if array.dtype == dtype:
+        return array
+    return derivatives.forbid(lambda bits: lax.bitcast_convert_type(bits, dtype), BF16_AS_INTEGERS)(array)

@@ -1,18 +1,23 @@
-"""The static description of a cache, and the options that are refused."""
+"""The static description of a cache: its options, the layout that follows from them, and both as JSON."""
 
 import dataclasses
+import json
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypedDict
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.sharding import NamedSharding
-from jax.typing import ArrayLike
+from jax import Array, P
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_kv import checks
-from jax_kv.cache.addressing import pages_for
-from jax_kv.cache.quantize import Joined, Quantize, storage_dtype
+from jax_kv import checks, compat
+from jax_kv.cache.pages import pages_for
 from jax_kv.sharding import AnyMesh, MeshAxes, axis_names
+
+Quantize = Literal["int8", "fp8"]
 
 _SLOT_MULTIPLE = 64  # The GPU kernel's tile of keys.
 _SMALLEST_PAGE = 16  # The GPU kernel copies this many keys at once, never across a page's or a ring's end.
@@ -22,6 +27,50 @@ LARGEST_SIZE = 2**29  # Sums of positions and windows stay within int32.
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+class CacheOptions(TypedDict, total=False):
+    """The optional arguments of `KVCache.create`, for the methods that pass them on."""
+
+    dtype: DTypeLike
+    num_layers: int | None
+    ring: bool
+    quantize: Quantize | None
+    page_size: int | None
+    num_pages: int | None
+    sharding: NamedSharding | None
+    value_dim: int | None
+    values_in_keys: bool
+
+
+class NumberFormat(NamedTuple):
+    """What a cache's numbers are to its callers, and how they are stored."""
+
+    dtype: np.dtype
+    quantize: Quantize | None
+
+    @property
+    def storage_dtype(self) -> np.dtype:
+        """The dtype of the stored array.
+
+        XLA's CPU compiler converts a whole array in order to update a part of it when the array is fp8 or,
+        in older versions, bf16. Those are kept as unsigned integers with the same bits.
+        """
+        if self.quantize:
+            return np.dtype(np.int8 if self.quantize == "int8" else np.uint8)
+        as_bits = self.dtype == jnp.bfloat16 and compat.WIDENS_BF16_TO_UPDATE
+        return np.dtype(np.uint16) if as_bits else self.dtype
+
+
+class Joined(NamedTuple):
+    """A layout in which one stored vector holds a key, from feature 0, and its value too.
+
+    A narrower or wider value follows the padded key, and has a second scale. MLA's value is the key's start.
+    """
+
+    value_start: int
+    value_dim: int
+    widths: tuple[int, int]  # Of the key and the value, with their padding.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +89,35 @@ class Spec:
     sharding: NamedSharding | None
     value_dim: int
     values_in_keys: bool
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, object]) -> "Spec":
+        """The reverse of `to_options`. Nothing is checked until `normalise`."""
+        value_dim = options["head_dim"] if options["value_dim"] is None else options["value_dim"]
+        return cls(**{**options, "value_dim": value_dim})  # type: ignore[arg-type]
+
+    def to_options(self) -> dict[str, object]:
+        """The arguments of `KVCache.create` that give this spec, all but `batch_size`."""
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        options["dtype"] = self.dtype.name
+        options["value_dim"] = None if self.value_dim == self.head_dim else self.value_dim
+        return options
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Spec":
+        """The reverse of `to_json`, unchecked. With too few devices, the sharding's mesh is abstract."""
+        options = json.loads(text)
+        sharding = options["sharding"] and _rebuild_sharding(**options["sharding"])
+        return cls.from_options(options | {"dtype": np.dtype(options["dtype"]), "sharding": sharding})
+
+    def to_json(self) -> str:
+        """Saved files hold this text, so the names and the order of the fields are part of their format."""
+        sharding = self.sharding and _describe_sharding(self.sharding)
+        return json.dumps(self.to_options() | {"sharding": sharding})
+
+    @property
+    def number_format(self) -> NumberFormat:
+        return NumberFormat(self.dtype, self.quantize)
 
     @property
     def layers(self) -> int:
@@ -66,7 +144,7 @@ class Spec:
     def pages_a_row(self) -> int:
         return pages_for(self.capacity, self.slots)
 
-    def padded(self, dim: int) -> int:
+    def pad_dim(self, dim: int) -> int:
         """`dim`, rounded up to the GPU kernel's copies: 32 bytes wide, or 64 for the smallest pages."""
         width = 64 if self.page_size == _SMALLEST_PAGE else 32
         return round_up(dim, width if self.quantize else width // 2)
@@ -76,7 +154,7 @@ class Spec:
         """How a key and its value share one stored vector. None if each has a vector of its own."""
         if not self.values_in_keys and self.value_dim == self.head_dim:
             return None
-        widths = self.padded(self.head_dim), self.padded(self.value_dim)
+        widths = self.pad_dim(self.head_dim), self.pad_dim(self.value_dim)
         return Joined(0 if self.values_in_keys else widths[0], self.value_dim, widths)
 
     @property
@@ -87,13 +165,16 @@ class Spec:
     @property
     def joined_dims(self) -> tuple[int, ...]:
         """The widths of what one stored vector holds, side by side."""
-        return (
-            (self.head_dim, self.value_dim) if self.joined and not self.values_in_keys else (self.head_dim,)
-        )
+        return self.part_dims if self.joined else (self.head_dim,)
+
+    @property
+    def part_dims(self) -> tuple[int, ...]:
+        """The widths of what a token stores: its key and its value, or MLA's key alone."""
+        return (self.head_dim,) if self.values_in_keys else (self.head_dim, self.value_dim)
 
     @property
     def stored_dim(self) -> int:
-        return sum(map(self.padded, self.joined_dims))
+        return sum(map(self.pad_dim, self.joined_dims))
 
     def storage_shape(self, batch_size: int) -> tuple[int, int, int, int]:
         """`[P, planes * L, K, slots]`: the leading axes of the stored vectors, and of their scales."""
@@ -101,7 +182,7 @@ class Spec:
 
     def storage_bytes(self, batch_size: int) -> int:
         """The bytes of the stored vectors, their scales and the page table."""
-        vector = self.stored_dim * storage_dtype(self.dtype, self.quantize).itemsize
+        vector = self.stored_dim * self.number_format.storage_dtype.itemsize
         scales = 4 * len(self.joined_dims) * bool(self.quantize)
         table = 4 * batch_size * self.pages_a_row * bool(self.page_size)
         return math.prod(self.storage_shape(batch_size)) * (vector + scales) + table
@@ -120,7 +201,7 @@ class Spec:
             )
         return checks.integers("layer", 0 if layer is None else layer, (), least=0, below=self.layers)
 
-    def checked_tokens(
+    def check_tokens(
         self, key: ArrayLike, value: ArrayLike | None, shape: checks.Shape
     ) -> tuple[Array, Array | None]:
         """A caller's keys and values, whose first two axes are to be of this `shape`."""
@@ -145,6 +226,16 @@ class Spec:
         """The mesh axes that split this axis of `[B, capacity, K, D]`, if any."""
         return None if self.sharding is None else (*self.sharding.spec, None, None, None, None)[axis]
 
+    @property
+    def stored_row_axes(self) -> MeshAxes:
+        """The mesh axes that split stored rows. A pool serves every row, so a pool is replicated instead."""
+        return None if self.page_size else self.mesh_axes(0)
+
+    @property
+    def kv_head_axes(self) -> MeshAxes:
+        """The mesh axes that split the heads of keys outside storage: none, if heads are copied."""
+        return self.mesh_axes(2) if self.head_copies == 1 else None
+
     def shards(self, axis: int) -> int:
         """The number of parts into which this axis of `[B, capacity, K, D]` is split."""
         sizes = {} if self.sharding is None else self.sharding.mesh.shape
@@ -158,15 +249,24 @@ class Spec:
             )
 
 
-def checked(given: Spec, batch_size: int) -> Spec:
+def normalise(given: Spec, batch_size: int) -> Spec:
     """The options in canonical form. Raises if they make no cache."""
-    optional = {name: getattr(given, name) for name in ("num_layers", "page_size", "num_pages")}
-    required = "capacity", "num_kv_heads", "head_dim", "value_dim"
-    sizes: dict[str, Any] = {name: getattr(given, name) for name in required}
-    sizes |= {name: value for name, value in optional.items() if value is not None}
-    sizes = {name: checks.size(name, value, most=LARGEST_SIZE) for name, value in sizes.items()}
+
+    def check_size(name: str) -> int:
+        return checks.size(name, getattr(given, name), most=LARGEST_SIZE)
+
+    spec = dataclasses.replace(
+        given,
+        capacity=check_size("capacity"),
+        num_kv_heads=check_size("num_kv_heads"),
+        head_dim=check_size("head_dim"),
+        value_dim=check_size("value_dim"),
+        num_layers=None if given.num_layers is None else check_size("num_layers"),
+        page_size=None if given.page_size is None else check_size("page_size"),
+        num_pages=None if given.num_pages is None else check_size("num_pages"),
+        dtype=checks.float_dtype("dtype", given.dtype),
+    )
     checks.size("batch_size", batch_size, most=LARGEST_SIZE)
-    spec = dataclasses.replace(given, dtype=checks.float_dtype("dtype", given.dtype), **sizes)
     checks.flags(ring=spec.ring, values_in_keys=spec.values_in_keys)
     if spec.values_in_keys and spec.value_dim > spec.head_dim:
         raise ValueError(
@@ -206,3 +306,35 @@ def _check_sharding(spec: Spec, batch_size: int) -> None:
             f"axis {spec.mesh_axes(2)!r}. Give that axis a divisor or a multiple of the heads, or split "
             "the rows instead."
         )
+
+
+def _describe_sharding(sharding: NamedSharding) -> dict[str, object]:
+    mesh = sharding.mesh
+    return {
+        "axis_names": mesh.axis_names,
+        "axis_sizes": mesh.axis_sizes,
+        "axis_types": [kind.name for kind in mesh.axis_types],
+        "device_ids": [device.id for device in mesh.devices.flat] if isinstance(mesh, Mesh) else None,
+        "spec": list(sharding.spec),
+    }
+
+
+def _rebuild_sharding(
+    axis_names: list[str],
+    axis_sizes: list[int],
+    axis_types: list[str],
+    device_ids: list[int] | None,
+    spec: list[str | list[str] | None],
+) -> NamedSharding:
+    sizes = tuple(axis_sizes)
+    names = tuple(axis_names)
+    types = tuple(AxisType[kind] for kind in axis_types)
+    devices = {device.id: device for device in jax.devices()}
+    mesh: Mesh | AbstractMesh
+    if device_ids is None or math.prod(sizes) > len(devices):
+        mesh = AbstractMesh(sizes, names, types)
+    elif devices.keys() >= set(device_ids):
+        mesh = Mesh(np.array([devices[each] for each in device_ids]).reshape(sizes), names, types)
+    else:
+        mesh = jax.make_mesh(sizes, names, types)
+    return NamedSharding(mesh, P(*(tuple(axes) if isinstance(axes, list) else axes for axes in spec)))

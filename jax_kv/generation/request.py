@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_kv import checks
-from jax_kv.cache.addressing import pages_to_append, tokens_assured
-from jax_kv.cache.append import LONGEST_ROW
+from jax_kv.cache.admission import LONGEST_ROW
+from jax_kv.cache.pages import pages_to_append, tokens_assured
 from jax_kv.errors import CacheOverflowError
 from jax_kv.generation.model import AnyArray
 

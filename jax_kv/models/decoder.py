@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 from jax_kv import checks
 from jax_kv.attention.attend import CacheOrNone
 from jax_kv.cache import CacheOptions, KVCache
-from jax_kv.cache.cache import raise_if_refused
 from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.refusals import raise_if_refused
 from jax_kv.cache.stepping import seek
 from jax_kv.layer import check_cache_type
 from jax_kv.models import forward

@@ -20,7 +20,7 @@ import jax_kv
 from jax_kv import checks
 from jax_kv.attention.attend import choose_backend
 from jax_kv.backends.gpu import support
-from jax_kv.cache import placement
+from jax_kv.cache.state import State
 from tests import hlo
 from tests.kernel import absent_gpu
 from tests.ptxsim import cards
@@ -107,7 +107,7 @@ def step(
         cache = jax.eval_shape(create)
     sharding = kind.get("sharding")
     if sharding:
-        layout = jax_kv.sharding.to_shardings(cache._spec.mesh, placement.partition(cache._spec))
+        layout = jax_kv.sharding.to_shardings(cache._spec.mesh, State.partition(cache._spec))
         cache = dataclasses.replace(
             cache, _state=jax.tree.map(lambda x, s: shaped(x.shape, x.dtype, s), cache._state, layout)
         )

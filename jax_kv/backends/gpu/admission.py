@@ -15,9 +15,9 @@ from jax_kv.backends.gpu.warp.kernel import declare_output
 from jax_kv.backends.gpu.warp.warp import Warp
 from jax_kv.cache.admission import Room, must_stay, require_positive
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.last_step import Form, LastStep
 from jax_kv.cache.pages import Pool
 from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import Form, LastStep
 
 _LAYERS_AT_ONCE = 16
 

@@ -1,4 +1,4 @@
-"""Quantises new tokens in one launch, as `cache.append.encode` does in many."""
+"""Quantises new tokens in one launch, as `cache.quantize.encode_chunk` does in many."""
 
 import functools
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from jax_kv.backends.gpu.problem import read_mask, real_tokens
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.backends.gpu.warp.lanes import Grid, Ref
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.cache.quantize import LARGEST, Encoded, Quantize, storage_dtype, to_scale
-from jax_kv.cache.spec import Spec
+from jax_kv.cache.quantize import LARGEST, Encoded, to_scale
+from jax_kv.cache.spec import Quantize, Spec
 
 _HEADS_A_WARP = 4  # Eight lanes take one head of one token.
 
@@ -28,17 +28,17 @@ class NewTokens(NamedTuple):
 
 
 def launch(
-    machine: Machine, spec: Spec, new: NewTokens, offsets: Array, *, before_decode: bool
-) -> tuple[Encoded, Array]:
-    """The tokens as `[B, planes, K, T, D]`, in their given order, and the cache's updated `offsets`."""
+    machine: Machine, spec: Spec, new: NewTokens, stored: Encoded, *, before_decode: bool
+) -> tuple[Encoded, Encoded]:
+    """The storage with its new offsets, and the tokens as `[B, planes, K, T, D]`, in their given order."""
     batch, tokens, heads, _ = new.key.shape
     shape = batch, spec.planes, heads, tokens
-    data = jax.ShapeDtypeStruct((*shape, spec.stored_dim), storage_dtype(spec.dtype, spec.quantize))
+    data = jax.ShapeDtypeStruct((*shape, spec.stored_dim), spec.number_format.storage_dtype)
     scales = jax.ShapeDtypeStruct((*shape, len(spec.joined_dims)), jnp.float32)
     blocks = -(-batch * tokens * heads // (4 * _HEADS_A_WARP))
     kernel = Kernel("encode", functools.partial(_encode, spec), blocks, launches_dependents=before_decode)
-    offsets, results = machine.launch(kernel, new, offsets, Encoded._make([data, scales]))
-    return results, offsets
+    offsets, results = machine.launch(kernel, new, stored.offsets, Encoded._make([data, scales, None]))
+    return stored._replace(offsets=offsets), results
 
 
 def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, shared: None) -> None:
@@ -51,26 +51,28 @@ def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, 
     head = lax.rem(vector, heads)
     token = lax.rem(lax.div(vector, heads), tokens)
     key_index = (spec.planes * row * heads + head) * tokens + token
-    key_width = spec.padded(spec.head_dim)
+    key_width = spec.pad_dim(spec.head_dim)
 
     def store(vectors: Array, offsets: Array | None, index: Array, nth: int) -> None:
         """Quantises and stores at `index`. `nth` is 1 for a value that is joined to its key, or else 0."""
         assert spec.quantize
         spread = functools.partial(grid.per_row, columns=vectors.shape[1])
-        scaled, scales = to_scale(vectors, _scales(spec.quantize, vectors), offsets, spec.quantize, spread)
-        codes = jnp.round(scaled).astype(jnp.int32) if spec.quantize == "int8" else _fp8_bits(scaled)
+        scaled, scales = to_scale(
+            vectors, _compute_scales(spec.quantize, vectors), offsets, spec.quantize, spread
+        )
+        codes = jnp.round(scaled).astype(jnp.int32) if spec.quantize == "int8" else _to_fp8_bits(scaled)
         grid.store(out.data, index, exists, codes, jnp.int32(nth * key_width))
         grid.scatter(out.scales, index * len(spec.joined_dims) + nth, scales, exists)
 
     key = grid.load(new.key, vector, exists, key_width).astype(jnp.float32)
-    store(key, _offsets(warp, grid, new, offsets, (row, token, head), exists), key_index, 0)
+    store(key, _load_or_set_offsets(warp, grid, new, offsets, (row, token, head), exists), key_index, 0)
     if new.value is not None:
-        value = grid.load(new.value, vector, exists, spec.padded(spec.value_dim)).astype(jnp.float32)
+        value = grid.load(new.value, vector, exists, spec.pad_dim(spec.value_dim)).astype(jnp.float32)
         place = (key_index, 1) if spec.joined else (key_index + heads * tokens, 0)
         store(value, None, *place)
 
 
-def _offsets(
+def _load_or_set_offsets(
     warp: Warp, grid: Grid, new: NewTokens, offsets: Ref, place: tuple[Array, Array, Array], exists: Array
 ) -> Array:
     """The offset of the key at `place` in `new.key`. An empty row's is its first real key, which is stored.
@@ -96,12 +98,12 @@ def _offsets(
     return first + grid.load(offsets, index, ~empty, width)
 
 
-def _scales(quantize: Quantize, vectors: Array) -> Array:
+def _compute_scales(quantize: Quantize, vectors: Array) -> Array:
     largest = jnp.abs(vectors).max(axis=1)
     return jnp.where(largest < jnp.inf, largest * (1 / LARGEST[quantize]), jnp.nan)
 
 
-def _fp8_bits(x: Array) -> Array:
+def _to_fp8_bits(x: Array) -> Array:
     """float8_e4m3fn, rounded to even, for `|x| <= 448`. Cards before sm_89 have no instruction for it."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     exponent = jnp.maximum((bits >> 23) & 0xFF, 121)  # Below 2^-6, fp8 is subnormal.

@@ -21,8 +21,8 @@ from jax_kv.backends.gpu.tiles import Tuning
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine, Ref, declare_output
 from jax_kv.backends.gpu.warp.lanes import Lanes
 from jax_kv.backends.gpu.warp.warp import Warp, fold_marked, pick, share_tasks
-from jax_kv.cache.addressing import page_in_range
 from jax_kv.cache.admission import Room
+from jax_kv.cache.pages import page_in_range
 from jax_kv.cache.spec import round_up
 from jax_kv.cache.storage import Store
 

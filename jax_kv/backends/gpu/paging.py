@@ -4,7 +4,7 @@ Pages are granted while other warps read the table, so a later launch enters the
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,8 @@ from jax_kv.backends.gpu.loops import each_marked, picked, take_turns
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.backends.gpu.warp.lanes import Ref
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.cache.addressing import most_pages_touched
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.pages import NO_PAGE, Pool
+from jax_kv.cache.pages import NO_PAGE, Pool, most_pages_touched
 from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec, round_up
 
@@ -51,7 +50,11 @@ class Allocator:
         self._lanes = warp.lanes
         self._page_size = spec.slots
         self._grants = grants
-        self._table, self._references, self._free, self._free_count, self._rows = pool
+        self._table = pool.table
+        self._references = pool.references
+        self._free = pool.free
+        self._free_count = pool.free_count
+        self._rows = pool.rows
 
     def is_scrambled(self) -> Array:
         """`Pool.scrambled`."""
@@ -75,10 +78,9 @@ class Allocator:
         self, tally: _Tally, rows: Array, lengths: Array, counts: Array, tokens: int
     ) -> tuple[Array, _Tally]:
         """For 32 rows: the tokens that found their pages, which is all of a row's or none."""
-        first, last = (
-            rows * self._table.shape[1] + lax.div(at, self._page_size)
-            for at in (lengths, lengths + counts - 1)
-        )
+        row_starts = rows * self._table.shape[1]
+        first = row_starts + lax.div(lengths, self._page_size)
+        last = row_starts + lax.div(lengths + counts - 1, self._page_size)
         needy = counts > 0
         if tokens <= self._page_size + 1:  # The new tokens touch no page between `first` and `last`.
             needy = self._look_up(first, needy)[0] | self._look_up(last, needy)[0]
@@ -128,26 +130,31 @@ class Allocator:
 def enter_pages(machine: Machine, grants: Grants, table: Array, stored: Encoded) -> tuple[Array, Encoded]:
     """Puts the granted pages in the table, and copies the shared ones, with every layer's planes."""
     scales = None if stored.scales is None else stored.scales.reshape(len(stored.scales), -1, 16)
-    kernel = Kernel(
-        "pages", functools.partial(_enter, 4 * machine.gpu.multiprocessors), machine.gpu.multiprocessors
-    )
+    blocks = machine.gpu.multiprocessors
+    kernel = Kernel("pages", functools.partial(_enter, 4 * blocks), blocks)
     (table, data, scales), _ = machine.launch(kernel, grants, (table, stored.data, scales), None)
-    return table, Encoded(data, None if stored.scales is None else scales.reshape(stored.scales.shape))
+    if stored.scales is not None:
+        scales = scales.reshape(stored.scales.shape)
+    return table, stored._replace(data=data, scales=scales)
 
 
-def _enter(turns: int, warp: Warp, grants: Grants, updated: Any, *_: None) -> None:
+def _enter(turns: int, warp: Warp, grants: Grants, updated: tuple[Ref, Ref, Ref], *_: None) -> None:
     lanes = warp.lanes
     turn = 4 * warp.block + warp.index
     table, *arrays = updated
-    pages, copies = (lanes.gather(grants.counts, nth) for nth in (0, 1))
+    pages = lanes.gather(grants.counts, 0)
+    copies = lanes.gather(grants.counts, 1)
 
     def enter(chunk: Array) -> None:
         nth = lanes.range(32) + 32 * chunk
-        entry, page = (lanes.gather(grants.pages, 2 * nth + side, nth < pages) for side in (0, 1))
+        entry = lanes.gather(grants.pages, 2 * nth, nth < pages)
+        page = lanes.gather(grants.pages, 2 * nth + 1, nth < pages)
         lanes.scatter(table, entry, page, nth < pages)
 
     def copy(array: Ref, page_rows: int, chunks: int, task: Array) -> None:
-        source, target = (lanes.gather(grants.copies, 2 * lax.div(task, chunks) + side) for side in (0, 1))
+        pair = 2 * lax.div(task, chunks)
+        source = lanes.gather(grants.copies, pair)
+        target = lanes.gather(grants.copies, pair + 1)
         grid = warp.grid(4, 16 // array.dtype.itemsize)
         rows = grid.range(_ROWS_A_COPY) + lax.rem(task, chunks) * _ROWS_A_COPY
         contents = grid.load(

@@ -11,7 +11,7 @@ from jax_kv.backends.gpu.problem import Problem, read_mask
 from jax_kv.backends.gpu.warp.kernel import PIECE, Ref
 from jax_kv.backends.gpu.warp.lanes import Grid, Lanes
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.cache.addressing import page_in_range
+from jax_kv.cache.pages import page_in_range
 from jax_kv.cache.storage import Store
 
 KEYS = 0

@@ -21,10 +21,9 @@ from jax_kv.backends.gpu import admission, decode, encode, launch, merge, paging
 from jax_kv.backends.gpu.problem import Problem, Results
 from jax_kv.backends.gpu.tiles import Settings
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
-from jax_kv.cache import append, entries, last_step
+from jax_kv.cache import quantize, storage
 from jax_kv.cache.admission import Admitted
-from jax_kv.cache.quantize import Encoded
-from jax_kv.cache.state import State
+from jax_kv.cache.state import Form, State, count_unpadded
 from jax_kv.cache.storage import Store
 
 
@@ -52,7 +51,7 @@ def _decode_step(
     problem = Problem(
         query, _store_of_all_layers(cache), visibility, call.scoring, new, mask, sinks=call.sinks
     )
-    job = _admission_job(cache, call, mask)
+    job = _make_admission_job(cache, call, mask)
     partials, updated, admitted = decode.launch(machine, settings, problem, job)
     cache = _record_admission(machine, cache, updated, admitted)
 
@@ -60,7 +59,7 @@ def _decode_step(
     problem = problem._replace(store=_store_of_all_layers(cache), visibility=visibility)
     results, store, lengths = merge.launch(machine, problem, partials, cache.state.metadata.lengths)
     metadata = cache.state.metadata._replace(lengths=lengths)
-    state = State(Encoded(store.keys, store.scales), metadata, cache.state.key_offsets)
+    state = State(store.to_encoded(), metadata)
 
     attended = _finish(cache, call, results)
     # XLA must not read the new state before the last launch. See `Kernel.launches_dependents`.
@@ -76,25 +75,24 @@ def _encode_for_decode(
     spec = cache.spec
     state = cache.state
     if spec.joined and not spec.quantize:
-        new = entries.pack(spec, call.key, call.value)
-        return cache, Store.of(spec, jax.tree.map(lambda array: jnp.moveaxis(array, 1, 3), new), cache.layer)
+        return cache, Store.of(spec, quantize.encode_heads_first(spec, call.key, call.value), cache.layer)
     key, value = jax.tree.map(launch.pad_features, (call.key, call.value))
-    if state.key_offsets is None:
+    if not spec.quantize:
         return cache, Store(key, value)
     tokens = encode.NewTokens(key, value, state.metadata.lengths, cache.layer, mask)
-    new, offsets = encode.launch(machine, spec, tokens, state.key_offsets, before_decode=True)
-    return cache.update(state._replace(key_offsets=offsets)), Store.of(spec, new, cache.layer)
+    stored, new = encode.launch(machine, spec, tokens, state.storage, before_decode=True)
+    return cache.update(state._replace(storage=stored)), Store.of(spec, new, cache.layer)
 
 
 def _admit(machine: Machine, cache: CacheLayer, call: Call) -> tuple[CacheLayer, Admitted]:
     """`CacheLayer.admit`, in a launch of its own."""
     chunk = call.chunk
-    job = _admission_job(cache, call, mask=None)
+    job = _make_admission_job(cache, call, mask=None)
     inputs = job.inputs._replace(lengths=None)
     if chunk.mask is not None or chunk.packing is not None:
         inputs = inputs._replace(counts=chunk.counts, valid=chunk.valid)
     if chunk.mask is not None:
-        inputs = inputs._replace(unpadded=last_step.count_unpadded(chunk))
+        inputs = inputs._replace(unpadded=count_unpadded(chunk))
     updated = job.updated._replace(lengths=cache.state.metadata.lengths)
     kernel = Kernel("admit", lambda warp, *refs: job.body(warp, warp.index, 4, *refs[:3]), blocks=1)
     updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
@@ -105,7 +103,7 @@ def _admit(machine: Machine, cache: CacheLayer, call: Call) -> tuple[CacheLayer,
 def _append(machine: Machine, cache: CacheLayer, call: Call, admitted: Admitted) -> CacheLayer:
     """`CacheLayer.encode`, by a kernel if the cache is quantised, and then `CacheLayer.write`."""
     chunk = call.chunk
-    if cache.state.key_offsets is None:
+    if not cache.spec.quantize:
         cache, new = cache.encode(call, admitted)
         return cache.write(call, admitted, new)
     key, value = jax.tree.map(
@@ -115,9 +113,9 @@ def _append(machine: Machine, cache: CacheLayer, call: Call, admitted: Admitted)
     if (packing := chunk.packing) is not None:
         rows = packing.owners(chunk.tokens).rows
         tokens = tokens._replace(packed_rows=rows, packed_starts=jnp.asarray(packing.starts))
-    codes, offsets = encode.launch(machine, cache.spec, tokens, cache.state.key_offsets, before_decode=False)
-    state = cache.state._replace(key_offsets=offsets)
-    return cache.update(append.write(cache.spec, state, cache.index, admitted, chunk, codes))
+    stored, codes = encode.launch(machine, cache.spec, tokens, cache.state.storage, before_decode=False)
+    state = cache.state._replace(storage=stored)
+    return cache.update(storage.write_chunk(cache.spec, state, cache.index, admitted, chunk, codes))
 
 
 def _attend(
@@ -142,9 +140,9 @@ def _attend(
 
 
 def _store_of_all_layers(cache: CacheLayer) -> Store:
-    """The kernels find the layer's key offsets, as they do its lengths. XLA would spend a launch on each."""
+    """Storage that is not narrowed to the layer. The kernels do that, where XLA would spend a launch."""
     state = cache.state
-    return Store.of(cache.spec, state.storage, cache.layer, state.metadata.table, state.key_offsets)
+    return Store.of(cache.spec, state.storage, cache.layer, state.metadata.table)
 
 
 def _finish(cache: CacheLayer, call: Call, results: Results) -> Attended:
@@ -154,7 +152,7 @@ def _finish(cache: CacheLayer, call: Call, results: Results) -> Attended:
     return attended._replace(lse=lse)
 
 
-def _admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> decode.SideJob:
+def _make_admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> decode.SideJob:
     spec = cache.spec
     metadata = cache.state.metadata
     inputs = admission.Inputs(metadata.lengths, cache.layer, call.window.left, call.scoring.softcap, mask)
@@ -162,7 +160,8 @@ def _admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> decode.
     if (pool := metadata.pool) is not None:
         inputs = inputs._replace(table=pool.table, free=pool.free, rows=pool.rows)
         updated = updated._replace(references=pool.references, free_count=pool.free_count)
-    if (form := last_step.form_of(spec, call.chunk)) is not None:
+    form = Form.of(spec, call.chunk)
+    if form is not None:
         updated = updated._replace(last_step=metadata.last_step)
     body = functools.partial(admission.admit, spec, call.chunk.tokens, form)
     return decode.SideJob(body, inputs, updated, admission.output_shapes(spec, call.chunk))
