@@ -1,7 +1,7 @@
 """Admission to a `KVCache` as the work of one warp. The rule itself is `cache/admission.py`'s."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -77,7 +77,7 @@ class _Offer(NamedTuple):
 
 def declare_outputs(spec: Spec, chunk: Chunk) -> AdmissionOutputs:
     rows = declare_output((chunk.batch,), jnp.int32)
-    return AdmissionOutputs(rows, rows, paging.grant_shapes(spec, chunk) if spec.page_size else None)
+    return AdmissionOutputs(rows, rows, paging.declare_grants(spec, chunk) if spec.page_size else None)
 
 
 def admit(
@@ -124,7 +124,7 @@ class _Admission:
         if pool is not None:
             sane &= ~pool.is_scrambled()
 
-        def admit_rows(nth: Array, tally: paging._Tally | None) -> paging._Tally | None:
+        def admit_rows(nth: Array, tally: paging.Tally | None) -> paging.Tally | None:
             rows = self._read_rows(nth, layer)
             offer = self._read_offer(rows)
             room = Room.of(spec, rows.lengths, rows.oldest)
@@ -234,10 +234,3 @@ class _Admission:
             lanes.scatter(self.state.oldest, rows.entries, oldest, rows.exist)
         if self.state.lengths is not None:
             lanes.scatter(self.state.lengths, rows.entries, rows.lengths + taken, rows.exist)
-
-
-# The names that `step.py`, `encode.py` and `paging.py` import.
-Inputs = AdmissionInputs
-Updated: Any = AdmissionState
-Outputs = AdmissionOutputs
-output_shapes = declare_outputs

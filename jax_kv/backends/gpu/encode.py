@@ -3,13 +3,13 @@
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.gpu.problem import read_mask, real_tokens
-from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
-from jax_kv.backends.gpu.warp.lanes import Grid, Ref
+from jax_kv.backends.gpu.problem import find_real_token, read_mask
+from jax_kv.backends.gpu.reader import locate_entry
+from jax_kv.backends.gpu.warp.kernel import Kernel, Machine, Ref, declare_output
+from jax_kv.backends.gpu.warp.lanes import Grid
 from jax_kv.backends.gpu.warp.warp import Warp
 from jax_kv.cache.quantize import LARGEST, Encoded, to_scale
 from jax_kv.cache.spec import Quantize, Spec
@@ -18,13 +18,13 @@ _HEADS_A_WARP = 4  # Eight lanes take one head of one token.
 
 
 class NewTokens(NamedTuple):
-    key: Ref  # [B, T, K, D], or [1, N, K, D] if packed
-    value: Ref  # Like `key`, with `value_dim` features, or None if the keys hold the values
-    lengths: Ref  # int32 [B], or [B, L] for all layers: before the append
-    layer: Ref
-    mask: Ref = None  # [B, T], for a decode step. Without it, each row's real tokens come first.
-    packed_rows: Ref = None  # int32 [N]: each packed token's row
-    packed_starts: Ref = None  # int32 [B]: each row's first packed token
+    key: Array  # [B, T, K, D], or [1, N, K, D] if packed
+    value: Array | None  # Like `key`, with `value_dim` features, or None if the keys hold the values
+    lengths: Array  # int32 [B], or [B, L] for all layers: before the append
+    layer: Array
+    mask: Array | None = None  # [B, T], for a decode step. Without it, each row's real tokens come first.
+    packed_rows: Array | None = None  # int32 [N]: each packed token's row
+    packed_starts: Array | None = None  # int32 [B]: each row's first packed token
 
 
 def launch(
@@ -33,15 +33,15 @@ def launch(
     """The storage with its new offsets, and the tokens as `[B, planes, K, T, D]`, in their given order."""
     batch, tokens, heads, _ = new.key.shape
     shape = batch, spec.planes, heads, tokens
-    data = jax.ShapeDtypeStruct((*shape, spec.stored_dim), spec.number_format.storage_dtype)
-    scales = jax.ShapeDtypeStruct((*shape, len(spec.joined_dims)), jnp.float32)
+    data = declare_output((*shape, spec.stored_dim), spec.number_format.storage_dtype)
+    scales = declare_output((*shape, len(spec.joined_dims)), jnp.float32)
     blocks = -(-batch * tokens * heads // (4 * _HEADS_A_WARP))
     kernel = Kernel("encode", functools.partial(_encode, spec), blocks, launches_dependents=before_decode)
-    offsets, results = machine.launch(kernel, new, stored.offsets, Encoded._make([data, scales, None]))
+    offsets, results = machine.launch(kernel, new, stored.offsets, Encoded(data, scales))
     return stored._replace(offsets=offsets), results
 
 
-def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, shared: None) -> None:
+def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Array, out: Encoded, shared: None) -> None:
     batch, tokens, heads, _ = new.key.shape
     grid = warp.grid(_HEADS_A_WARP, 4)
     vector = (4 * warp.block + warp.index) * _HEADS_A_WARP + grid.range(_HEADS_A_WARP)
@@ -56,10 +56,10 @@ def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Ref, out: Encoded, 
     def store(vectors: Array, offsets: Array | None, index: Array, nth: int) -> None:
         """Quantises and stores at `index`. `nth` is 1 for a value that is joined to its key, or else 0."""
         assert spec.quantize
+        assert out.scales is not None
         spread = functools.partial(grid.per_row, columns=vectors.shape[1])
-        scaled, scales = to_scale(
-            vectors, _compute_scales(spec.quantize, vectors), offsets, spec.quantize, spread
-        )
+        scales = _compute_scales(spec.quantize, vectors)
+        scaled, scales = to_scale(vectors, scales, offsets, spec.quantize, spread)
         codes = jnp.round(scaled).astype(jnp.int32) if spec.quantize == "int8" else _to_fp8_bits(scaled)
         grid.store(out.data, index, exists, codes, jnp.int32(nth * key_width))
         grid.scatter(out.scales, index * len(spec.joined_dims) + nth, scales, exists)
@@ -82,14 +82,15 @@ def _load_or_set_offsets(
     row, token, head = place
     tokens = new.key.shape[1]
     _, layers, heads, width = offsets.shape
-    if new.packed_rows is None:
+    if new.packed_rows is None or new.packed_starts is None:
         marks = None if new.mask is None else read_mask(grid, new.mask, row).marks
         cache_row = row
-        first_token = real_tokens(marks, row * 0, tokens)
+        first_token = find_real_token(marks, row * 0, tokens)
     else:
         cache_row = grid.gather(new.packed_rows, token)
         first_token = jnp.minimum(grid.gather(new.packed_starts, cache_row), tokens - 1)
-    row_of_layer = cache_row * layers + jnp.clip(warp.lanes.gather(new.layer, 0), 0, layers - 1)
+    layer = jnp.clip(warp.lanes.gather(new.layer, 0), 0, layers - 1)
+    row_of_layer = locate_entry(cache_row, layer, layers)
     empty = grid.gather(new.lengths, row_of_layer if new.lengths.ndim == 2 else cache_row) == 0
     first = grid.load(new.key, (row * tokens + first_token) * heads + head, empty, width).astype(jnp.float32)
     first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)

@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.backends.gpu.loops import each_marked, picked, take_turns
-from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
-from jax_kv.backends.gpu.warp.lanes import Ref
-from jax_kv.backends.gpu.warp.warp import Warp
+from jax_kv.backends.gpu.warp.kernel import Kernel, Machine, Ref, declare_output
+from jax_kv.backends.gpu.warp.warp import Warp, fold_marked, pick, share_tasks
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.pages import NO_PAGE, Pool, most_pages_touched
 from jax_kv.cache.quantize import Encoded
@@ -23,12 +21,12 @@ _ROWS_A_COPY = 16
 
 
 class Grants(NamedTuple):
-    pages: Ref  # int32 [N, 2]: an index into the flattened table, and the page that goes there
-    copies: Ref  # int32 [N, 2]: a shared page, and the page that it must be copied to
-    counts: Ref  # int32 [2]: the lengths of those two lists
+    pages: Array  # int32 [N, 2]: an index into the flattened table, and the page that goes there
+    copies: Array  # int32 [N, 2]: a shared page, and the page that it must be copied to
+    counts: Array  # int32 [2]: the lengths of those two lists
 
 
-class _Tally(NamedTuple):
+class Tally(NamedTuple):
     """The number of free pages left, and the lengths of the two lists in `Grants` so far."""
 
     free: Array
@@ -36,10 +34,18 @@ class _Tally(NamedTuple):
     copies: Array
 
 
-def grant_shapes(spec: Spec, chunk: Chunk) -> Grants:
+class _Paged(NamedTuple):
+    """What `enter_pages` updates."""
+
+    table: Array
+    data: Array
+    scales: Array | None  # [P, any, 16], so that a lane copies 16 bytes of them
+
+
+def declare_grants(spec: Spec, chunk: Chunk) -> Grants:
     most = most_pages_touched(chunk.batch, chunk.tokens, spec.slots, chunk.packing is not None)
-    pairs = jax.ShapeDtypeStruct((most, 2), jnp.int32)
-    return Grants(pairs, pairs, jax.ShapeDtypeStruct((2,), jnp.int32))
+    pairs = declare_output((most, 2), jnp.int32)
+    return Grants(pairs, pairs, declare_output((2,), jnp.int32))
 
 
 class Allocator:
@@ -60,23 +66,23 @@ class Allocator:
         """`Pool.scrambled`."""
         batch = self._rows.shape[0]
 
-        def count(chunk: Array, misplaced: Array) -> Array:
-            rows = jnp.minimum(self._lanes.range(32) + 32 * chunk, batch - 1)
+        def count(run: Array, misplaced: Array) -> Array:
+            rows = jnp.minimum(self._lanes.range(32) + 32 * run, batch - 1)
             return misplaced + (self._lanes.gather(self._rows, rows) != rows).astype(jnp.int32).sum()
 
         return lax.fori_loop(0, -(-batch // 32), count, jnp.int32(0)) > 0
 
-    def open(self) -> _Tally:
-        return _Tally(self._lanes.gather(self._free_count, 0), jnp.int32(0), jnp.int32(0))
+    def open(self) -> Tally:
+        return Tally(self._lanes.gather(self._free_count, 0), jnp.int32(0), jnp.int32(0))
 
-    def close(self, tally: _Tally) -> None:
+    def close(self, tally: Tally) -> None:
         self._lanes.scatter(self._free_count, 0, tally.free)
         self._lanes.scatter(self._grants.counts, 0, tally.pages)
         self._lanes.scatter(self._grants.counts, 1, tally.copies)
 
     def extend(
-        self, tally: _Tally, rows: Array, lengths: Array, counts: Array, tokens: int
-    ) -> tuple[Array, _Tally]:
+        self, tally: Tally, rows: Array, lengths: Array, counts: Array, tokens: int
+    ) -> tuple[Array, Tally]:
         """For 32 rows: the tokens that found their pages, which is all of a row's or none."""
         row_starts = rows * self._table.shape[1]
         first = row_starts + lax.div(lengths, self._page_size)
@@ -85,11 +91,11 @@ class Allocator:
         if tokens <= self._page_size + 1:  # The new tokens touch no page between `first` and `last`.
             needy = self._look_up(first, needy)[0] | self._look_up(last, needy)[0]
 
-        def serve(this: Array, carry: tuple[Array, _Tally]) -> tuple[Array, _Tally]:
-            served, tally = self._serve(carry[1], picked(first, this), picked(last, this))
+        def serve(this: Array, carry: tuple[Array, Tally]) -> tuple[Array, Tally]:
+            served, tally = self._serve(carry[1], pick(first, this), pick(last, this))
             return jnp.where(this & ~served, 0, carry[0]), tally
 
-        return each_marked(self._lanes, needy, serve, (counts, tally))
+        return fold_marked(self._lanes, needy, serve, (counts, tally))
 
     def _look_up(self, entries: Array, touched: Array) -> tuple[Array, Array, Array]:
         """For entries of the table: whether each needs a new page, its page, and that page's references."""
@@ -97,17 +103,17 @@ class Allocator:
         holders = self._lanes.gather(self._references, held, touched & (held != NO_PAGE))
         return touched & (holders != 1), held, holders
 
-    def _serve(self, tally: _Tally, first: Array, last: Array) -> tuple[Array, _Tally]:
+    def _serve(self, tally: Tally, first: Array, last: Array) -> tuple[Array, Tally]:
         """Grants all the pages that the entries `first .. last` need, or none. Returns whether it did."""
         lanes = self._lanes
-        chunks = lax.div(last - first, 32) + 1
+        runs = lax.div(last - first, 32) + 1
 
-        def look_up(chunk: Array) -> tuple[Array, ...]:
-            entries = lanes.range(32) + first + 32 * chunk
+        def look_up(run: Array) -> tuple[Array, ...]:
+            entries = lanes.range(32) + first + 32 * run
             return entries, *self._look_up(entries, entries <= last)
 
-        def take(chunk: Array, tally: _Tally) -> _Tally:
-            entries, needed, held, holders = look_up(chunk)
+        def take(run: Array, tally: Tally) -> Tally:
+            entries, needed, held, holders = look_up(run)
             shared = needed & (held != NO_PAGE)
             taken = lanes.cumsum(needed)
             copied = lanes.cumsum(shared)
@@ -118,13 +124,13 @@ class Allocator:
                 lanes.scatter(self._grants.pages, 2 * (tally.pages + taken - 1) + side, grant, needed)
                 lanes.scatter(self._grants.copies, 2 * (tally.copies + copied - 1) + side, copy, shared)
             self._warp.sync()
-            return _Tally(tally.free - taken.max(), tally.pages + taken.max(), tally.copies + copied.max())
+            return Tally(tally.free - taken.max(), tally.pages + taken.max(), tally.copies + copied.max())
 
         need = lax.fori_loop(
-            0, chunks, lambda chunk, need: need + look_up(chunk)[1].astype(jnp.int32).sum(), jnp.int32(0)
+            0, runs, lambda run, need: need + look_up(run)[1].astype(jnp.int32).sum(), jnp.int32(0)
         )
         served = need <= tally.free
-        return served, lax.fori_loop(0, jnp.where(served, chunks, 0), take, tally)
+        return served, lax.fori_loop(0, jnp.where(served, runs, 0), take, tally)
 
 
 def enter_pages(machine: Machine, grants: Grants, table: Array, stored: Encoded) -> tuple[Array, Encoded]:
@@ -132,38 +138,36 @@ def enter_pages(machine: Machine, grants: Grants, table: Array, stored: Encoded)
     scales = None if stored.scales is None else stored.scales.reshape(len(stored.scales), -1, 16)
     blocks = machine.gpu.multiprocessors
     kernel = Kernel("pages", functools.partial(_enter, 4 * blocks), blocks)
-    (table, data, scales), _ = machine.launch(kernel, grants, (table, stored.data, scales), None)
-    if stored.scales is not None:
-        scales = scales.reshape(stored.scales.shape)
-    return table, stored._replace(data=data, scales=scales)
+    paged, _ = machine.launch(kernel, grants, _Paged(table, stored.data, scales), None)
+    scales = jax.tree.map(lambda new, old: new.reshape(old.shape), paged.scales, stored.scales)
+    return paged.table, stored._replace(data=paged.data, scales=scales)
 
 
-def _enter(turns: int, warp: Warp, grants: Grants, updated: tuple[Ref, Ref, Ref], *_: None) -> None:
+def _enter(workers: int, warp: Warp, grants: Grants, updated: _Paged, _: None, shared: None) -> None:
     lanes = warp.lanes
-    turn = 4 * warp.block + warp.index
-    table, *arrays = updated
+    worker = 4 * warp.block + warp.index
     pages = lanes.gather(grants.counts, 0)
     copies = lanes.gather(grants.counts, 1)
 
-    def enter(chunk: Array) -> None:
-        nth = lanes.range(32) + 32 * chunk
+    def enter(run: Array) -> None:
+        nth = lanes.range(32) + 32 * run
         entry = lanes.gather(grants.pages, 2 * nth, nth < pages)
         page = lanes.gather(grants.pages, 2 * nth + 1, nth < pages)
-        lanes.scatter(table, entry, page, nth < pages)
+        lanes.scatter(updated.table, entry, page, nth < pages)
 
-    def copy(array: Ref, page_rows: int, chunks: int, task: Array) -> None:
-        pair = 2 * lax.div(task, chunks)
+    def copy(array: Ref, page_rows: int, runs: int, task: Array) -> None:
+        pair = 2 * lax.div(task, runs)
         source = lanes.gather(grants.copies, pair)
         target = lanes.gather(grants.copies, pair + 1)
         grid = warp.grid(4, 16 // array.dtype.itemsize)
-        rows = grid.range(_ROWS_A_COPY) + lax.rem(task, chunks) * _ROWS_A_COPY
+        rows = grid.range(_ROWS_A_COPY) + lax.rem(task, runs) * _ROWS_A_COPY
         contents = grid.load(
             array, source * page_rows + rows, rows < page_rows, round_up(array.shape[-1], grid.span)
         )
         grid.store(array, target * page_rows + rows, rows < page_rows, contents)
 
-    take_turns(turn, turns, lax.div(pages + 31, 32), enter)
-    for array in jax.tree.leaves(arrays):
+    share_tasks(worker, workers, lax.div(pages + 31, 32), enter)
+    for array in jax.tree.leaves((updated.data, updated.scales)):
         page_rows = array.size // array.shape[0] // array.shape[-1]
-        chunks = -(-page_rows // _ROWS_A_COPY)
-        take_turns(turn, turns, copies * chunks, functools.partial(copy, array, page_rows, chunks))
+        runs = -(-page_rows // _ROWS_A_COPY)
+        share_tasks(worker, workers, copies * runs, functools.partial(copy, array, page_rows, runs))

@@ -117,7 +117,3 @@ def find_real_token(marks: Array | None, nth: Array, tokens: int) -> Array:
         count += marks >> token & 1
         index += (count <= nth).astype(jnp.int32)
     return index
-
-
-# The names that `step.py`, `encode.py` and `paging.py` import.
-real_tokens = find_real_token

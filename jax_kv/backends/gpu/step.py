@@ -19,7 +19,7 @@ from jax_kv.attention.scoring import Attended
 from jax_kv.attention.step import CacheLayer
 from jax_kv.backends.gpu import admission, decode, encode, launch, merge, paging, tiles
 from jax_kv.backends.gpu.problem import Problem, Results
-from jax_kv.backends.gpu.tiles import Settings
+from jax_kv.backends.gpu.tiles import Tuning
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.cache import quantize, storage
 from jax_kv.cache.admission import Admitted
@@ -27,19 +27,19 @@ from jax_kv.cache.state import Form, State, count_unpadded
 from jax_kv.cache.storage import Store
 
 
-def step(machine: Machine, settings: Settings, cache: CacheLayer, call: Call) -> tuple[Attended, CacheLayer]:
+def step(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call) -> tuple[Attended, CacheLayer]:
     if call.key is None:
         cache, admitted = cache.admit(call)
     elif tiles.is_decode_step(call):
-        return _decode_step(machine, settings, cache, call)
+        return _decode_step(machine, tuning, cache, call)
     else:
         cache, admitted = _admit(machine, cache, call)
         cache = _append(machine, cache, call, admitted)
-    return _attend(machine, settings, cache, call, admitted), cache
+    return _attend(machine, tuning, cache, call, admitted), cache
 
 
 def _decode_step(
-    machine: Machine, settings: Settings, cache: CacheLayer, call: Call
+    machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call
 ) -> tuple[Attended, CacheLayer]:
     query = launch.pad_features(call.query)
     mask = call.chunk.mask
@@ -52,7 +52,7 @@ def _decode_step(
         query, _store_of_all_layers(cache), visibility, call.scoring, new, mask, sinks=call.sinks
     )
     job = _make_admission_job(cache, call, mask)
-    partials, updated, admitted = decode.launch(machine, settings, problem, job)
+    partials, updated, admitted = decode.launch(machine, tuning, problem, job)
     cache = _record_admission(machine, cache, updated, admitted)
 
     visibility = visibility._replace(end=admitted.lengths, queries=admitted.counts)
@@ -94,8 +94,7 @@ def _admit(machine: Machine, cache: CacheLayer, call: Call) -> tuple[CacheLayer,
     if chunk.mask is not None:
         inputs = inputs._replace(unpadded=count_unpadded(chunk))
     updated = job.updated._replace(lengths=cache.state.metadata.lengths)
-    kernel = Kernel("admit", lambda warp, *refs: job.body(warp, warp.index, 4, *refs[:3]), blocks=1)
-    updated, admitted = machine.launch(kernel, inputs, updated, job.outputs)
+    updated, admitted = machine.launch(Kernel("admit", job.run_alone, blocks=1), inputs, updated, job.outputs)
     cache = _record_admission(machine, cache, updated, admitted)
     return cache, Admitted(admitted.lengths, admitted.lengths + admitted.counts, admitted.counts)
 
@@ -118,9 +117,7 @@ def _append(machine: Machine, cache: CacheLayer, call: Call, admitted: Admitted)
     return cache.update(storage.write_chunk(cache.spec, state, cache.index, admitted, chunk, codes))
 
 
-def _attend(
-    machine: Machine, settings: Settings, cache: CacheLayer, call: Call, admitted: Admitted
-) -> Attended:
+def _attend(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call, admitted: Admitted) -> Attended:
     """Attends to keys that are all stored, and finishes the results."""
     if call.local_rows is None:
         store = _store_of_all_layers(cache)
@@ -130,13 +127,13 @@ def _attend(
         visibility = call.visibility(*call.select_local((admitted.ends, admitted.counts)))
     chunk = call.local_chunk
     if chunk.packing is not None:
-        attended = launch.attend(machine, settings, call.query, store, visibility, call.scoring)
+        attended = launch.attend(machine, tuning, call.query, store, visibility, call.scoring)
         return call.finish(attended, visibility.queries > 0)
     ranks = None if chunk.mask is None else chunk.ranks
     problem = Problem(
         launch.pad_features(call.query), store, visibility, call.scoring, ranks=ranks, sinks=call.sinks
     )
-    return _finish(cache, call, launch.run_kernels(machine, settings, problem))
+    return _finish(cache, call, launch.run_kernels(machine, tuning, problem))
 
 
 def _store_of_all_layers(cache: CacheLayer) -> Store:
@@ -152,11 +149,13 @@ def _finish(cache: CacheLayer, call: Call, results: Results) -> Attended:
     return attended._replace(lse=lse)
 
 
-def _make_admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> decode.SideJob:
+def _make_admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> admission.AdmissionJob:
     spec = cache.spec
     metadata = cache.state.metadata
-    inputs = admission.Inputs(metadata.lengths, cache.layer, call.window.left, call.scoring.softcap, mask)
-    updated = admission.Updated(metadata.overflowed, metadata.oldest)
+    inputs = admission.AdmissionInputs(
+        metadata.lengths, cache.layer, call.window.left, call.scoring.softcap, mask
+    )
+    updated = admission.AdmissionState(metadata.overflowed, metadata.oldest)
     if (pool := metadata.pool) is not None:
         inputs = inputs._replace(table=pool.table, free=pool.free, rows=pool.rows)
         updated = updated._replace(references=pool.references, free_count=pool.free_count)
@@ -164,17 +163,22 @@ def _make_admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> de
     if form is not None:
         updated = updated._replace(last_step=metadata.last_step)
     body = functools.partial(admission.admit, spec, call.chunk.tokens, form)
-    return decode.SideJob(body, inputs, updated, admission.output_shapes(spec, call.chunk))
+    return decode.SideJob(body, inputs, updated, admission.declare_outputs(spec, call.chunk))
 
 
 def _record_admission(
-    machine: Machine, cache: CacheLayer, updated: admission.Updated, admitted: admission.Outputs
+    machine: Machine,
+    cache: CacheLayer,
+    updated: admission.AdmissionState,
+    admitted: admission.AdmissionOutputs,
 ) -> CacheLayer:
     """The cache with the arrays that the admission updated, and with the pages that it granted."""
     stored = cache.state.storage
     pool = cache.state.metadata.pool
     if pool is not None and admitted.grants is not None:
         table, stored = paging.enter_pages(machine, admitted.grants, pool.table, stored)
+        assert updated.references is not None
+        assert updated.free_count is not None
         pool = pool._replace(table=table, references=updated.references, free_count=updated.free_count)
     metadata = cache.state.metadata._replace(overflowed=updated.overflowed, oldest=updated.oldest, pool=pool)
     if updated.lengths is not None:

@@ -208,7 +208,3 @@ def _widths_of(store: Store) -> tuple[int, int]:
 
 def _dim_of(store: Store) -> int:
     return max(_widths_of(store))
-
-
-# The names that `step.py`, `encode.py` and `paging.py` import.
-Settings = Tuning

@@ -8,7 +8,7 @@ typed as an `Array` too, though it is only a shape until the launch. So one clas
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import numpy as np
@@ -24,15 +24,10 @@ PIECE = 16  # The keys of one copy, and of one `mma`. No page is smaller, so a p
 # Widening an 8-bit number by bit operations divides it by this. The key is the storage dtype; uint8 is fp8.
 WIDENED_OVER = {"int8": 64.0, "uint8": 256.0}
 
-if TYPE_CHECKING:  # `step.py` makes a kernel of a lambda, whose types cannot be inferred.
-    import typing_extensions
-
-    Inputs = typing_extensions.TypeVar("Inputs", default=Any)
-    Updated = typing_extensions.TypeVar("Updated", default=Any)
-    Outputs = typing_extensions.TypeVar("Outputs", default=Any)
-    Shared = typing_extensions.TypeVar("Shared", default=Any)
-else:
-    Inputs, Updated, Outputs, Shared = map(TypeVar, ("Inputs", "Updated", "Outputs", "Shared"))
+Inputs = TypeVar("Inputs")
+Updated = TypeVar("Updated")
+Outputs = TypeVar("Outputs")
+Shared = TypeVar("Shared")
 MatricesT = TypeVar("MatricesT")
 ScalesT = TypeVar("ScalesT")
 BarriersT = TypeVar("BarriersT")
@@ -86,7 +81,7 @@ class Machine(Protocol):
         inputs: Inputs,
         updated: Updated,
         outputs: Outputs,
-    ) -> tuple[Any, Outputs]:
+    ) -> tuple[Updated, Outputs]:
         """Returns `updated`, changed in place, and the arrays that `outputs` declares.
 
         An array that is in both `inputs` and `updated` would be copied.

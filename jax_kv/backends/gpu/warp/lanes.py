@@ -6,7 +6,6 @@ layouts declare the warps to be replicas, so Mosaic never makes one wait for ano
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +15,9 @@ from jax.typing import ArrayLike
 from jaxlib.mlir.dialects import arith
 
 from jax_kv.backends.gpu.warp import ptx
+from jax_kv.backends.gpu.warp.kernel import Ref
 from jax_kv.backends.gpu.warp.ptx import READ, SCALAR, WRITTEN, Layout, Register
 
-Ref = Any  # `kernel.Ref`, for the records of `encode.py` and `paging.py`.
 _REPLICAS = (plgpu.Replicated(4),)
 
 
