@@ -80,15 +80,15 @@ mlir.register_lowering(_tie, lambda *_, reason: refuse(reason))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _tied(reason: str, result: Array, source: Array) -> Array:
+def _tie_leaf(reason: str, result: Array, source: Array) -> Array:
     return result
 
 
-@functools.partial(_tied.defjvp, symbolic_zeros=True)
+@functools.partial(_tie_leaf.defjvp, symbolic_zeros=True)
 def _tie_tangents(
     reason: str, primals: tuple[Array, Array], tangents: tuple[Tangent, Tangent]
 ) -> tuple[Array, Array]:
-    result = _tied(reason, *primals)
+    result = _tie_leaf(reason, *primals)
     own, of_source = tangents
     if isinstance(of_source, SymbolicZero):
         return result, cast(Array, own)
@@ -96,13 +96,13 @@ def _tie_tangents(
     return result, _tie.bind(own, of_source, reason=reason)
 
 
-def tied(results: Tree, sources: object, reason: str) -> Tree:
+def tie(results: Tree, sources: object, reason: str) -> Tree:
     """The same float arrays, but their derivative with respect to `sources` raises, where JAX would give 0.
 
     It is for results that were computed from the sources in a way that carries no tangent.
     """
     for source in filter(checks.is_traced, jax.tree.leaves(sources)):
-        results = jax.tree.map(lambda result, source=source: _tied(reason, result, source), results)
+        results = jax.tree.map(lambda result, source=source: _tie_leaf(reason, result, source), results)
     return results
 
 

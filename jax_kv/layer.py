@@ -17,8 +17,7 @@ from jaxtyping import Array, ArrayLike
 
 from jax_kv import checks
 from jax_kv.attention.attend import CacheOrNone, attend_chunk, check_tokens
-from jax_kv.backends import dispatch
-from jax_kv.backends.base import Implementation
+from jax_kv.backends import Implementation, dispatch
 from jax_kv.cache import CacheOptions, KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.stepping import note_rotation, positions_in_layer

@@ -9,7 +9,7 @@ from flax import linen as nn
 from flax.typing import DotGeneralT, PrecisionLike
 from jax.typing import DTypeLike
 
-from jax_kv.backends.base import Implementation
+from jax_kv.backends import Implementation
 from jax_kv.flax_base import Initializer, LayerBase, check_parameter_options, dot_general, lecun_normal
 from jax_kv.layer import Attention, Precision
 from jax_kv.rope import RoPE

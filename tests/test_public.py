@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import jax_kv
+from jax_kv.flax_base import LayerBase
 
 
 def test_type_checkers_see_the_names_that_are_served():
@@ -23,7 +24,7 @@ def test_type_checkers_see_the_names_that_are_served():
 
 def public_functions():
     named = [getattr(jax_kv, name) for name in jax_kv.__all__]
-    layers = jax_kv.nnx.CachedAttention, jax_kv.linen.CachedAttention
+    layers = jax_kv.nnx.CachedAttention, jax_kv.linen.CachedAttention, LayerBase
     yield from filter(inspect.isfunction, named)
     yield from (getattr(jax_kv.bert_padding, name) for name in jax_kv.bert_padding.__all__)
     for kind in (*filter(inspect.isclass, named), *layers):

@@ -10,12 +10,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, Shaped
 
 from jax_kv import checks, sharding
 from jax_kv.attention import sharded, train
-from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended, Scoring, check_per_head
-from jax_kv.attention.step import CacheLayer
+from jax_kv.attention.step import CacheLayer, Call
 from jax_kv.attention.visibility import Window
-from jax_kv.backends import dispatch
-from jax_kv.backends.base import Backend, Implementation, Request
+from jax_kv.backends import Implementation, dispatch
+from jax_kv.backends.base import Backend, Workload
 from jax_kv.cache import KVCache, spec_of, state_of
 from jax_kv.cache.cache import carry_tangents, tie_to_tokens, with_state
 from jax_kv.cache.chunk import Chunk
@@ -247,8 +246,8 @@ def choose_backend(
         batch, tokens, heads, dim = query.shape
         query = jax.ShapeDtypeStruct((batch, tokens, round_up(heads, spec.stored_heads), dim), query.dtype)
     store = Store.of(spec, stored, cast(Array, np.int32(0)), metadata.table)
-    request = Request(query, store, spec.mesh, cache.batch_size if packed else None, batch_invariant)
-    return dispatch.choose(implementation, request)
+    workload = Workload(query, store, spec.mesh, cache.batch_size if packed else None, batch_invariant)
+    return dispatch.choose(implementation, workload)
 
 
 def check_tokens(

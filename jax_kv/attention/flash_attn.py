@@ -9,12 +9,12 @@ from jax import P
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_kv import checks
-from jax_kv.attention.call import Call, RotaryTables
 from jax_kv.attention.flash_cache import FlashCache
 from jax_kv.attention.scoring import HIGHEST_CAP, Scoring
+from jax_kv.attention.step import Call, RotaryTables
 from jax_kv.attention.visibility import UNBOUNDED, Window
-from jax_kv.backends import dispatch
-from jax_kv.backends.base import Backend, Implementation, Request
+from jax_kv.backends import Implementation, dispatch
+from jax_kv.backends.base import Backend, Workload
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.storage import Store
 from jax_kv.errors import CacheOverflowError
@@ -77,7 +77,7 @@ def flash_attn_with_kvcache(
         rotary = RotaryTables(cos, sin, bool(rotary_interleaved), bool(causal or max(window_size) >= 0))
     call = Call(q, k, v, Chunk(batch, tokens), scoring, window, rotary=rotary)
 
-    backend, _ = dispatch.choose(implementation, Request(q, cache.arrays, batch_invariant=batch_invariant))
+    backend, _ = dispatch.choose(implementation, Workload(q, cache.arrays, batch_invariant=batch_invariant))
     out, lse, store, fits = _step(backend, cache, call)
     if (row := first_refused(fits)) is not None:
         raise CacheOverflowError(

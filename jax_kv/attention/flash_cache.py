@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended
+from jax_kv.attention.step import Call
 from jax_kv.cache import pages
 from jax_kv.cache.admission import Admitted, Room
 from jax_kv.cache.pages import Places

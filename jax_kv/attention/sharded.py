@@ -10,9 +10,8 @@ import numpy as np
 from jax import Array, P, lax
 
 from jax_kv import sharding
-from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended, Scoring
-from jax_kv.attention.step import CacheLayer
+from jax_kv.attention.step import CacheLayer, Call
 from jax_kv.cache import programs
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State

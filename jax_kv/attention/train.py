@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
-from jax_kv.attention.call import Call, fill_gaps
 from jax_kv.attention.scoring import Attended, Scoring
+from jax_kv.attention.step import Call, fill_gaps
 from jax_kv.attention.visibility import TokenVisibility
 from jax_kv.sharding import auto_partition, split_of
 

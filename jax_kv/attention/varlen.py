@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jax_kv import checks, derivatives, sharding
 from jax_kv.attention import backward, flash_attn
-from jax_kv.attention.call import Call, fill_gaps
 from jax_kv.attention.flash_cache import FlashCache
-from jax_kv.backends import dispatch
-from jax_kv.backends.base import Backend, Implementation, Request
+from jax_kv.attention.step import Call, fill_gaps
+from jax_kv.backends import Implementation, dispatch
+from jax_kv.backends.base import Backend, Workload
 from jax_kv.cache.chunk import Chunk, Packing
 from jax_kv.cache.storage import Store
 from jax_kv.errors import CacheOverflowError, UnsupportedError
@@ -97,7 +97,7 @@ def flash_attn_varlen_func(
     else:
         cache = FlashCache(Store(k, v, table=flash_attn.check_block_table(block_table, batch)), keys.counts)
 
-    backend, _ = dispatch.choose(implementation, Request(query, cache.arrays, packed_rows=batch))
+    backend, _ = dispatch.choose(implementation, Workload(query, cache.arrays, packed_rows=batch))
     if not paged:
         return _attend_packed(backend, cache, call)[: len(q)]
     out, fits = _attend_pages(backend, cache, call)

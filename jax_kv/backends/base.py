@@ -8,15 +8,14 @@ from jax.extend.backend import get_default_device
 from jax.sharding import AbstractMesh
 
 from jax_kv import checks, sharding
-from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended, Scoring
-from jax_kv.attention.step import Cache, StepCache, run_step
+from jax_kv.attention.step import Cache, Call, StepCache, run_step
 from jax_kv.attention.visibility import Visibility
 from jax_kv.backends import Implementation
 from jax_kv.cache.storage import Store
 
 
-class Request(NamedTuple):
+class Workload(NamedTuple):
     """A call that is looking for a back end. Its arrays may be traced, or shapes alone."""
 
     query: Array | ShapeDtypeStruct
@@ -64,8 +63,8 @@ class Backend(abc.ABC):
     def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
         """Attention of `query` `[B, T, H, D]` over the stored keys that it sees. Padding may get anything."""
 
-    def find_obstacle(self, request: Request) -> str | None:
-        """Why this back end cannot serve the request, or None if it can."""
+    def find_obstacle(self, workload: Workload) -> str | None:
+        """Why this back end cannot serve the workload, or None if it can."""
         return None
 
     def make_batch_invariant(self) -> Self:

@@ -3,8 +3,8 @@
 import logging
 from typing import NamedTuple, cast, get_args
 
-from jax_kv.backends import switches
-from jax_kv.backends.base import Backend, Implementation, Request
+from jax_kv.backends import Implementation, switches
+from jax_kv.backends.base import Backend, Workload
 from jax_kv.backends.cpu.backend import CpuBackend
 from jax_kv.backends.fallback import WithFallback
 from jax_kv.backends.gpu.backend import InterpretedBackend, PallasBackend
@@ -31,31 +31,31 @@ def check_implementation(implementation: object) -> Implementation | None:
     return cast(Implementation | None, implementation)
 
 
-def choose(implementation: Implementation | Backend | None, request: Request) -> Choice:
+def choose(implementation: Implementation | Backend | None, workload: Workload) -> Choice:
     default_to_xla = switches.read().default_to_xla  # Read first, so that every call refuses a bad value.
     if isinstance(implementation, Backend):
-        backend, reason = _insist_on(implementation, request)
+        backend, reason = _insist_on(implementation, workload)
     elif (name := check_implementation(implementation)) is not None:
-        backend, reason = _insist_on(_BY_NAME[name](), request)
+        backend, reason = _insist_on(_BY_NAME[name](), workload)
     elif default_to_xla:
         backend, reason = Choice(XlaBackend(), "JAX_KV_DEFAULT_TO_XLA is set")
     else:
-        backend, reason = _choose_fastest(request._replace(by_default=True))
+        backend, reason = _choose_fastest(workload._replace(by_default=True))
         _log.debug("Attention uses the %r back end: %s.", backend.name, reason)
-    return Choice(backend.make_batch_invariant() if request.batch_invariant else backend, reason)
+    return Choice(backend.make_batch_invariant() if workload.batch_invariant else backend, reason)
 
 
-def _insist_on(backend: Backend, request: Request) -> Choice:
-    if obstacle := backend.find_obstacle(request):
+def _insist_on(backend: Backend, workload: Workload) -> Choice:
+    if obstacle := backend.find_obstacle(workload):
         raise UnsupportedError(f"implementation={backend.name!r} cannot run: {obstacle}. Use 'xla' or None.")
     return Choice(backend, "asked for by name")
 
 
-def _choose_fastest(request: Request) -> Choice:
+def _choose_fastest(workload: Workload) -> Choice:
     obstacles: list[str] = []
     for kind in _KERNELS:
         kernel = kind()
-        obstacle = kernel.find_obstacle(request)
+        obstacle = kernel.find_obstacle(workload)
         if obstacle is None:
             reason = "; ".join(obstacles) or "it is the fastest, and it applies"
             return Choice(WithFallback(kernel, XlaBackend()), reason)

@@ -18,11 +18,11 @@ from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 
 from jax_kv import derivatives
-from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended, Scoring
-from jax_kv.attention.step import Cache, StepCache
+from jax_kv.attention.step import Cache, Call, StepCache
 from jax_kv.attention.visibility import Visibility
-from jax_kv.backends.base import Backend, Implementation
+from jax_kv.backends import Implementation
+from jax_kv.backends.base import Backend
 from jax_kv.cache.storage import Store
 
 Result = TypeVar("Result")

@@ -13,7 +13,8 @@ from jax_kv import derivatives
 from jax_kv.attention.scoring import FLOOR, Attended, Scoring
 from jax_kv.attention.step import Attend
 from jax_kv.attention.visibility import UNBOUNDED, Visibility, Window
-from jax_kv.backends.base import Backend, Implementation
+from jax_kv.backends import Implementation
+from jax_kv.backends.base import Backend
 from jax_kv.backends.fallback import choose_when_lowered
 from jax_kv.cache import ragged
 from jax_kv.cache.quantize import Encoded, decode

@@ -391,13 +391,13 @@ def carry_tangents(cache: KVCache, tokens: Tree) -> tuple[KVCache, Tree]:
     """Before a write: moves the tangents of the new keys and values to the cache's carrier, if it has one."""
     if cache._tangent_carrier is None:
         return cache, tokens
-    carrier = derivatives.tied(cache._tangent_carrier, tokens, BF16_AS_INTEGERS)
+    carrier = derivatives.tie(cache._tangent_carrier, tokens, BF16_AS_INTEGERS)
     return dataclasses.replace(cache, _tangent_carrier=carrier), lax.stop_gradient(tokens)
 
 
 def tie_to_tokens(cache: KVCache, results: Tree) -> Tree:
     """Float arrays that were computed from the cache's tokens, tied to its carrier if it has one."""
-    return derivatives.tied(results, cache._tangent_carrier, BF16_AS_INTEGERS)
+    return derivatives.tie(results, cache._tangent_carrier, BF16_AS_INTEGERS)
 
 
 def _make_carrier(state: State) -> Array | None:

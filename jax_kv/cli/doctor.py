@@ -18,8 +18,7 @@ import numpy as np
 from jax import lax
 
 from jax_kv.attention.attend import attend, choose_backend
-from jax_kv.backends import switches
-from jax_kv.backends.base import Implementation
+from jax_kv.backends import Implementation, switches
 from jax_kv.backends.cpu.library import LIBRARY
 from jax_kv.backends.gpu import support
 from jax_kv.cache import KVCache

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 import jax_kv
-from jax_kv.backends.base import Implementation
+from jax_kv.backends import Implementation
 
 # Relative to a vector's largest number. Each back end rounds its softmax weights and output to bfloat16.
 TOLERANCE = 3 * 2.0**-7

@@ -303,7 +303,7 @@ def _run_without_derivative(
     out = jax.jit(rollout)(*lax.stop_gradient((weights, buffers, *others)))
     leaves, tree = jax.tree.flatten(out)
     sources = [leaf for leaf in (*weights, *buffers) if checks.is_traced(leaf) and is_float(leaf)]
-    floats = derivatives.tied(
+    floats = derivatives.tie(
         [leaf for leaf in leaves if is_float(leaf)],
         _gather_tangents(sources),
         "rollout gives none. Score its tokens with model(tokens, None)",

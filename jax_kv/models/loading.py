@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jax_kv import checks
-from jax_kv.backends.base import Implementation
+from jax_kv.backends import Implementation
 from jax_kv.errors import UnsupportedError
 from jax_kv.models.checkpoint import Checkpoint, Fusion, Weight
 from jax_kv.models.config import Config, read_config

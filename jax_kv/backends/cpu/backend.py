@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax_kv import derivatives, sharding
 from jax_kv.attention.scoring import Attended, Scoring
 from jax_kv.attention.visibility import Index, Visibility
-from jax_kv.backends.base import Backend, Implementation, Request
+from jax_kv.backends import Implementation
+from jax_kv.backends.base import Backend, Workload
 from jax_kv.backends.cpu.library import LIBRARY, TARGET
 from jax_kv.cache import ragged
 from jax_kv.cache.storage import Store
@@ -40,12 +41,12 @@ class CpuBackend(Backend):
     instruction_set: str | None = None  # None is the fastest that the processor has.
     tiles: Tiles = Tiles()
 
-    def find_obstacle(self, request: Request) -> str | None:
-        if others := request.device_kinds() - {"cpu"}:
+    def find_obstacle(self, workload: Workload) -> str | None:
+        if others := workload.device_kinds() - {"cpu"}:
             return f"the arrays are on {others.pop()}, not on a CPU"
         if self.instruction_set not in (None, *LIBRARY.instruction_sets):
             return LIBRARY.obstacle or f"this processor lacks {self.instruction_set}"
-        return LIBRARY.obstacle or request.splitting_obstacle()
+        return LIBRARY.obstacle or workload.splitting_obstacle()
 
     def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
         kernel = functools.partial(

@@ -13,12 +13,12 @@ from jax.custom_batching import sequential_vmap
 from jax.extend.backend import get_default_device
 
 from jax_kv import derivatives, sharding
-from jax_kv.attention.call import Call
 from jax_kv.attention.flash_cache import FlashCache
 from jax_kv.attention.scoring import Attended, Scoring
-from jax_kv.attention.step import Cache, CacheLayer, StepCache
+from jax_kv.attention.step import Cache, CacheLayer, Call, StepCache
 from jax_kv.attention.visibility import Visibility
-from jax_kv.backends.base import Backend, Implementation, Request
+from jax_kv.backends import Implementation
+from jax_kv.backends.base import Backend, Workload
 from jax_kv.backends.gpu import support, tiles
 from jax_kv.backends.gpu.support import Gpu
 from jax_kv.backends.gpu.tiles import DecodeTiles, PrefillTiles, Tuning
@@ -84,20 +84,20 @@ class PallasBackend(_Kernels):
     decode: DecodeTiles | None = None  # None leaves them to `tiles.Tuning`.
     prefill: PrefillTiles | None = None
 
-    def find_obstacle(self, request: Request) -> str | None:
+    def find_obstacle(self, workload: Workload) -> str | None:
         if isinstance(self.gpu, str):
             return self.gpu
-        others = request.device_kinds() - {self.gpu.name}
+        others = workload.device_kinds() - {self.gpu.name}
         if others:
             return f"the arrays are on {others.pop()}, but the default device is {self.gpu.name}"
         tuning = Tuning(self.decode, self.prefill)
-        obstacle = request.splitting_obstacle() or tiles.find_obstacle(self.gpu, tuning, request)
+        obstacle = workload.splitting_obstacle() or tiles.find_obstacle(self.gpu, tuning, workload)
         if obstacle:
             return obstacle
-        if request.by_default and tiles.needs_padding(request.store):
+        if workload.by_default and tiles.needs_padding(workload.store):
             return "the GPU kernel would need a padded copy of these caches"
-        obstacle = support.find_obstacle(by_default=request.by_default)
-        if obstacle and request.by_default:
+        obstacle = support.find_obstacle(by_default=workload.by_default)
+        if obstacle and workload.by_default:
             _warn_once(obstacle)
         return obstacle
 
@@ -117,10 +117,10 @@ class InterpretedBackend(_Kernels):
 
     gpu: Gpu = tiles.INTERPRETED
 
-    def find_obstacle(self, request: Request) -> str | None:
-        if request.store.keys.size >= 2**31:
+    def find_obstacle(self, workload: Workload) -> str | None:
+        if workload.store.keys.size >= 2**31:
             return "the interpreter takes caches of fewer than 2^31 numbers"
-        return support.find_obstacle(by_default=False) or tiles.find_obstacle(self.gpu, Tuning(), request)
+        return support.find_obstacle(by_default=False) or tiles.find_obstacle(self.gpu, Tuning(), workload)
 
     def _bind(self, program: Callable[..., Result]) -> Callable[..., Result]:
         from jax_kv.backends.gpu.warp.interpreter import Interpreter

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jax_kv.attention.call import Call
 from jax_kv.attention.flash_cache import FlashCache
 from jax_kv.attention.scoring import Attended
+from jax_kv.attention.step import Call
 from jax_kv.backends.gpu import decode, launch, merge
 from jax_kv.backends.gpu.problem import Problem, Results, StoreArrays, attach_arrays, detach_arrays
 from jax_kv.backends.gpu.reader import StoreView, TableView

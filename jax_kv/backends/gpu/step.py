@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_kv.attention.call import Call
 from jax_kv.attention.scoring import Attended
-from jax_kv.attention.step import CacheLayer
+from jax_kv.attention.step import CacheLayer, Call
 from jax_kv.backends.gpu import admission, decode, encode, launch, merge, paging, tiles
 from jax_kv.backends.gpu.problem import Problem, Results
 from jax_kv.backends.gpu.tiles import Tuning

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_kv.attention.call import Call
-from jax_kv.backends.base import Request
+from jax_kv.attention.step import Call
+from jax_kv.backends.base import Workload
 from jax_kv.backends.gpu.support import Gpu
 from jax_kv.backends.gpu.warp.kernel import (
     PIECE,
@@ -145,11 +145,11 @@ def needs_padding(store: Store) -> bool:
     return store.keys.shape[-1] % 8 != 0
 
 
-def find_obstacle(gpu: Gpu, tuning: Tuning, request: Request) -> str | None:
-    """Why the kernels cannot serve this request on this GPU, if they cannot."""
-    query = request.query
-    store = request.store
-    rows = request.packed_rows
+def find_obstacle(gpu: Gpu, tuning: Tuning, workload: Workload) -> str | None:
+    """Why the kernels cannot serve this workload on this GPU, if they cannot."""
+    query = workload.query
+    store = workload.store
+    rows = workload.packed_rows
     batch, tokens, heads, dim = query.shape
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the GPU kernel takes bfloat16 and float16, not {query.dtype}"
