@@ -70,6 +70,11 @@ def asks_for_batch_invariance(call):
     return bool(requests)
 
 
+@dataclasses.dataclass(frozen=True)
+class BackendWithoutSoftcap(XlaBackend):
+    scoring_options = "scale", "slopes"
+
+
 def record_backward_tiles(monkeypatch):
     """A list that gains `(scores, whether a query sees any)` for each tile of varlen's backward pass."""
     visited = []

@@ -185,7 +185,9 @@ def attend_chunk(
     spec = spec_of(cache)
     index = spec.layer_index(layer)
     packed = chunk.packing is not None
-    backend, _ = choose_backend(cache, implementation, query, packed=packed, batch_invariant=batch_invariant)
+    backend, _ = choose_backend(
+        cache, implementation, query, packed=packed, batch_invariant=batch_invariant, scoring=scoring
+    )
     if not chunk.tokens:
         out, lse = _no_results(query, spec.value_dim)
         return out, cache, lse if return_lse else None
@@ -236,6 +238,7 @@ def choose_backend(
     *,
     packed: bool = False,
     batch_invariant: bool = False,
+    scoring: Scoring | None = None,
 ) -> dispatch.Choice:
     """The back end that `attend` uses for this cache, and why. The default query is one token a row."""
     spec = spec_of(cache)
@@ -246,7 +249,9 @@ def choose_backend(
         batch, tokens, heads, dim = query.shape
         query = jax.ShapeDtypeStruct((batch, tokens, round_up(heads, spec.stored_heads), dim), query.dtype)
     store = Store.of(spec, stored, cast(Array, np.int32(0)), metadata.table)
-    workload = Workload(query, store, spec.mesh, cache.batch_size if packed else None, batch_invariant)
+    workload = Workload(
+        query, store, spec.mesh, cache.batch_size if packed else None, batch_invariant, scoring
+    )
     return dispatch.choose(implementation, workload)
 
 

@@ -17,7 +17,8 @@ FLOOR = -1e38  # The running maximum of a softmax starts here: finite, so that n
 class Scoring(NamedTuple):
     """The options that change a score. `logits` defines them for XLA, in training and in the backward pass.
 
-    The kernels apply them too: in `backends/gpu/softmax.py` and `backends/cpu/native/scoring.h`.
+    The kernels apply those that they list as `Backend.scoring_options`, in `backends/gpu/softmax.py` and
+    `backends/cpu/native/scoring.h`. An option is None when it is not in use.
     """
 
     scale: Array  # float32 [1]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, P, lax
 
 from jax_kv import sharding
-from jax_kv.attention.scoring import Attended, Scoring
+from jax_kv.attention.scoring import Attended
 from jax_kv.attention.step import CacheLayer, Call
 from jax_kv.cache import programs
 from jax_kv.cache.spec import Spec
@@ -42,7 +42,7 @@ def _partition_call(spec: Spec, call: Call) -> Call:
         key=tokens,
         value=tokens,
         chunk=programs.partition_chunk(spec, call.chunk),
-        scoring=Scoring._make((P(), P(), P(rows, heads))),
+        scoring=whole.scoring._replace(slopes=P(rows, heads)),
         sinks=P(heads),
     )
 

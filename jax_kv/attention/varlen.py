@@ -97,7 +97,8 @@ def flash_attn_varlen_func(
     else:
         cache = FlashCache(Store(k, v, table=flash_attn.check_block_table(block_table, batch)), keys.counts)
 
-    backend, _ = dispatch.choose(implementation, Workload(query, cache.arrays, packed_rows=batch))
+    workload = Workload(query, cache.arrays, packed_rows=batch, scoring=scoring)
+    backend, _ = dispatch.choose(implementation, workload)
     if not paged:
         return _attend_packed(backend, cache, call)[: len(q)]
     out, fits = _attend_pages(backend, cache, call)

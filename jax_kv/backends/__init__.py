@@ -1,4 +1,8 @@
-"""Attention over stored keys and values. `base.py` says what a back end is, and `dispatch.py` chooses one."""
+"""Attention over stored keys and values, in xla.py, cpu/ and gpu/.
+
+base.py says what a back end is. dispatch.py chooses one, within the environment's switches.py, and
+fallback.py lets XLA stand in for a kernel that was chosen by default.
+"""
 
 from typing import Literal
 

@@ -23,6 +23,7 @@ class Workload(NamedTuple):
     mesh: sharding.AnyMesh | None = None  # Given if the call will run under `shard_map` over it.
     packed_rows: int | None = None  # Given if the query is packed: the number of rows that share it.
     batch_invariant: bool = False
+    scoring: Scoring | None = None  # None has no options.
     by_default: bool = False  # The caller named no back end, so another may serve.
 
     def device_kinds(self) -> set[str]:
@@ -58,6 +59,8 @@ class Backend(abc.ABC):
     name: ClassVar[Implementation]
     platform: ClassVar[str | None] = None  # The only platform that it compiles for, as JAX names it.
     exportable: ClassVar[bool] = True  # Whether it can be a part of a program that `jax.export` saves.
+    # The fields of `Scoring` that it applies: all, if it calls `Scoring.logits`. It is never given another.
+    scoring_options: ClassVar[tuple[str, ...]] = Scoring._fields
 
     @abc.abstractmethod
     def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:

@@ -46,7 +46,7 @@ def choose(implementation: Implementation | Backend | None, workload: Workload) 
 
 
 def _insist_on(backend: Backend, workload: Workload) -> Choice:
-    if obstacle := backend.find_obstacle(workload):
+    if obstacle := _find_obstacle(backend, workload):
         raise UnsupportedError(f"implementation={backend.name!r} cannot run: {obstacle}. Use 'xla' or None.")
     return Choice(backend, "asked for by name")
 
@@ -55,9 +55,17 @@ def _choose_fastest(workload: Workload) -> Choice:
     obstacles: list[str] = []
     for kind in _KERNELS:
         kernel = kind()
-        obstacle = kernel.find_obstacle(workload)
+        obstacle = _find_obstacle(kernel, workload)
         if obstacle is None:
             reason = "; ".join(obstacles) or "it is the fastest, and it applies"
             return Choice(WithFallback(kernel, XlaBackend()), reason)
         obstacles.append(obstacle)
     return Choice(XlaBackend(), "; ".join(obstacles))
+
+
+def _find_obstacle(backend: Backend, workload: Workload) -> str | None:
+    options = {} if workload.scoring is None else workload.scoring._asdict()
+    for name, value in options.items():
+        if value is not None and name not in backend.scoring_options:
+            return f"the {backend.name!r} back end does not apply {name}"
+    return backend.find_obstacle(workload)

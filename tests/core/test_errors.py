@@ -1,5 +1,6 @@
 """Wrong shapes, dtypes and options, and forms that exclude each other, each get one clear message."""
 
+import functools
 import logging
 
 import jax
@@ -262,3 +263,18 @@ def test_gpu_kernel_refuses_a_wide_head_by_name(kind):
     query = zeros(2, 1, 1, kind["head_dim"])
     with pytest.raises(UnsupportedError, match=r"pallas_interpret.*up to 256"):
         jax_kv.attend(query, None, None, poisoned(**kind), implementation="pallas_interpret")
+
+
+@pytest.mark.parametrize("function", ["attend", "flash_attn_with_kvcache", "flash_attn_varlen_func"])
+def test_a_back_end_is_never_given_a_scoring_option_that_it_would_ignore(function):
+    tokens = zeros(1, 4, 2, 32)
+    packed = *[tokens[0]] * 3, [0, 4], [0, 4], 4, 4
+    run = {
+        "attend": call,
+        "flash_attn_with_kvcache": functools.partial(jax_kv.flash_attn_with_kvcache, *[tokens] * 3),
+        "flash_attn_varlen_func": functools.partial(jax_kv.flash_attn_varlen_func, *packed),
+    }[function]
+    backend = internals.BackendWithoutSoftcap()
+    run(implementation=backend)
+    with pytest.raises(UnsupportedError, match="does not apply softcap"):
+        run(implementation=backend, softcap=5.0)

@@ -37,6 +37,7 @@ class CpuBackend(Backend):
     name: ClassVar[Implementation] = "cpu"
     platform: ClassVar[str] = "cpu"
     exportable: ClassVar[bool] = False
+    scoring_options: ClassVar[tuple[str, ...]] = "scale", "softcap", "slopes"
 
     instruction_set: str | None = None  # None is the fastest that the processor has.
     tiles: Tiles = Tiles()
@@ -70,7 +71,7 @@ def _call_kernel(
         _describe_queries(visibility, *query.shape[:2]),
         runs,
         *marks,
-        *scoring,
+        *(getattr(scoring, option) for option in CpuBackend.scoring_options),
     )
     operands = sharding.vary_together(
         [jnp.zeros(0, jnp.float32) if array is None else array for array in given]

@@ -34,6 +34,8 @@ _log = logging.getLogger("jax_kv")
 class _Kernels(Backend):
     """What the two back ends share. The kernels are imported late, as older JAX lacks what they need."""
 
+    scoring_options: ClassVar[tuple[str, ...]] = "scale", "softcap", "slopes"
+
     fixed_splits: bool = dataclasses.field(default=False, kw_only=True)  # See `schedule.py`.
 
     def make_batch_invariant(self) -> Self:
