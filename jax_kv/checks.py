@@ -140,7 +140,7 @@ def mask(value: object, batch: int | str, tokens: int | str) -> Array:
 
 
 def valid_mask_rows(mask: Array) -> Array:
-    """bool `[B]`: the rows of a mask that hold only 0 and 1. A traced mask could not raise."""
+    """bool `[B]`: the rows of a mask that hold only 0 and 1. Under `jit` a bad mask cannot raise an error."""
     if mask.dtype == bool:
         return jnp.ones(len(mask), bool)
     return ((mask == 0) | (mask == 1)).all(1)

@@ -191,6 +191,7 @@ def attend_chunk(
     if not chunk.tokens:
         out, lse = _no_results(query, spec.value_dim)
         return out, cache, lse if return_lse else None
+    # `carry_tangents` and `tie_to_tokens` do nothing unless an old JAX makes the cache hold bf16 as integers.
     before, (key, value) = carry_tangents(cache, (key, value))
     call = call._replace(key=key, value=value)
     results, state = _step(backend, return_lse, CacheLayer(spec, state_of(before), index), call)

@@ -112,7 +112,7 @@ def compute_gradients(
     queries = _QueryInputs(query, d_out)
     primals = Gradients(query, keys, values, scoring)
     sums = jax.tree.map(lambda array: jnp.zeros_like(array, jnp.float32), primals)
-    lengths = jnp.maximum(visibility.queries, visibility.end - visibility.start)
+    lengths = jnp.maximum(visibility.query_counts, visibility.end - visibility.start)
     waiting = lengths > 0
     for above, size in _TILES:
         if above < max(len(query), len(keys)):
@@ -137,7 +137,7 @@ def _add_sequences(
     total_keys, kv_heads, _ = keys.shape
     block_q = min(size, total)
     block_k = min(size, total_keys)
-    blocks = jnp.where(chosen, -(-visibility.queries // block_q), 0)
+    blocks = jnp.where(chosen, -(-visibility.query_counts // block_q), 0)
     rows, ranks = ragged.end_to_end(blocks, total // block_q + len(blocks))
 
     def add_query_block(index: Array, sums: Gradients) -> Gradients:
@@ -145,7 +145,7 @@ def _add_sequences(
         row = rows[index]
         first = ranks[index] * block_q
         offset = visibility.packed_at[row]
-        block = _Slice.of(offset + first, offset + visibility.queries[row], block_q, total)
+        block = _Slice.of(offset + first, offset + visibility.query_counts[row], block_q, total)
         grouped = _QueryInputs(*(x.reshape(kv_heads, -1, *x.shape[1:]) for x in map(block.read, queries)))
         positions = visibility.first_position(row) + block.tokens - offset
         low, high = visibility.key_range(row, first, first + block_q)

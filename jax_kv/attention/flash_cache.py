@@ -56,7 +56,7 @@ class FlashCache(NamedTuple):
         values = scatter(old.values, places, new.values, served)
         return self._replace(arrays=Store(keys, values, table=old.table))
 
-    def store(self, call: Call) -> Store:
+    def view(self, call: Call) -> Store:
         return self.arrays
 
     def evicts_own_window(self, call: Call) -> bool:

@@ -66,7 +66,7 @@ class Call(NamedTuple):
 
     @property
     def valid(self) -> Array:
-        """bool `[B]`: the rows whose arguments are valid. Traced arguments could not raise."""
+        """bool `[B]`: the rows whose arguments are valid. Under `jit` a bad value cannot raise an error."""
         return admission.require_positive(self.chunk.valid, self.window.left, self.scoring.softcap)
 
     @property
@@ -87,12 +87,15 @@ class Call(NamedTuple):
         key = self.rotary.apply(self.key, lengths, advance=True)
         return self._replace(query=query, key=key, rotary=None)
 
-    def visibility(self, end: Array, queries: Array | None, start: Array | None = None) -> Visibility:
-        """What the local rows' `queries` see, when they are the last of the tokens from `start` to `end`."""
+    def visibility(self, end: Array, counts: Array | None, start: Array | None = None) -> Visibility:
+        """What each local row's `counts` queries see, when they are its last tokens from `start` to `end`.
+
+        `counts` is None only for the GPU's fused step, whose kernels count the queries themselves.
+        """
         chunk = self.local_chunk
         chunk_mask = ChunkMask.of(chunk, self.window, alibi=self.scoring.slopes is not None)
         packed_at = None if chunk.packing is None else chunk.packing.starts
-        return Visibility(end, cast(Array, queries), start, None, self.window, chunk_mask, packed_at)
+        return Visibility(end, cast(Array, counts), start, None, self.window, chunk_mask, packed_at)
 
     def finish(self, attended: Attended, served: Array) -> Attended:
         """What the caller gets, from a back end's results for the rows that were `served`, bool `[B]`."""
@@ -116,7 +119,10 @@ def fill_gaps(chunk: Chunk, tokens: Array, served: Array, padding: float) -> Arr
 
 
 class StepCache(Protocol):
-    """What a step runs on: a `CacheLayer`, or flash-attn's arrays as a `FlashCache`. It is a pytree."""
+    """What a step runs on: a `CacheLayer`, or flash-attn's arrays as a `FlashCache`. It is a pytree.
+
+    The GPU fuses the step for those two classes alone, so any other goes through `run_step` there too.
+    """
 
     def admit(self, call: Call) -> tuple[Self, Admitted]:
         """Decides which rows have room for the call, and records that."""
@@ -127,7 +133,7 @@ class StepCache(Protocol):
     def write(self, call: Call, admitted: Admitted, new: Store) -> Self:
         """Stores what `encode` gave in the admitted rows."""
 
-    def store(self, call: Call) -> Store:
+    def view(self, call: Call) -> Store:
         """Where the keys and values of the call's local rows lie."""
 
     def evicts_own_window(self, call: Call) -> bool:
@@ -144,34 +150,35 @@ def run_step(attend: Attend, cache: Cache, call: Call) -> tuple[Attended, Cache]
     """The step around a back end's `attend`."""
     cache, admitted = cache.admit(call)
     call = call.rotate(admitted.lengths)
-    visibility = call.visibility(*call.select_local((admitted.ends, admitted.counts, admitted.starts)))
+    visibility = call.visibility(*call.select_local((admitted.ends, admitted.counts, admitted.first_keys)))
     query = call.local_chunk.move_padding_last(call.query)
     scoring = call.scoring.normalise(len(visibility.end), query.shape[2])
 
     if cache.evicts_own_window(call):
         cache, new = cache.encode(call, admitted)
-        attended = _attend_before_writing(attend, query, cache.store(call), new, visibility, scoring)
+        attended = _attend_before_writing(attend, query, cache.view(call), new, visibility, scoring)
         cache = _write_after(attended, cache, call, admitted, new)
     else:
         if call.key is not None:
             cache, new = cache.encode(call, admitted)
             cache = cache.write(call, admitted, new)
-        attended = attend(query, cache.store(call), visibility, scoring)
-        if call.chunk.chunk_mask is not None:  # A `keep` may follow, which would otherwise copy the cache.
+        attended = attend(query, cache.view(call), visibility, scoring)
+        if call.chunk.chunk_mask is not None:
+            # `KVCache.keep` follows a draft tree, and moves tokens. Unless it waits, XLA copies the cache.
             cache = cache.order_after(attended)
-    return call.finish(attended, visibility.queries > 0), cache
+    return call.finish(attended, visibility.query_counts > 0), cache
 
 
 def _attend_before_writing(
     attend: Attend, query: Array, ring: Store, new: Store, visibility: Visibility, scoring: Scoring
 ) -> Attended:
     """A long chunk attends to the ring as it stands and to itself, and the two results are merged."""
-    lengths = visibility.end - visibility.queries
+    lengths = visibility.end - visibility.query_counts
     past = attend(query, ring, visibility._replace(end=lengths, origin=lengths), scoring)
     if (starts := visibility.packed_at) is None:
-        return past.merge(attend(query, new, visibility._replace(end=visibility.queries), scoring))
+        return past.merge(attend(query, new, visibility._replace(end=visibility.query_counts), scoring))
     new = dataclasses.replace(new, table=jnp.zeros_like(starts)[:, None])  # All rows read the one page.
-    within_page = visibility._replace(start=starts, end=starts + visibility.queries)
+    within_page = visibility._replace(start=starts, end=starts + visibility.query_counts)
     return past.merge(attend(query, new, within_page, scoring))
 
 
@@ -212,10 +219,10 @@ class CacheLayer:
         if call.key is not None:
             metadata, admitted = admission.admit_tokens(*arguments)
         else:
-            # A causal read belongs to a step in which other layers write the same tokens. If those writes
-            # were admitted, only this call's own window or soft cap can get the read refused.
-            mid_step = window.causal and (window.left is not None or call.scoring.softcap is not None)
-            metadata, admitted = admission.admit_queries(*arguments, mid_step)
+            # A causal read is part of a model's pass, in which other layers write the same tokens. If those
+            # writes were admitted, only this call's own window or soft cap can get the read refused.
+            between_layers = window.causal and (window.left is not None or call.scoring.softcap is not None)
+            metadata, admitted = admission.admit_queries(*arguments, between_layers)
         return self.update(self.state._replace(metadata=metadata)), admitted
 
     def encode(self, call: Call, admitted: Admitted) -> tuple["CacheLayer", Store]:
@@ -231,7 +238,7 @@ class CacheLayer:
             storage.write_chunk(self.spec, self.state, self.index, admitted, call.chunk, tokens)
         )
 
-    def store(self, call: Call) -> Store:
+    def view(self, call: Call) -> Store:
         stored = self.state.storage.narrow(self.index, call.local_rows)
         return Store.of(self.spec, stored, self.index, call.select_local(self.state.metadata.table))
 

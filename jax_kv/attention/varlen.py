@@ -152,7 +152,7 @@ def _backward(backend: Backend, saved: tuple[FlashCache, Call], d_out: Array) ->
     cache, call = saved
     assert cache.starts is not None
     _, admitted = cache.admit(call)
-    visibility = call.visibility(admitted.ends, admitted.counts, admitted.starts)
+    visibility = call.visibility(admitted.ends, admitted.counts, admitted.first_keys)
     store = cache.arrays
     found = backward.compute_gradients(
         call.query[0], store.keys[0], store.values[0], d_out[0], visibility, call.scoring

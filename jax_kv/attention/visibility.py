@@ -90,9 +90,9 @@ class Visibility(NamedTuple):
     """
 
     end: Array  # int32 [B]: the row's keys are positions start .. end - 1
-    queries: Array  # int32 [B]: its number of real queries
+    query_counts: Array  # int32 [B]: its number of real queries
     start: Array | None = None  # int32 [B]; None is 0
-    origin: Array | None = None  # int32 [B]: the position of its first query; None is end - queries
+    origin: Array | None = None  # int32 [B]: the position of its first query; None is end - query_counts
     window: Window = Window()
     chunk_mask: ChunkMask | None = None  # Its `depths` replace the consecutive positions.
     # int32 [B]: the queries are packed as [1, N, H, D], and each row starts here. The rows do not overlap.
@@ -100,7 +100,7 @@ class Visibility(NamedTuple):
 
     def first_position(self, row: Index) -> Array:
         """The position of the row's first query."""
-        return self.end[row] - self.queries[row] if self.origin is None else self.origin[row]
+        return self.end[row] - self.query_counts[row] if self.origin is None else self.origin[row]
 
     def key_range(self, row: Index, first: Array | int, stop: Array | int) -> tuple[Array, Array]:
         """The positions seen by the row's real queries among `first .. stop - 1`; (0, 0) if none.
@@ -108,7 +108,7 @@ class Visibility(NamedTuple):
         Under a `chunk_mask`, pass the least of the queries' depths and the greatest of their stops.
         """
         position = self.first_position(row)
-        stop = jnp.minimum(stop, self.queries[row])
+        stop = jnp.minimum(stop, self.query_counts[row])
         before = self.window.keys_before
         after = self.window.keys_after
         low = jnp.maximum(0 if self.start is None else self.start[row], position + first - before)

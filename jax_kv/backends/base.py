@@ -50,7 +50,7 @@ class Workload(NamedTuple):
 
 
 class Backend(abc.ABC):
-    """One way to compute attention. It must define `attend`; the other methods have defaults.
+    """One way to compute attention. It defines `attend` and `find_obstacle`; the other methods have defaults.
 
     A back end is a frozen dataclass of its settings, and a static argument of `jit`. Benchmarks and tests
     pass an instance as `implementation=` to choose those settings.
@@ -59,16 +59,16 @@ class Backend(abc.ABC):
     name: ClassVar[Implementation]
     platform: ClassVar[str | None] = None  # The only platform that it compiles for, as JAX names it.
     exportable: ClassVar[bool] = True  # Whether it can be a part of a program that `jax.export` saves.
-    # The fields of `Scoring` that it applies: all, if it calls `Scoring.logits`. It is never given another.
-    scoring_options: ClassVar[tuple[str, ...]] = Scoring._fields
+    # The fields of `Scoring` that it applies. It is never given a call that uses another.
+    scoring_options: ClassVar[tuple[str, ...]] = ("scale",)
 
     @abc.abstractmethod
     def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
         """Attention of `query` `[B, T, H, D]` over the stored keys that it sees. Padding may get anything."""
 
+    @abc.abstractmethod
     def find_obstacle(self, workload: Workload) -> str | None:
-        """Why this back end cannot serve the workload, or None if it can."""
-        return None
+        """Why this back end cannot serve the workload, as on another kind of device, or None if it can."""
 
     def make_batch_invariant(self) -> Self:
         """This back end, without any setting that lets a row's bits depend on the other rows."""

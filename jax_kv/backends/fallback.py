@@ -22,7 +22,7 @@ from jax_kv.attention.scoring import Attended, Scoring
 from jax_kv.attention.step import Cache, Call, StepCache
 from jax_kv.attention.visibility import Visibility
 from jax_kv.backends import Implementation
-from jax_kv.backends.base import Backend
+from jax_kv.backends.base import Backend, Workload
 from jax_kv.cache.storage import Store
 
 Result = TypeVar("Result")
@@ -39,6 +39,9 @@ class WithFallback(Backend):
     @property
     def name(self) -> Implementation:  # type: ignore[override]
         return self.kernel.name
+
+    def find_obstacle(self, workload: Workload) -> str | None:
+        return self.kernel.find_obstacle(workload)
 
     def make_batch_invariant(self) -> "WithFallback":
         return WithFallback(self.kernel.make_batch_invariant(), self.fallback.make_batch_invariant())

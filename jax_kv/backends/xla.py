@@ -14,7 +14,7 @@ from jax_kv.attention.scoring import FLOOR, Attended, Scoring
 from jax_kv.attention.step import Attend
 from jax_kv.attention.visibility import UNBOUNDED, Visibility, Window
 from jax_kv.backends import Implementation
-from jax_kv.backends.base import Backend
+from jax_kv.backends.base import Backend, Workload
 from jax_kv.backends.fallback import choose_when_lowered
 from jax_kv.cache import ragged
 from jax_kv.cache.quantize import Encoded, decode
@@ -53,9 +53,13 @@ class Blocking:
 @dataclasses.dataclass(frozen=True)
 class XlaBackend(Backend):
     name: ClassVar[Implementation] = "xla"
+    scoring_options: ClassVar[tuple[str, ...]] = Scoring._fields  # It calls `Scoring.logits`.
 
     on_cpu: Blocking = Blocking(rows_in_turn=True, keys_first=True, barriers=True)
     elsewhere: Blocking = Blocking()
+
+    def find_obstacle(self, workload: Workload) -> None:
+        return None
 
     def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:
         attend = functools.partial(_attend_on_platform, self)
@@ -155,7 +159,7 @@ def _attend_packed(
     assert visibility.packed_at is not None
     _, total, heads, dim = query.shape
     starts = visibility.packed_at
-    counts = visibility.queries
+    counts = visibility.query_counts
 
     def queries_at(tokens: Array) -> Array:
         return query[0].at[tokens].get(mode="clip")
@@ -179,7 +183,7 @@ def _attend_packed(
 
         return lax.fori_loop(jnp.int32(0), blocks.sum(dtype=jnp.int32), attend_one_block, results)
 
-    single = visibility._replace(queries=(counts == 1).astype(jnp.int32))
+    single = visibility._replace(query_counts=(counts == 1).astype(jnp.int32))
     decoded = _attend_rows(blocking, queries_at(starts)[:, None], store, single, scoring)
     like = jnp.zeros_like(query, shape=(total, heads, store.value_dim(dim)))
     results = Attended(like, like[..., 0].astype(jnp.float32))
@@ -284,7 +288,7 @@ def _find_visible(
         marked = (word >> (own & 31)) & 1 == 1
         return distance, jnp.where(own < 0, distance <= window.keys_before, marked)
 
-    real = nth < visibility.queries[row]
+    real = nth < visibility.query_counts[row]
     least_depth = jnp.where(real, depths, UNBOUNDED).min()
     last_stop = jnp.where(real, stops, 0).max()
     return visibility.key_range(row, least_depth, last_stop), compare_by_mask

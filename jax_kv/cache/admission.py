@@ -3,7 +3,7 @@
 A row is admitted whole or refused whole. A refused row is flagged, and is then *frozen*: it takes nothing in
 any layer until the caller resumes or resets it.
 
-`Room`, `require_positive` and `must_stay` are the rule itself. They are elementwise, so XLA applies them to
+`Room`, `require_positive` and `must_flag` are the rule itself. They are elementwise, so XLA applies them to
 all rows at once, and a GPU's warp to the rows in its lanes.
 """
 
@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax_kv.cache import pages
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import CacheMetadata, Form, LastStep, LayerMetadata, count_unpadded
+from jax_kv.cache.state import CacheMetadata, LastStep, LayerMetadata, StepShape, count_trailing_real
 
 LONGEST_ROW = 2**30 - 1  # A ring counts up to this many tokens, so that positions cannot overflow int32.
 
@@ -53,20 +53,20 @@ class Room(NamedTuple):
 
 
 def require_positive(valid: Array, *options: Array | None) -> Array:
-    """`valid`, unless a window or a soft cap is not positive. While traced, it could not raise."""
+    """Refuses the rows if a window or a soft cap is not positive, which under `jit` cannot raise an error."""
     for option in options:
         if option is not None:
             valid &= option > 0
     return valid
 
 
-def must_stay(lengths: Array, start: Array, refused: Array) -> Array:
-    """The layers to flag when one refuses a step of `refused` tokens that began at the length `start`.
+def must_flag(lengths: Array, start: Array, count: Array) -> Array:
+    """Which layers to flag, by their `lengths`, when one layer refuses `count` tokens at the length `start`.
 
-    `resume` cuts the other layers to the shortest that is flagged. So this leaves out the layers that have
-    taken that very step, and those that are shorter anyway.
+    `resume` cuts each layer that is not flagged to the shortest that is. Say that two layers hold 5 tokens,
+    the first takes 3 more, and the second refuses them. The first is left unflagged, so it goes back to 5.
     """
-    return (refused > 0) & (lengths >= start) & (lengths != start + refused)
+    return (count > 0) & (lengths >= start) & (lengths != start + count)
 
 
 class Admitted(NamedTuple):
@@ -75,7 +75,7 @@ class Admitted(NamedTuple):
     lengths: Array  # Before the call's tokens.
     ends: Array  # After them.
     counts: Array  # The row's real tokens, or 0 if it was refused.
-    starts: Array | None = None  # The position of the row's first key; None is 0.
+    first_keys: Array | None = None  # The position of the row's first key; None is 0.
     copies: pages.PageCopies | None = None  # To be made before the write.
 
 
@@ -87,18 +87,18 @@ def admit_tokens(
     valid &= spec.has_layer(layer)
     layer = layer.clip(0, spec.layers - 1)
     after, counts, copies = extend_layer(spec, metadata.of_layer(layer), wanted, chunk, window, valid)
-    refused = wanted - counts if spec.layers > 1 else None
+    left_out = wanted - counts if spec.layers > 1 else None
     # The barrier keeps later steps from reading the old metadata, so that XLA can update it without a copy.
-    after, counts, copies, refused = lax.optimization_barrier((after, counts, copies, refused))
+    after, counts, copies, left_out = lax.optimization_barrier((after, counts, copies, left_out))
     admitted = Admitted(after.lengths - counts, after.lengths, counts, copies=copies)
 
     metadata = metadata.with_layer(layer, after)
-    if refused is not None:
-        flags = must_stay(metadata.lengths, admitted.ends[:, None], refused[:, None])
+    if left_out is not None:
+        flags = must_flag(metadata.lengths, admitted.ends[:, None], left_out[:, None])
         metadata = metadata._replace(overflowed=metadata.overflowed | flags)
-    form = Form.of(spec, chunk)
-    if form is not None:
-        record = LastStep.of_write(form, admitted.lengths, admitted.ends, count_unpadded(chunk))
+    step_shape = StepShape.of(spec, chunk)
+    if step_shape is not None:
+        record = LastStep.of_write(step_shape, admitted.lengths, admitted.ends, count_trailing_real(chunk))
         records = jnp.where(metadata.frozen[:, None], metadata.last_step, record.to_array())
         metadata = metadata._replace(last_step=records)
     return metadata, admitted
@@ -132,11 +132,11 @@ def admit_queries(
     chunk: Chunk,
     window: Array | None,
     valid: Array,
-    mid_step: bool,
+    between_layers: bool,
 ) -> tuple[CacheMetadata, Admitted]:
     """`admit_tokens` for a call that only reads: its queries are the last tokens of their rows.
 
-    With `mid_step`, a row may be refused after some layers have stored the chunk and before the others have.
+    With `between_layers`, a row may be refused when only some of the layers have stored the chunk.
     """
     # Joined layer by layer, since a reduction over the last axis would be a GPU launch of its own.
     frozen = functools.reduce(jnp.logical_or, jnp.unstack(metadata.overflowed, axis=1))
@@ -151,8 +151,8 @@ def admit_queries(
     if spec.layers > 1:  # As in `admit_tokens`, the barrier lets XLA update the flags without a copy.
         counts, refused = lax.optimization_barrier((counts, refused))
     flags = refused[:, None]  # With every layer flagged, `resume` takes nothing back.
-    if mid_step and spec.layers > 1:
+    if between_layers and spec.layers > 1:
         some_lack_it = (metadata.lengths == lengths[:, None]).any(1) & chunk.valid
-        flags &= must_stay(metadata.lengths, lengths[:, None], wanted[:, None]) | ~some_lack_it[:, None]
+        flags &= must_flag(metadata.lengths, lengths[:, None], wanted[:, None]) | ~some_lack_it[:, None]
     metadata = metadata._replace(overflowed=metadata.overflowed | flags)
     return metadata, Admitted(lengths, held.lengths, counts)

@@ -135,7 +135,7 @@ class Chunk:
 
     @property
     def valid(self) -> Array:
-        """bool `[B]`: the rows whose mask or offsets are valid. Traced arguments could not raise."""
+        """bool `[B]`: the rows whose mask or offsets are valid. Under `jit` a bad one raises no error."""
         if self.packing is not None:
             return self.packing.valid
         return jnp.ones(self.batch, bool) if self.mask is None else checks.valid_mask_rows(self.mask)

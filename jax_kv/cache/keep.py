@@ -72,7 +72,7 @@ def _reaches_padding(metadata: CacheMetadata, dropped: Array) -> Array:
     record = LastStep.of(metadata.last_step)
     tokens = dropped.shape[-1]
     following = jnp.arange(tokens - 1, -1, -1, dtype=jnp.int32)[None]
-    misaligned = (following >= record.unpadded[:, None]) & (following < record.columns[:, None])
+    misaligned = (following >= record.trailing_real[:, None]) & (following < record.columns[:, None])
     # Marks are meant for the columns of a tree, or of a step of their own width, give or take a draft's root.
     for_columns = (record.tree > 0) | (jnp.abs(record.columns - tokens) <= 1)
     return record.is_current(metadata.lengths) & for_columns & (dropped.any(1) & misaligned).any(1)

@@ -188,7 +188,7 @@ class Spec:
         return math.prod(self.storage_shape(batch_size)) * (vector + scales) + table
 
     def has_layer(self, layer: Array) -> Array:
-        """Whether a traced `layer`, which could not raise, is in range."""
+        """Whether `layer` is in range. Under `jit` a bad one raises no error, so the rows are refused."""
         return (layer >= 0) & (layer < self.layers)
 
     def layer_index(self, layer: ArrayLike | None) -> Array:

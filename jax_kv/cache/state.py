@@ -23,14 +23,14 @@ from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
 
 
-class Form(NamedTuple):
+class StepShape(NamedTuple):
     """The part of a `LastStep` that is known while tracing."""
 
     columns: int
     tree: bool
 
     @classmethod
-    def of(cls, spec: Spec, chunk: Chunk) -> "Form | None":
+    def of(cls, spec: Spec, chunk: Chunk) -> "StepShape | None":
         """None if no record is needed: `keep` reads those of masks, and stacked layers those of prompts."""
         has_mask = chunk.mask is not None or chunk.chunk_mask is not None
         if not has_mask and (chunk.tokens == 1 or spec.layers == 1):
@@ -48,7 +48,7 @@ class LastStep(NamedTuple):
     start: Array  # The row's length before the write, in the layer that was written.
     end: Array  # Its length afterwards.
     columns: Array  # The step's `T`, or 0 if the row's last tokens do not stand in a step's columns.
-    unpadded: Array  # How many of those columns follow the row's last padding.
+    trailing_real: Array  # How many of those columns follow the row's last padding.
     tree: Array  # 1 if the step had a `chunk_mask`.
 
     @classmethod
@@ -56,10 +56,12 @@ class LastStep(NamedTuple):
         return cls._make(records[..., nth] for nth in range(len(cls._fields)))
 
     @classmethod
-    def of_write(cls, form: Form, start: Array, end: Array, unpadded: Array | int) -> "LastStep":
+    def of_write(
+        cls, step_shape: StepShape, start: Array, end: Array, trailing_real: Array | int
+    ) -> "LastStep":
         """Elementwise, since a GPU kernel calls this too."""
         zero = start * 0
-        return cls(start, end, zero + form.columns, zero + unpadded, zero + int(form.tree))
+        return cls(start, end, zero + step_shape.columns, zero + trailing_real, zero + int(step_shape.tree))
 
     def to_array(self) -> Array:
         return jnp.stack(self, axis=-1)
@@ -71,7 +73,7 @@ class LastStep(NamedTuple):
     def matters(self, lengths: Array) -> Array:
         """bool `[B]`: `keep` or `infer_lengths` would act on this record."""
         first_step = (self.start == 0) & (lengths[..., -1] == 0)
-        return self.is_current(lengths) & ((self.unpadded < self.columns) | (self.tree > 0) | first_step)
+        return self.is_current(lengths) & ((self.trailing_real < self.columns) | (self.tree > 0) | first_step)
 
     def shorten(self, before: Array, longest: Array) -> "LastStep":
         """The records of rows that were cut from the lengths `before` to at most `longest` tokens."""
@@ -83,8 +85,8 @@ class LastStep(NamedTuple):
         )
 
 
-def count_unpadded(chunk: Chunk) -> Array:
-    """`LastStep.unpadded`, int32 `[B]`."""
+def count_trailing_real(chunk: Chunk) -> Array:
+    """`LastStep.trailing_real`, int32 `[B]`."""
     if chunk.mask is None:
         return jnp.full(chunk.batch, chunk.tokens, jnp.int32)
     following = jnp.arange(chunk.tokens - 1, -1, -1, dtype=jnp.int32)[None]

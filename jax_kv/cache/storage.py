@@ -100,7 +100,7 @@ def write_chunk(
     contiguous = not spec.page_size and chunk.packing is None  # Such writes are cheaper than a scatter.
     spare_slots = 1 if spec.ring else spec.slots - spec.capacity
     if contiguous and chunk.tokens <= spare_slots:
-        stored = _write_unused(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
+        stored = _write_into_free_slots(stored, layer, new, lengths % spec.slots if spec.ring else lengths)
     elif contiguous and not spec.ring:
         stored = _write_run(stored, layer, new, lengths, admitted.counts)
     else:
@@ -121,18 +121,18 @@ def _locate_chunk(spec: Spec, table: Array | None, admitted: Admitted, chunk: Ch
     return pages.locate(table, rows, positions, spec.slots), kept
 
 
-def _write_unused(storage: Encoded, layer: Array, new: Encoded, slots: Array) -> Encoded:
-    """Writes all tokens, padding included, from each row's slot on. The slots must exist and be unused."""
+def _write_into_free_slots(storage: Encoded, layer: Array, new: Encoded, first_slots: Array) -> Encoded:
+    """Decode's write: all tokens, padding included, from each row's first slot on, into unused slots."""
     zero = jnp.int32(0)
 
     def write_row(row: Array, tokens: Array, slot: Array) -> Array:
         return lax.dynamic_update_slice(row, tokens, (len(tokens) * layer, zero, slot, zero))
 
-    return storage.map_tokens(lambda array, tokens: _map_rows(write_row, array, tokens, slots), new)
+    return storage.map_tokens(lambda array, tokens: _map_rows(write_row, array, tokens, first_slots), new)
 
 
-def _write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, counts: Array) -> Encoded:
-    """Writes the first `counts` tokens of each unpaged row from `slots` on.
+def _write_run(storage: Encoded, layer: Array, new: Encoded, first_slots: Array, counts: Array) -> Encoded:
+    """Writes the first `counts` tokens of each unpaged row from its first slot on.
 
     `dynamic_update_slice` would shift a run that sticks out back over live tokens, so the run is placed in
     range here, and the slots that it is not meant to change are given what they held.
@@ -151,7 +151,7 @@ def _write_run(storage: Encoded, layer: Array, new: Encoded, slots: Array, count
         run = jnp.take(jnp.concatenate([old, tokens], axis=2), picks, axis=2, mode="clip")
         return lax.dynamic_update_slice(row, run, starts)
 
-    return storage.map_tokens(lambda array, tokens: _map_rows(write, array, tokens, slots, counts), new)
+    return storage.map_tokens(lambda array, tokens: _map_rows(write, array, tokens, first_slots, counts), new)
 
 
 def _map_rows(write: Callable[..., Array], *arrays: Array) -> Array:

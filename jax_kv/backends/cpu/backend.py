@@ -63,7 +63,7 @@ def _call_kernel(
     stored = store.keys, store.values, store.scales, store.key_offsets, store.layer, store.table
     starts = visibility.packed_at
     mask = visibility.chunk_mask
-    runs = None if starts is None else jnp.stack([starts, visibility.queries], axis=-1)
+    runs = None if starts is None else jnp.stack([starts, visibility.query_counts], axis=-1)
     marks = (None, None) if mask is None else (mask.depths, mask.words)
     given = (
         query.astype(jnp.float32),
@@ -71,7 +71,9 @@ def _call_kernel(
         _describe_queries(visibility, *query.shape[:2]),
         runs,
         *marks,
-        *(getattr(scoring, option) for option in CpuBackend.scoring_options),
+        scoring.scale,
+        scoring.softcap,
+        scoring.slopes,
     )
     operands = sharding.vary_together(
         [jnp.zeros(0, jnp.float32) if array is None else array for array in given]
@@ -85,7 +87,7 @@ def _call_kernel(
     with jax.debug_nans(False):
         out, lse = call(*operands, instruction_set=instruction_set, **jax.tree.map(np.int64, settings))
         if starts is not None:
-            written = ragged.owners(starts, visibility.queries, query.shape[1]).ranks[None, :, None] >= 0
+            written = ragged.owners(starts, visibility.query_counts, query.shape[1]).ranks[None, :, None] >= 0
             out = jnp.where(written[..., None], out, 0)
             lse = jnp.where(written, lse, 0)
     return Attended(out.astype(query.dtype), lse)
@@ -96,13 +98,13 @@ def _describe_queries(visibility: Visibility, batch: int, tokens: int) -> Array:
     rows: Index = np.s_[:, None]
     ranks = lax.broadcasted_iota(jnp.int32, (batch, tokens), 1)
     if visibility.packed_at is not None:
-        owners = ragged.owners(visibility.packed_at, visibility.queries, tokens)
+        owners = ragged.owners(visibility.packed_at, visibility.query_counts, tokens)
         rows = owners.rows[None]
         ranks = owners.ranks[None]
     depths = ranks
     stops = ranks + 1
     if (mask := visibility.chunk_mask) is not None:
         depths = mask.depths
-        stops = jnp.where(ranks < visibility.queries[rows], mask.stops, 0)
+        stops = jnp.where(ranks < visibility.query_counts[rows], mask.stops, 0)
     low, high = visibility.key_range(rows, depths, stops)
     return jnp.stack([low, high, visibility.first_position(rows) + depths], axis=-1)

@@ -13,11 +13,11 @@ from jax_kv.backends.gpu.problem import read_mask
 from jax_kv.backends.gpu.reader import locate_entry
 from jax_kv.backends.gpu.warp.kernel import declare_output
 from jax_kv.backends.gpu.warp.warp import Warp
-from jax_kv.cache.admission import Room, must_stay, require_positive
+from jax_kv.cache.admission import Room, must_flag, require_positive
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.pages import Pool
 from jax_kv.cache.spec import Spec
-from jax_kv.cache.state import Form, LastStep
+from jax_kv.cache.state import LastStep, StepShape
 
 _LAYERS_AT_ONCE = 16
 
@@ -30,7 +30,7 @@ class AdmissionInputs(NamedTuple):
     mask: Array | None  # [B, T], for at most 16 tokens. For more, `counts` and `valid` replace it.
     counts: Array | None = None  # int32 [B]: the real tokens
     valid: Array | None = None  # bool [B]
-    unpadded: Array | None = None  # int32 [B]: as in `LastStep`
+    trailing_real: Array | None = None  # int32 [B]: as in `LastStep`
     table: Array | None = None  # This and the next two are a paged cache's, as in `Pool`.
     free: Array | None = None
     rows: Array | None = None
@@ -71,7 +71,7 @@ class _Offer(NamedTuple):
 
     counts: Array  # 0 for a frozen row.
     valid: Array
-    unpadded: Array | int  # As in `LastStep`.
+    trailing_real: Array | int  # As in `LastStep`.
     frozen: Array
 
 
@@ -83,7 +83,7 @@ def declare_outputs(spec: Spec, chunk: Chunk) -> AdmissionOutputs:
 def admit(
     spec: Spec,
     tokens: int,
-    form: Form | None,
+    step_shape: StepShape | None,
     warp: Warp,
     worker: Array,
     workers: int,
@@ -92,14 +92,14 @@ def admit(
     out: AdmissionOutputs,
 ) -> None:
     """A `SideJob`. The warp that has no keys does it all, because rows must take their pages in order."""
-    pl.when(worker == 0)(_Admission(spec, tokens, form, warp, inputs, state, out).run)
+    pl.when(worker == 0)(_Admission(spec, tokens, step_shape, warp, inputs, state, out).run)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Admission:
     spec: Spec
     tokens: int
-    form: Form | None
+    step_shape: StepShape | None
     warp: Warp
     inputs: AdmissionInputs
     state: AdmissionState
@@ -172,18 +172,20 @@ class _Admission:
         tokens = self.tokens
         counts = rows.numbers * 0 + tokens
         valid = rows.exist
-        unpadded = tokens if inputs.unpadded is None else lanes.gather(inputs.unpadded, rows.numbers)
+        trailing_real = (
+            tokens if inputs.trailing_real is None else lanes.gather(inputs.trailing_real, rows.numbers)
+        )
         if inputs.mask is not None:
             marks, counts, valid = read_mask(lanes, inputs.mask, rows.numbers)
             # The last `n` columns are real if the highest `n` bits are set.
-            unpadded = sum(
+            trailing_real = sum(
                 (marks >> (tokens - n) == 2**n - 1).astype(jnp.int32) for n in range(1, tokens + 1)
             )
         elif inputs.counts is not None and inputs.valid is not None:
             counts = lanes.gather(inputs.counts, rows.numbers)
             valid = lanes.gather(inputs.valid, rows.numbers)
         frozen = self._is_frozen(rows)
-        return _Offer(jnp.where(frozen, 0, counts), valid, unpadded, frozen)
+        return _Offer(jnp.where(frozen, 0, counts), valid, trailing_real, frozen)
 
     def _is_frozen(self, rows: _Rows) -> Array:
         """Whether each row is flagged in any layer."""
@@ -200,7 +202,7 @@ class _Admission:
         return lax.fori_loop(0, -(-layers // at_once), read, rows.numbers * 0) != 0
 
     def _flag_refusals(self, rows: _Rows, offer: _Offer, taken: Array) -> None:
-        """Flags a refused row in this layer, and in the layers that `must_stay`."""
+        """Flags a refused row in this layer, and in the layers that `must_flag`."""
         lanes = self.warp.lanes
         layers = self.spec.layers
         lanes.scatter(self.state.overflowed, rows.entries, True, rows.exist & (taken != offer.counts))
@@ -210,17 +212,17 @@ class _Admission:
 
         def flag(layer: Array, _: None) -> None:
             entries = locate_entry(rows.numbers, layer, layers)
-            stays = must_stay(lanes.gather(self.all_lengths, entries, refused > 0), rows.lengths, refused)
+            stays = must_flag(lanes.gather(self.all_lengths, entries, refused > 0), rows.lengths, refused)
             lanes.scatter(self.state.overflowed, entries, True, stays)
 
         # The loop is empty unless one of these rows was refused.
         lax.fori_loop(0, jnp.where(refused.max() > 0, layers, 0), flag, None)
 
     def _record_last_step(self, rows: _Rows, offer: _Offer, taken: Array) -> None:
-        if self.form is None:
+        if self.step_shape is None:
             return
         assert self.state.last_step is not None
-        record = LastStep.of_write(self.form, rows.lengths, rows.lengths + taken, offer.unpadded)
+        record = LastStep.of_write(self.step_shape, rows.lengths, rows.lengths + taken, offer.trailing_real)
         written = rows.exist & ~offer.frozen & (taken == offer.counts)
         for nth, field in enumerate(record):
             self.warp.lanes.scatter(self.state.last_step, rows.numbers * len(record) + nth, field, written)

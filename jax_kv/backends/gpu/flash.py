@@ -69,7 +69,7 @@ def _attend_then_append(
     problem = Problem(call.query, cache.arrays, visibility, call.scoring, new)
     job = decode.SideJob(_admit, (cache, call), None, declare_output(cache.lengths.shape, jnp.int32))
     partials, _, queries = decode.launch(machine, tuning, problem, job)
-    problem = problem._replace(visibility=visibility._replace(queries=queries))
+    problem = problem._replace(visibility=visibility._replace(query_counts=queries))
     results, store, _ = merge.launch(machine, problem, partials, lengths=None)
     # XLA must not read `queries` between the two launches. See `Kernel.launches_dependents`.
     out, queries = lax.optimization_barrier((results.out, queries))

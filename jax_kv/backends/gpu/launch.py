@@ -52,13 +52,13 @@ def _run_packed(machine: Machine, tuning: Tuning, problem: Problem) -> Results:
     query = problem.query
     visibility = problem.visibility
     starts = visibility.packed_at
-    counts = visibility.queries
+    counts = visibility.query_counts
     total = query.shape[1]
     assert starts is not None
     few = tiles.count_short_tokens(query, problem.store)
     short = counts <= few
     padded = query[0].at[starts[:, None] + jnp.arange(few, dtype=jnp.int32)].get(mode="clip")
-    short_visibility = visibility._replace(queries=jnp.where(short, counts, 0), packed_at=None)
+    short_visibility = visibility._replace(query_counts=jnp.where(short, counts, 0), packed_at=None)
     out, lse = run_kernels(machine, tuning, problem._replace(query=padded, visibility=short_visibility))
     rows, ranks = ragged.owners(starts, counts, total)
     ranks = ranks.clip(0, few - 1)

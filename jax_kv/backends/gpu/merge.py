@@ -139,7 +139,7 @@ def _append(warp: Warp, reader: Reader, group: Array, lengths: Ref | None) -> No
     assert new is not None
     row = reader.read_row(lax.div(group, heads))
     head = lax.rem(group, heads)
-    count = jnp.where(row.queries > 0, row.visibility.end[0] - row.stored, 0)
+    count = jnp.where(row.query_count > 0, row.visibility.end[0] - row.stored, 0)
     grid = warp.grid(4, 16 // stored.store.keys.dtype.itemsize)
     nth = grid.range(round_up(new.store.slots, 4))
     columns = round_up(stored.store.keys.shape[-1], grid.span)

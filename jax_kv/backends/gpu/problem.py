@@ -19,7 +19,7 @@ class Problem(NamedTuple):
     """The operands of a call.
 
     To save launches, they may be less prepared than `Backend.attend`'s. `visibility.end` and
-    `store.key_offsets` may have an axis of layers, as in a cache. If `visibility.queries` is None,
+    `store.key_offsets` may have an axis of layers, as in a cache. If `visibility.query_counts` is None,
     `mask` says which queries are real. Real queries need not come first. The slopes may broadcast.
     """
 
@@ -52,7 +52,7 @@ class Problem(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Padding has 0. A real query has NaN if its row was refused, which `visibility.queries` shows by a 0."""
+    """Padding has 0. A real query has NaN if its row was refused, which a query count of 0 shows."""
 
     out: Array  # [B, T, H, out_dim]
     lse: Array  # float32 [B, H, T]; -inf where no key was seen

@@ -101,8 +101,8 @@ class RowView(NamedTuple):
     marks: Array | None  # The row of `mask`, as bits.
 
     @property
-    def queries(self) -> Array:
-        return self.visibility.queries[0]
+    def query_count(self) -> Array:
+        return self.visibility.query_counts[0]
 
 
 class QueryPlaces(NamedTuple):
@@ -160,10 +160,10 @@ class Reader:
         start = jnp.maximum(stored - store.slots_a_row, 0)  # A ring's older keys are gone.
         if given.start is not None:
             start = jnp.maximum(start, lanes.gather(given.start, number))
-        queries = self._read_boxed(given.queries, number)
+        queries = self._read_boxed(given.query_counts, number)
         visibility = Visibility(
             end=box(end),
-            queries=box(real) if queries is None else queries,
+            query_counts=box(real) if queries is None else queries,
             start=box(start),
             origin=self._read_boxed(given.origin, number),
             window=self._window,
@@ -191,7 +191,7 @@ class Reader:
         head = kv_head * problem.heads_a_group + lax.rem(nth, problem.heads_a_group)
         starts = row.visibility.packed_at
         mask = problem.visibility.chunk_mask
-        exist = nth < (problem.queries_a_group if starts is None else row.queries * problem.heads_a_group)
+        exist = nth < (problem.queries_a_group if starts is None else row.query_count * problem.heads_a_group)
         rank = token
         real = exist
         if problem.ranks is not None:

@@ -184,7 +184,7 @@ def conclude(
 
     Where several warps share a query, only the one for which `first` is true stores.
     """
-    refused = jnp.where(row.queries == 0, jnp.nan, 0.0)
+    refused = jnp.where(row.query_count == 0, jnp.nan, 0.0)
     row_sum = softmax.row_sum
     lanes.scatter(results.lse, queries.lse_index, log_sum_exp(softmax) + refused, queries.exist & first)
     sinks = reader.problem.sinks

@@ -22,7 +22,7 @@ from jax_kv.backends.gpu.tiles import Tuning
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.cache import quantize, storage
 from jax_kv.cache.admission import Admitted
-from jax_kv.cache.state import Form, State, count_unpadded
+from jax_kv.cache.state import State, StepShape, count_trailing_real
 from jax_kv.cache.storage import Store
 
 
@@ -54,7 +54,7 @@ def _decode_step(
     partials, updated, admitted = decode.launch(machine, tuning, problem, job)
     cache = _record_admission(machine, cache, updated, admitted)
 
-    visibility = visibility._replace(end=admitted.lengths, queries=admitted.counts)
+    visibility = visibility._replace(end=admitted.lengths, query_counts=admitted.counts)
     problem = problem._replace(store=_store_of_all_layers(cache), visibility=visibility)
     results, store, lengths = merge.launch(machine, problem, partials, cache.state.metadata.lengths)
     metadata = cache.state.metadata._replace(lengths=lengths)
@@ -91,7 +91,7 @@ def _admit(machine: Machine, cache: CacheLayer, call: Call) -> tuple[CacheLayer,
     if chunk.mask is not None or chunk.packing is not None:
         inputs = inputs._replace(counts=chunk.counts, valid=chunk.valid)
     if chunk.mask is not None:
-        inputs = inputs._replace(unpadded=count_unpadded(chunk))
+        inputs = inputs._replace(trailing_real=count_trailing_real(chunk))
     updated = job.updated._replace(lengths=cache.state.metadata.lengths)
     updated, admitted = machine.launch(Kernel("admit", job.run_alone, blocks=1), inputs, updated, job.outputs)
     cache = _record_admission(machine, cache, updated, admitted)
@@ -122,12 +122,12 @@ def _attend(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call, adm
         store = _store_of_all_layers(cache)
         visibility = call.visibility(cache.state.metadata.lengths, admitted.counts)
     else:
-        store = cache.store(call)
+        store = cache.view(call)
         visibility = call.visibility(*call.select_local((admitted.ends, admitted.counts)))
     chunk = call.local_chunk
     if chunk.packing is not None:
         attended = launch.attend(machine, tuning, call.query, store, visibility, call.scoring)
-        return call.finish(attended, visibility.queries > 0)
+        return call.finish(attended, visibility.query_counts > 0)
     ranks = None if chunk.mask is None else chunk.ranks
     problem = Problem(
         launch.pad_features(call.query), store, visibility, call.scoring, ranks=ranks, sinks=call.sinks
@@ -158,10 +158,10 @@ def _make_admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> ad
     if (pool := metadata.pool) is not None:
         inputs = inputs._replace(table=pool.table, free=pool.free, rows=pool.rows)
         updated = updated._replace(references=pool.references, free_count=pool.free_count)
-    form = Form.of(spec, call.chunk)
-    if form is not None:
+    step_shape = StepShape.of(spec, call.chunk)
+    if step_shape is not None:
         updated = updated._replace(last_step=metadata.last_step)
-    body = functools.partial(admission.admit, spec, call.chunk.tokens, form)
+    body = functools.partial(admission.admit, spec, call.chunk.tokens, step_shape)
     return decode.SideJob(body, inputs, updated, admission.declare_outputs(spec, call.chunk))
 
 
