@@ -178,10 +178,9 @@ class Attention:
         x = _zero_padding(x, chunk)
         if rotation is None:
             rotation = self._find_rotation(cache, chunk, positions, layer, append)
-        query = _project(
-            x, projections.query, projections.query_norm, rotation, self.num_heads, self.head_dim
-        )
-        dtype = query.dtype if cache is None else cache.dtype
+        projected = _project(x, projections.query, self.num_heads, self.head_dim)
+        query = _norm_and_rotate(projected, projections.query_norm, rotation)  # A norm may widen the dtype.
+        dtype = projected.dtype if cache is None else cache.dtype
         key, value = self._project_key_and_value(projections, x, rotation, dtype) if append else (None, None)
         with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
             heads, cache, _ = attend_chunk(
@@ -200,7 +199,7 @@ class Attention:
             )
         if cache is not None and append:
             cache = cast(CacheOrNone, self._note_rotation(cache, chunk, positions))
-        return projections.out(heads.astype(query.dtype)), cache
+        return projections.out(heads.astype(projected.dtype)), cache
 
     def store(
         self,
@@ -221,8 +220,9 @@ class Attention:
     def _project_key_and_value(
         self, projections: Projections, x: Array, rotation: Rotation | None, dtype: DTypeLike
     ) -> tuple[Array, Array]:
-        key = _project(x, projections.key, projections.key_norm, rotation, self.num_kv_heads, self.head_dim)
-        value = _project(x, projections.value, None, None, self.num_kv_heads, self.value_dim)
+        key = _project(x, projections.key, self.num_kv_heads, self.head_dim)
+        key = _norm_and_rotate(key, projections.key_norm, rotation)
+        value = _project(x, projections.value, self.num_kv_heads, self.value_dim)
         return key.astype(dtype), value.astype(dtype)
 
     def _find_rotation(
@@ -264,14 +264,15 @@ def _zero_padding(x: Array, chunk: Chunk) -> Array:
     return jnp.where(chunk.real[..., None], x, 0)
 
 
-def _project(
-    x: Array, projection: Transform, norm: Transform | None, rotation: Rotation | None, heads: int, dim: int
-) -> Array:
+def _project(x: Array, projection: Transform, heads: int, dim: int) -> Array:
     """Queries, keys or values. A user's projection may return the heads side by side on one axis."""
-    y = projection(x).reshape(*x.shape[:2], heads, dim)
+    return projection(x).reshape(*x.shape[:2], heads, dim)
+
+
+def _norm_and_rotate(heads: Array, norm: Transform | None, rotation: Rotation | None) -> Array:
     if norm is not None:
-        y = norm(y)
-    return y if rotation is None else rotation.apply(y)
+        heads = norm(heads)
+    return heads if rotation is None else rotation.apply(heads)
 
 
 @functools.partial(jax.jit, inline=True)

@@ -1,5 +1,7 @@
 """The attention layer for Flax NNX."""
 
+import copy
+import dataclasses
 import inspect
 from typing import Generic, TypeVar, cast
 
@@ -74,6 +76,10 @@ class CachedAttention(LayerBase, nnx.Module):
     window = _Setting[int | None]()
     softcap = _Setting[float | None]()
     implementation = _Setting[Implementation | None]()
+
+    # `nnx.capture` and `nnx.tabulate` see a method only if it is in the class's own body.
+    __call__ = LayerBase.__call__
+    append = LayerBase.append
 
     def __init__(
         self,
@@ -183,3 +189,10 @@ _FIXED_OPTIONS = {
 def settings_of(layer: CachedAttention) -> Attention:
     """For the decoder. As a method, this would be part of the public class."""
     return layer._attention
+
+
+def with_window(layer: CachedAttention, window: int) -> CachedAttention:
+    """A layer with another window and the very same modules, so that what a call changes in them is kept."""
+    other = copy.copy(layer)
+    vars(other)["_attention"] = dataclasses.replace(layer._attention, window=window)
+    return other

@@ -87,7 +87,8 @@ def _examine(implementation: Implementation | None) -> Iterator[tuple[str, str]]
         yield f"Back end, {dtype}", f"{chosen.backend.name}: {chosen.reason}"
     kernel = choose_backend(_create_cache(_SMALL), implementation).backend.name
     if kernel == "xla":
-        yield "Kernel check", "not run, because no kernel applies here"
+        reason = "XLA was asked for" if implementation else "no kernel applies here"
+        yield "Kernel check", f"not run, because {reason}"
     else:
         yield from _check_kernel(kernel)
 

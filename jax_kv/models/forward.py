@@ -100,7 +100,7 @@ def compute_hidden(
         layer = _to_layer_array(index, cache)
         if setup.as_loaded:
             prune = drops_tokens and index == len(modules.layers) - 1
-            x, cache = _run_compiled_block(block, x, cache, layer, arguments, rotations[index], prune)
+            x, cache = _run_loaded_block(block, x, cache, layer, arguments, rotations[index], prune)
         else:
             x, cache = _run_changed_block(block, x, cache, layer, arguments)
     if drops_tokens and not setup.as_loaded:
@@ -129,18 +129,21 @@ def unembed(modules: Modules, setup: Setup, states: Array) -> Array:
     return placement.by_row(logits)
 
 
-def _run_block(
+@functools.partial(jax.jit, static_argnames="prune")  # Layers that are alike are traced once.
+def _run_loaded_block(
     block: Block,
     x: Array,
     cache: KVCache | None,
     layer: Array | None,
     arguments: Arguments,
-    rotation: Rotation | None = None,
-    prune: bool = False,
+    rotation: Rotation | None,
+    prune: bool,
 ) -> tuple[Array, KVCache | None]:
-    """Runs `block` without checking the call again. With `prune`, the MLP gets each row's last token only."""
+    """Runs `block` without checking the chunk again. With `prune`, the MLP gets each row's last token."""
     attention = fit_window(block.attention, cache)
-    attended, cache = settings_of(attention).attend(
+    settings = settings_of(attention)
+    settings.check_inputs(x, cache, append=True)
+    attended, cache = settings.attend(
         attention,
         block.attention_norm(x),
         cache,
@@ -151,9 +154,6 @@ def _run_block(
         rotation=rotation,
     )
     return block.feed_forward(x, attended, arguments.chunk if prune else None), cache
-
-
-_run_compiled_block = jax.jit(_run_block, static_argnames="prune")  # Layers that are alike are traced once.
 
 
 def _share_rotations(setup: Setup, cache: KVCache | None, chunk: Chunk) -> list[Rotation | None]:
@@ -219,9 +219,7 @@ def _run_compiled(
 def _run_changed_block(
     block: Block, x: Array, cache: KVCache | None, layer: Array | None, arguments: Arguments
 ) -> tuple[Array, KVCache | None]:
-    """A user's own block or attention is called with the options that a `CachedAttention` takes."""
-    if type(block) is Block and type(block.attention) is CachedAttention:
-        return _run_block(block, x, cache, layer, arguments)
+    """Calls the block as a module, with the options that a `CachedAttention` takes."""
     arrays = {
         "mask": arguments.chunk.mask,
         "chunk_mask": arguments.chunk.chunk_mask,

@@ -18,7 +18,7 @@ from jax_kv.cache import KVCache
 from jax_kv.cache.chunk import Chunk
 from jax_kv.flax_base import ProductOptions, dot_general
 from jax_kv.models.config import ACTIVATIONS, Config
-from jax_kv.nnx import CachedAttention
+from jax_kv.nnx import CachedAttention, with_window
 from jax_kv.rope import RoPE
 
 _ZEROS = jax.nn.initializers.zeros
@@ -85,9 +85,7 @@ def fit_window(attention: CachedAttention, cache: KVCache | None) -> CachedAtten
         return attention
     if attention.window is None or attention.window <= cache.capacity:
         return attention
-    narrower = nnx.clone(attention, variables=False)
-    narrower.window = cache.capacity
-    return narrower
+    return with_window(attention, cache.capacity)
 
 
 class MLP(nnx.Module):

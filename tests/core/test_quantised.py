@@ -251,3 +251,22 @@ def test_offsets_on_a_mesh(sizes, options, tmp_path):
     assert_close(out, expected(query, key, value)[0])
     jax_kv.save_cache(tmp_path / "cache", cache.put([0, 1], cache.take([1, 0])))
     np.testing.assert_array_equal(held(jax_kv.load_cache(tmp_path / "cache")), key[::-1])
+
+
+def test_each_layer_has_its_own_offsets(tmp_path):
+    _, key, value = inputs()
+
+    def filled(**options):
+        return create(num_layers=2, **options).append(key, value, layer=0).append(-key, value, layer=1)
+
+    cache, plain = filled(), filled(quantize=None)
+    jax_kv.save_cache(tmp_path / "cache", cache)
+    jax_kv.save_cache(tmp_path / "plain", plain)
+    for each in (
+        cache,
+        plain.put([0, 1], cache),
+        cache.reset().put([0, 1], plain),
+        jax_kv.load_cache(tmp_path / "cache", quantize=None),
+        jax_kv.load_cache(tmp_path / "plain", quantize="int8"),
+    ):
+        np.testing.assert_array_equal(held(each, 1), -key)

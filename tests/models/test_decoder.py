@@ -242,7 +242,7 @@ LONG = np.zeros((2, CONTEXT + 1), np.int32)
         (lambda m: m(TOKENS, foreign_cache(num_layers=3)), ValueError, "the model has 2 layers"),
         (lambda m: m(TOKENS, foreign_cache(batch_size=3)), ValueError, "2 rows, but the cache has 3"),
         (lambda m: m(TOKENS, foreign_cache(num_kv_heads=1)), ValueError, "key"),
-        (lambda m: m(TOKENS, foreign_cache(value_dim=4)), ValueError, "value"),
+        (lambda m: m(TOKENS, foreign_cache(value_dim=4)), ValueError, "the cache's value_dim"),
         (lambda m: m(TOKENS, foreign_cache(values_in_keys=True)), ValueError, "values_in_keys"),
         (lambda m: m(TOKENS, [foreign_cache()]), TypeError, "cache must come from init_cache"),
         (lambda m: m(TOKENS[0], None), ValueError, r"tokens must be of shape \[B, T\]"),

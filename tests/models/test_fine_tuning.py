@@ -143,6 +143,22 @@ def test_a_module_that_was_put_in_keeps_its_state(model):
     assert not np.allclose(model(TOKENS, None)[0], model(TOKENS, None)[0], atol=0.1)
 
 
+def test_adapters_reach_a_layer_whose_window_is_wider_than_the_ring(tmp_path):
+    model = jax_kv.load_model(write_checkpoint(tmp_path, model_type="mistral", sliding_window=32))
+    provider = qwix.LoraProvider(module_path=".*query", rank=2, alpha=1)
+    ring = model.init_cache(len(TOKENS), 8, ring=True)
+    adapted = qwix.apply_lora_to_model(model, provider, TOKENS[:, :3], ring, rngs=nnx.Rngs(0))
+    assert "layers/0/attention/query/kernel_lora_a" in shapes(adapted, nnx.LoRAParam)
+
+
+def test_a_changed_model_calls_its_blocks_and_layers_as_modules(model):
+    model = nnx.clone(model)
+    model.layers[0].attention.window = 4
+    *_, captured = nnx.capture(model, nnx.Intermediate, method_outputs=nnx.Intermediate)(TOKENS, None)
+    paths = {"/".join(map(str, path)) for path, _ in nnx.to_flat_state(captured)}
+    assert {"layers/1/__call__", "layers/1/attention/__call__"} <= paths
+
+
 def test_a_block_can_be_called_by_hand(model):
     x = model.embed(TOKENS)
     for block in model.layers:

@@ -144,6 +144,15 @@ def test_dtypes(options, cache_options, stored, output):
         assert jax.eval_shape(lambda cache: cache.read()[0], each).dtype == stored
 
 
+def test_norms_in_float32_do_not_widen_the_output():
+    layer = jax_kv.nnx.CachedAttention(16, 2, qk_norm=True, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    for norm in (layer.query_norm, layer.key_norm):
+        norm.scale = nnx.Param(norm.scale[...].astype(jnp.float32))
+    for cache in (None, layer.init_cache(2, 8)):
+        y, _ = jax.eval_shape(layer, jnp.ones((2, 3, 16), jnp.bfloat16), cache)
+        assert y.dtype == jnp.bfloat16
+
+
 def test_a_layer_that_names_the_kernel_still_trains():
     assert_close(
         call(make_shaken_layer(implementation="pallas"), X, None)[0], call(make_shaken_layer(), X, None)[0]

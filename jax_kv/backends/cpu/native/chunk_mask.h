@@ -1,4 +1,4 @@
-// `ChunkMask` in operands.py, for the queries of one split. Keys count from the split's first.
+// `ChunkMask` in visibility.py, for the queries of one split. Keys count from the split's first.
 #pragma once
 
 #include <algorithm>

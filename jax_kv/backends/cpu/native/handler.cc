@@ -51,7 +51,7 @@ class Instance {
   int64_t index_;
 };
 
-// formats.py keeps fp8, and on older versions of JAX bf16, as unsigned integers.
+// cache/spec.py keeps fp8, and on older versions of JAX bf16, as unsigned integers.
 std::optional<Format> format_of(ffi::DataType type) {
   switch (type) {
     case ffi::F32: return Format::kFloat32;
@@ -64,7 +64,7 @@ std::optional<Format> format_of(ffi::DataType type) {
   }
 }
 
-// `Store` in operands.py describes the arrays and their layouts. `value_start` is negative unless keys and
+// `Store` in storage.py describes the arrays and their layouts. `value_start` is negative unless keys and
 // values are joined.
 Store store_of(const Instance& instance, Format format, ffi::AnyBuffer keys, ffi::AnyBuffer values,
                ffi::AnyBuffer scales, ffi::AnyBuffer offsets, ffi::AnyBuffer layer, ffi::AnyBuffer table,

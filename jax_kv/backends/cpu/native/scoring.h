@@ -1,4 +1,4 @@
-// How the product of a query and a key becomes a logit: `Scoring.logits` in operands.py, in base 2.
+// How the product of a query and a key becomes a logit: `Scoring.logits` in scoring.py, in base 2.
 #pragma once
 
 #include <algorithm>
