@@ -32,4 +32,4 @@ def resolve(name):
         return EmulatedBackend.of(card)
     if name == "kernel":
         return "pallas" if jax.default_backend() == "gpu" else "pallas_interpret"
-    return name if name == "xla" else internals.CpuBackend(name)
+    return internals.CpuBackend(name) if name in (FASTEST, *SLOWER) else name

@@ -71,8 +71,8 @@ def asks_for_batch_invariance(call):
 
 
 @dataclasses.dataclass(frozen=True)
-class BackendWithoutSoftcap(XlaBackend):
-    scoring_options = "scale", "slopes"
+class BackendWithoutFeatures(XlaBackend):
+    features = frozenset()
 
 
 def record_backward_tiles(monkeypatch):

@@ -186,7 +186,12 @@ def attend_chunk(
     index = spec.layer_index(layer)
     packed = chunk.packing is not None
     backend, _ = choose_backend(
-        cache, implementation, query, packed=packed, batch_invariant=batch_invariant, scoring=scoring
+        cache,
+        implementation,
+        query,
+        packed=packed,
+        batch_invariant=batch_invariant,
+        features=scoring.features,
     )
     if not chunk.tokens:
         out, lse = _no_results(query, spec.value_dim)
@@ -239,7 +244,7 @@ def choose_backend(
     *,
     packed: bool = False,
     batch_invariant: bool = False,
-    scoring: Scoring | None = None,
+    features: frozenset[str] = frozenset(),
 ) -> dispatch.Choice:
     """The back end that `attend` uses for this cache, and why. The default query is one token a row."""
     spec = spec_of(cache)
@@ -250,9 +255,8 @@ def choose_backend(
         batch, tokens, heads, dim = query.shape
         query = jax.ShapeDtypeStruct((batch, tokens, round_up(heads, spec.stored_heads), dim), query.dtype)
     store = Store.of(spec, stored, cast(Array, np.int32(0)), metadata.table)
-    workload = Workload(
-        query, store, spec.mesh, cache.batch_size if packed else None, batch_invariant, scoring
-    )
+    rows = cache.batch_size if packed else None
+    workload = Workload(query, store, spec.mesh, rows, batch_invariant, features | spec.features)
     return dispatch.choose(implementation, workload)
 
 

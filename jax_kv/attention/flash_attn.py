@@ -77,7 +77,7 @@ def flash_attn_with_kvcache(
         rotary = RotaryTables(cos, sin, bool(rotary_interleaved), bool(causal or max(window_size) >= 0))
     call = Call(q, k, v, Chunk(batch, tokens), scoring, window, rotary=rotary)
 
-    workload = Workload(q, cache.arrays, batch_invariant=batch_invariant, scoring=scoring)
+    workload = Workload(q, cache.arrays, batch_invariant=batch_invariant, features=scoring.features)
     backend, _ = dispatch.choose(implementation, workload)
     out, lse, store, fits = _step(backend, cache, call)
     if (row := first_refused(fits)) is not None:

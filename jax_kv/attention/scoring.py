@@ -17,7 +17,7 @@ FLOOR = -1e38  # The running maximum of a softmax starts here: finite, so that n
 class Scoring(NamedTuple):
     """The options that change a score. `logits` defines them for XLA, in training and in the backward pass.
 
-    The kernels apply those that they list as `Backend.scoring_options`, in `backends/gpu/softmax.py` and
+    The kernels apply those that they list as `Backend.features`, in `backends/gpu/softmax.py` and
     `backends/cpu/native/scoring.h`. An option is None when it is not in use.
     """
 
@@ -42,6 +42,11 @@ class Scoring(NamedTuple):
         if softcap is not None:
             softcap = checks.number("softcap", softcap, positive=True)[None]
         return cls(scale, softcap, slopes)
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The names of the options that are in use."""
+        return frozenset(name for name, value in self._asdict().items() if value is not None) - {"scale"}
 
     def normalise(self, batch: int, heads: int) -> "Scoring":
         """The form that `Backend.attend` takes. The GPU's own step does without it, to save launches."""

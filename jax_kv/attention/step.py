@@ -219,10 +219,12 @@ class CacheLayer:
         if call.key is not None:
             metadata, admitted = admission.admit_tokens(*arguments)
         else:
-            # A causal read is part of a model's pass, in which other layers write the same tokens. If those
-            # writes were admitted, only this call's own window or soft cap can get the read refused.
-            between_layers = window.causal and (window.left is not None or call.scoring.softcap is not None)
-            metadata, admitted = admission.admit_queries(*arguments, between_layers)
+            # A layer that shares another's keys only reads, in the middle of a pass in which other layers
+            # write. Their rows were admitted, so only its own window or soft cap can get a row refused.
+            may_refuse_mid_pass = window.causal and (
+                window.left is not None or call.scoring.softcap is not None
+            )
+            metadata, admitted = admission.admit_queries(*arguments, may_refuse_mid_pass)
         return self.update(self.state._replace(metadata=metadata)), admitted
 
     def encode(self, call: Call, admitted: Admitted) -> tuple["CacheLayer", Store]:

@@ -97,7 +97,7 @@ def flash_attn_varlen_func(
     else:
         cache = FlashCache(Store(k, v, table=flash_attn.check_block_table(block_table, batch)), keys.counts)
 
-    workload = Workload(query, cache.arrays, packed_rows=batch, scoring=scoring)
+    workload = Workload(query, cache.arrays, packed_rows=batch, features=scoring.features)
     backend, _ = dispatch.choose(implementation, workload)
     if not paged:
         return _attend_packed(backend, cache, call)[: len(q)]

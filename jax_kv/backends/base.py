@@ -1,6 +1,7 @@
 """What a back end is, and what it is told about a call before it accepts."""
 
 import abc
+from collections.abc import Set
 from typing import ClassVar, NamedTuple, Self
 
 from jax import Array, ShapeDtypeStruct
@@ -23,7 +24,7 @@ class Workload(NamedTuple):
     mesh: sharding.AnyMesh | None = None  # Given if the call will run under `shard_map` over it.
     packed_rows: int | None = None  # Given if the query is packed: the number of rows that share it.
     batch_invariant: bool = False
-    scoring: Scoring | None = None  # None has no options.
+    features: frozenset[str] = frozenset()  # Those of the call's `Scoring`, and of its cache's `Spec`.
     by_default: bool = False  # The caller named no back end, so another may serve.
 
     def device_kinds(self) -> set[str]:
@@ -59,8 +60,9 @@ class Backend(abc.ABC):
     name: ClassVar[Implementation]
     platform: ClassVar[str | None] = None  # The only platform that it compiles for, as JAX names it.
     exportable: ClassVar[bool] = True  # Whether it can be a part of a program that `jax.export` saves.
-    # The fields of `Scoring` that it applies. It is never given a call that uses another.
-    scoring_options: ClassVar[tuple[str, ...]] = ("scale",)
+    # The `Scoring.features` and `Spec.features` that it knows, or None for all. It is never given another, so
+    # a new option runs on XLA until a kernel has been taught it.
+    features: ClassVar[Set[str] | None] = frozenset()
 
     @abc.abstractmethod
     def attend(self, query: Array, store: Store, visibility: Visibility, scoring: Scoring) -> Attended:

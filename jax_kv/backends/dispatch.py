@@ -64,8 +64,6 @@ def _choose_fastest(workload: Workload) -> Choice:
 
 
 def _find_obstacle(backend: Backend, workload: Workload) -> str | None:
-    options = {} if workload.scoring is None else workload.scoring._asdict()
-    for name, value in options.items():
-        if value is not None and name not in backend.scoring_options:
-            return f"the {backend.name!r} back end does not apply {name}"
+    if backend.features is not None and (unknown := workload.features - backend.features):
+        return f"the {backend.name!r} back end does not support {', '.join(sorted(unknown))}"
     return backend.find_obstacle(workload)

@@ -53,7 +53,7 @@ class Blocking:
 @dataclasses.dataclass(frozen=True)
 class XlaBackend(Backend):
     name: ClassVar[Implementation] = "xla"
-    scoring_options: ClassVar[tuple[str, ...]] = Scoring._fields  # It calls `Scoring.logits`.
+    features: ClassVar[None] = None  # It is built on `Scoring.logits` and the cache's own code.
 
     on_cpu: Blocking = Blocking(rows_in_turn=True, keys_first=True, barriers=True)
     elsewhere: Blocking = Blocking()

@@ -132,11 +132,11 @@ def admit_queries(
     chunk: Chunk,
     window: Array | None,
     valid: Array,
-    between_layers: bool,
+    may_refuse_mid_pass: bool,
 ) -> tuple[CacheMetadata, Admitted]:
     """`admit_tokens` for a call that only reads: its queries are the last tokens of their rows.
 
-    With `between_layers`, a row may be refused when only some of the layers have stored the chunk.
+    With `may_refuse_mid_pass`, a row may be refused when only some of the layers have stored the chunk.
     """
     # Joined layer by layer, since a reduction over the last axis would be a GPU launch of its own.
     frozen = functools.reduce(jnp.logical_or, jnp.unstack(metadata.overflowed, axis=1))
@@ -151,7 +151,7 @@ def admit_queries(
     if spec.layers > 1:  # As in `admit_tokens`, the barrier lets XLA update the flags without a copy.
         counts, refused = lax.optimization_barrier((counts, refused))
     flags = refused[:, None]  # With every layer flagged, `resume` takes nothing back.
-    if between_layers and spec.layers > 1:
+    if may_refuse_mid_pass and spec.layers > 1:
         some_lack_it = (metadata.lengths == lengths[:, None]).any(1) & chunk.valid
         flags &= must_flag(metadata.lengths, lengths[:, None], wanted[:, None]) | ~some_lack_it[:, None]
     metadata = metadata._replace(overflowed=metadata.overflowed | flags)

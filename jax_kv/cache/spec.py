@@ -23,6 +23,7 @@ _SLOT_MULTIPLE = 64  # The GPU kernel's tile of keys.
 _SMALLEST_PAGE = 16  # The GPU kernel copies this many keys at once, never across a page's or a ring's end.
 _SPARE_SLOTS = 16  # Past an unpaged row's capacity: see `Spec.slots`.
 LARGEST_SIZE = 2**29  # Sums of positions and windows stay within int32.
+_SIZES_AND_DTYPE = {"capacity", "num_kv_heads", "head_dim", "value_dim", "dtype", "num_pages"}
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -114,6 +115,14 @@ class Spec:
         """Saved files hold this text, so the names and the order of the fields are part of their format."""
         sharding = self.sharding and _describe_sharding(self.sharding)
         return json.dumps(self.to_options() | {"sharding": sharding})
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The options that are in use, by name. One that is a choice, such as "int8", goes by its value."""
+        options = {name: value for name, value in vars(self).items() if name not in _SIZES_AND_DTYPE}
+        return frozenset(
+            value if isinstance(value, str) else name for name, value in options.items() if value
+        )
 
     @property
     def number_format(self) -> NumberFormat:

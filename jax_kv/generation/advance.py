@@ -43,7 +43,7 @@ class Progress(NamedTuple):
     """How far each row has come. Both are int32 `[B]`."""
 
     status: AnyArray
-    counts: AnyArray  # The new tokens in the cache. It starts at minus the prompt's size.
+    counts: AnyArray  # The new tokens in the cache. While it is negative, that much of the prompt is unread.
 
 
 class Carry(NamedTuple):
@@ -61,14 +61,14 @@ class Rules(NamedTuple):
     sampler: Sampler
     stops: AnyArray  # bool [vocab]
     budgets: AnyArray  # int32 [B]: the most new tokens
-    room: Array | None  # int32 [B]: the new tokens that fit the model's context. None if the budgets fit.
+    context_left: Array | None  # int32 [B]: the new tokens that fit the model. None if the budgets fit.
 
 
 class Origin(NamedTuple):
     """The cache as the call found it, to which a row whose prompt is refused goes back."""
 
     lengths: Sequence[AnyArray]  # int32 [B] for each `KVCache`
-    state: list[Array]  # As `Structure.select_state` gives it.
+    extras: list[Array]  # As `Structure.select_extras` gives it.
     prompt_sizes: AnyArray  # int32 [B]
 
 
@@ -118,8 +118,8 @@ def draw(
         # Where a row ends for several reasons, the last of these wins.
         status = jnp.where(counts + 1 >= rules.budgets, LENGTH, jnp.full_like(counts, RUNNING))
         status = jnp.where(rules.stops[tokens], STOP, status)
-        if rules.room is not None:
-            status = jnp.where(counts >= rules.room, REFUSED, status)
+        if rules.context_left is not None:
+            status = jnp.where(counts >= rules.context_left, REFUSED, status)
         status = jnp.where(drawable, status, FAILED)
         running = jnp.equal(progress.status, RUNNING)
         status = jnp.where(running, status, progress.status)
@@ -158,7 +158,7 @@ def finish(
     lacks_prompt = jnp.less(progress.counts, 0)
     stored = jnp.where(lacks_prompt, 0, origin.prompt_sizes + progress.counts)
     frozen = jnp.equal(progress.status, REFUSED) if freeze else None
-    buffers = structure.revert_state(buffers, origin.state, lacks_prompt)
+    buffers = structure.revert_extras(buffers, origin.extras, lacks_prompt)
     return structure.rewind(buffers, [stored + lengths for lengths in origin.lengths], frozen)
 
 
@@ -204,13 +204,13 @@ class Programs:
         self._measure = jax.jit(measure, in_shardings=(buffers,), out_shardings=replicated)
 
     def feed(self, weights: list[Array], carry: Carry, tokens: AnyArray, mask: AnyArray) -> Carry:
-        """`feed` without waiting. It keeps no old logits, so every prompt ends in the last chunk."""
+        """`feed` without waiting. It drops the old logits, so every prompt must end in the last chunk."""
         buffers, progress, logits = self._feed(weights, carry.buffers, carry.progress, tokens, mask)
         return Carry(buffers, progress, logits, carry.history)
 
     def finish(self, carry: Carry, origin: Origin, progress: Progress) -> Carry:
         """`finish`, for an origin and a progress that are on the host."""
-        origin = Origin(self.place(origin.lengths), origin.state, self.place(origin.prompt_sizes))
+        origin = Origin(self.place(origin.lengths), origin.extras, self.place(origin.prompt_sizes))
         return carry._replace(buffers=self._finish(carry.buffers, origin, self.place(progress)))
 
     def place(self, tree: Tree) -> Tree:

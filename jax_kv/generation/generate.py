@@ -140,6 +140,7 @@ class Stream(Generic[Cache]):
             table = np.reshape(steps, (len(steps), len(self._counts))).T
             return [row[: max(count, 0)].tolist() for row, count in zip(table, self._counts, strict=True)]
 
+        # A negative count is a prompt that was refused. A ring does that only if it has evicted the window.
         reasons = [
             "evicted" if count < 0 and self._has_ring else _FINISH_REASONS[status]
             for status, count in zip(self._status.tolist(), self._counts.tolist(), strict=True)
@@ -359,12 +360,12 @@ def _open_stream(
     # Only `logits_fn` reads this table. With it, each budget compiles `draw` anew.
     tokens = None if bind is None else np.zeros((batch, budget), np.int32)
     status = np.full(batch, RUNNING if budget else LENGTH, np.int32)
-    rules = programs.place(Rules(sampler, stops, budgets, room=None))
+    rules = programs.place(Rules(sampler, stops, budgets, context_left=None))
     draw = functools.partial(jit_draw(bind, programs.replicated), programs.bring(arrays), rules)
     progress, remembered = programs.place((Progress(status, -sizes), History(seen, tokens)))
     carry = Carry(buffers, progress, history=remembered)
-    state = [jnp.copy(buffer) for buffer in structure.select_state(buffers)]
-    origin = Origin([each.lengths.copy() for each in caches], state, sizes)
+    extras = [jnp.copy(buffer) for buffer in structure.select_extras(buffers)]
+    origin = Origin([each.lengths.copy() for each in caches], extras, sizes)
     return Stream(programs, weights, draw, carry, origin, request.split_prompts())
 
 

@@ -38,14 +38,14 @@ class Structure:
 
     Generation passes both as flat lists, so that a step walks no pytree.
 
-    The buffers outside every `KVCache`, such as a recurrent layer's, are the *state*. It cannot be rewound,
-    so a row's state changes only in a step that the row takes.
+    The buffers outside every `KVCache`, such as a recurrent layer's, are the *extras*. They cannot be
+    rewound, so a row's extras change only in a step that the row takes.
     """
 
     model_tree: PyTreeDef
     constants: tuple[Hashable, ...]  # The model's leaves, with None in each array's place.
     cache_tree: PyTreeDef
-    state_axes: tuple[tuple[int, int], ...]  # For each buffer of the state: its index, and its axis of rows.
+    extra_axes: tuple[tuple[int, int], ...]  # For each of the extras: its index, and its axis of rows.
 
     def caches(self, buffers: Sequence[AnyArray]) -> list[KVCache]:
         return list_kv_caches(self.cache_tree.unflatten(buffers))
@@ -73,17 +73,17 @@ class Structure:
             )
         overflowed = functools.reduce(jnp.logical_or, [kv_cache.overflowed for kv_cache in caches])
         updated = jax.tree.leaves(cache)
-        if self.state_axes:
-            updated = self.revert_state(updated, self.select_state(buffers), overflowed | ~mask.any(axis=1))
+        if self.extra_axes:
+            updated = self.revert_extras(updated, self.select_extras(buffers), overflowed | ~mask.any(axis=1))
         return logits[:, 0].astype(jnp.float32), overflowed, updated
 
-    def select_state(self, buffers: list[Array]) -> list[Array]:
-        return [buffers[index] for index, _ in self.state_axes]
+    def select_extras(self, buffers: list[Array]) -> list[Array]:
+        return [buffers[index] for index, _ in self.extra_axes]
 
-    def revert_state(self, buffers: list[Array], earlier: list[Array], rows: Array) -> list[Array]:
-        """Puts the `earlier` state back in the marked rows."""
+    def revert_extras(self, buffers: list[Array], earlier: list[Array], rows: Array) -> list[Array]:
+        """Puts the `earlier` extras back in the marked rows."""
         buffers = list(buffers)
-        for (index, axis), old in zip(self.state_axes, earlier, strict=True):
+        for (index, axis), old in zip(self.extra_axes, earlier, strict=True):
             shape = [-1 if each == axis else 1 for each in range(old.ndim)]
             buffers[index] = jnp.where(rows.reshape(shape), old.astype(buffers[index].dtype), buffers[index])
         return buffers
@@ -163,19 +163,19 @@ def _is_kv_cache(node: object) -> bool:
 
 def _find_state_axes(model: Model, cache: object) -> tuple[tuple[int, int], ...]:
     """An array's axis of rows is the one that doubles when `init_cache` makes twice the rows."""
-    state = _list_state(cache)
-    if not state:
+    extras = _list_extras(cache)
+    if not extras:
         return ()
     first = list_kv_caches(cache)[0]
 
     def list_new_state(rows: int) -> dict[str, tuple[int, ...]]:
-        return _list_state(jax.eval_shape(lambda: model.init_cache(rows, first.capacity)))
+        return _list_extras(jax.eval_shape(lambda: model.init_cache(rows, first.capacity)))
 
     single = list_new_state(first.batch_size)
     double = list_new_state(2 * first.batch_size)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(cache)]
     found = []
-    for path, shape in state.items():
+    for path, shape in extras.items():
         sizes = zip(shape, single.get(path, ()), double.get(path, ()), strict=False)
         axes = [
             axis for axis, (size, one, two) in enumerate(sizes) if size == first.batch_size and one != two
@@ -190,7 +190,7 @@ def _find_state_axes(model: Model, cache: object) -> tuple[tuple[int, int], ...]
     return tuple(found)
 
 
-def _list_state(cache: object) -> dict[str, tuple[int, ...]]:
+def _list_extras(cache: object) -> dict[str, tuple[int, ...]]:
     """The path and shape of each leaf outside every `KVCache`."""
     nodes = jax.tree.leaves_with_path(cache, is_leaf=_is_kv_cache)
     return {jax.tree_util.keystr(path): np.shape(node) for path, node in nodes if not _is_kv_cache(node)}

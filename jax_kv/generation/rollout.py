@@ -181,12 +181,12 @@ def _loop(
 
     sizes = mask.sum(axis=1, dtype=jnp.int32)
     lengths = [lengths_between_steps(cache) for cache in structure.caches(buffers)]
-    origin = Origin(lengths, structure.select_state(buffers), sizes)
+    origin = Origin(lengths, structure.select_extras(buffers), sizes)
     held = functools.reduce(jnp.maximum, lengths)
     context = checks.INT32_MAX if max_length is None else min(max_length, checks.INT32_MAX)
-    room = context - held - sizes
+    context_left = context - held - sizes
 
-    refused = (room < 0) | (mask & ((tokens < 0) | (tokens >= vocab_size))).any(axis=1)
+    refused = (context_left < 0) | (mask & ((tokens < 0) | (tokens >= vocab_size))).any(axis=1)
     mask &= ~refused[:, None]
     tokens = jnp.where(mask, tokens, 0)
     carry = Carry(buffers, Progress(jnp.full(batch, RUNNING, jnp.int32), -sizes))
@@ -204,7 +204,7 @@ def _loop(
     progress = Progress(jnp.where(refused, REFUSED, status), jnp.where(refused, -1, counts))
     carry = carry._replace(progress=progress, history=History(seen, jnp.zeros((batch, budget), jnp.int32)))
 
-    rules = Rules(sampler, stops, jnp.full(batch, budget, jnp.int32), room)
+    rules = Rules(sampler, stops, jnp.full(batch, budget, jnp.int32), context_left)
     draw_rows = functools.partial(draw, bind, arrays, rules)
 
     def step(loop: tuple[Carry, Array]) -> tuple[Carry, Array]:

@@ -144,7 +144,7 @@ def _run_loaded_block(
     settings = settings_of(attention)
     settings.check_inputs(x, cache, append=True)
     attended, cache = settings.attend(
-        attention,
+        attention,  # For its projections.
         block.attention_norm(x),
         cache,
         arguments.chunk,

@@ -274,7 +274,13 @@ def test_a_back_end_is_never_given_a_scoring_option_that_it_would_ignore(functio
         "flash_attn_with_kvcache": functools.partial(jax_kv.flash_attn_with_kvcache, *[tokens] * 3),
         "flash_attn_varlen_func": functools.partial(jax_kv.flash_attn_varlen_func, *packed),
     }[function]
-    backend = internals.BackendWithoutSoftcap()
+    backend = internals.BackendWithoutFeatures()
     run(implementation=backend)
-    with pytest.raises(UnsupportedError, match="does not apply softcap"):
+    with pytest.raises(UnsupportedError, match="does not support softcap"):
         run(implementation=backend, softcap=5.0)
+
+
+def test_a_back_end_is_never_given_a_kind_of_cache_that_it_does_not_know():
+    cache = KVCache.create(**SHAPE, ring=True, quantize="fp8")
+    with pytest.raises(UnsupportedError, match="does not support fp8, ring"):
+        call(cache=cache, implementation=internals.BackendWithoutFeatures())

@@ -6,6 +6,7 @@ timing or on other rows. A program that was compiled for an instruction set fail
 
 import dataclasses
 import functools
+from collections.abc import Set
 from typing import ClassVar
 
 import jax
@@ -37,7 +38,9 @@ class CpuBackend(Backend):
     name: ClassVar[Implementation] = "cpu"
     platform: ClassVar[str] = "cpu"
     exportable: ClassVar[bool] = False
-    scoring_options: ClassVar[tuple[str, ...]] = "scale", "softcap", "slopes"
+    features: ClassVar[Set[str]] = frozenset(
+        {"softcap", "slopes", "num_layers", "ring", "page_size", "int8", "fp8", "values_in_keys", "sharding"}
+    )
 
     instruction_set: str | None = None  # None is the fastest that the processor has.
     tiles: Tiles = Tiles()

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import ClassVar, Self, TypeVar
 
 import jax
@@ -34,7 +34,9 @@ _log = logging.getLogger("jax_kv")
 class _Kernels(Backend):
     """What the two back ends share. The kernels are imported late, as older JAX lacks what they need."""
 
-    scoring_options: ClassVar[tuple[str, ...]] = "scale", "softcap", "slopes"
+    features: ClassVar[Set[str]] = frozenset(
+        {"softcap", "slopes", "num_layers", "ring", "page_size", "int8", "fp8", "values_in_keys", "sharding"}
+    )
 
     fixed_splits: bool = dataclasses.field(default=False, kw_only=True)  # See `schedule.py`.
 
