@@ -48,6 +48,11 @@ class Scoring(NamedTuple):
         """The names of the options that are in use."""
         return frozenset(name for name, value in self._asdict().items() if value is not None) - {"scale"}
 
+    @property
+    def may_use_distance(self) -> bool:
+        """False only if `logits` is known to ignore its `distance`, which then need not be right."""
+        return not self.features <= {"softcap"}
+
     def normalise(self, batch: int, heads: int) -> "Scoring":
         """The form that `Backend.attend` takes. The GPU's own step does without it, to save launches."""
         softcap = self.softcap

@@ -93,7 +93,7 @@ class Call(NamedTuple):
         `counts` is None only for the GPU's fused step, whose kernels count the queries themselves.
         """
         chunk = self.local_chunk
-        chunk_mask = ChunkMask.of(chunk, self.window, alibi=self.scoring.slopes is not None)
+        chunk_mask = ChunkMask.of(chunk, self.window, self.scoring.may_use_distance)
         packed_at = None if chunk.packing is None else chunk.packing.starts
         return Visibility(end, cast(Array, counts), start, None, self.window, chunk_mask, packed_at)
 

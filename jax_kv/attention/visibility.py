@@ -55,7 +55,7 @@ class ChunkMask(NamedTuple):
     words: Array  # int32 [B, T, ceil(T / 32)]: a query sees key `j` if bit `j % 32` of word `j // 32` is set
 
     @classmethod
-    def of(cls, chunk: Chunk, window: Window, alibi: bool) -> "ChunkMask | None":
+    def of(cls, chunk: Chunk, window: Window, scores_use_distance: bool) -> "ChunkMask | None":
         """The caller's `chunk_mask`, if any, with the padding and the window applied."""
         if (sees := chunk.chunk_mask) is None:
             return None
@@ -65,7 +65,7 @@ class ChunkMask(NamedTuple):
         query = lax.broadcasted_iota(jnp.int32, sees.shape, 1)
         key = lax.broadcasted_iota(jnp.int32, sees.shape, 2)
         sees = (sees | (query == key)) & (key < chunk.counts[:, None, None])
-        if window.left is None and not alibi:
+        if window.left is None and not scores_use_distance:
             # Nothing measures distances, so a count serves as the depth, and spares the test for a tree.
             depths = jnp.tril(sees, -1).sum(2, dtype=jnp.int32)
         else:
