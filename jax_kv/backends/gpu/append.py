@@ -8,9 +8,11 @@ from jax import Array
 
 from jax_kv.attention.step import CacheLayer, Call
 from jax_kv.backends.gpu import admission, decode, encode, launch, paging
+from jax_kv.backends.gpu import write as writing
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
-from jax_kv.cache import storage
 from jax_kv.cache.admission import Admitted
+from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.state import StepShape, count_trailing_real
 
 
@@ -30,21 +32,38 @@ def admit(machine: Machine, cache: CacheLayer, call: Call) -> tuple[CacheLayer, 
 
 
 def write(machine: Machine, cache: CacheLayer, call: Call, admitted: Admitted) -> CacheLayer:
-    """`CacheLayer.encode`, by a kernel if the cache is quantised, and then `CacheLayer.write`."""
+    """`CacheLayer.write` in one launch, after a launch for `CacheLayer.encode` if the cache is quantised."""
+    assert call.key is not None
     chunk = call.chunk
-    if not cache.spec.quantize:
-        cache, new = cache.encode(call, admitted)
-        return cache.write(call, admitted, new)
-    key, value = jax.tree.map(
-        lambda x: launch.pad_features(chunk.move_padding_last(x)), (call.key, call.value)
+    stored = cache.state.storage
+    new: writing.Given | Encoded = writing.Given(call.key, call.value)
+    if cache.spec.quantize:
+        key, value = jax.tree.map(launch.pad_features, (call.key, call.value))
+        tokens = _describe_rows(encode.NewTokens(key, value, admitted.lengths, cache.layer), chunk)
+        stored, new = encode.launch(machine, cache.spec, tokens, stored, before_decode=False)
+    destination = writing.Destination(
+        admitted.lengths,
+        admitted.counts,
+        cache.layer,
+        cache.state.metadata.table,
+        None if chunk.packing is None else jnp.asarray(chunk.packing.starts),
+        chunk.ranks if chunk.scattered else None,
     )
-    tokens = encode.NewTokens(key, value, admitted.lengths, cache.index)
-    if (packing := chunk.packing) is not None:
-        rows = packing.owners(chunk.tokens).rows
-        tokens = tokens._replace(packed_rows=rows, packed_starts=jnp.asarray(packing.starts))
-    stored, codes = encode.launch(machine, cache.spec, tokens, cache.state.storage, before_decode=False)
-    state = cache.state._replace(storage=stored)
-    return cache.update(storage.write_chunk(cache.spec, state, cache.index, admitted, chunk, codes))
+    stored = writing.launch(machine, cache.spec, new, destination, stored)
+    return cache.update(cache.state._replace(storage=stored))
+
+
+def _describe_rows(tokens: encode.NewTokens, chunk: Chunk) -> encode.NewTokens:
+    """Tells `encode` where each row starts. Scattered rows pass as packed ones, so that no token moves."""
+    if chunk.packing is not None:
+        rows = chunk.packing.owners(chunk.tokens).rows
+        return tokens._replace(packed_rows=rows, packed_starts=jnp.asarray(chunk.packing.starts))
+    if not chunk.scattered:
+        return tokens
+    key, value = jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[2:]), (tokens.key, tokens.value))
+    rows = jnp.arange(chunk.batch * chunk.tokens, dtype=jnp.int32) // chunk.tokens
+    starts = jnp.arange(chunk.batch, dtype=jnp.int32) * chunk.tokens + chunk.real.argmax(1)
+    return tokens._replace(key=key, value=value, packed_rows=rows, packed_starts=starts)
 
 
 def make_admission_job(cache: CacheLayer, call: Call, mask: Array | None) -> admission.AdmissionJob:

@@ -12,10 +12,11 @@ from jax import Array, lax
 
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine, Ref, declare_output
 from jax_kv.backends.gpu.warp.warp import Warp, fold_marked, pick, share_tasks
+from jax_kv.backends.gpu.write import copy_rows
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.pages import NO_PAGE, Pool, most_pages_touched
 from jax_kv.cache.quantize import Encoded
-from jax_kv.cache.spec import Spec, round_up
+from jax_kv.cache.spec import Spec
 
 _ROWS_A_COPY = 16
 
@@ -161,10 +162,8 @@ def _enter(workers: int, warp: Warp, grants: Grants, updated: _Paged, _: None, s
         target = lanes.gather(grants.copies, pair + 1)
         grid = warp.grid(4, 16 // array.dtype.itemsize)
         rows = grid.range(_ROWS_A_COPY) + lax.rem(task, runs) * _ROWS_A_COPY
-        contents = grid.load(
-            array, source * page_rows + rows, rows < page_rows, round_up(array.shape[-1], grid.span)
-        )
-        grid.store(array, target * page_rows + rows, rows < page_rows, contents)
+        read = array, source * page_rows + rows
+        copy_rows(grid, read, (array, target * page_rows + rows), rows < page_rows, array.shape[-1])
 
     share_tasks(worker, workers, lax.div(pages + 31, 32), enter)
     for array in jax.tree.leaves((updated.data, updated.scales)):

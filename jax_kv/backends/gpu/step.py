@@ -3,7 +3,7 @@
 Up to 16 tokens take two launches: `decode`, which also admits the rows, and `merge`, which also appends. A
 quantised cache has `encode` before them, and a paged one has `paging` between them.
 
-Other calls take an `admit` launch, `encode` if the cache is quantised, a write by XLA, and attention. Those
+Other calls take an `admit` launch, `encode` if the cache is quantised, a `write` launch, and attention. Those
 are the calls with more tokens or with packed rows, and the calls in which a device stores more rows than it
 has queries for. A call that only reads is admitted by XLA.
 """
