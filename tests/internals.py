@@ -1,13 +1,16 @@
 """All that the core and parity tests know of the library's private parts. A refactor mends only this file."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import numpy as np
 
 from jax_kv.attention import backward
+from jax_kv.backends import dispatch
 from jax_kv.backends.cpu.backend import CpuBackend as CpuBackend  # It takes an instruction set.
 from jax_kv.backends.cpu.library import LIBRARY
+from jax_kv.backends.fallback import WithFallback
 from jax_kv.backends.xla import XlaBackend
 
 INSTRUCTION_SETS = LIBRARY.instruction_sets  # The fastest first. It is empty if the kernel was not built.
@@ -54,6 +57,13 @@ def set_ring_length(ring, length):
     return jax.tree.map_with_path(
         lambda path, leaf: np.full_like(leaf, numbers[_name(path)]) if _name(path) in numbers else leaf, ring
     )
+
+
+def writing_with(implementation, by_default=False):
+    """A context in which `append` and `keep` are traced for this back end, whatever the device."""
+    backend = dispatch.create(implementation) if isinstance(implementation, str) else implementation
+    backend = WithFallback(backend, XlaBackend()) if by_default else backend
+    return mock.patch.object(dispatch, "choose_writer", return_value=backend)
 
 
 def asks_for_batch_invariance(call):

@@ -14,6 +14,7 @@ from jax_kv.attention.step import Cache, Call, StepCache, run_step
 from jax_kv.attention.visibility import Visibility
 from jax_kv.backends import Implementation
 from jax_kv.cache.storage import Store
+from jax_kv.cache.writer import Writer
 
 
 class Workload(NamedTuple):
@@ -50,11 +51,12 @@ class Workload(NamedTuple):
         return meshes if self.mesh is None else [*meshes, self.mesh.abstract_mesh]
 
 
-class Backend(abc.ABC):
+class Backend(Writer, abc.ABC):
     """One way to compute attention. It defines `attend` and `find_obstacle`; the other methods have defaults.
 
     A back end is a frozen dataclass of its settings, and a static argument of `jit`. Benchmarks and tests
-    pass an instance as `implementation=` to choose those settings.
+    pass an instance as `implementation=` to choose those settings. As a `Writer`, it may also override how
+    `KVCache.append` and `KVCache.keep` change storage.
     """
 
     name: ClassVar[Implementation]

@@ -3,12 +3,18 @@
 import logging
 from typing import NamedTuple, cast, get_args
 
+import numpy as np
+from jax import Array
+
 from jax_kv.backends import Implementation, switches
 from jax_kv.backends.base import Backend, Workload
 from jax_kv.backends.cpu.backend import CpuBackend
 from jax_kv.backends.fallback import WithFallback
 from jax_kv.backends.gpu.backend import InterpretedBackend, PallasBackend
 from jax_kv.backends.xla import XlaBackend
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
+from jax_kv.cache.storage import Store
 from jax_kv.errors import UnsupportedError
 
 _KERNELS: tuple[type[Backend], ...] = PallasBackend, CpuBackend  # What `None` tries, in order, before XLA.
@@ -36,13 +42,32 @@ def choose(implementation: Implementation | Backend | None, workload: Workload) 
     if isinstance(implementation, Backend):
         backend, reason = _insist_on(implementation, workload)
     elif (name := check_implementation(implementation)) is not None:
-        backend, reason = _insist_on(_BY_NAME[name](), workload)
+        backend, reason = _insist_on(create(name), workload)
     elif default_to_xla:
         backend, reason = Choice(XlaBackend(), "JAX_KV_DEFAULT_TO_XLA is set")
     else:
         backend, reason = _choose_fastest(workload._replace(by_default=True))
         _log.debug("Attention uses the %r back end: %s.", backend.name, reason)
     return Choice(backend.make_batch_invariant() if workload.batch_invariant else backend, reason)
+
+
+def choose_writer(spec: Spec, state: State, operand: Array) -> Backend:
+    """The back end for `KVCache.append` and `KVCache.keep`. `operand` is the new keys, or the marks."""
+    kernel = PallasBackend()
+    store = Store.of(spec, state.storage, cast(Array, np.int32(0)))
+    workload = Workload(operand, store, spec.mesh, by_default=True)
+    if (
+        switches.read().default_to_xla
+        or kernel.find_write_obstacle(workload)
+        or spec.features - kernel.features
+    ):
+        return XlaBackend()
+    return WithFallback(kernel, XlaBackend())
+
+
+def create(name: Implementation) -> Backend:
+    """The back end of this name, with its default settings."""
+    return _BY_NAME[name]()
 
 
 def _insist_on(backend: Backend, workload: Workload) -> Choice:

@@ -23,6 +23,9 @@ from jax_kv.attention.step import Cache, Call, StepCache
 from jax_kv.attention.visibility import Visibility
 from jax_kv.backends import Implementation
 from jax_kv.backends.base import Backend, Workload
+from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
 
 Result = TypeVar("Result")
@@ -57,6 +60,15 @@ class WithFallback(Backend):
         if self.fuses(cache, call):
             return choose_when_lowered(self.kernel, self.kernel.step, self.fallback.step, cache, call)
         return super().step(cache, call)
+
+    def append(
+        self, spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None
+    ) -> State:
+        operands = spec, state, layer, chunk, key, value
+        return choose_when_lowered(self.kernel, self.kernel.append, self.fallback.append, *operands)
+
+    def move(self, spec: Spec, state: State, targets: Array) -> tuple[State, Array]:
+        return choose_when_lowered(self.kernel, self.kernel.move, self.fallback.move, spec, state, targets)
 
 
 def choose_when_lowered(

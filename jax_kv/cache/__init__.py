@@ -6,6 +6,7 @@ compiled program on those two (programs.py), and raise for the rows that it refu
 - A write admits a `Chunk`'s rows (admission.py, pages.py), encodes its tokens (quantize.py) and stores them
   (storage.py).
 - rows.py and keep.py edit what is stored, and stepping.py serves layers and models.
+- writer.py has the parts of `append` and `keep` that a back end may take over.
 - save.py copies the live tokens to the host (transfer.py) and writes them (file_format.py).
 """
 

@@ -20,6 +20,7 @@ from jax_kv.cache.programs import Argument, RowOperation
 from jax_kv.cache.quantize import BF16_AS_INTEGERS, Encoded
 from jax_kv.cache.spec import LARGEST_SIZE, Quantize, Spec, normalise
 from jax_kv.cache.state import CacheMetadata, State
+from jax_kv.cache.writer import Writer
 from jax_kv.checks import Values
 from jax_kv.derivatives import Tree
 
@@ -232,7 +233,8 @@ class KVCache:
         if not chunk.tokens:
             return self
         cache, (key, value) = carry_tangents(self, (key, value))
-        after = with_state(cache, programs.append(spec, before, index, chunk, key, value))
+        writer = _choose_writer(spec, before, key)
+        after = with_state(cache, programs.append(writer, spec, before, index, chunk, key, value))
         refusals.raise_if_refused(self, after, chunk)
         return after
 
@@ -258,7 +260,9 @@ class KVCache:
         step = Chunk.create(mask.shape, self.batch_size, mask=real)
         if not step.tokens:
             return self
-        state, refused = programs.keep(self._spec, state_of(self), mask, step)
+        before = state_of(self)
+        writer = _choose_writer(self._spec, before, mask)
+        state, refused = programs.keep(writer, self._spec, before, mask, step)
         if not checks.is_traced(state):
             refusals.raise_if_not_kept(refused)
         return with_state(self, state)
@@ -398,6 +402,12 @@ def carry_tangents(cache: KVCache, tokens: Tree) -> tuple[KVCache, Tree]:
 def tie_to_tokens(cache: KVCache, results: Tree) -> Tree:
     """Float arrays that were computed from the cache's tokens, tied to its carrier if it has one."""
     return derivatives.tie(results, cache._tangent_carrier, BF16_AS_INTEGERS)
+
+
+def _choose_writer(spec: Spec, state: State, operand: Array) -> Writer:
+    from jax_kv.backends import dispatch  # The back ends are built on this package.
+
+    return dispatch.choose_writer(spec, state, operand)
 
 
 def _make_carrier(state: State) -> Array | None:

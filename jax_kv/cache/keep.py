@@ -1,5 +1,6 @@
 """Keeping some of each row's last tokens and closing the gaps, as when a draft tree's branch is accepted."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,10 @@ from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import CacheMetadata, LastStep, State
 
+Move = Callable[[Spec, State, Array], tuple[State, Array]]  # As `move_tokens`.
+
+STAYS = -1  # The target of a token that does not move.
+
 
 class Refusals(NamedTuple):
     """For each cause, the rows that `keep` flagged and left as they were, bool `[B]`."""
@@ -20,14 +25,12 @@ class Refusals(NamedTuple):
     pages: Array  # No page was free for a copy.
 
 
-def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, Refusals]:
+def keep(spec: Spec, state: State, marks: Array, step: Chunk, move: Move) -> tuple[State, Refusals]:
     """`marks` `[B, T]` are for the real tokens of `step`, which are each row's last, in each layer."""
-    stored = state.storage
     metadata = state.metadata
     tokens = marks.shape[1]
     marks = _align_marks(marks, step)
     oldest = metadata.first_live[..., None]
-    pool = metadata.pool
     positions = pages.count_from(metadata.lengths - tokens, tokens)  # [B, L, T]
     dropped = (~marks & ~metadata.frozen[:, None])[:, None] & (positions >= 0)
     targets = positions - jnp.cumsum(dropped, axis=-1, dtype=jnp.int32)
@@ -37,26 +40,43 @@ def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, Re
     rope = _breaks_rotation(metadata, shifted, targets)
     served = step.valid & ~padding & ~rope
     moved = shifted & (positions >= oldest) & served[:, None, None]
-    found_pages = jnp.ones_like(served)
-    if pool is not None:  # A page that tokens move into must be the row's own.
-        first = jnp.where(moved, targets, metadata.lengths[..., None]).min(-1)
-        counts = moved.sum(-1, dtype=jnp.int32)
-        pool, stored, found_pages = _unshare(spec, pool, stored, first, counts, tokens)
-        served &= found_pages
-    metadata = metadata.flag(~served)._replace(pool=pool)
+    (stored, metadata), found_pages = move(spec, state, jnp.where(moved, targets, STAYS))
+    served &= found_pages
+    metadata = metadata.flag(~served)
     dropped &= served[:, None, None]
-    moved &= served[:, None, None]
-
-    each_row, layers, _ = jnp.indices(positions.shape, jnp.int32, sparse=True)
-    old = pages.locate(metadata.table, each_row, positions, spec.slots)
-    new = pages.locate(metadata.table, each_row, targets, spec.slots)
-    stored = storage.scatter(stored, layers, new, storage.gather(spec, stored, layers, old), moved)
 
     if metadata.oldest is not None:  # Dropping a token that a ring has evicted shifts all the live tokens.
         evicted = (dropped & (positions < oldest)).sum(-1, dtype=jnp.int32)
         metadata = metadata._replace(oldest=metadata.oldest - evicted)
     metadata = rows.shorten(spec, metadata, metadata.lengths - dropped.sum(-1, dtype=jnp.int32))
     return State(stored, metadata), Refusals(padding, rope, ~found_pages)
+
+
+def move_tokens(spec: Spec, state: State, targets: Array) -> tuple[State, Array]:
+    """Moves each layer's last `T` tokens back to the positions `targets` `[B, L, T]`, which form one run.
+
+    A page that tokens move into must be the row's own. The second result, bool `[B]`, marks the rows that
+    found such pages. The other rows' tokens stay.
+    """
+    stored, metadata = state
+    tokens = targets.shape[-1]
+    found_pages = jnp.ones_like(targets[:, 0, 0], bool)
+    if metadata.pool is not None:
+        pool, stored, found_pages = _unshare(spec, metadata.pool, stored, *measure_runs(targets), tokens)
+        metadata = metadata._replace(pool=pool)
+    each_row, layers, _ = jnp.indices(targets.shape, jnp.int32, sparse=True)
+    positions = pages.count_from(metadata.lengths - tokens, tokens)
+    old = pages.locate(metadata.table, each_row, positions, spec.slots)
+    new = pages.locate(metadata.table, each_row, targets, spec.slots)
+    moving = (targets != STAYS) & found_pages[:, None, None]
+    stored = storage.scatter(stored, layers, new, storage.gather(spec, stored, layers, old), moving)
+    return State(stored, metadata), found_pages
+
+
+def measure_runs(targets: Array) -> tuple[Array, Array]:
+    """The first position that a token moves to, and the number of tokens that move, each int32 `[B, L]`."""
+    counts = (targets != STAYS).sum(-1, dtype=jnp.int32)
+    return targets.max(-1) + 1 - counts, counts
 
 
 def _align_marks(marks: Array, step: Chunk) -> Array:

@@ -12,11 +12,12 @@ import jax
 from jax import Array, P, lax
 
 from jax_kv import sharding
-from jax_kv.cache import admission, quantize, rows, storage
 from jax_kv.cache import keep as keeping
+from jax_kv.cache import rows
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.spec import LARGEST_SIZE, Spec
 from jax_kv.cache.state import CacheMetadata, State
+from jax_kv.cache.writer import Writer
 from jax_kv.derivatives import Tree
 
 Argument = TypeVar("Argument")
@@ -95,17 +96,13 @@ def _select(spec: Spec, array: Array, indices: Array) -> Array:
     return sharding.partition_on(spec.mesh, rows.select, layout)(array, indices)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None) -> State:
-    """A step with no attention: stores the real tokens in the rows that have room, and flags the others."""
-
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def append(
+    writer: Writer, spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None
+) -> State:
     def on_shard(state: State, layer: Array, chunk: Chunk, tokens: tuple[Array, Array | None]) -> State:
         chunk = dataclasses.replace(chunk, batch=len(state.metadata.lengths))
-        key, value = select_local_heads(spec, tokens)
-        metadata, admitted = admission.admit_tokens(spec, state.metadata, layer, chunk, None, chunk.valid)
-        layer = layer.clip(0, spec.layers - 1)
-        stored, new = quantize.encode_chunk(spec, state.storage, layer, admitted.lengths, chunk, key, value)
-        return storage.write_chunk(spec, State(stored, metadata), layer, admitted, chunk, new)
+        return writer.append(spec, state, layer, chunk, *select_local_heads(spec, tokens))
 
     layout = State.partition(spec)
     tokens = key, value
@@ -114,10 +111,12 @@ def append(spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, val
     return sharding.on_each_shard(spec.mesh, on_shard, inputs, layout)(state, layer, chunk, tokens)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def keep(spec: Spec, state: State, marks: Array, step: Chunk) -> tuple[State, keeping.Refusals]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def keep(
+    writer: Writer, spec: Spec, state: State, marks: Array, step: Chunk
+) -> tuple[State, keeping.Refusals]:
     def on_shard(state: State, marks: Array, step: Chunk) -> tuple[State, keeping.Refusals]:
-        return keeping.keep(spec, state, marks, dataclasses.replace(step, batch=len(marks)))
+        return keeping.keep(spec, state, marks, dataclasses.replace(step, batch=len(marks)), writer.move)
 
     layout = State.partition(spec)
     by_row = P(spec.stored_row_axes)

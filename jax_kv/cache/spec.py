@@ -74,6 +74,7 @@ class Joined(NamedTuple):
     widths: tuple[int, int]  # Of the key and the value, with their padding.
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """Everything about a cache but its contents and its number of rows."""

@@ -17,6 +17,7 @@ Files:
   `prefill_hopper`. These share `problem` (the operands), `reader` (a warp's view of them), `pipeline`
   (copies and products) and `softmax`.
 - `step` runs a whole step on a `KVCache`, with `admission`, `paging` and `encode`. `flash` does so on
-  flash-attn's arrays. `append` stores a chunk that decode does not, by `write`.
+  flash-attn's arrays. `append` stores a chunk that decode does not, by `write`, and `move` serves
+  `KVCache.keep`.
 - `warp/` has the primitives that all the bodies are written in. `warp/kernel.py` explains their types.
 """

@@ -15,7 +15,7 @@ from jax_kv.backends.gpu.warp.kernel import declare_output
 from jax_kv.backends.gpu.warp.warp import Warp
 from jax_kv.cache.admission import Room, must_flag, require_positive
 from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.pages import Pool
+from jax_kv.cache.pages import Pool, most_pages_touched
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import LastStep, StepShape
 
@@ -77,7 +77,8 @@ class _Offer(NamedTuple):
 
 def declare_outputs(spec: Spec, chunk: Chunk) -> AdmissionOutputs:
     rows = declare_output((chunk.batch,), jnp.int32)
-    return AdmissionOutputs(rows, rows, paging.declare_grants(spec, chunk) if spec.page_size else None)
+    most = most_pages_touched(chunk.batch, chunk.tokens, spec.slots, chunk.packing is not None)
+    return AdmissionOutputs(rows, rows, paging.declare_grants(most) if spec.page_size else None)
 
 
 def admit(
@@ -185,7 +186,7 @@ class _Admission:
             counts = lanes.gather(inputs.counts, rows.numbers)
             valid = lanes.gather(inputs.valid, rows.numbers)
         frozen = self._is_frozen(rows)
-        return _Offer(jnp.where(frozen, 0, counts), valid, trailing_real, frozen)
+        return _Offer(jnp.where(~frozen, counts, 0), valid, trailing_real, frozen)
 
     def _is_frozen(self, rows: _Rows) -> Array:
         """Whether each row is flagged in any layer."""

@@ -6,14 +6,34 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_kv.attention.scoring import Scoring
 from jax_kv.attention.step import CacheLayer, Call
+from jax_kv.attention.visibility import Window
 from jax_kv.backends.gpu import admission, decode, encode, launch, paging
 from jax_kv.backends.gpu import write as writing
+from jax_kv.backends.gpu.tiles import Tuning
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
 from jax_kv.cache.admission import Admitted
 from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.quantize import Encoded
-from jax_kv.cache.state import StepShape, count_trailing_real
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State, StepShape, count_trailing_real
+
+
+def append(
+    machine: Machine,
+    _: Tuning,
+    spec: Spec,
+    state: State,
+    layer: Array,
+    chunk: Chunk,
+    key: Array,
+    value: Array | None,
+) -> State:
+    """`Writer.append`: the stages of a step that come before attention, which read no query and no scale."""
+    call = Call(key, key, value, chunk, Scoring(jnp.ones(1)), Window())
+    cache, admitted = admit(machine, CacheLayer(spec, state, layer), call)
+    return write(machine, cache, call, admitted).state
 
 
 def admit(machine: Machine, cache: CacheLayer, call: Call) -> tuple[CacheLayer, Admitted]:

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Set
 from typing import ClassVar, Self, TypeVar
 
@@ -24,6 +25,9 @@ from jax_kv.backends.gpu.support import Gpu
 from jax_kv.backends.gpu.tiles import DecodeTiles, PrefillTiles, Tuning
 from jax_kv.backends.gpu.warp.kernel import Machine, plain_numerics
 from jax_kv.backends.xla import XlaBackend
+from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.spec import Spec
+from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
 
 Result = TypeVar("Result")
@@ -64,6 +68,18 @@ class _Kernels(Backend):
         program: Callable[..., tuple] = flash.step if isinstance(cache, FlashCache) else step.step
         return self._run(program, XlaBackend().step, cache, call)
 
+    def append(
+        self, spec: Spec, state: State, layer: Array, chunk: Chunk, key: Array, value: Array | None
+    ) -> State:
+        from jax_kv.backends.gpu import append
+
+        return self._run(append.append, super().append, spec, state, layer, chunk, key, value)
+
+    def move(self, spec: Spec, state: State, targets: Array) -> tuple[State, Array]:
+        from jax_kv.backends.gpu import move
+
+        return self._run(move.move_tokens, super().move, spec, state, targets)
+
     def _run(
         self, program: Callable[..., Result], reference: Callable[..., Result], *operands: object
     ) -> Result:
@@ -91,19 +107,23 @@ class PallasBackend(_Kernels):
     def find_obstacle(self, workload: Workload) -> str | None:
         if isinstance(self.gpu, str):
             return self.gpu
-        others = workload.device_kinds() - {self.gpu.name}
-        if others:
-            return f"the arrays are on {others.pop()}, but the default device is {self.gpu.name}"
         tuning = Tuning(self.decode, self.prefill)
-        obstacle = workload.splitting_obstacle() or tiles.find_obstacle(self.gpu, tuning, workload)
+        obstacle = _find_device_obstacle(self.gpu, workload) or tiles.find_obstacle(
+            self.gpu, tuning, workload
+        )
         if obstacle:
             return obstacle
         if workload.by_default and tiles.needs_padding(workload.store):
             return "the GPU kernel would need a padded copy of these caches"
-        obstacle = support.find_obstacle(by_default=workload.by_default)
-        if obstacle and workload.by_default:
-            _warn_once(obstacle)
-        return obstacle
+        return _find_jax_obstacle(workload)
+
+    def find_write_obstacle(self, workload: Workload) -> str | None:
+        """`find_obstacle` for `append` and `move`, which multiply nothing and so take any dtype and width."""
+        if isinstance(self.gpu, str):
+            return self.gpu
+        if math.prod(workload.store.keys.shape[:-1]) >= 2**31:
+            return "the cache has more keys than one launch can index"
+        return _find_device_obstacle(self.gpu, workload) or _find_jax_obstacle(workload)
 
     def _bind(self, program: Callable[..., Result]) -> Callable[..., Result]:
         from jax_kv.backends.gpu.warp.card import Card
@@ -140,6 +160,20 @@ def run_program(
 ) -> Result:
     with plain_numerics():
         return program(machine, tuning, *operands)
+
+
+def _find_device_obstacle(gpu: Gpu, workload: Workload) -> str | None:
+    others = workload.device_kinds() - {gpu.name}
+    if others:
+        return f"the arrays are on {others.pop()}, but the default device is {gpu.name}"
+    return workload.splitting_obstacle()
+
+
+def _find_jax_obstacle(workload: Workload) -> str | None:
+    obstacle = support.find_obstacle(by_default=workload.by_default)
+    if obstacle and workload.by_default:
+        _warn_once(obstacle)
+    return obstacle
 
 
 @functools.cache

@@ -13,8 +13,7 @@ from jax import Array, lax
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine, Ref, declare_output
 from jax_kv.backends.gpu.warp.warp import Warp, fold_marked, pick, share_tasks
 from jax_kv.backends.gpu.write import copy_rows
-from jax_kv.cache.chunk import Chunk
-from jax_kv.cache.pages import NO_PAGE, Pool, most_pages_touched
+from jax_kv.cache.pages import NO_PAGE, Pool
 from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec
 
@@ -22,7 +21,9 @@ _ROWS_A_COPY = 16
 
 
 class Grants(NamedTuple):
-    pages: Array  # int32 [N, 2]: an index into the flattened table, and the page that goes there
+    # int32 [N, 2]: an index into the flattened table, and the page that goes there. It is None if no other
+    # warp reads the table, in which the `Allocator` then enters the pages itself.
+    pages: Array | None
     copies: Array  # int32 [N, 2]: a shared page, and the page that it must be copied to
     counts: Array  # int32 [2]: the lengths of those two lists
 
@@ -43,8 +44,7 @@ class _Paged(NamedTuple):
     scales: Array | None  # [P, any, 16], so that a lane copies 16 bytes of them
 
 
-def declare_grants(spec: Spec, chunk: Chunk) -> Grants:
-    most = most_pages_touched(chunk.batch, chunk.tokens, spec.slots, chunk.packing is not None)
+def declare_grants(most: int) -> Grants:
     pairs = declare_output((most, 2), jnp.int32)
     return Grants(pairs, pairs, declare_output((2,), jnp.int32))
 
@@ -94,7 +94,8 @@ class Allocator:
 
         def serve(this: Array, carry: tuple[Array, Tally]) -> tuple[Array, Tally]:
             served, tally = self._serve(carry[1], pick(first, this), pick(last, this))
-            return jnp.where(this & ~served, 0, carry[0]), tally
+            # With the scalar first, Mosaic would take the result to be unsigned.
+            return jnp.where(~this | served, carry[0], 0), tally
 
         return fold_marked(self._lanes, needy, serve, (counts, tally))
 
@@ -121,8 +122,11 @@ class Allocator:
             pages = lanes.gather(self._free, tally.free - taken, needed)
             lanes.scatter(self._references, pages, 1, needed)
             lanes.scatter(self._references, held, holders - 1, shared)
+            if self._grants.pages is None:
+                lanes.scatter(self._table, entries, pages, needed)
             for side, (grant, copy) in enumerate([(entries, held), (pages, pages)]):
-                lanes.scatter(self._grants.pages, 2 * (tally.pages + taken - 1) + side, grant, needed)
+                if self._grants.pages is not None:
+                    lanes.scatter(self._grants.pages, 2 * (tally.pages + taken - 1) + side, grant, needed)
                 lanes.scatter(self._grants.copies, 2 * (tally.copies + copied - 1) + side, copy, shared)
             self._warp.sync()
             return Tally(tally.free - taken.max(), tally.pages + taken.max(), tally.copies + copied.max())
@@ -150,10 +154,10 @@ def _enter(workers: int, warp: Warp, grants: Grants, updated: _Paged, _: None, s
     pages = lanes.gather(grants.counts, 0)
     copies = lanes.gather(grants.counts, 1)
 
-    def enter(run: Array) -> None:
+    def enter(listed: Ref, run: Array) -> None:
         nth = lanes.range(32) + 32 * run
-        entry = lanes.gather(grants.pages, 2 * nth, nth < pages)
-        page = lanes.gather(grants.pages, 2 * nth + 1, nth < pages)
+        entry = lanes.gather(listed, 2 * nth, nth < pages)
+        page = lanes.gather(listed, 2 * nth + 1, nth < pages)
         lanes.scatter(updated.table, entry, page, nth < pages)
 
     def copy(array: Ref, page_rows: int, runs: int, task: Array) -> None:
@@ -165,7 +169,8 @@ def _enter(workers: int, warp: Warp, grants: Grants, updated: _Paged, _: None, s
         read = array, source * page_rows + rows
         copy_rows(grid, read, (array, target * page_rows + rows), rows < page_rows, array.shape[-1])
 
-    share_tasks(worker, workers, lax.div(pages + 31, 32), enter)
+    if grants.pages is not None:
+        share_tasks(worker, workers, lax.div(pages + 31, 32), functools.partial(enter, grants.pages))
     for array in jax.tree.leaves((updated.data, updated.scales)):
         page_rows = array.size // array.shape[0] // array.shape[-1]
         runs = -(-page_rows // _ROWS_A_COPY)

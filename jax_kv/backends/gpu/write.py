@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine, Ref
 from jax_kv.backends.gpu.warp.lanes import Grid
 from jax_kv.backends.gpu.warp.warp import Warp
+from jax_kv.cache.pages import Places
 from jax_kv.cache.quantize import Encoded
 from jax_kv.cache.spec import Spec, round_up
 
@@ -56,6 +57,32 @@ def launch(
     kernel = Kernel("write", functools.partial(_write, spec, down, run), -(-warps // 4))
     written, _ = machine.launch(kernel, (new, destination), stored.tokens, None)
     return written._replace(offsets=stored.offsets)
+
+
+def locate(spec: Spec, grid: Grid, table: Ref | None, rows: Array, positions: Array, where: Array) -> Places:
+    """`pages.locate`. The places mean nothing unless `where`."""
+    slots = lax.rem(positions, spec.slots)
+    if table is None:
+        return Places(rows, slots)
+    return Places(grid.gather(table, rows * spec.pages_a_row + lax.div(positions, spec.slots), where), slots)
+
+
+def locate_vectors(stored: Encoded, places: Places, plane: Array | int, head: Array) -> Array:
+    """The rows of these vectors, when `[P, planes, K, S, D]` is taken as a matrix of its last axis."""
+    _, planes, heads, slots, _ = stored.data.shape
+    return ((places.pages * planes + plane) * heads + head) * slots + places.slots
+
+
+def copy_tokens(
+    warp: Warp, grid: Grid, source: tuple[Encoded, Array], target: tuple[Encoded, Array], where: Array
+) -> None:
+    """`copy_rows` for whole vectors in the format of storage, with their scales."""
+    old, read = source
+    new, written = target
+    copy_rows(grid, (old.data, read), (new.data, written), where, new.data.shape[-1])
+    if old.scales is not None and new.scales is not None:
+        singly = warp.grid(grid.down, 1)
+        copy_rows(singly, (old.scales, read), (new.scales, written), where, new.scales.shape[-1])
 
 
 def copy_rows(
@@ -121,33 +148,26 @@ def _write(
     head = lax.rem(task, heads)
     count = max(down, _TOKENS_A_WARP)
     token = lax.div(task, heads) * count + grid.range(count)  # Counted through all the lines.
-    page, slot, kept = _locate(spec, grid, destination, token, lines * tokens)
-    layer = warp.lanes.gather(destination.layer, 0)  # If it is out of range, no row was admitted.
-
-    def locate_vector(plane: int) -> Array:
-        return (((page * spec.layers + layer) * spec.planes + plane) * heads + head) * spec.slots + slot
+    places, kept = _locate_chunk(spec, grid, destination, token, lines * tokens)
+    # If the layer is out of range, no row was admitted.
+    first_plane = warp.lanes.gather(destination.layer, 0) * spec.planes
 
     if isinstance(new, Given):
         for vectors, part in zip(new, _list_parts(spec), strict=False):
             assert vectors is not None
-            target = stored.data, locate_vector(part.plane)
+            target = stored.data, locate_vectors(stored, places, first_plane + part.plane, head)
             copy_rows(grid, (vectors, token * heads + head), target, kept, part.width, part.first)
         return
-    assert new.scales is not None
-    assert stored.scales is not None
     for plane in range(spec.planes):
-        read = ((lax.div(token, tokens) * spec.planes + plane) * heads + head) * tokens
-        read += lax.rem(token, tokens)
-        written = locate_vector(plane)
-        copy_rows(grid, (new.data, read), (stored.data, written), kept, spec.stored_dim)
-        scales = len(spec.joined_dims)
-        copy_rows(warp.grid(down, 1), (new.scales, read), (stored.scales, written), kept, scales)
+        read = locate_vectors(new, Places(lax.div(token, tokens), lax.rem(token, tokens)), plane, head)
+        written = locate_vectors(stored, places, first_plane + plane, head)
+        copy_tokens(warp, grid, (new, read), (stored, written), kept)
 
 
-def _locate(
+def _locate_chunk(
     spec: Spec, grid: Grid, destination: Destination, token: Array, total: int
-) -> tuple[Array, Array, Array]:
-    """The page and slot of some of the `total` tokens, and whether each is to be stored."""
+) -> tuple[Places, Array]:
+    """Where some of the `total` tokens go, and whether each is to be stored."""
     exists = token < total
     if destination.starts is not None:
         row, rank = _find_packed_row(grid, destination.starts, token)
@@ -160,11 +180,7 @@ def _locate(
     count = grid.gather(destination.counts, row, exists)
     # Of a chunk that is longer than its ring, only the last tokens are stored.
     kept = (rank < count) & (rank >= jnp.maximum(count - spec.slots * spec.pages_a_row, 0))
-    slot = lax.rem(position, spec.slots)
-    if destination.table is None:
-        return row, slot, kept
-    entry = row * spec.pages_a_row + lax.div(position, spec.slots)
-    return grid.gather(destination.table, entry, kept), slot, kept
+    return locate(spec, grid, destination.table, row, position, kept), kept
 
 
 def _find_packed_row(grid: Grid, starts: Ref, token: Array) -> tuple[Array, Array]:
