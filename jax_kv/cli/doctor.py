@@ -36,6 +36,7 @@ LAUNCHES = (
     "decode, flash_attn_with_kvcache with rotary and block_table",
     "prefill, plain",
     "prefill, int8",
+    "forms, keep and append, after a fork",
 )
 
 
@@ -173,7 +174,7 @@ def _draw_tokens(key: jax.Array, work: _Workload, tokens: int) -> list[jax.Array
 def _fill_cache(work: _Workload) -> KVCache:
     def append(cache: KVCache, key: jax.Array) -> tuple[KVCache, None]:
         _, keys, values = _draw_tokens(key, work, 64)
-        return cache.append(keys, values), None
+        return launches.append("xla", cache, keys, values), None
 
     return lax.scan(append, _create_cache(work), jax.random.split(jax.random.key(1), work.length // 64))[0]
 

@@ -13,7 +13,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 import jax_kv
-from jax_kv.backends import Implementation
+from jax_kv.backends import Implementation, dispatch
+from jax_kv.cache import programs
+from jax_kv.cache.cache import spec_of, state_of, with_state
+from jax_kv.cache.chunk import Chunk
 
 # Relative to a vector's largest number. Each back end rounds its softmax weights and output to bfloat16.
 TOLERANCE = 3 * 2.0**-7
@@ -26,7 +29,7 @@ Operands = Sequence[Array | np.ndarray | jax_kv.KVCache]
 
 
 class Launch(NamedTuple):
-    """`call(implementation, *make_inputs())` gives the output, and a `KVCache` or flash-attn's two caches."""
+    """`call(implementation, *make_inputs())` gives any output, and a `KVCache` or flash-attn's two caches."""
 
     call: Callable[..., Operands]
     make_inputs: Callable[[], Operands]
@@ -58,6 +61,21 @@ def describe_error(error: float) -> str:
     return f"off by {error:.2g} (limit {TOLERANCE:.2g})"
 
 
+def append(
+    implementation: Implementation,
+    cache: jax_kv.KVCache,
+    key: Array,
+    value: Array,
+    mask: np.ndarray | None = None,
+) -> jax_kv.KVCache:
+    """`KVCache.append` on this back end, which the method would choose for itself."""
+    spec = spec_of(cache)
+    chunk = Chunk.create(key.shape, cache.batch_size, mask=mask)
+    writer = dispatch.create(implementation)
+    state = programs.append(writer, spec, state_of(cache), spec.layer_index(None), chunk, key, value)
+    return with_state(cache, state)
+
+
 def _draw(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.bfloat16)
 
@@ -83,7 +101,7 @@ def _fill_cache(
         page_size=page_size,
         quantize=quantize,
     )
-    return empty.append(keys, values, mask=np.arange(_LENGTHS.max()) < _LENGTHS[:, None])
+    return append("xla", empty, keys, values, np.arange(_LENGTHS.max()) < _LENGTHS[:, None])
 
 
 def _launch_attend(
@@ -117,6 +135,15 @@ def _launch_attend(
         return [*_draw_tokens(tokens, rows), cache.take([0, 0]) if fork else cache]
 
     return Launch(call, make_inputs)
+
+
+def _keep_and_append(
+    implementation: Implementation, key: Array, value: Array, cache: jax_kv.KVCache
+) -> Operands:
+    marks = jnp.asarray(_draw(7, 2, 30) > 0)
+    step = Chunk.create(marks.shape, cache.batch_size)
+    state, _ = programs.keep(dispatch.create(implementation), spec_of(cache), state_of(cache), marks, step)
+    return [append(implementation, with_state(cache, state), key, value)]
 
 
 def _call_flash(
@@ -163,4 +190,7 @@ LAUNCHES = {
     "prefill, int8": _launch_attend(200, quantize="int8"),
     "forms, a chunk mask": _launch_attend(8, chunk_mask=_draw(6, 2, 8, 8) > 0),
     "forms, packed on pages": _launch_attend(200, cu_seqlens=[0, 1, 200], page_size=64),
+    "forms, keep and append, after a fork": Launch(
+        _keep_and_append, lambda: _launch_attend(8, fork=True, page_size=64).make_inputs()[1:]
+    ),
 }
