@@ -179,12 +179,16 @@ class Attention:
         if rotation is None:
             rotation = self._find_rotation(cache, chunk, positions, layer, append)
         projected = _project(x, projections.query, self.num_heads, self.head_dim)
-        query = _norm_and_rotate(projected, projections.query_norm, rotation)  # A norm may widen the dtype.
+        query = _normalise(projected, projections.query_norm)  # A norm may widen the dtype.
         dtype = projected.dtype if cache is None else cache.dtype
-        key, value = self._project_key_and_value(projections, x, rotation, dtype) if append else (None, None)
+        key, value = self._project_key_and_value(projections, x) if append else (None, None)
+        if rotation is not None and any(heads.dtype != dtype for heads in jax.tree.leaves((query, key))):
+            query, key = jax.tree.map(rotation.apply, (query, key))  # So that they are rounded only once.
+            rotation = None
+        query, key, value = jax.tree.map(lambda heads: heads.astype(dtype), (query, key, value))
         with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():
             heads, cache, _ = attend_chunk(
-                *check_tokens(query.astype(dtype), key, value, cache),
+                *check_tokens(query, key, value, cache),
                 cache,
                 chunk,
                 layer=layer,
@@ -196,6 +200,7 @@ class Attention:
                 implementation=None if cache is None else self.implementation,
                 causal=causal,
                 batch_invariant=batch_invariant,
+                rotation=rotation,
             )
         if cache is not None and append:
             cache = cast(CacheOrNone, self._note_rotation(cache, chunk, positions))
@@ -213,17 +218,17 @@ class Attention:
         """Stores the keys and values that `attend` would."""
         x = _zero_padding(x, chunk)
         rotation = self._find_rotation(cache, chunk, positions, layer, append=True)
-        key, value = self._project_key_and_value(projections, x, rotation, cache.dtype)
-        cache = cache.append(key, value, mask=chunk.mask, layer=layer)
+        key, value = self._project_key_and_value(projections, x)
+        if rotation is not None:
+            key = rotation.apply(key)
+        cache = cache.append(key.astype(cache.dtype), value.astype(cache.dtype), mask=chunk.mask, layer=layer)
         return self._note_rotation(cache, chunk, positions)
 
-    def _project_key_and_value(
-        self, projections: Projections, x: Array, rotation: Rotation | None, dtype: DTypeLike
-    ) -> tuple[Array, Array]:
+    def _project_key_and_value(self, projections: Projections, x: Array) -> tuple[Array, Array]:
         key = _project(x, projections.key, self.num_kv_heads, self.head_dim)
-        key = _norm_and_rotate(key, projections.key_norm, rotation)
+        key = _normalise(key, projections.key_norm)
         value = _project(x, projections.value, self.num_kv_heads, self.value_dim)
-        return key.astype(dtype), value.astype(dtype)
+        return key, value
 
     def _find_rotation(
         self,
@@ -269,10 +274,8 @@ def _project(x: Array, projection: Transform, heads: int, dim: int) -> Array:
     return projection(x).reshape(*x.shape[:2], heads, dim)
 
 
-def _norm_and_rotate(heads: Array, norm: Transform | None, rotation: Rotation | None) -> Array:
-    if norm is not None:
-        heads = norm(heads)
-    return heads if rotation is None else rotation.apply(heads)
+def _normalise(heads: Array, norm: Transform | None) -> Array:
+    return heads if norm is None else norm(heads)
 
 
 @functools.partial(jax.jit, inline=True)

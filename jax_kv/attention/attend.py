@@ -23,6 +23,7 @@ from jax_kv.cache.spec import round_up
 from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
 from jax_kv.errors import UnsupportedError
+from jax_kv.rope import Rotation
 
 CacheOrNone = TypeVar("CacheOrNone", bound=KVCache | None)
 Output: TypeAlias = Float[Array, "B T H value_dim"]
@@ -170,16 +171,20 @@ def attend_chunk(
     causal: bool = True,
     return_lse: bool = False,
     batch_invariant: bool = False,
+    rotation: Rotation | None = None,
 ) -> tuple[Array, CacheOrNone, Array | None]:
-    """`attend`, for a caller that has made the `Chunk`, and whose tokens have passed `check_tokens`."""
+    """`attend`, for a caller that has made the `Chunk`, and whose tokens have passed `check_tokens`.
+
+    A `rotation` is applied to the query and the key first, by the kernels where that saves launches.
+    """
     checks.flags(causal=causal, return_lse=return_lse, batch_invariant=batch_invariant)
     visible = _check_window(window, causal, cache, alibi_slopes=alibi_slopes, chunk_mask=chunk.chunk_mask)
     scoring = Scoring.create((chunk.batch, *query.shape[1:]), scale, softcap, alibi_slopes)
     if sinks is not None:
         sinks = check_per_head("sinks", sinks, (query.shape[2],))
-    call = Call(query, key, value, chunk, scoring, visible, sinks)
+    call = Call(query, key, value, chunk, scoring, visible, sinks, rotation=rotation)
     if cache is None:
-        out, lse = _attend_without_cache(call, layer, implementation)
+        out, lse = _attend_without_cache(call.apply_rotation(), layer, implementation)
         return out, cache, lse if return_lse else None
 
     spec = spec_of(cache)
@@ -196,8 +201,10 @@ def attend_chunk(
     if not chunk.tokens:
         out, lse = _no_results(query, spec.value_dim)
         return out, cache, lse if return_lse else None
+    if not backend.fuses(CacheLayer(spec, state_of(cache), index), call):
+        call = call.apply_rotation()
     # `carry_tangents` and `tie_to_tokens` do nothing unless an old JAX makes the cache hold bf16 as integers.
-    before, (key, value) = carry_tangents(cache, (key, value))
+    before, (key, value) = carry_tangents(cache, (call.key, value))
     call = call._replace(key=key, value=value)
     results, state = _step(backend, return_lse, CacheLayer(spec, state_of(before), index), call)
     after = with_state(before, state)

@@ -24,6 +24,8 @@ def run_on_mesh(step: StepFunction, cache: CacheLayer, call: Call) -> tuple[Atte
     spec = cache.spec
     if call.query.shape[2] % spec.stored_heads:
         return _run_with_even_groups(step, cache, call)
+    if programs.partition_queries(spec, call.chunk)[0] != programs.partition_keys(spec, call.chunk)[0]:
+        call = call.apply_rotation()  # A device's queries and its keys are of different rows.
     state_specs = State.partition(spec)
     in_specs = state_specs, P(), _partition_call(spec, call)
     out_specs = programs.partition_queries(spec, call.chunk), state_specs
@@ -44,6 +46,7 @@ def _partition_call(spec: Spec, call: Call) -> Call:
         chunk=programs.partition_chunk(spec, call.chunk),
         scoring=whole.scoring._replace(slopes=P(rows, heads)),
         sinks=P(heads),
+        rotation=jax.tree.map(lambda table: P(rows if len(table) > 1 else None), call.rotation),
     )
 
     def fit_rank(axes: P, array: Array | None) -> P | None:

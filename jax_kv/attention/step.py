@@ -20,7 +20,7 @@ from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
-from jax_kv.rope import rotate
+from jax_kv.rope import Rotation, rotate
 
 Attend = Callable[[Array, Store, Visibility, Scoring], Attended]
 Tree = TypeVar("Tree")
@@ -56,6 +56,7 @@ class Call(NamedTuple):
     window: Window
     sinks: Array | None = None  # [H], or a scalar for all heads
     rotary: RotaryTables | None = None
+    rotation: Rotation | None = None  # A layer's RoPE, still to be applied to the query and the key.
     # A device with a copy of the whole pool stores every row's keys, but has queries only for these rows.
     local_rows: Array | None = None
 
@@ -86,6 +87,12 @@ class Call(NamedTuple):
         query = self.rotary.apply(self.query, lengths, self.rotary.queries_advance)
         key = self.rotary.apply(self.key, lengths, advance=True)
         return self._replace(query=query, key=key, rotary=None)
+
+    def apply_rotation(self) -> "Call":
+        if self.rotation is None:
+            return self
+        query, key = jax.tree.map(self.rotation.apply, (self.query, self.key))
+        return self._replace(query=query, key=key, rotation=None)
 
     def visibility(self, end: Array, counts: Array | None, start: Array | None = None) -> Visibility:
         """What each local row's `counts` queries see, when they are its last tokens from `start` to `end`.
@@ -149,7 +156,7 @@ Cache = TypeVar("Cache", bound=StepCache)
 def run_step(attend: Attend, cache: Cache, call: Call) -> tuple[Attended, Cache]:
     """The step around a back end's `attend`."""
     cache, admitted = cache.admit(call)
-    call = call.rotate(admitted.lengths)
+    call = call.rotate(admitted.lengths).apply_rotation()
     visibility = call.visibility(*call.select_local((admitted.ends, admitted.counts, admitted.first_keys)))
     query = call.local_chunk.move_padding_last(call.query)
     scoring = call.scoring.normalise(len(visibility.end), query.shape[2])

@@ -28,6 +28,8 @@ from tests.ptxsim import cards
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?(%[\w.-]+) = .+? ([a-z][a-z-]*)\(([^)]*)\)(.*)", re.MULTILINE)
 OPTIONS = {"window": 999, "softcap": 30.0, "alibi_slopes": np.ones(32), "sinks": np.ones(32)}
 EVERYTHING = {"options": OPTIONS, "masked": True, "num_layers": 80}
+WINDOWED = {"window": 999, "softcap": 30.0}
+MLA = {"dim": 576, "kv_heads": 1, "value_dim": 512, "values_in_keys": True}
 STEPS = {
     "decode": {},
     "one row": {"batch": 1},
@@ -71,7 +73,34 @@ STEPS = {
     "tree options": {"form": "chunk_mask", "tokens": 16, **EVERYTHING, "page_size": 16},
     "narrow values": {"dim": 192, "value_dim": 128},
     "mla int8": {"dim": 256, "kv_heads": 1, "value_dim": 224, "values_in_keys": True, "quantize": "int8"},
-    "mla 576": {"dim": 576, "kv_heads": 1, "value_dim": 512, "values_in_keys": True},
+    "mla 576": MLA,
+    "mla 16 heads": {**MLA, "heads": 16, "batch": 1},
+    "mla 64 heads": {**MLA, "heads": 64, "page_size": 64},
+    "mla 128 heads, options": {**MLA, "heads": 128, "tokens": 2, "masked": True, "options": WINDOWED},
+    "mla fp8": {**MLA, "quantize": "fp8", "dtype": jnp.float16, "page_size": 16},
+    "dim 512": {"dim": 512, "kv_heads": 4},
+    "dim 512, tree options": {
+        "form": "chunk_mask",
+        "dim": 512,
+        "tokens": 16,
+        **EVERYTHING,
+        "kv_heads": 2,
+        "batch": 2,
+    },
+    "dim 576, int8": {"dim": 576, "quantize": "int8", "tokens": 4},
+    "prefill mla": {**MLA, "tokens": 2048, "batch": 1},
+    "prefill 512": {"dim": 512, "kv_heads": 4, "tokens": 512},
+    "prefill 512, options": {
+        "form": "chunk_mask",
+        "dim": 512,
+        "tokens": 512,
+        **EVERYTHING,
+        "kv_heads": 2,
+        "batch": 2,
+    },
+    "prefill mla int8": {**MLA, "tokens": 512, "quantize": "int8"},
+    "prefill packed mla": {**MLA, "form": "packed", "tokens": 575, "batch": 64, "page_size": 64},
+    "prefill four heads": {"tokens": 512, "batch": 1, "heads": 4, "kv_heads": 1},
     "append and keep": {"form": "keep", "tokens": 8, "num_layers": 2},
     "prefill prefix options": {"form": "chunk_mask", "tokens": 512, **EVERYTHING},
     "prefill prefix wide": {"form": "chunk_mask", "tokens": 512, "dim": 256},
@@ -91,6 +120,7 @@ def step(
     devices,
     tokens=1,
     batch=8,
+    heads=32,
     kv_heads=8,
     dim=128,
     options=None,
@@ -112,7 +142,7 @@ def step(
             cache, _state=jax.tree.map(lambda x, s: shaped(x.shape, x.dtype, s), cache._state, layout)
         )
     rows = 1 if form == "packed" else batch
-    widths = [(32, dim), (kv_heads, dim), (kv_heads, kind.get("value_dim", dim))]
+    widths = [(heads, dim), (kv_heads, dim), (kv_heads, kind.get("value_dim", dim))]
     query, key, value = (shaped((rows, tokens, *each), dtype, sharding) for each in widths)
     key = None if form == "read" else key
     value = None if form == "read" or "values_in_keys" in kind else value

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from .cards import CARDS
 from .trial import Case, Trial
 
+MLA = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "values_in_keys": True}
 CASES = {
     "ragged decode": Case((700, 0, 63, 64, 129)),
     "ragged decode, whole card": Case((500, 3, 191), multiprocessors=None),
@@ -61,6 +62,36 @@ CASES = {
     "every option": Case(
         (290, 45), new=(4, 2), window=150, softcap=5.0, alibi=True, sinks=True, quantize="int8", page_size=16
     ),
+    "team, 16 tokens": Case((300, 0, 70), new=(16, 9, 16)),
+    "team, 8 tokens, D=80, pages": Case((150, 31), new=(8, 3), head_dim=80, page_size=16),
+    "team, two query tiles, every option": Case(
+        (200, 9), new=(16, 5), heads=12, kv_heads=1, window=90, softcap=5.0, alibi=True, sinks=True
+    ),
+    "wide, MLA, 16 heads": Case((200, 0, 33), heads=16, **MLA),
+    "wide, MLA, 64 heads, pages": Case((170, 40), heads=64, page_size=16, layers=2, **MLA),
+    "wide, MLA, fp8, 2 tokens": Case((100, 0), new=(2, 1), heads=20, quantize="fp8", dtype="float16", **MLA),
+    "wide, MLA, chunk": Case((70, 0), new=(20, 17), heads=5, page_size=32, **MLA),
+    "wide, D=512, ring": Case((150, 20), heads=8, kv_heads=1, head_dim=512, ring=True, capacity=64),
+    "wide, D=512, chunk, int8": Case((40,), new=18, heads=2, kv_heads=1, head_dim=512, quantize="int8"),
+    "wide, D=264 and 330, negative scale": Case(
+        (90, 3), new=(3, 1), heads=3, kv_heads=1, head_dim=264, value_dim=330, scale=-0.05
+    ),
+    "packed, pages": Case((100, 0, 40, 7, 300), new=(1, 70, 0, 4, 5), packed=3, page_size=16, sinks=True),
+    "packed, a long row split": Case(
+        (1700, 30, 1100, 0), new=(20, 1, 9, 40), packed=2, heads=4, kv_heads=1, multiprocessors=12
+    ),
+    "packed, 40 rows, two heads split": Case(
+        (5,) * 38 + (1100, 1200), new=(1, 9) * 19 + (9, 20), packed=0, head_dim=32, multiprocessors=80
+    ),
+    "packed, wide, MLA, split": Case((1100, 20), new=(3, 1), packed=1, heads=16, multiprocessors=4, **MLA),
+    "RoPE": Case((100, 0, 31), rotary_dim=128),
+    "RoPE, interleaved, a part, padding": Case(
+        (40, 5), new=(3, 2), head_dim=80, rotary_dim=20, interleaved=True
+    ),
+    "RoPE, team, a part, pages": Case((70, 0), new=(16, 5), head_dim=96, rotary_dim=24, page_size=16),
+    "RoPE, wide": Case((50,), new=2, heads=4, kv_heads=1, head_dim=512, rotary_dim=128),
+    "RoPE, int8": Case((60, 0), new=(2, 1), head_dim=64, rotary_dim=64, quantize="int8"),
+    "RoPE, narrow values": Case((60,), head_dim=48, value_dim=32, rotary_dim=48),
 }
 _RANDOM_CASES = 8
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_kv.backends.gpu import rotary
 from jax_kv.backends.gpu.problem import find_real_token, read_mask
 from jax_kv.backends.gpu.reader import locate_entry
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine, Ref, declare_output
@@ -13,6 +14,7 @@ from jax_kv.backends.gpu.warp.lanes import Grid
 from jax_kv.backends.gpu.warp.warp import Warp
 from jax_kv.cache.quantize import LARGEST, Encoded, to_scale
 from jax_kv.cache.spec import Quantize, Spec
+from jax_kv.rope import Rotation
 
 _HEADS_A_WARP = 4  # Eight lanes take one head of one token.
 
@@ -25,6 +27,7 @@ class NewTokens(NamedTuple):
     mask: Array | None = None  # [B, T], for a decode step. Without it, each row's real tokens come first.
     packed_rows: Array | None = None  # int32 [N]: each packed token's row
     packed_starts: Array | None = None  # int32 [B]: each row's first packed token
+    rotation: Rotation | None = None  # Still to be applied to the keys.
 
 
 def launch(
@@ -64,7 +67,7 @@ def _encode(spec: Spec, warp: Warp, new: NewTokens, offsets: Array, out: Encoded
         grid.store(out.data, index, exists, codes, jnp.int32(nth * key_width))
         grid.scatter(out.scales, index * len(spec.joined_dims) + nth, scales, exists)
 
-    key = grid.load(new.key, vector, exists, key_width).astype(jnp.float32)
+    key = rotary.load(grid, new.key, vector, exists, key_width, new.rotation).astype(jnp.float32)
     store(key, _load_or_set_offsets(warp, grid, new, offsets, (row, token, head), exists), key_index, 0)
     if new.value is not None:
         value = grid.load(new.value, vector, exists, spec.pad_dim(spec.value_dim)).astype(jnp.float32)
@@ -92,7 +95,8 @@ def _load_or_set_offsets(
     layer = jnp.clip(warp.lanes.gather(new.layer, 0), 0, layers - 1)
     row_of_layer = locate_entry(cache_row, layer, layers)
     empty = grid.gather(new.lengths, row_of_layer if new.lengths.ndim == 2 else cache_row) == 0
-    first = grid.load(new.key, (row * tokens + first_token) * heads + head, empty, width).astype(jnp.float32)
+    first_vector = (row * tokens + first_token) * heads + head
+    first = rotary.load(grid, new.key, first_vector, empty, width, new.rotation).astype(jnp.float32)
     first = jnp.where(jnp.abs(first) < jnp.inf, first, 0)
     index = row_of_layer * heads + head
     grid.store(offsets, index, exists & empty & (token == first_token), first)

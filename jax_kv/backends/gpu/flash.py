@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax_kv.attention.flash_cache import FlashCache
 from jax_kv.attention.scoring import Attended
 from jax_kv.attention.step import Call
-from jax_kv.backends.gpu import decode, launch, merge
+from jax_kv.backends.gpu import decode, launch, merge, rotary
 from jax_kv.backends.gpu.problem import Problem, Results, StoreArrays, attach_arrays, detach_arrays
 from jax_kv.backends.gpu.reader import StoreView, TableView
 from jax_kv.backends.gpu.tiles import Tuning
@@ -25,6 +25,7 @@ from jax_kv.cache.admission import Room
 from jax_kv.cache.pages import page_in_range
 from jax_kv.cache.spec import round_up
 from jax_kv.cache.storage import Store
+from jax_kv.rope import Rotation
 
 
 class _AppendOutputs(NamedTuple):
@@ -100,7 +101,16 @@ def _rotate_and_append(
     store = attach_arrays(cache.arrays, arrays)
     cache = cache._replace(arrays=store)
     batch, tokens, heads, dim = call.query.shape
-    feature = lanes.range(round_up(dim, 32))
+    grid = warp.grid(1, 2)
+    columns = round_up(dim, grid.span)
+    vectors = grid.full(1, vector)
+
+    def load_rotated(array: Ref, position: Array) -> Array:
+        if (tables := call.rotary) is None:
+            return grid.load(array, vectors, True, columns)
+        rotation = Rotation(tables.cos, tables.sin, tables.interleaved)
+        angles = grid.full(1, jnp.clip(position, 0, tables.cos.shape[0] - 1))
+        return rotary.load(grid, array, vectors, True, columns, rotation, angles=angles)
 
     def rotate_query() -> None:
         assert call.rotary is not None
@@ -108,8 +118,7 @@ def _rotate_and_append(
         row = lax.div(vector, tokens * heads)
         token = lax.rem(lax.div(vector, heads), tokens)
         position = lanes.gather(cache.lengths, row) + token * int(call.rotary.queries_advance)
-        rotated = _rotate(lanes, call, call.query, vector, position)
-        lanes.scatter(query, feature, rotated, feature < dim, row=vector)
+        grid.store(query, vectors, True, load_rotated(call.query, position))
 
     def append() -> None:
         assert call.key is not None
@@ -119,40 +128,17 @@ def _rotate_and_append(
         token = lax.div(within, store.num_kv_heads)
         head = lax.rem(within, store.num_kv_heads)
         length = jnp.clip(lanes.gather(cache.lengths, row), 0, store.slots_a_row)
-        new = (
-            _rotate(lanes, call, call.key, vector, length + token),
-            lanes.gather(call.value, vector * dim + feature, feature < dim),
-        )
+        new = load_rotated(call.key, length + token), grid.load(call.value, vectors, True, columns)
         target = StoreView(warp, store).locate_key(lanes, row, head, length + token)
         fits = _has_room(lanes, cache, call, row)
         for array, numbers in zip((store.keys, store.values), new, strict=True):
-            lanes.scatter(array, feature, numbers, fits & (feature < dim), row=target)
+            grid.store(array, grid.full(1, target), fits, numbers)
         lanes.scatter(ends, row, length + call.new_tokens, within == 0)
         lanes.scatter(queries, row, jnp.where(fits, tokens, 0), within == 0)
 
     if query is not None:
         pl.when(vector < batch * tokens * heads)(rotate_query)
     pl.when(vector < batch * call.new_tokens * store.num_kv_heads)(append)
-
-
-def _rotate(lanes: Lanes, call: Call, array: Ref, vector: Array, position: Array) -> Array:
-    """`rope.rotate` for one vector of the array, if the call has angles."""
-    dim = array.shape[-1]
-    feature = lanes.range(round_up(dim, 32))
-    x = lanes.gather(array, vector * dim + feature, feature < dim)
-    if call.rotary is None:
-        return x
-    positions, pairs = call.rotary.cos.shape
-    x = x.astype(jnp.float32)
-    rotates = feature < 2 * pairs
-    second = feature & 1 != 0 if call.rotary.interleaved else feature >= pairs
-    pair = feature >> 1 if call.rotary.interleaved else jnp.where(second, feature - pairs, feature)
-    partner = feature + jnp.where(second, -1, 1) * (1 if call.rotary.interleaved else pairs)
-    angle = jnp.clip(position, 0, positions - 1) * pairs + pair
-    cos = lanes.gather(call.rotary.cos, angle, rotates).astype(jnp.float32)
-    sin = lanes.gather(call.rotary.sin, angle, rotates).astype(jnp.float32)
-    other = lanes.gather(array, vector * dim + partner, rotates).astype(jnp.float32)
-    return jnp.where(rotates, x * cos + jnp.where(second, other, -other) * sin, x)
 
 
 def _has_room(lanes: Lanes, cache: FlashCache, call: Call, row: Array) -> Array:

@@ -5,13 +5,16 @@ import functools
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from jax_kv.attention.scoring import Attended, Scoring
 from jax_kv.attention.visibility import Visibility
-from jax_kv.backends.gpu import decode, merge, prefill, prefill_hopper, tiles
-from jax_kv.backends.gpu.problem import Problem, Results, declare_results
+from jax_kv.backends.gpu import decode, merge, plan, prefill, prefill_hopper, tiles
+from jax_kv.backends.gpu.problem import Partials, Problem, Results, declare_partials, declare_results
+from jax_kv.backends.gpu.reader import Reader
 from jax_kv.backends.gpu.tiles import Tuning
 from jax_kv.backends.gpu.warp.kernel import Kernel, Machine
+from jax_kv.backends.gpu.warp.warp import Warp
 from jax_kv.cache import ragged
 from jax_kv.cache.storage import Store
 
@@ -21,61 +24,66 @@ def attend(
 ) -> Attended:
     if tiles.needs_padding(store):
         store = dataclasses.replace(store, keys=pad_features(store.keys), values=pad_features(store.values))
-    problem = Problem(pad_features(query), store, visibility, scoring)
-    run = run_kernels if visibility.packed_at is None else _run_packed
-    out, lse = run(machine, tuning, problem)
+    owners = None
+    if visibility.packed_at is not None:
+        owners = ragged.owners(visibility.packed_at, visibility.query_counts, query.shape[1])
+    out, lse = run_kernels(
+        machine, tuning, Problem(pad_features(query), store, visibility, scoring, owners=owners)
+    )
     return Attended(out[..., : store.value_dim(query.shape[-1])], lse.swapaxes(1, 2))
 
 
 def run_kernels(machine: Machine, tuning: Tuning, problem: Problem) -> Results:
-    sizes = tuning.choose(machine.gpu, problem.query, problem.store, problem.scoring.slopes is not None)
-    if isinstance(sizes, tiles.DecodeTiles):
+    """Decode takes rows of few tokens, and prefill the others. Packed rows may be of both kinds."""
+    if problem.query.shape[1] <= (problem.tokens if problem.is_packed else tiles.NEW_TOKENS):
         partials, _, _ = decode.launch(machine, tuning, problem, decode.NO_JOB)
         return merge.launch(machine, problem, partials, lengths=None)[0]
-    return _launch_prefill(machine, sizes, problem)
 
-
-def _launch_prefill(machine: Machine, sizes: tiles.PrefillTiles, problem: Problem) -> Results:
-    body = prefill_hopper.prefill if sizes.specialised else prefill.prefill
+    shape = plan.choose_shape(machine.gpu, tuning, problem)
+    decoded = None
+    tasks = None
+    fresh = None
+    if problem.is_packed:
+        job = plan.make_job(shape, problem)
+        decoded, _, tasks = decode.launch(machine, tuning, problem, job, spare=shape.partial_queries)
+    elif shape.split_tasks:
+        fresh = declare_partials(problem, shape.partial_queries)
+    sizes = shape.sizes
     kernel = Kernel(
         "prefill",
-        functools.partial(prefill.run_unless_idle, body, sizes),
-        blocks=problem.groups * prefill.count_query_tiles(problem, sizes),
+        functools.partial(_prefill, shape),
+        blocks=shape.lines * shape.tasks,
         warps=sizes.warps + 4 * sizes.specialised,
         shared=sizes.declare_buffers(problem.query, problem.store),
     )
-    return machine.launch(kernel, problem, None, declare_results(problem))[1]
-
-
-def _run_packed(machine: Machine, tuning: Tuning, problem: Problem) -> Results:
-    """The decode kernel takes the rows whose queries fit one warp, and the prefill kernel the others."""
-    query = problem.query
-    visibility = problem.visibility
-    starts = visibility.packed_at
-    counts = visibility.query_counts
-    total = query.shape[1]
-    assert starts is not None
-    few = tiles.count_short_tokens(query, problem.store)
-    short = counts <= few
-    padded = query[0].at[starts[:, None] + jnp.arange(few, dtype=jnp.int32)].get(mode="clip")
-    short_visibility = visibility._replace(query_counts=jnp.where(short, counts, 0), packed_at=None)
-    out, lse = run_kernels(machine, tuning, problem._replace(query=padded, visibility=short_visibility))
-    rows, ranks = ragged.owners(starts, counts, total)
-    ranks = ranks.clip(0, few - 1)
-    decoded = Results(out[rows, ranks][None], lse[rows, :, ranks].T[None])
-    if total <= few:
-        return decoded
-
-    sizes = tuning.choose_prefill(machine.gpu, query, problem.store, problem.scoring.slopes is not None)
-    needed = jnp.where(short, 0, -(-counts * problem.heads_a_group // sizes.queries))
-    most = problem.queries_a_group // sizes.queries + min(len(counts), total // (few + 1))
-    problem = problem._replace(query_tiles=ragged.end_to_end(needed, most))
-    prefilled = _launch_prefill(machine, sizes, problem)
-    short = short[rows]
-    return Results(
-        jnp.where(short[:, None, None], decoded.out, prefilled.out),
-        jnp.where(short, decoded.lse, prefilled.lse),
+    outputs = prefill.Outputs(declare_results(problem), fresh)
+    decoded, outputs = machine.launch(kernel, (problem, tasks), decoded, outputs)
+    unmerged = decoded or outputs.partials
+    return (
+        outputs.results if unmerged is None else merge.complete(machine, problem, unmerged, outputs.results)
     )
+
+
+def _prefill(
+    shape: plan.PrefillShape,
+    warp: Warp,
+    inputs: tuple[Problem, plan.Plan | None],
+    decoded: Partials | None,
+    outputs: prefill.Outputs,
+    memory: prefill.Memory,
+) -> None:
+    problem, tasks = inputs
+    outputs = outputs._replace(partials=decoded or outputs.partials)
+    reader = Reader(warp, problem)
+    task = plan.find_task(shape, warp, reader, tasks)
+
+    @pl.when(task.exists)
+    def _() -> None:
+        block = prefill.PrefillBlock(shape, warp, reader, task, memory)
+        if outputs.partials is not None:
+            block.record_span(outputs.partials)
+        body = prefill_hopper.prefill if shape.sizes.specialised else prefill.prefill
+        body(block, outputs)
 
 
 def pad_features(vectors: Array) -> Array:

@@ -5,6 +5,7 @@ A tile's softmax runs while the tensor cores multiply the weights of the tile be
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,14 +14,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_kv.backends.gpu.pipeline import Pipeline, Sums
-from jax_kv.backends.gpu.prefill import Memory, PrefillBlock, WarpQueries
-from jax_kv.backends.gpu.problem import Problem, Results
+from jax_kv.backends.gpu.prefill import Outputs, PrefillBlock, WarpQueries
 from jax_kv.backends.gpu.reader import KEYS, VALUES
 from jax_kv.backends.gpu.softmax import RunningSoftmax
-from jax_kv.backends.gpu.tiles import PrefillTiles
+from jax_kv.backends.gpu.team import Team
 from jax_kv.backends.gpu.warp import wgmma
-from jax_kv.backends.gpu.warp.kernel import PIECE
-from jax_kv.backends.gpu.warp.warp import Warp
 
 # The registers of a thread, by the number of warps that compute.
 _COMPUTING_REGISTERS = {8: 232, 12: 160}
@@ -35,11 +33,17 @@ class _InFlight(NamedTuple):
     softmax: RunningSoftmax
 
 
-def prefill(sizes: PrefillTiles, warp: Warp, problem: Problem, results: Results, memory: Memory) -> None:
-    staging, stages, filled, drained = memory
+def prefill(block: PrefillBlock, outputs: Outputs) -> None:
+    warp = block.warp
+    sizes = block.shape.sizes
+    problem = block.reader.problem
+    stages, filled, drained = block.memory
+    staging = stages.queries
+    values = stages.values
+    assert staging is not None
+    assert values is not None
     assert filled is not None
     assert drained is not None
-    block = PrefillBlock(warp, problem, sizes, Pipeline(warp, stages))
     computing = sizes.warps
     pl.when(warp.index == 0)(filled.initialise)
     pl.when(warp.index == 1)(drained.initialise)
@@ -48,16 +52,14 @@ def prefill(sizes: PrefillTiles, warp: Warp, problem: Problem, results: Results,
     def copy() -> None:
         plgpu.set_max_registers(_COPYING_REGISTERS[computing], action="decrease")
         copier = dataclasses.replace(warp, index=warp.index - computing, count=4)
-
-        def fetch(stage: Array, tile: Array, plane: int) -> None:
-            copier.share(sizes.keys // PIECE, lambda piece: block.fetch(stage, tile, piece, [plane]))
+        fetch = functools.partial(block.fetch, Pipeline(Team(copier, 4), stages, problem.store))
 
         @pl.loop(0, block.tiles + 1)
         def _(turn: Array) -> None:
             stage = lax.rem(turn, sizes.stages)
             pl.when(turn >= sizes.stages)(lambda: drained.wait(turn - sizes.stages))
-            pl.when(turn < block.tiles)(lambda: fetch(stage, turn, KEYS))
-            pl.when(turn > 0)(lambda: fetch(stage, turn - 1, VALUES))
+            pl.when(turn < block.tiles)(lambda: fetch(stage, turn, [KEYS]))
+            pl.when(turn > 0)(lambda: fetch(stage, turn - 1, [VALUES]))
             filled.arrive_after_copies(turn)
 
         warp.commit_copies()
@@ -65,10 +67,10 @@ def prefill(sizes: PrefillTiles, warp: Warp, problem: Problem, results: Results,
 
     def compute() -> None:
         plgpu.set_max_registers(_COMPUTING_REGISTERS[computing], action="increase")
-        own = WarpQueries(warp, block, staging)
+        own = WarpQueries(block)
         grid = block.pipeline.scores_grid
-        dim = stages.values.shape.columns
-        own.stage()
+        dim = values.shape.columns
+        own.stage(staging)
         wgmma.fence()
         warp.sync_warpgroup()
 
@@ -80,7 +82,7 @@ def prefill(sizes: PrefillTiles, warp: Warp, problem: Problem, results: Results,
             return wgmma.start_scores(staging, warp.index & -4, stages.keys, lax.rem(turn, sizes.stages))
 
         def start_values(turn: Array, acc: Array, weights: Array) -> Array:
-            return wgmma.start_accumulating(acc, weights, stages.values, lax.rem(turn, sizes.stages))
+            return wgmma.start_accumulating(acc, weights, values, lax.rem(turn, sizes.stages))
 
         def take_turn(turn: Array, carry: _InFlight) -> _InFlight:
             acc, weights, state = carry
@@ -101,6 +103,6 @@ def prefill(sizes: PrefillTiles, warp: Warp, problem: Problem, results: Results,
         acc, weights, state = lax.fori_loop(1, block.tiles, take_turn, carry)
         acc = wgmma.wait(start_values(block.tiles, acc, weights))
         warp.sync_warpgroup()  # No product reads the queries any more, so the output may take their place.
-        own.finish(Sums(acc), state, results)
+        own.finish(Sums(acc), state, outputs)
 
     lax.cond(warp.index < computing, compute, copy)

@@ -8,11 +8,13 @@ from jax import Array
 
 from jax_kv.attention.scoring import Scoring
 from jax_kv.attention.visibility import Visibility
+from jax_kv.backends.gpu.tiles import count_short_tokens
 from jax_kv.backends.gpu.warp.kernel import Ref, declare_output
 from jax_kv.backends.gpu.warp.lanes import Lanes
 from jax_kv.cache.ragged import Owners
 from jax_kv.cache.spec import round_up
 from jax_kv.cache.storage import Store
+from jax_kv.rope import Rotation
 
 
 class Problem(NamedTuple):
@@ -23,7 +25,7 @@ class Problem(NamedTuple):
     `mask` says which queries are real. Real queries need not come first. The slopes may broadcast.
     """
 
-    query: Array  # [B, T, H, D]
+    query: Array  # [B, T, H, D], or [1, N, H, D] if the rows are packed
     store: Store
     visibility: Visibility
     scoring: Scoring
@@ -31,8 +33,22 @@ class Problem(NamedTuple):
     mask: Array | None = None  # [B, T], for at most 16 tokens: marks the real queries and `new` keys
     ranks: Array | None = None  # int32 [B, T]: the real tokens before each token, or -1 at padding
     sinks: Array | None = None  # [H], or a scalar
-    # For packed rows, which only the prefill kernel takes: each query tile's row, and its rank there.
-    query_tiles: Owners | None = None
+    owners: Owners | None = None  # For packed rows: each token's row, and its rank there.
+    # RoPE that is still to be applied to the queries, and to the `new` keys if they are the caller's array.
+    rotation: Rotation | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.visibility.packed_at is not None
+
+    @property
+    def rows(self) -> int:
+        return self.visibility.end.shape[0]
+
+    @property
+    def tokens(self) -> int:
+        """Of a row. For packed rows, the most that a short one has."""
+        return count_short_tokens(self.query, self.store) if self.is_packed else self.query.shape[1]
 
     @property
     def out_dim(self) -> int:
@@ -44,11 +60,17 @@ class Problem(NamedTuple):
 
     @property
     def queries_a_group(self) -> int:
-        return self.query.shape[1] * self.heads_a_group
+        return self.tokens * self.heads_a_group
 
     @property
     def groups(self) -> int:
-        return self.query.shape[0] * self.store.num_kv_heads
+        return self.rows * self.store.num_kv_heads
+
+    def measure_partial(self, query_count: Array) -> Array | int:
+        """The queries that a partial has room for, in a row with this many."""
+        if not self.is_packed:
+            return self.queries_a_group
+        return jnp.maximum(query_count, self.tokens) * self.heads_a_group
 
 
 class Results(NamedTuple):
@@ -62,6 +84,27 @@ def declare_results(problem: Problem) -> Results:
     batch, tokens, heads, _ = problem.query.shape
     out = declare_output((batch, tokens, heads, problem.out_dim), problem.query.dtype)
     return Results(out, declare_output((batch, heads, tokens), jnp.float32))
+
+
+class Partials(NamedTuple):
+    """Each group's result over each split of its keys. A group's partials lie one after another."""
+
+    out: Array  # float32 [queries of all partials, out_dim]
+    lse: Array  # float32 [queries of all partials]
+    # int32 [groups, 2]: where each group's first and last partials begin, or `FINISHED`. What lies in no
+    # group's span is unwritten.
+    spans: Array
+
+
+FINISHED = 0, -1  # The span of a group that was not split, and whose `Results` are written already.
+
+
+def declare_partials(problem: Problem, queries: int) -> Partials:
+    return Partials(
+        declare_output((queries, problem.out_dim), jnp.float32),
+        declare_output((queries,), jnp.float32),
+        declare_output((problem.groups, 2), jnp.int32),
+    )
 
 
 class StoreArrays(NamedTuple):

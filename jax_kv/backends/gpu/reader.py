@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.attention.visibility import UNBOUNDED, Visibility
+from jax_kv.backends.gpu import rotary
 from jax_kv.backends.gpu.problem import Problem, read_mask
 from jax_kv.backends.gpu.warp.kernel import PIECE, Ref
 from jax_kv.backends.gpu.warp.lanes import Grid, Lanes
@@ -71,9 +72,13 @@ class StoreView:
         store = self.store
         return 0 if store.slot_major or store.joined else plane * (store.num_kv_heads * store.slots)
 
-    def column_of(self, plane: int) -> int:
-        """Where the key or the value begins in its row."""
-        return self.store.joined.value_start if self.store.joined and plane == VALUES else 0
+    def columns_of(self, plane: int) -> range:
+        """Where the key or the value lies in its row."""
+        joined = self.store.joined
+        if joined is None:
+            return range(self.store.keys.shape[-1])
+        start = joined.value_start if plane == VALUES else 0
+        return range(start, start + joined.widths[plane])
 
     def load_key_offset(
         self, grid: Grid, row: Array, head: Array, shape: tuple[int, int], first: Array | int = 0
@@ -104,6 +109,10 @@ class RowView(NamedTuple):
     def query_count(self) -> Array:
         return self.visibility.query_counts[0]
 
+    def find_key_range(self) -> tuple[Array, Array]:
+        """The positions `low .. high - 1` that any of the row's queries sees."""
+        return self.visibility.key_range(0, 0, self.query_count)
+
 
 class QueryPlaces(NamedTuple):
     """Where some of a group's queries lie, and what they see."""
@@ -125,13 +134,18 @@ def box(value: Array) -> Array:
 
 
 class Reader:
-    """Reads a problem's scalars once, and then its rows and queries as they are asked for."""
+    """Reads a problem's scalars once, and then its rows and queries as they are asked for.
 
-    def __init__(self, warp: Warp, problem: Problem):
+    With `short_rows_only`, a long packed row seems to have no queries.
+    """
+
+    def __init__(self, warp: Warp, problem: Problem, *, short_rows_only: bool = False):
         self.problem = problem
+        self._hides_long_rows = short_rows_only and problem.is_packed
         self._lanes = warp.lanes
         self.stored = StoreView(warp, problem.store)
         self.new = None if problem.new is None else StoreView(warp, problem.new)
+        self.key_rotation = problem.rotation if problem.new is not None and problem.new.slot_major else None
         self._window = jax.tree.map(lambda ref: self._lanes.gather(ref, 0), problem.visibility.window)
         self.scale = self._lanes.gather(problem.scoring.scale, 0)
         softcap = problem.scoring.softcap
@@ -160,10 +174,12 @@ class Reader:
         start = jnp.maximum(stored - store.slots_a_row, 0)  # A ring's older keys are gone.
         if given.start is not None:
             start = jnp.maximum(start, lanes.gather(given.start, number))
-        queries = self._read_boxed(given.query_counts, number)
+        queries = real if given.query_counts is None else lanes.gather(given.query_counts, number)
+        if self._hides_long_rows:
+            queries = jnp.where(queries > problem.tokens, 0, queries)
         visibility = Visibility(
             end=box(end),
-            query_counts=box(real) if queries is None else queries,
+            query_counts=box(queries),
             start=box(start),
             origin=self._read_boxed(given.origin, number),
             window=self._window,
@@ -182,6 +198,13 @@ class Reader:
         assert row.visibility.start is not None
         begins = position - ((position - row.visibility.start[0]) & PIECE - 1)
         return jnp.maximum(begins, 0)  # A row that sees no key asks for position 0, before its start.
+
+    def load_queries(self, grid: Grid, queries: QueryPlaces, columns: int, first: Array | int = 0) -> Array:
+        """The vectors of these queries, and zeros for those that are not real."""
+        problem = self.problem
+        return rotary.load(
+            grid, problem.query, queries.vector, queries.real, columns, problem.rotation, first=first
+        )
 
     def locate_queries(self, lanes: Lanes, row: RowView, kv_head: Array, nth: Array) -> QueryPlaces:
         """The `nth` queries of a group."""

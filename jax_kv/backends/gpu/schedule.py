@@ -1,7 +1,7 @@
-"""How the batch's live keys are shared among the GPU's warps.
+"""How the batch's live keys are shared among the GPU's teams in decode.
 
 A group has a tile for every `DecodeTiles.keys` stored keys that its queries see, and one more for its new
-keys. An empty group has a tile all the same. Each warp takes a split of consecutive tiles. It finds its split
+keys. An empty group has a tile all the same. Each team takes a split of consecutive tiles. It finds its split
 from the lengths, so one compiled program serves any lengths, and no launch is spent on planning.
 """
 
@@ -51,7 +51,7 @@ class Schedule(abc.ABC):
     def __init__(self, reader: Reader, sizes: DecodeTiles):
         self._reader = reader
         self._sizes = sizes
-        self._batch = reader.problem.query.shape[0]
+        self._batch = reader.problem.rows
         self._heads = reader.problem.store.num_kv_heads
 
     @abc.abstractmethod
@@ -72,15 +72,15 @@ class Schedule(abc.ABC):
 
     def _measure_row(self, row: RowView) -> tuple[Array, Array, Array]:
         """The stored positions `low .. high - 1` that the row's queries see, and the tiles of one group."""
-        low, high = row.visibility.key_range(0, 0, row.query_count)
+        low, high = row.find_key_range()
         high = jnp.minimum(high, row.stored)
         keys = self._sizes.keys
         tiles = jnp.where(low < high, lax.div(high - self._reader.piece_of(row, low) + keys - 1, keys), 0)
         return low, high, jnp.maximum(tiles, 1) if self._reader.new is None else tiles + 1
 
-    def _divide(self, tiles: Array, warps: int) -> Array:
+    def _divide(self, tiles: Array, splits: int) -> Array:
         """The tiles of one split."""
-        return jnp.maximum(lax.div(tiles + warps - 1, warps), self._sizes.smallest_share)
+        return jnp.maximum(lax.div(tiles + splits - 1, splits), self._sizes.smallest_share)
 
 
 class FixedSplitSchedule(Schedule):
@@ -104,7 +104,7 @@ class FixedSplitSchedule(Schedule):
 class StreamKSchedule(Schedule):
     """Stream-K: the groups are laid end to end, row by row, and their tiles cut into equal splits.
 
-    So a long row is split over many warps, and short rows share a warp.
+    So a long row is split over many teams, and short rows share a team.
     """
 
     def __init__(self, warp: Warp, reader: Reader, sizes: DecodeTiles, splits: int):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_kv.attention.scoring import FLOOR, HIGHEST_CAP, Scoring
-from jax_kv.backends.gpu.problem import Results
+from jax_kv.backends.gpu.problem import Partials, Results
 from jax_kv.backends.gpu.reader import QueryPlaces, Reader, RowView, box
 from jax_kv.backends.gpu.warp.kernel import Ref
 from jax_kv.backends.gpu.warp.lanes import Grid, Lanes
@@ -68,7 +68,7 @@ class Scorer:
 
         def add_features(nth: Array, total: Array) -> Array:
             first = nth * _WIDTH
-            query = features.load(reader.problem.query, queries.vector, queries.real, _WIDTH, first)
+            query = reader.load_queries(features, queries, _WIDTH, first)
             offset = reader.stored.load_key_offset(features, self._row.number, kv_head, (rows, _WIDTH), first)
             return total + (query.astype(jnp.float32) * offset).sum(axis=1)
 
@@ -169,6 +169,14 @@ def log_sum_exp(softmax: RunningSoftmax) -> Array:
 def to_normaliser(row_sum: Array) -> Array:
     """A query that saw no key has a sum of 0 and an output of 0. Any other sum is at least 1."""
     return 1 / jnp.maximum(row_sum, _TINY)
+
+
+def store_partial(
+    features: Grid, partials: Partials, index: Array, where: Array, softmax: RunningSoftmax, out: Array
+) -> None:
+    """Stores some queries' results over one split. `out` has been normalised."""
+    features.store(partials.out, index, where, out)
+    features.scatter(partials.lse, index, log_sum_exp(softmax), where & (features.part == 0))
 
 
 def conclude(

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jax_kv.attention.scoring import Attended
 from jax_kv.attention.step import CacheLayer, Call
+from jax_kv.attention.visibility import Visibility
 from jax_kv.backends.gpu import append, decode, encode, launch, merge, tiles
 from jax_kv.backends.gpu.problem import Problem, Results
 from jax_kv.backends.gpu.tiles import Tuning
@@ -25,10 +26,12 @@ from jax_kv.cache.storage import Store
 
 
 def step(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call) -> tuple[Attended, CacheLayer]:
+    if not tiles.is_decode_step(call):
+        call = call.apply_rotation()
+    elif call.key is not None:
+        return _decode_step(machine, tuning, cache, call)
     if call.key is None:
         cache, admitted = cache.admit(call)
-    elif tiles.is_decode_step(call):
-        return _decode_step(machine, tuning, cache, call)
     else:
         cache, admitted = append.admit(machine, cache, call)
         cache = append.write(machine, cache, call, admitted)
@@ -38,16 +41,13 @@ def step(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call) -> tup
 def _decode_step(
     machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call
 ) -> tuple[Attended, CacheLayer]:
-    query = launch.pad_features(call.query)
     mask = call.chunk.mask
     if mask is not None and mask.dtype.itemsize > 4:
         mask = mask.astype(jnp.float32)
     cache, new = _encode_for_decode(machine, cache, call, mask)
 
     visibility = call.visibility(cache.state.metadata.lengths, None)
-    problem = Problem(
-        query, _store_of_all_layers(cache), visibility, call.scoring, new, mask, sinks=call.sinks
-    )
+    problem = _make_problem(call, _store_of_all_layers(cache), visibility)._replace(new=new, mask=mask)
     job = append.make_admission_job(cache, call, mask)
     partials, updated, admitted = decode.launch(machine, tuning, problem, job)
     cache = append.record_admission(machine, cache, updated, admitted)
@@ -72,11 +72,12 @@ def _encode_for_decode(
     spec = cache.spec
     state = cache.state
     if spec.joined and not spec.quantize:
-        return cache, Store.of(spec, quantize.encode_heads_first(spec, call.key, call.value), cache.layer)
+        key = call.key if call.rotation is None else call.rotation.apply(call.key)
+        return cache, Store.of(spec, quantize.encode_heads_first(spec, key, call.value), cache.layer)
     key, value = jax.tree.map(launch.pad_features, (call.key, call.value))
     if not spec.quantize:
         return cache, Store(key, value)
-    tokens = encode.NewTokens(key, value, state.metadata.lengths, cache.layer, mask)
+    tokens = encode.NewTokens(key, value, state.metadata.lengths, cache.layer, mask, rotation=call.rotation)
     stored, new = encode.launch(machine, spec, tokens, state.storage, before_decode=True)
     return cache.update(state._replace(storage=stored)), Store.of(spec, new, cache.layer)
 
@@ -90,14 +91,17 @@ def _attend(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call, adm
         store = cache.view(call)
         visibility = call.visibility(*call.select_local((admitted.ends, admitted.counts)))
     chunk = call.local_chunk
+    problem = _make_problem(call, store, visibility)
     if chunk.packing is not None:
-        attended = launch.attend(machine, tuning, call.query, store, visibility, call.scoring)
-        return call.finish(attended, visibility.query_counts > 0)
-    ranks = None if chunk.mask is None else chunk.ranks
-    problem = Problem(
-        launch.pad_features(call.query), store, visibility, call.scoring, ranks=ranks, sinks=call.sinks
-    )
+        problem = problem._replace(owners=chunk.packing.owners(chunk.tokens))
+    elif chunk.mask is not None:
+        problem = problem._replace(ranks=chunk.ranks)
     return _finish(cache, call, launch.run_kernels(machine, tuning, problem))
+
+
+def _make_problem(call: Call, store: Store, visibility: Visibility) -> Problem:
+    query = launch.pad_features(call.query)
+    return Problem(query, store, visibility, call.scoring, sinks=call.sinks, rotation=call.rotation)
 
 
 def _store_of_all_layers(cache: CacheLayer) -> Store:

@@ -4,6 +4,7 @@ The sizes come from the shapes and the card's shared memory, not from timings.
 """
 
 import dataclasses
+import itertools
 import math
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from jax_kv.attention.step import Call
 from jax_kv.backends.base import Workload
 from jax_kv.backends.gpu.support import Gpu
 from jax_kv.backends.gpu.warp.kernel import (
+    DEALT_BYTES,
     PIECE,
     BarrierBuffer,
     MatrixBuffer,
@@ -28,9 +30,14 @@ from jax_kv.cache.storage import Store
 _Query = jax.Array | jax.ShapeDtypeStruct  # [B, T, H, D]. Only its shape and dtype count.
 
 NEW_TOKENS = PIECE  # The most tokens a row that the decode kernels append themselves.
-# These two are estimates, not measurements.
-_PREFILL_SPEEDUP = 6  # About how much faster than decode a multiprocessor computes in the prefill kernel.
-_SHORT_ROW = 1024  # Splitting so few keys gains too little to pay for a merge.
+WIDEST_HEAD = 576
+_WIDEST_ALONE = 256  # A wider head does not fit one warp's registers, so several split its features.
+_HELD_REGISTERS = (
+    112  # A thread's most for queries and sums together. Past it, queries wait in shared memory.
+)
+_SUM_REGISTERS = 128  # Its most for the sums alone.
+_MOST_SCORES = 16 * 32  # Of a team's warp, for one tile.
+_TILE_BYTES = 36 * 1024  # A team's tile is at most this large, so that several fit in shared memory.
 _ALIGNMENT = 1024  # Of each buffer in shared memory.
 _STATIC = 1024  # Mosaic declares a byte of its own, which counts towards the limit.
 _RESERVED = 1024  # Shared memory that the driver keeps for each resident block.
@@ -42,14 +49,31 @@ INTERPRETED = Gpu("an interpreted A100", (8, 0), 2, 166_912)
 
 @dataclasses.dataclass(frozen=True)
 class DecodeTiles:
-    queries: int  # Of a warp: 8, 16 or 32. If a group has more, several warps read its keys, and rely on L2.
+    queries: int  # Of a warp: 8, 16 or 32. If a group has more than a team, several teams read its keys.
     keys: int  # In a tile: a multiple of 16.
-    stages: int  # The tiles that each warp has in flight.
-    resident: int  # Blocks of four warps on each multiprocessor.
-    smallest_share: int = 2  # Fewer tiles than this are not worth a warp's partial result.
+    stages: int  # The tiles that each team has in flight.
+    resident: int  # Blocks on each multiprocessor.
+    smallest_share: int = 2  # Fewer tiles than this are not worth a partial result.
+    # A `Team` has a warp for each pair of these parts: one warp, or a block of 4 or 8.
+    query_parts: int = 1
+    feature_parts: int = 1
+
+    @property
+    def team_size(self) -> int:
+        return self.query_parts * self.feature_parts
+
+    @property
+    def warps(self) -> int:
+        """Of a block."""
+        return max(self.team_size, 4)
+
+    @property
+    def teams(self) -> int:
+        """Of a block."""
+        return self.warps // self.team_size
 
     def declare_buffers(self, query: _Query, store: Store) -> Stages[MatrixBuffer, ScaleBuffer]:
-        return _declare_stages(store, 4 * self.stages, self.keys)
+        return _declare_stages(query, store, self, self.teams * self.stages, self.queries)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,21 +83,23 @@ class PrefillTiles:
     stages: int  # At least 2.
     warps: int  # The warps that compute: a multiple of 4.
     specialised: bool = False  # Four more warps do the copying, and the products are `wgmma`.
+    feature_parts: int = 1  # As in `Team`.
 
     resident = 1
+
+    @property
+    def queries_a_warp(self) -> int:
+        return self.queries * self.feature_parts // self.warps
 
     def declare_buffers(
         self, query: _Query, store: Store
     ) -> PrefillMemory[MatrixBuffer, ScaleBuffer, BarrierBuffer]:
-        staging = MatrixBuffer(
-            self.warps, self.queries // self.warps, _widths_of(store)[0], np.dtype(query.dtype)
-        )
-        stages = _declare_stages(store, self.stages, self.keys)
+        stages = _declare_stages(query, store, self, self.stages, self.queries_a_warp)
         if not self.specialised:
-            return PrefillMemory(staging, stages)
+            return PrefillMemory(stages)
         filled = BarrierBuffer(self.stages, arrivals=32 * 4)
         drained = BarrierBuffer(self.stages, arrivals=32 * self.warps)
-        return PrefillMemory(staging, stages, filled, drained)
+        return PrefillMemory(stages, filled, drained)
 
 
 _Tiles = TypeVar("_Tiles", DecodeTiles, PrefillTiles)
@@ -87,23 +113,13 @@ class Tuning:
     prefill: PrefillTiles | None = None
     fixed_splits: bool = False  # See `schedule.FixedSplitSchedule`.
 
-    def choose(
-        self, gpu: Gpu, query: _Query, store: Store, alibi: bool = False
-    ) -> DecodeTiles | PrefillTiles:
-        """The prefill kernel does not split a row's keys, so it needs enough queries to occupy the card."""
-        batch, tokens, heads, _ = query.shape
-        prefill = self.choose_prefill(gpu, query, store, alibi)
-        busy = _PREFILL_SPEEDUP * batch * tokens * heads >= prefill.queries * gpu.multiprocessors
-        if tokens > NEW_TOKENS and (busy or store.slots_a_row <= _SHORT_ROW):
-            return prefill
-        return self.choose_decode(gpu, query, store)
-
-    def choose_decode(self, gpu: Gpu, query: _Query, store: Store) -> DecodeTiles:
+    def choose_decode(self, gpu: Gpu, query: _Query, store: Store, tokens: int) -> DecodeTiles:
+        """For rows of up to so many `tokens`."""
         dim = _dim_of(store)
-        queries_a_group = query.shape[1] * query.shape[2] // store.num_kv_heads
-        queries = next(
-            size for size in (8, 16, 32) if size >= min(queries_a_group, _count_decode_queries(store))
-        )
+        queries_a_group = tokens * query.shape[2] // store.num_kv_heads
+        if dim > _WIDEST_ALONE or queries_a_group > _count_decode_queries(store):
+            return self.decode or _find_first_fit(gpu, query, store, _list_team_tiles(store, queries_a_group))
+        queries = next(size for size in (8, 16, 32) if size >= queries_a_group)
         keys = 32 if dim * store.keys.dtype.itemsize <= 128 and queries < 32 else 16
         depths = (3, 2), (2, 2), (3, 1), (2, 1), (1, 1)
         choices = [DecodeTiles(queries, keys, stages, resident) for stages, resident in depths]
@@ -111,8 +127,20 @@ class Tuning:
 
     def choose_prefill(self, gpu: Gpu, query: _Query, store: Store, alibi: bool = False) -> PrefillTiles:
         wide = _dim_of(store) > 128
+        if _dim_of(store) > _WIDEST_ALONE:
+            choices = [
+                PrefillTiles(
+                    each.queries * each.query_parts,
+                    each.keys,
+                    each.stages,
+                    each.warps,
+                    False,
+                    each.feature_parts,
+                )
+                for each in _list_team_tiles(store, query.shape[1] * query.shape[2] // store.num_kv_heads)
+            ]
         # `wgmma` reads keys straight from shared memory, so it has no chance to widen quantised ones.
-        if gpu.hopper_prefill and store.scales is None:
+        elif gpu.hopper_prefill and store.scales is None:
             keys = (64 if wide else 128) // (2 if alibi else 1)  # ALiBi's distances take registers too.
             choices = [PrefillTiles(128, keys, stages, 8, specialised=True) for stages in (3, 2)]
         # Wide heads take nearly every register. These are the largest tiles with which ptxas spills none.
@@ -154,13 +182,16 @@ def find_obstacle(gpu: Gpu, tuning: Tuning, workload: Workload) -> str | None:
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the GPU kernel takes bfloat16 and float16, not {query.dtype}"
     for name, width in (("head_dim", dim), ("value_dim", store.value_dim(dim))):
-        if width > 256:
-            return f"the GPU kernel takes a {name} of up to 256, not {width}"
+        if width > WIDEST_HEAD:
+            return f"the GPU kernel takes a {name} of up to {WIDEST_HEAD}, not {width}"
     if store.pages_a_row > 1 and store.slots % PIECE:
         return f"the GPU kernel takes pages in multiples of {PIECE} slots, not {store.slots}"
-    used = [tuning.choose(gpu, query, store)]
-    if rows is not None:
-        used = [choose(gpu, query, store) for choose in (tuning.choose_decode, tuning.choose_prefill)]
+    used: list[DecodeTiles | PrefillTiles] = []
+    if rows is not None or tokens <= NEW_TOKENS:
+        short = tokens if rows is None else count_short_tokens(query, store)
+        used.append(tuning.choose_decode(gpu, query, store, short))
+    if rows is not None or tokens > NEW_TOKENS:
+        used.append(tuning.choose_prefill(gpu, query, store))
     for tiles in used:
         if isinstance(tiles, PrefillTiles) and tiles.specialised and not gpu.hopper_prefill:
             return f"specialised tiles need sm_90 without JAX_KV_DISABLE_HOPPER_PREFILL; this is {gpu.name}"
@@ -190,21 +221,75 @@ def _count_decode_queries(store: Store) -> int:
     return 8 if _dim_of(store) > 128 else 16 if _dim_of(store) > 64 else 32
 
 
-def _declare_stages(store: Store, stages: int, keys: int) -> Stages[MatrixBuffer, ScaleBuffer]:
-    key_width, value_width = _widths_of(store)
+def _list_team_tiles(store: Store, queries_a_group: int) -> list[DecodeTiles]:
+    """Tiles for a block whose warps are one team, the best first."""
+    key_bytes = sum(widths_of(store)[: 1 if _has_values_in_keys(store) else 2]) * store.keys.dtype.itemsize
+    return [
+        DecodeTiles(queries, keys, stages, resident, query_parts=warps // parts, feature_parts=parts)
+        for queries, warps, parts in _list_teams(store, queries_a_group)
+        for resident in range(8 // warps, 0, -1)
+        for keys in (64, 32, 16)
+        if keys == PIECE or (keys * key_bytes <= _TILE_BYTES and keys * queries <= _MOST_SCORES)
+        for stages in (4, 3, 2)
+    ]
+
+
+def _list_teams(store: Store, queries_a_group: int) -> list[tuple[int, int, int]]:
+    """The ways to divide a group, the best first: a warp's queries, the warps, and the feature parts."""
+
+    def is_possible(team: tuple[int, int, int]) -> bool:
+        queries, _, parts = team
+        if parts == 1:
+            return queries <= _count_decode_queries(store) and _dim_of(store) <= _WIDEST_ALONE
+        sums = queries * widths_of(store, parts)[1] // parts // 32
+        return _dim_of(store) > 128 and queries <= 16 and sums <= _SUM_REGISTERS
+
+    def rank(team: tuple[int, int, int]) -> tuple[int, ...]:
+        """Passes over the keys count most. Within a pass, each query part reads every stage again."""
+        queries, warps, parts = team
+        passes = -(-queries_a_group // (queries * warps // parts))
+        return passes, not _holds_queries(store, queries, parts), warps // parts, queries, warps
+
+    return sorted(filter(is_possible, itertools.product((8, 16, 32), (4, 8), (1, 2, 4))), key=rank)
+
+
+def _holds_queries(store: Store, queries: int, feature_parts: int) -> bool:
+    """Whether a warp has registers for its 16-bit queries, beside their float32 sums."""
+    key_width, value_width = widths_of(store, feature_parts)
+    return queries * (key_width // 2 + value_width) // feature_parts // 32 <= _HELD_REGISTERS
+
+
+def _has_values_in_keys(store: Store) -> bool:
+    return store.joined is not None and store.joined.value_start == 0
+
+
+def _declare_stages(
+    query: _Query, store: Store, tiles: DecodeTiles | PrefillTiles, stages: int, queries_a_warp: int
+) -> Stages[MatrixBuffer, ScaleBuffer]:
+    parts = tiles.feature_parts
+    key_width, value_width = widths_of(store, parts)
     dtype = np.dtype(store.keys.dtype)
+    is_prefill = isinstance(tiles, PrefillTiles)
+    # A specialised stage holds the keys of one tile and the values of another.
+    shares_keys = _has_values_in_keys(store) and not (isinstance(tiles, PrefillTiles) and tiles.specialised)
+    stages_queries = is_prefill if parts == 1 else not _holds_queries(store, queries_a_warp, parts)
+    products = MatrixBuffer(tiles.warps, queries_a_warp, tiles.keys, np.dtype(np.float32))
+    queries = MatrixBuffer(tiles.warps, queries_a_warp, key_width // parts, np.dtype(query.dtype))
     return Stages(
-        MatrixBuffer(stages, keys, key_width, dtype),
-        MatrixBuffer(stages, keys, value_width, dtype),
-        None if store.scales is None else ScaleBuffer(stages, keys),
+        MatrixBuffer(stages, tiles.keys, key_width, dtype),
+        None if shares_keys else MatrixBuffer(stages, tiles.keys, value_width, dtype),
+        None if store.scales is None else ScaleBuffer(stages, tiles.keys),
+        products if parts > 1 else None,
+        queries if stages_queries else None,
     )
 
 
-def _widths_of(store: Store) -> tuple[int, int]:
-    """The widths of a key and of a value in shared memory."""
-    width = round_up(store.keys.shape[-1], 16)
-    return (width, width) if store.joined is None else store.joined.widths
+def widths_of(store: Store, feature_parts: int = 1) -> tuple[int, int]:
+    """The widths of a key and of a value in shared memory, where they divide evenly among the parts."""
+    key_width, value_width = [store.keys.shape[-1]] * 2 if store.joined is None else store.joined.widths
+    unit = feature_parts * DEALT_BYTES // store.keys.dtype.itemsize
+    return round_up(key_width, unit), round_up(value_width, unit)
 
 
 def _dim_of(store: Store) -> int:
-    return max(_widths_of(store))
+    return max(widths_of(store))

@@ -37,6 +37,8 @@ from jax_kv.cache.quantize import widen
 class PlainGrid:
     down: int = 32
     run: int = 1
+    parts: int = 1
+    part: Array | int = 0
 
     @property
     def span(self) -> int:
@@ -45,7 +47,9 @@ class PlainGrid:
     def range(self, count: int) -> Array:
         return jnp.arange(count, dtype=jnp.int32)
 
-    column_range = range
+    def column_range(self, count: int) -> Array:
+        turns, within = jnp.divmod(self.range(count), 2 * self.span)
+        return (turns * self.parts + self.part) * 2 * self.span + within
 
     def full(self, count: int, value: ArrayLike) -> Array:
         return jnp.full(count, value)
@@ -88,19 +92,19 @@ class PlainGrid:
         places = ref[...].at[_unravel(jnp.where(where, index, -1), ref.shape)]
         ref[...] = places.set(jnp.asarray(values).astype(ref.dtype), mode="drop", wrap_negative_indices=False)
 
+    def take(self, ref: Ref, rows: Array, where: Array | bool, columns: Array, together: int = 1) -> Array:
+        return self.gather(ref, *self._locate(ref, rows, where, columns))
+
     def load(self, ref: Ref, rows: Array, where: Array | bool, columns: int, first: Array | int = 0) -> Array:
-        return self.gather(ref, *self._locate(ref, rows, where, columns, first))
+        return self.take(ref, rows, where, self.column_range(columns) + first)
 
     def store(
         self, ref: Ref, rows: Array, where: Array | bool, matrix: Array, first: Array | int = 0
     ) -> None:
-        index, where = self._locate(ref, rows, where, matrix.shape[1], first)
+        index, where = self._locate(ref, rows, where, self.column_range(matrix.shape[1]) + first)
         self.scatter(ref, index, matrix, where)
 
-    def _locate(
-        self, ref: Ref, rows: Array, where: Array | bool, count: int, first: Array | int
-    ) -> tuple[Array, Array]:
-        columns = self.range(count) + first
+    def _locate(self, ref: Ref, rows: Array, where: Array | bool, columns: Array) -> tuple[Array, Array]:
         inside = jnp.asarray(where)[..., None] & (columns < ref.shape[-1])
         return rows[:, None] * ref.shape[-1] + columns, inside
 
@@ -126,13 +130,15 @@ class PlainMatrices:
         self._ref = _allocate((shape.stages, shape.rows, shape.columns), shape.dtype)
 
     def copy(
-        self, stage: Array, first: Array | int, source: Ref, rows: Array, where: Array, column: int
+        self, stage: Array, first: Array | int, source: Ref, rows: Array, where: Array, columns: range
     ) -> None:
-        matrix = PlainGrid().load(source, rows, where, self.shape.columns, column)
-        self._ref[stage, pl.ds(first, len(rows))] = matrix
+        matrix = PlainGrid().load(source, rows, where, len(columns), columns.start)
+        self.store(stage, jnp.pad(matrix, [(0, 0), (0, self.shape.columns - len(columns))]), first=first)
 
-    def store(self, stage: Array, matrix: Array, grid: PlainGrid) -> None:
-        self._ref[stage] = matrix.astype(self.shape.dtype)
+    def store(
+        self, stage: Array, matrix: Array, grid: PlainGrid | None = None, first: Array | int = 0
+    ) -> None:
+        self._ref[stage, pl.ds(first, len(matrix))] = matrix.astype(self.shape.dtype)
 
     def load(self, stage: Array, grid: PlainGrid | None = None) -> Array:
         return self._ref[stage]
@@ -162,18 +168,28 @@ class PlainWarp:
     lanes = PlainGrid()
     grid = PlainGrid
 
-    def score(self, queries: Array, keys: PlainMatrices, stage: Array) -> Array:
-        return jnp.matmul(queries.astype(jnp.float32), keys.widen(stage).T, precision="highest")
+    def score(self, queries: Array, keys: PlainMatrices, stage: Array, grid: PlainGrid) -> Array:
+        own = keys.widen(stage)[:, grid.column_range(queries.shape[1])]
+        return jnp.matmul(queries.astype(jnp.float32), own.T, precision="highest")
 
-    def score_staged(self, queries: PlainMatrices, which: Array, keys: PlainMatrices, stage: Array) -> Array:
-        return self.score(queries.load(which), keys, stage)
+    def score_staged(
+        self, queries: PlainMatrices, which: Array, keys: PlainMatrices, stage: Array, grid: PlainGrid
+    ) -> Array:
+        return self.score(queries.load(which), keys, stage, grid)
 
-    def accumulate(self, acc: Array, weights: Array, values: PlainMatrices, stage: Array) -> Array:
-        return acc + jnp.matmul(weights.astype(jnp.float32), values.widen(stage), precision="highest")
+    def accumulate(
+        self, acc: Array, weights: Array, values: PlainMatrices, stage: Array, grid: PlainGrid
+    ) -> Array:
+        own = values.widen(stage)[:, grid.column_range(acc.shape[1])]
+        return acc + jnp.matmul(weights.astype(jnp.float32), own, precision="highest")
 
     def share(self, tasks: int, task: Callable[[Array], None]) -> None:
         """The block's other warps are not running, so this one does their part too."""
         pl.loop(0, tasks)(task)
+
+    def cover(self, own: Array | int, parts: int) -> Sequence[Array | int]:
+        """Likewise."""
+        return range(parts)
 
     def hide(self, number: Array) -> Array:
         return number

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jax_kv.backends.gpu.warp.warp import Warp
 
 PIECE = 16  # The keys of one copy, and of one `mma`. No page is smaller, so a piece lies in one page.
+DEALT_BYTES = 32  # Warps that split the features take turns at this many stored bytes: one `ldmatrix`.
 # Widening an 8-bit number by bit operations divides it by this. The key is the storage dtype; uint8 is fp8.
 WIDENED_OVER = {"int8": 64.0, "uint8": 256.0}
 
@@ -111,6 +112,8 @@ class MatrixBuffer:
     @property
     def swizzle(self) -> int:
         """The width of the swizzle: the bytes of a row that lie together in shared memory."""
+        if self.dtype == np.float32:
+            return 32  # Scores move in rows of 32 bytes, which would share banks in wider atoms.
         return next(width for width in (128, 64, 32) if self.row_bytes % width == 0)
 
     @property
@@ -154,14 +157,15 @@ class Stages(NamedTuple, Generic[MatricesT, ScalesT]):
     """A pipeline's shared memory: `Buffer`s outside a kernel, and the memory itself inside one."""
 
     keys: MatricesT
-    values: MatricesT
+    values: MatricesT | None  # None if they are read from `keys`, as MLA's can be.
     scales: ScalesT | None  # For a quantised cache.
+    products: MatricesT | None  # If warps split the features: a stage for each warp's part of the scores.
+    queries: MatricesT | None  # A stage for each warp's queries, unless they go straight to its registers.
 
 
 class PrefillMemory(NamedTuple, Generic[MatricesT, ScalesT, BarriersT]):
     """Like `Stages`, with what else prefill needs. Only specialised warps have barriers."""
 
-    staging: MatricesT  # A stage for each warp's queries, and later for its output.
     stages: Stages[MatricesT, ScalesT]
     filled: BarriersT | None = None  # A stage's copies have landed.
     drained: BarriersT | None = None  # Every warp has finished reading a stage.

@@ -5,6 +5,7 @@ layouts declare the warps to be replicas, so Mosaic never makes one wait for ano
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -113,9 +114,14 @@ class Grid(Lanes):
     """Matrices, over which the lanes are laid as `down` rows. A lane holds `run` neighbouring columns.
 
     Its vectors have one element for each row of a matrix.
+
+    Several warps may split the columns that are in memory. Those are dealt out to `parts` warps, two spans at
+    a time, and this grid's matrices hold the columns of one `part`.
     """
 
     run: int = 2
+    parts: int = 1
+    part: Array | int = 0
 
     @property
     def span(self) -> int:
@@ -132,18 +138,31 @@ class Grid(Lanes):
     def columns(self) -> Layout:
         return self.matrix.reduce(0)
 
+    @property
+    def first_column(self) -> Array | int:
+        """Where in memory this part begins."""
+        return self.part * 2 * self.span
+
+    def list_spans(self, columns: int) -> list[int]:
+        """For a matrix of so many columns: how far each span is from `first_column`."""
+        turn = 2 * self.span
+        return [first // turn * turn * self.parts + first % turn for first in range(0, columns, self.span)]
+
     def corner(self) -> tuple[Register, Register]:
         """While lowering: the first row and column that this thread holds."""
         row, column = ptx.divide(ptx.lane(), 32 // self.down)
         return row, ptx.linear((column, self.run))
 
     def column_range(self, count: int) -> Array:
-        def emit() -> list[Register]:
-            _, column = self.corner()
-            runs = [range(first, first + self.run) for first in range(0, count, self.span)]
+        """The number that each of a matrix's columns has in memory."""
+
+        def emit(start: Register) -> list[Register]:
+            column = arith.addi(self.corner()[1], start)
+            runs = [range(first, first + self.run) for first in self.list_spans(count)]
             return [ptx.join(*(ptx.linear((column, 1), plus=n) for n in run)) for run in runs]
 
-        return ptx.inline(emit, result=ptx.Returned((count,), np.int32, self.columns))
+        result = ptx.Returned((count,), np.int32, self.columns)
+        return ptx.inline(emit, (jnp.int32(self.first_column), SCALAR), result=result)
 
     def zeros(self, rows: int, columns: int) -> Array:
         return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), self.matrix)
@@ -206,11 +225,35 @@ class Grid(Lanes):
             emit, (ref, READ), (index, self.columns), result=ptx.Returned(index.shape, np.int32, self.columns)
         )
 
+    def take(self, ref: Ref, rows: Array, where: Array | bool, columns: Array, together: int) -> Array:
+        """`load` for any `columns`. They must come in aligned runs of `together`, each a single access."""
+        width = ref.shape[-1]
+        size = ref.dtype.itemsize
+        together = math.gcd(together, self.run, width, 16 // size)
+
+        def emit(base: Register, rows: np.ndarray, where: np.ndarray, columns: np.ndarray) -> list[Register]:
+            def load(start: Register, wanted: Register, column: Register) -> list[Register]:
+                inside = arith.andi(wanted, ptx.below(column, ptx.constant(width)))
+                kind = ptx.vector_of(together, ref.dtype)
+                return ptx.split(ptx.load("global", ptx.element(start, column, size), 0, kind, inside))
+
+            starts = [ptx.element(base, row, width * size) for row in to_scalars(rows)]
+            return [
+                ptx.join(*(x for column in ptx.split(run)[::together] for x in load(start, wanted, column)))
+                for start, wanted in zip(starts, to_scalars(where), strict=True)
+                for run in columns
+            ]
+
+        operands = *self._lay_out(rows.shape, rows, where), (columns, self.columns)
+        result = ptx.Returned((len(rows), len(columns)), ref.dtype, self.matrix)
+        return ptx.inline(emit, (ref, READ), *operands, result=result)
+
     def load(self, ref: Ref, rows: Array, where: Array | bool, columns: int, first: Array | int = 0) -> Array:
         """Rows of `ref`, taken as a matrix of its last axis, from column `first` on.
 
         The result is 0 past the last column of `ref`, and in the rows for which `where` is false.
         """
+        first += self.first_column
 
         def emit(base: Register, rows: np.ndarray, where: np.ndarray, column: Register) -> list[Register]:
             kind = ptx.vector_of(self.run, ref.dtype)
@@ -225,6 +268,7 @@ class Grid(Lanes):
         self, ref: Ref, rows: Array, where: Array | bool, matrix: Array, first: Array | int = 0
     ) -> None:
         """The reverse of `load`."""
+        first += self.first_column
 
         def emit(
             registers: np.ndarray, base: Register, rows: np.ndarray, where: np.ndarray, column: Register
@@ -245,21 +289,24 @@ class Grid(Lanes):
         rows: np.ndarray,
         where: np.ndarray,
         first: Register,
+        stop: int | None = None,
     ) -> list[tuple[Register, int, Register]]:
         """Each register's address, as a register and an offset, and whether it lies in the matrix.
 
-        `from_start` promises that `first` is 0, which spares most of the checks on columns.
+        `from_start` promises that `first` is 0, which spares most of the checks on columns. Columns from
+        `stop` on count as outside.
         """
         width = ref.shape[-1]
+        stop = stop or width
         size = ref.dtype.itemsize
         column = arith.addi(self.corner()[1], first)
         places = []
         for row, wanted in zip(to_scalars(rows), to_scalars(where), strict=True):
             address = ptx.element(ptx.element(base, column, size), row, width * size)
-            for offset in range(0, columns, self.span):
+            for offset in self.list_spans(columns):
                 inside = wanted
-                if not from_start or offset + self.span > width:
-                    inside = arith.andi(wanted, ptx.below(column, ptx.constant(max(width - offset, 0))))
+                if not from_start or offset + self.span > stop:
+                    inside = arith.andi(wanted, ptx.below(column, ptx.constant(max(stop - offset, 0))))
                 places.append((address, offset * size, inside))
         return places
 

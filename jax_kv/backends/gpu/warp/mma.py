@@ -16,7 +16,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from jax_kv.backends.gpu.warp import ptx
-from jax_kv.backends.gpu.warp.kernel import PIECE
+from jax_kv.backends.gpu.warp.kernel import DEALT_BYTES, PIECE
 from jax_kv.backends.gpu.warp.lanes import Grid
 from jax_kv.backends.gpu.warp.ptx import Register
 from jax_kv.backends.gpu.warp.shared import Matrices
@@ -24,11 +24,11 @@ from jax_kv.backends.gpu.warp.shared import Matrices
 SCORES = Grid(8, 2)
 
 
-def score(queries: Array, keys: Matrices, stage: Array) -> Array:
-    """float32 `queries @ keys.T`. There are 8 queries, or a multiple of 16."""
+def score(queries: Array, keys: Matrices, stage: Array, grid: Grid) -> Array:
+    """float32 `queries @ keys.T`, over the `grid`'s features. There are 8 queries, or a multiple of 16."""
     rows = len(queries)
 
-    def emit(start: Register, registers: np.ndarray) -> list[Register]:
+    def emit(start: Register, part: Register, registers: np.ndarray) -> list[Register]:
         pairs = np.array(
             [[pair for register in row for pair in _to_pairs(register)] for row in registers], object
         )
@@ -37,18 +37,18 @@ def score(queries: Array, keys: Matrices, stage: Array) -> Array:
             lefts = [
                 np.concatenate([lefts[n & ~1], lefts[min(n | 1, len(lefts) - 1)]]) for n in range(len(lefts))
             ]
-        return _score(rows, lefts.__getitem__, keys, start, queries.dtype)
+        return _score(rows, lefts.__getitem__, keys, start, queries.dtype, part, grid.parts)
 
     result = ptx.Returned((rows, keys.shape.rows), np.float32, SCORES.matrix)
-    return ptx.inline(emit, keys.address_of(stage), (queries, grid_of(keys).matrix), result=result)
+    operands = keys.address_of(stage), (grid.part, ptx.SCALAR), (queries, grid.matrix)
+    return ptx.inline(emit, *operands, result=result)
 
 
-def score_staged(queries: Matrices, which: Array, keys: Matrices, stage: Array) -> Array:
+def score_staged(queries: Matrices, which: Array, keys: Matrices, stage: Array, grid: Grid) -> Array:
     """`score` for queries in shared memory, which are loaded as they are needed."""
     rows = queries.shape.rows
-    grid = grid_of(keys)
 
-    def emit(start: Register, first: Register) -> list[Register]:
+    def emit(start: Register, part: Register, first: Register) -> list[Register]:
         places = np.array(queries.locate(grid, rows, first), object).reshape(rows // 8, -1, 4 // grid.run, 2)
         kind = ptx.vector_of(grid.run, queries.shape.dtype)
 
@@ -59,24 +59,32 @@ def score_staged(queries: Matrices, which: Array, keys: Matrices, stage: Array) 
             ]
             return np.reshape([_to_pairs(register) for register in loaded], (-1, 2))
 
-        return _score(rows, functools.cache(left), keys, start, queries.shape.dtype)
+        return _score(rows, functools.cache(left), keys, start, queries.shape.dtype, part, grid.parts)
 
     result = ptx.Returned((rows, keys.shape.rows), np.float32, SCORES.matrix)
-    return ptx.inline(emit, keys.address_of(stage), queries.address_of(which), result=result)
+    operands = keys.address_of(stage), (grid.part, ptx.SCALAR), queries.address_of(which)
+    return ptx.inline(emit, *operands, result=result)
 
 
 def _score(
-    rows: int, left: Callable[[int], np.ndarray], keys: Matrices, start: Register, dtype: np.dtype
+    rows: int,
+    left: Callable[[int], np.ndarray],
+    keys: Matrices,
+    start: Register,
+    dtype: np.dtype,
+    part: Register,
+    parts: int,
 ) -> list[Register]:
     """`left` gives the queries' registers for each *k-block*, which is the 16 features of one `mma`."""
     upper, line = ptx.divide(ptx.lane(), 16)
     cell, line = ptx.divide(line, 8)
-    address = keys.map_addresses(start, ptx.linear((line, 1), (upper, 8)), ptx.linear((cell, 16)))
+    own_byte = ptx.linear((cell, 16), (part, DEALT_BYTES))
+    address = keys.map_addresses(start, ptx.linear((line, 1), (upper, 8)), own_byte)
     banks = 2 if rows == 8 else 1  # K-blocks that share an operand have sums of their own.
     sums = np.tile(np.array([ptx.single(0)] * 2), (banks, banks * rows // 8, keys.shape.rows // 8, 1))
-    for byte in range(0, keys.shape.row_bytes, 32):
+    for byte in range(0, keys.shape.row_bytes // parts, 32):
         for key in range(0, keys.shape.rows, PIECE):
-            words = _ldmatrix(*address(key, byte), "")
+            words = _ldmatrix(*address(key, byte * parts), "")
             for tile, half in enumerate((words[:2], words[2:]), key // 8):
                 rights = np.reshape([_widen(word, keys.shape.dtype, dtype) for word in half], (-1, 2))
                 for k_block, right in enumerate(rights, byte // 32 * len(rights)):
@@ -85,14 +93,14 @@ def _score(
     return [ptx.join(*pair) for pair in total.reshape(-1, 2)]
 
 
-def accumulate(acc: Array, weights: Array, values: Matrices, stage: Array) -> Array:
-    """`acc + weights @ values`."""
-    grid = grid_of(values)
+def accumulate(acc: Array, weights: Array, values: Matrices, stage: Array, grid: Grid) -> Array:
+    """`acc + weights @ values`, for as many of the `grid`'s features as `acc` has."""
     dtype = weights.dtype
+    own_bytes = acc.shape[1] * values.shape.dtype.itemsize
 
-    def emit(start: Register, acc: np.ndarray, weights: np.ndarray) -> list[Register]:
+    def emit(start: Register, part: Register, acc: np.ndarray, weights: np.ndarray) -> list[Register]:
         cell, line = ptx.divide(ptx.lane(), 16)
-        address = values.map_addresses(start, line, ptx.linear((cell, 16)))
+        address = values.map_addresses(start, line, ptx.linear((cell, 16), (part, DEALT_BYTES)))
         sums = np.array([[ptx.split(register) for register in row] for row in acc], object)
         pairs = np.array([[ptx.to_words(register)[0] for register in row] for row in weights], object)
 
@@ -105,21 +113,16 @@ def accumulate(acc: Array, weights: Array, values: Matrices, stage: Array) -> Ar
             _mma(target[:, numbers], left, right, dtype)
 
         for key in range(0, values.shape.rows, PIECE):
-            for byte in range(0, values.shape.row_bytes, 32):
-                words = _ldmatrix(*address(key, byte), ".trans")
+            for byte in range(0, own_bytes, 32):
+                words = _ldmatrix(*address(key, byte * grid.parts), ".trans")
                 for tile, half in enumerate((words[:2], words[2:]), byte // 16):
                     rights = np.array([_widen(word, values.shape.dtype, dtype) for word in half]).T
                     for nth, right in enumerate(rights):  # Of 8-bit values: the even features, then the odd.
                         add(key, tile, slice(nth, None, len(rights)), right)
         return [ptx.join(*run) for run in sums.reshape(-1, grid.run)]
 
-    operands = values.address_of(stage), (acc, grid.matrix), (weights, SCORES.matrix)
+    operands = values.address_of(stage), (grid.part, ptx.SCALAR), (acc, grid.matrix), (weights, SCORES.matrix)
     return ptx.inline(emit, *operands, result=ptx.Returned(acc.shape, np.float32, grid.matrix))
-
-
-def grid_of(matrices: Matrices) -> Grid:
-    """The grid of the queries or the output that go with these keys or values."""
-    return Grid(8, 4 // matrices.shape.dtype.itemsize)
 
 
 def to_type_name(dtype: np.dtype) -> str:

@@ -66,29 +66,39 @@ class Matrices:
         return address
 
     def copy(
-        self, stage: Array, first: Array | int, source: Ref, rows: Array, where: Array, column: int
+        self, stage: Array, first: Array | int, source: Ref, rows: Array, where: Array, columns: range
     ) -> None:
-        """Starts to copy `rows` of `source` to the rows from `first` on, with zeros as in `Grid.load`.
-
-        The copy begins at `column` of `source`. If that is not 0, columns are not checked against its width.
-        """
+        """Starts to copy `rows` and `columns` of `source` to the rows from `first` on. The rest are zeros."""
         grid = Grid(*self.shape.lanes)
         size = self.shape.dtype.itemsize
 
-        def emit(start: Register, base: Register, index: np.ndarray, wanted: np.ndarray) -> None:
-            targets = self.locate(grid, len(rows), start)
-            sources = grid.locate(source, self.shape.columns, True, base, index, wanted, ptx.constant(0))
+        def emit(start: Register, skip: Register, base: Register, *operands: np.ndarray) -> None:
+            targets = self.locate(grid, len(rows), start, skip)
+            index, wanted = operands
+            zero = ptx.constant(0)
+            sources = grid.locate(source, self.shape.columns, True, base, index, wanted, zero, len(columns))
             for target, (address, shift, inside) in zip(targets, sources, strict=True):
-                _copy(*target, address, shift + column * size, grid.run * size, inside)
+                _copy(*target, address, shift + columns.start * size, grid.run * size, inside)
 
-        ptx.inline(emit, self.address_of(stage, first), (source, READ), (rows, grid.rows), (where, grid.rows))
+        place = self._place(stage, first, len(rows))
+        ptx.inline(emit, *place, (source, READ), (rows, grid.rows), (where, grid.rows))
 
-    def store(self, stage: Array, matrix: Array, grid: Grid) -> None:
-        def emit(start: Register, registers: np.ndarray) -> None:
-            for place, register in zip(self.locate(grid, len(matrix), start), registers.flat, strict=True):
+    def store(self, stage: Array, matrix: Array, grid: Grid, first: Array | int = 0) -> None:
+        """Writes the rows from `first` on."""
+
+        def emit(start: Register, skip: Register, registers: np.ndarray) -> None:
+            places = self.locate(grid, len(matrix), start, skip)
+            for place, register in zip(places, registers.flat, strict=True):
                 ptx.store("shared", *place, register)
 
-        ptx.inline(emit, self.address_of(stage), (matrix.astype(self.shape.dtype), grid.matrix))
+        place = self._place(stage, first, len(matrix))
+        ptx.inline(emit, *place, (matrix.astype(self.shape.dtype), grid.matrix))
+
+    def _place(self, stage: Array, first: Array | int, rows: int) -> list[ptx.Operand]:
+        """`locate`'s `start` and `skip`, for so many rows from `first` on, which is a multiple of `rows`."""
+        if rows >= 8:
+            return [self.address_of(stage, first), (0, SCALAR)]
+        return [self.address_of(stage, first & -8), (first & 7, SCALAR)]
 
     def load(self, stage: Array, grid: Grid) -> Array:
         rows = self.shape.rows
@@ -100,9 +110,13 @@ class Matrices:
         result = ptx.Returned((rows, self.shape.columns), self.shape.dtype, grid.matrix)
         return ptx.inline(emit, self.address_of(stage), result=result)
 
-    def locate(self, grid: Grid, rows: int, start: Register) -> list[tuple[Register, int]]:
-        """While lowering: the address and offset of each register of a matrix that lies at `start`."""
+    def locate(
+        self, grid: Grid, rows: int, start: Register, skip: Register | None = None
+    ) -> list[tuple[Register, int]]:
+        """While lowering: the address and offset of each register of a matrix, `skip` rows below `start`."""
         row, column = grid.corner()
+        if skip is not None:
+            row = arith.addi(row, skip)
         size = self.shape.dtype.itemsize
         address = self.map_addresses(start, row, ptx.linear((column, size)))
         moves = range(0, self.shape.row_bytes, grid.span * size)

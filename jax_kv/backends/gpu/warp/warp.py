@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
@@ -35,6 +35,10 @@ class Warp:
         for first in range(0, tasks, self.count):
             nth = self.index + first
             pl.when(first + self.count <= tasks or nth < tasks)(functools.partial(task, nth))
+
+    def cover(self, own: Array | int, parts: int) -> Sequence[Array | int]:
+        """The parts that this warp computes, of a sum to which `parts` warps each bring one: its `own`."""
+        return [own]
 
     def hide(self, number: Array) -> Array:
         """The same number, hidden from the compiler, which then recomputes what depends on it.
