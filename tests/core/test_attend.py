@@ -146,9 +146,9 @@ def test_long_chunks_take_several_blocks_of_queries_and_keys(quick_implementatio
     pair.check()
 
 
-def test_deepseek_head_falls_back_to_a_back_end_that_takes_it():
-    """Keys of 576 features, whose first 512 are the values, are too wide for the GPU kernels."""
-    play(Pair("plain mla", head_dim=576, value_dim=512), "causal", 2, None)
+def test_deepseek_head(implementation):
+    """Keys of 576 features, whose first 512 are the values."""
+    play(Pair("plain mla", head_dim=576, value_dim=512), "causal", 2, implementation)
 
 
 def test_chunk_longer_than_the_storage_fits_if_its_real_tokens_do(implementation):

@@ -245,7 +245,7 @@ def test_old_jax_is_named(monkeypatch):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    ("dtype", "dim", "message"), [(jnp.float32, 32, "not float32"), (BF16, 512, "up to 256")]
+    ("dtype", "dim", "message"), [(jnp.float32, 32, "not float32"), (BF16, 584, "up to 576")]
 )
 def test_kernel_says_what_it_cannot_do(dtype, dim, message):
     token = zeros(2, 1, 1, dim, dtype=dtype)
@@ -257,11 +257,11 @@ def test_kernel_says_what_it_cannot_do(dtype, dim, message):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    "kind", [{"head_dim": 576, "value_dim": 512, "values_in_keys": True}, {"head_dim": 64, "value_dim": 512}]
+    "kind", [{"head_dim": 640, "value_dim": 512, "values_in_keys": True}, {"head_dim": 64, "value_dim": 640}]
 )
 def test_gpu_kernel_refuses_a_wide_head_by_name(kind):
     query = zeros(2, 1, 1, kind["head_dim"])
-    with pytest.raises(UnsupportedError, match=r"pallas_interpret.*up to 256"):
+    with pytest.raises(UnsupportedError, match=r"pallas_interpret.*up to 576"):
         jax_kv.attend(query, None, None, poisoned(**kind), implementation="pallas_interpret")
 
 

@@ -18,9 +18,11 @@ import numpy as np
 
 import jax_kv
 from jax_kv import checks
-from jax_kv.attention.attend import choose_backend
+from jax_kv.attention.attend import attend_chunk, choose_backend
 from jax_kv.backends.gpu import support
+from jax_kv.cache.chunk import Chunk
 from jax_kv.cache.state import State
+from jax_kv.rope import Rotation
 from tests import hlo
 from tests.kernel import absent_gpu
 from tests.ptxsim import cards
@@ -30,6 +32,7 @@ OPTIONS = {"window": 999, "softcap": 30.0, "alibi_slopes": np.ones(32), "sinks":
 EVERYTHING = {"options": OPTIONS, "masked": True, "num_layers": 80}
 WINDOWED = {"window": 999, "softcap": 30.0}
 MLA = {"dim": 576, "kv_heads": 1, "value_dim": 512, "values_in_keys": True}
+PACKED = {"form": "packed", "tokens": 575, "batch": 64, "capacity": 4096, "page_size": 16}
 STEPS = {
     "decode": {},
     "one row": {"batch": 1},
@@ -100,12 +103,18 @@ STEPS = {
     },
     "prefill mla int8": {**MLA, "tokens": 512, "quantize": "int8"},
     "prefill packed mla": {**MLA, "form": "packed", "tokens": 575, "batch": 64, "page_size": 64},
+    "rope": {"rope": True},
+    "rope, sixteen tokens": {"rope": True, "tokens": 16, **EVERYTHING},
+    "rope, four tokens": {"rope": True, "tokens": 4, **EVERYTHING},
+    "rope, dim 256, int8": {"rope": True, "dim": 256, "quantize": "int8"},
+    "prefill packed, two layers": {**PACKED, "num_layers": 3, "layers_run": 2},
+    "prefill packed, three layers": {**PACKED, "num_layers": 3, "layers_run": 3},
     "prefill four heads": {"tokens": 512, "batch": 1, "heads": 4, "kv_heads": 1},
     "append and keep": {"form": "keep", "tokens": 8, "num_layers": 2},
     "prefill prefix options": {"form": "chunk_mask", "tokens": 512, **EVERYTHING},
     "prefill prefix wide": {"form": "chunk_mask", "tokens": 512, "dim": 256},
     "prefill narrow values": {"tokens": 512, "dim": 192, "value_dim": 128},
-    "prefill packed": {"form": "packed", "tokens": 575, "batch": 64, "capacity": 4096, "page_size": 16},
+    "prefill packed": PACKED,
     "prefill packed ring": {"form": "packed", "tokens": 575, "ring": True, "dim": 256, "options": OPTIONS},
     "float32": {"dtype": jnp.float32},
     "x64": {"dim": 32, "page_size": 32},
@@ -127,6 +136,8 @@ def step(
     masked=False,
     traced=False,
     form=None,
+    rope=False,
+    layers_run=None,
     **kind,
 ):
     shape = {"batch_size": batch, "num_kv_heads": kv_heads, "head_dim": dim}
@@ -158,7 +169,17 @@ def step(
         extras |= dict.fromkeys(["alibi_slopes", "sinks"], shaped((32,), dtype))
         extras |= {"window": shaped((), jnp.int32), "mask": shaped((batch, tokens), jnp.int32)}
 
+    if rope:
+        extras["rotation"] = Rotation(*[shaped((batch, tokens, dim // 2), jnp.float32)] * 2, False)
+
     def attend(cache, query, key, value, extras):
+        if rope:
+            chunk = Chunk.create(query.shape, batch, mask=extras.pop("mask", None))
+            return attend_chunk(query, key, value, cache, chunk, **extras, **(options or {}))
+        if layers_run:
+            for layer in range(layers_run):
+                query, cache = jax_kv.attend(query, key, value, cache, **extras | {"layer": layer})
+            return query, cache
         if form == "keep":
             return cache.append(key, value, **extras).keep(extras["mask"])
         results = jax_kv.attend(query, key, value, cache, **extras, **(options or {}))

@@ -237,7 +237,7 @@ def _stage_rotated_keys(team: Team, reader: Reader, group: Group, keys: Matrices
     grid = team.warp.grid(*keys.shape.lanes)
     count = row.visibility.end[0] - row.stored
 
-    def stage_rows(task: Array) -> None:
+    def stage_rows(task: Array | int) -> None:
         nth = grid.range(grid.down) + task * grid.down
         source = new.locate_key(
             grid, row.number, group.head, find_real_token(row.marks, nth, new.store.slots)

@@ -101,16 +101,17 @@ def _rotate_and_append(
     store = attach_arrays(cache.arrays, arrays)
     cache = cache._replace(arrays=store)
     batch, tokens, heads, dim = call.query.shape
-    grid = warp.grid(1, 2)
+    grid = warp.grid(2, 2)
+    own = grid.range(2) == 0  # No grid has fewer rows, so the second stands idle.
     columns = round_up(dim, grid.span)
-    vectors = grid.full(1, vector)
+    vectors = grid.full(2, vector)
 
     def load_rotated(array: Ref, position: Array) -> Array:
         if (tables := call.rotary) is None:
-            return grid.load(array, vectors, True, columns)
+            return grid.load(array, vectors, own, columns)
         rotation = Rotation(tables.cos, tables.sin, tables.interleaved)
-        angles = grid.full(1, jnp.clip(position, 0, tables.cos.shape[0] - 1))
-        return rotary.load(grid, array, vectors, True, columns, rotation, angles=angles)
+        angles = grid.full(2, jnp.clip(position, 0, tables.cos.shape[0] - 1))
+        return rotary.load(grid, array, vectors, own, columns, rotation, angles=angles)
 
     def rotate_query() -> None:
         assert call.rotary is not None
@@ -118,7 +119,7 @@ def _rotate_and_append(
         row = lax.div(vector, tokens * heads)
         token = lax.rem(lax.div(vector, heads), tokens)
         position = lanes.gather(cache.lengths, row) + token * int(call.rotary.queries_advance)
-        grid.store(query, vectors, True, load_rotated(call.query, position))
+        grid.store(query, vectors, own, load_rotated(call.query, position))
 
     def append() -> None:
         assert call.key is not None
@@ -128,11 +129,11 @@ def _rotate_and_append(
         token = lax.div(within, store.num_kv_heads)
         head = lax.rem(within, store.num_kv_heads)
         length = jnp.clip(lanes.gather(cache.lengths, row), 0, store.slots_a_row)
-        new = load_rotated(call.key, length + token), grid.load(call.value, vectors, True, columns)
+        new = load_rotated(call.key, length + token), grid.load(call.value, vectors, own, columns)
         target = StoreView(warp, store).locate_key(lanes, row, head, length + token)
         fits = _has_room(lanes, cache, call, row)
         for array, numbers in zip((store.keys, store.values), new, strict=True):
-            grid.store(array, grid.full(1, target), fits, numbers)
+            grid.store(array, grid.full(2, target), own & fits, numbers)
         lanes.scatter(ends, row, length + call.new_tokens, within == 0)
         lanes.scatter(queries, row, jnp.where(fits, tokens, 0), within == 0)
 

@@ -43,7 +43,7 @@ class PrefillShape(NamedTuple):
 class Plan(NamedTuple):
     """The tasks of the long packed rows, which are the same for each key/value head."""
 
-    count: Array  # int32 []
+    total: Array  # int32 []: how many there are
     rows: Array  # int32 [tasks]
     ranks: Array  # int32 [tasks]: the row's tasks before this one
     splits: Array  # int32 [B]
@@ -100,7 +100,7 @@ def find_task(shape: PrefillShape, warp: Warp, reader: Reader, plan: Plan | None
         return task._replace(exists=split < splits, split=split, splits=splits, first_partial=first_partial)
 
     lanes = warp.lanes
-    exists = nth < lanes.gather(plan.count, 0)
+    exists = nth < lanes.gather(plan.total, 0)
     row = jnp.where(exists, lanes.gather(plan.rows, nth), 0)
     rank = lanes.gather(plan.ranks, nth)
     count = lanes.gather(problem.visibility.query_counts, row)
@@ -180,8 +180,8 @@ def _list_tasks(shape: PrefillShape, warp: Warp, reader: Reader, plan: Plan) -> 
 
         return tasks_before + tasks.sum(), queries_before
 
-    count, _ = lax.fori_loop(0, runs, list_rows, (jnp.int32(0), jnp.int32(0)))
-    lanes.scatter(plan.count, 0, count)
+    total, _ = lax.fori_loop(0, runs, list_rows, (jnp.int32(0), jnp.int32(0)))
+    lanes.scatter(plan.total, 0, total)
 
 
 def _count_query_tiles(shape: PrefillShape, problem: Problem, query_count: Array) -> Array:

@@ -14,7 +14,7 @@ def load(
     grid: Grid,
     ref: Ref,
     vectors: Array,
-    where: Array | bool,
+    where: Array,
     columns: int,
     rotation: Rotation | None,
     *,

@@ -26,12 +26,12 @@ from jax_kv.cache.storage import Store
 
 
 def step(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call) -> tuple[Attended, CacheLayer]:
-    if not tiles.is_decode_step(call):
+    if not tiles.can_rotate(call):
         call = call.apply_rotation()
-    elif call.key is not None:
-        return _decode_step(machine, tuning, cache, call)
     if call.key is None:
         cache, admitted = cache.admit(call)
+    elif tiles.is_decode_step(call):
+        return _decode_step(machine, tuning, cache, call)
     else:
         cache, admitted = append.admit(machine, cache, call)
         cache = append.write(machine, cache, call, admitted)

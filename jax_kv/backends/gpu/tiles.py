@@ -168,6 +168,11 @@ def is_decode_step(call: Call) -> bool:
     return call.chunk.tokens <= NEW_TOKENS and (call.key is None or 0 < call.new_tokens <= NEW_TOKENS)
 
 
+def can_rotate(call: Call) -> bool:
+    """Whether the kernels apply the call's `rotation`. A wider head and its angles would spill registers."""
+    return is_decode_step(call) and call.query.shape[-1] <= _WIDEST_ALONE
+
+
 def needs_padding(store: Store) -> bool:
     """Whether keys are unaligned for a thread's copy of 16 bytes. A `KVCache`'s never are."""
     return store.keys.shape[-1] % 8 != 0
