@@ -42,8 +42,9 @@ class Packing(NamedTuple):
             return cls._make((known[:-1], np.diff(known), np.ones(len(known) - 1, bool)))
         bad = (offsets[0] != 0) | (offsets[1:] < offsets[:-1]) | (offsets[1:] > total)
         valid = jnp.cumsum(bad, dtype=jnp.int32) == 0
-        bounds = jnp.pad(jnp.where(valid, offsets[1:], total), (1, 0))
-        return cls(bounds[:-1], jnp.diff(bounds), valid)
+        ends = jnp.where(valid, offsets[1:], total)
+        starts = jnp.pad(ends[:-1], (1, 0))
+        return cls(starts, ends - starts, valid)
 
     def owners(self, total: int) -> ragged.Owners:
         """The row of each of the `total` packed tokens, and its rank in that row."""

@@ -28,6 +28,7 @@ def test_each_kernel_matches_the_oracle(card):
 # An A100 has another prefill kernel than an H100, and fewer instructions for 16-bit and 8-bit numbers. Its
 # decode kernel is the same, with fewer stages, so it needs no case of each option and layout.
 ON_AN_A100 = ["prefill", "chunk", "fp16", "fp8", "int8", "D=256", "ragged", "every option", "random"]
+ON_AN_A100 += ["team, 16", "MLA, 64", "long row split"]
 
 
 @exhaustive
@@ -85,10 +86,15 @@ def test_the_oracle_suite_passes(card, choice):
 @exhaustive
 @pytest.mark.parametrize("card", ["a100", "h100"])
 def test_planted_faults_are_caught(card):
-    lines = [line for line in run("tests.ptxsim.planted", card).splitlines() if line.startswith("caught")]
+    printed = run("tests.ptxsim.planted", card)
+    # A team meets before and after each tile, and once more if its warps add their parts of the scores.
+    needed = dict(re.findall(r"(\w[\w ]*), barriers in turn: caught (\d+)", printed))
+    assert [needed[case] for case in ("team", "wide team", "wide prefill")] == ["2", "3", "2"]
+    lines = [line for line in printed.splitlines() if line.startswith("caught")]
     wanted = [
         "decode, no cp.async wait",
         "decode, no warp barrier",
+        "team, no cp.async wait",
         "prefill, no barrier",
         "prefill, swizzle",
     ]
@@ -109,7 +115,13 @@ def test_the_main_loops_are_short(card, prefill):
 
 
 def test_decode_reads_what_it_must_once_and_repeats_exactly():
-    run("tests.kernel.traffic", "h100")
+    run("tests.kernel.traffic", "h100", "decode")
+
+
+@exhaustive
+@pytest.mark.parametrize("card", ["h100", "a100"])
+def test_many_queries_load_each_key_once_and_few_fill_the_card(card):
+    run("tests.kernel.traffic", card, "teams", "splits")
 
 
 @exhaustive

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .cases import MLA
 from .parser import Statement
 from .trial import Case, Trial
 
@@ -22,6 +23,7 @@ class Edit(NamedTuple):
     pattern: str
     replacement: str | Callable[[re.Match[str]], str] = ""
     kernels: str = ""  # The edit is a fault only in kernels whose PTX holds this.
+    in_teams: bool = True  # It is a fault too where a block's barriers order the warps.
 
 
 def _plus(amount: int) -> Callable[[re.Match[str]], str]:
@@ -36,7 +38,7 @@ EDITS = {
     "mbarrier expects too many arrivals": Edit(r"(mbarrier\.init[^;]*\], )\d+", r"\g<1>9999"),
     "arrival before the copies land": Edit(r"cp\.async\.(mbarrier\.arrive)\.noinc(\S*) ", r"\1\2 _, "),
     "no wait for the launch before": Edit(r"griddepcontrol\.wait;"),
-    "no warp barrier": Edit(r"bar\.warp\.sync[^;]*;", kernels="jax_kv_decode"),
+    "no warp barrier": Edit(r"bar\.warp\.sync[^;]*;", kernels="jax_kv_decode", in_teams=False),
     "no cp.async wait": Edit(r"cp\.async\.wait_group[^;]*;", kernels="ldmatrix"),
     "cp.async wait, one group short": Edit(r"(cp\.async\.wait_group\s+)([1-9]\d*)", _plus(1)),
     "no cp.async commit": Edit(r"cp\.async\.commit_group;", kernels="ldmatrix"),
@@ -61,6 +63,9 @@ CASES = {
     "decode": Case((700, 30), heads=4, kv_heads=1, multiprocessors=1),
     "prefill": Case((600,), new=32, heads=4, kv_heads=1, multiprocessors=1),
     "int8": Case((700, 30), heads=4, kv_heads=1, quantize="int8", multiprocessors=1),
+    "team": Case((400,), new=16, heads=4, kv_heads=1, rotary_dim=128, multiprocessors=1),
+    "wide team": Case((200,), heads=16, multiprocessors=1, **MLA),
+    "wide prefill": Case((150,), new=17, heads=1, multiprocessors=1, **MLA),
 }
 
 
@@ -102,6 +107,8 @@ def plant(name: str, trial: Trial) -> collections.Counter[str]:
     ]
     tally: collections.Counter[str] = collections.Counter()
     for label, edit in EDITS.items():
+        if "team" in name and not edit.in_teams:
+            continue
         if any(edit.kernels in ptx and re.search(edit.pattern, f"{each.text};") for ptx, each in executed):
             finding = _finding(trial, functools.partial(re.sub, edit.pattern, edit.replacement))
             status = "caught" if finding else "MISSED"

@@ -1,11 +1,11 @@
 """The step on a `KVCache`, with its stages inside the kernels, where XLA would spend many launches on them.
 
 Up to 16 tokens take two launches: `decode`, which also admits the rows, and `merge`, which also appends. A
-quantised cache has `encode` before them, and a paged one has `paging` between them.
+quantised cache has `encode` before them, and a paged one has `paging` between them. These apply RoPE too.
 
-Other calls take an `admit` launch, `encode` if the cache is quantised, a `write` launch, and attention. Those
-are the calls with more tokens or with packed rows, and the calls in which a device stores more rows than it
-has queries for. A call that only reads is admitted by XLA.
+Other calls take `admit`, `paging` and `encode` as the cache needs them, `write`, and then attention. Those are
+the calls with more tokens or with packed rows, and the calls in which a device stores more rows than it has
+queries for. A call that only reads is admitted by XLA.
 """
 
 import jax
@@ -30,11 +30,20 @@ def step(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call) -> tup
         call = call.apply_rotation()
     if call.key is None:
         cache, admitted = cache.admit(call)
-    elif tiles.is_decode_step(call):
-        return _decode_step(machine, tuning, cache, call)
-    else:
-        cache, admitted = append.admit(machine, cache, call)
-        cache = append.write(machine, cache, call, admitted)
+        return _attend(machine, tuning, cache, call, admitted), cache
+    run = _decode_step if tiles.is_decode_step(call) else _long_step
+    attended, cache = run(machine, tuning, cache, call)
+    # XLA must not read the new state before the last launch: see `Kernel.launches_dependents`. Nor should it
+    # start on the next layer's admission, for which it would copy the arrays that this layer still reads.
+    out, state = lax.optimization_barrier((attended.out, cache.state))
+    return attended._replace(out=out), cache.update(state)
+
+
+def _long_step(
+    machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call
+) -> tuple[Attended, CacheLayer]:
+    cache, admitted = append.admit(machine, cache, call)
+    cache = append.write(machine, cache, call, admitted)
     return _attend(machine, tuning, cache, call, admitted), cache
 
 
@@ -56,12 +65,8 @@ def _decode_step(
     problem = problem._replace(store=_store_of_all_layers(cache), visibility=visibility)
     results, store, lengths = merge.launch(machine, problem, partials, cache.state.metadata.lengths)
     metadata = cache.state.metadata._replace(lengths=lengths)
-    state = State(store.to_encoded(), metadata)
-
-    attended = _finish(cache, call, results)
-    # XLA must not read the new state before the last launch. See `Kernel.launches_dependents`.
-    out, state = lax.optimization_barrier((attended.out, state))
-    return attended._replace(out=out), cache.update(state)
+    cache = cache.update(State(store.to_encoded(), metadata))
+    return _finish(cache, call, results), cache
 
 
 def _encode_for_decode(
