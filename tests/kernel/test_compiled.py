@@ -20,19 +20,26 @@ LAUNCHES = {
     **dict.fromkeys(["paged", "paged stack", "sixteen narrow tokens", "x64"], 3),
     **dict.fromkeys(["prefill", "prefill rows", "prefill wide", "prefill narrow values"], 3),
     **dict.fromkeys(["paged int8", "prefill paged", "prefill int8", "prefill wide fp8"], 4),
-    **dict.fromkeys(["chunk", "prefill options"], 6),
+    **dict.fromkeys(["prefill 20 tokens", "prefill options"], 6),
+    **dict.fromkeys(["mla 576", "mla 16 heads", "mla 128 heads, options", "dim 512"], 2),
+    **dict.fromkeys(["rope", "rope, four tokens", "rope, sixteen tokens"], 2),
+    **dict.fromkeys(
+        ["mla 64 heads", "dim 576, int8", "rope, dim 256, int8", "prefill mla", "prefill 512"], 3
+    ),
+    **dict.fromkeys(["mla fp8", "prefill mla int8", "prefill four heads"], 4),
+    **{"dim 512, tree options": 14, "prefill 512, options": 17},
     **{"sharded rows, paged": 7, "watched": 3, "watched pages": 6, "flash watched": 3},
     **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 8, "mla int8": 3},
-    **{"tree": 5, "tree options": 15, "prefill varlen": 10},
+    **{"tree": 5, "tree options": 15, "prefill varlen": 7},
     **{"prefill prefix wide": 6, "prefill prefix options": 17},
-    **{"prefill packed": 17, "prefill packed ring": 18},
-    **{"prefill ring": 15, "model": 30, "paged model": 32, "sharded model": 40},
+    **{"prefill packed": 10, "prefill packed mla": 10, "prefill packed ring": 17},
+    "prefill packed, three layers": 10 + 2 * 6,
+    **{"prefill ring": 15, "model": 24, "paged model": 26, "sharded model": 27},
 }
 ON_AN_A100 = {"prefill packed ring": 20}  # XLA fuses less of the work around that card's kernels.
 # Programs that are left to XLA, and why "pallas" refuses each, if it does.
 WITHOUT_KERNELS = {
     "float32": "not float32",
-    "mla 576": "head_dim of up to 256, not 576",
     "append and keep": "",
 }
 
@@ -59,7 +66,8 @@ SHAPES = [
     "dim 80",
     "dim 256",
     "fp8",
-    "chunk",
+    "rope, four tokens",
+    "rope, sixteen tokens",
 ]
 PREFILLS = [
     "prefill wide fp8",
@@ -69,6 +77,7 @@ PREFILLS = [
     "prefill paged",
     "prefill int8",
     "prefill ring",
+    "prefill 20 tokens",
 ]
 FORMS = [
     "read",
@@ -87,8 +96,19 @@ PREFILL_FORMS = [
     "prefill packed",
     "prefill packed ring",
     "prefill varlen",
-    "mla 576",
     "append and keep",
+]
+WIDE = ["mla 576", "mla 64 heads", "dim 512", "prefill mla", "prefill 512"]
+WIDE_FORMS = [
+    "mla 16 heads",
+    "mla 128 heads, options",
+    "mla fp8",
+    "dim 512, tree options",
+    "dim 576, int8",
+    "rope, dim 256, int8",
+    "prefill 512, options",
+    "prefill mla int8",
+    "prefill packed mla",
 ]
 ELSEWHERE = [
     "sixteen narrow tokens",
@@ -108,6 +128,7 @@ EVERY_PATH = [
         "h100",
         ["prefill options", "prefill wide fp8", "prefill ring", "prefill packed", "prefill narrow values"],
     ),
+    ("h100", ["rope", "mla 64 heads", "prefill 512", "prefill four heads"]),
     ("h100", ["model", "rollout", "vmap", "sharded", "sharded by shard_map", "sharded by in_shardings"]),
     *((card, ["decode"]) for card in CARDS if card not in ("h100", "a100")),
 ]
@@ -116,14 +137,18 @@ ON_A_PATH = {name for _, names in EVERY_PATH for name in names}
 VARIANTS = [
     *(
         ("h100", [name for name in names if name not in ON_A_PATH])
-        for names in (DECODES + FORMS, SHAPES, PREFILLS + PREFILL_FORMS)
+        for names in (DECODES + FORMS, SHAPES + WIDE, PREFILLS + PREFILL_FORMS)
     ),
     ("h100", ["paged model", "paged rollout", "sharded model", "sharded rows, paged"]),
     *(("a100", names) for names in (["prefill", "paged int8", "model", *PREFILLS], SHAPES)),
-    *((card, ELSEWHERE) for card in ("l4", "b200", "rtx6000")),
+    *((card, ["prefill packed, three layers"]) for card in ("h100", "a100")),
+    ("a100", WIDE),
+    *((card, [*ELSEWHERE, "mla 64 heads"]) for card in ("l4", "b200", "rtx6000")),
 ]
 # Kinds of cache and forms of call work alike on every card, and an A10 has the tiles of an L4.
 REPEATED = [*(("a100", names) for names in (DECODES, FORMS, PREFILL_FORMS)), ("a10", ELSEWHERE)]
+REPEATED += [(card, WIDE_FORMS) for card in CARDS]
+REPEATED += [(card, WIDE) for card in CARDS if card not in ("h100", "a100")]
 
 
 def cases(batches, *marks):
@@ -177,9 +202,9 @@ def check_kernels(card, name, report):
     assert not report["warnings"]
     assert 0 < report["shared_bytes"] <= card.shared_bytes
     assert report["overlaps_launches"] == [card.capability >= (9, 0)]
-    specialised = (
-        card.capability == (9, 0) and name.startswith("prefill") and not STEPS.get(name, {}).get("quantize")
-    )
+    settings = STEPS.get(name, {})
+    suits_wgmma = not settings.get("quantize") and settings.get("dim", 128) <= 256
+    specialised = card.capability == (9, 0) and name.startswith("prefill") and suits_wgmma
     decodes_too = specialised and "decode" in report["kernels"]
     assert report["products"] == ["mma.sync"] * decodes_too + ["wgmma." if specialised else "mma.sync"]
 

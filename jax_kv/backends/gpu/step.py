@@ -3,9 +3,9 @@
 Up to 16 tokens take two launches: `decode`, which also admits the rows, and `merge`, which also appends. A
 quantised cache has `encode` before them, and a paged one has `paging` between them. These apply RoPE too.
 
-Other calls take `admit`, `paging` and `encode` as the cache needs them, `write`, and then attention. Those are
-the calls with more tokens or with packed rows, and the calls in which a device stores more rows than it has
-queries for. A call that only reads is admitted by XLA.
+Other calls take `admit`, `paging` and `encode` as the cache needs them, `write`, and then attention. Those
+are the calls with more tokens or with packed rows, and the calls in which a device stores more rows than it
+has queries for. A call that only reads is admitted by XLA.
 """
 
 import jax

@@ -32,9 +32,7 @@ _Query = jax.Array | jax.ShapeDtypeStruct  # [B, T, H, D]. Only its shape and dt
 NEW_TOKENS = PIECE  # The most tokens a row that the decode kernels append themselves.
 WIDEST_HEAD = 576
 _WIDEST_ALONE = 256  # A wider head does not fit one warp's registers, so several split its features.
-_HELD_REGISTERS = (
-    112  # A thread's most for queries and sums together. Past it, queries wait in shared memory.
-)
+_HELD_REGISTERS = 112  # A thread's most for queries and sums. Past it, queries wait in shared memory.
 _SUM_REGISTERS = 128  # Its most for the sums alone.
 _MOST_SCORES = 16 * 32  # Of a team's warp, for one tile.
 _TILE_BYTES = 36 * 1024  # A team's tile is at most this large, so that several fit in shared memory.
@@ -87,6 +85,11 @@ class PrefillTiles:
 
     resident = 1
 
+    @classmethod
+    def of_team(cls, team: DecodeTiles) -> "PrefillTiles":
+        queries = team.queries * team.query_parts
+        return cls(queries, team.keys, team.stages, team.warps, feature_parts=team.feature_parts)
+
     @property
     def queries_a_warp(self) -> int:
         return self.queries * self.feature_parts // self.warps
@@ -128,17 +131,8 @@ class Tuning:
     def choose_prefill(self, gpu: Gpu, query: _Query, store: Store, alibi: bool = False) -> PrefillTiles:
         wide = _dim_of(store) > 128
         if _dim_of(store) > _WIDEST_ALONE:
-            choices = [
-                PrefillTiles(
-                    each.queries * each.query_parts,
-                    each.keys,
-                    each.stages,
-                    each.warps,
-                    False,
-                    each.feature_parts,
-                )
-                for each in _list_team_tiles(store, query.shape[1] * query.shape[2] // store.num_kv_heads)
-            ]
+            queries_a_group = query.shape[1] * query.shape[2] // store.num_kv_heads
+            choices = [PrefillTiles.of_team(each) for each in _list_team_tiles(store, queries_a_group)]
         # `wgmma` reads keys straight from shared memory, so it has no chance to widen quantised ones.
         elif gpu.hopper_prefill and store.scales is None:
             keys = (64 if wide else 128) // (2 if alibi else 1)  # ALiBi's distances take registers too.

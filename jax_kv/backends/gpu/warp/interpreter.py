@@ -80,15 +80,7 @@ class PlainGrid:
 
     gather_columns = gather
 
-    def scatter(
-        self,
-        ref: Ref,
-        index: Array | int,
-        values: ArrayLike,
-        where: Array | bool = True,
-        row: Array | int = 0,
-    ) -> None:
-        index += row * (ref.shape[-1] if ref.shape else 0)
+    def scatter(self, ref: Ref, index: Array | int, values: ArrayLike, where: Array | bool = True) -> None:
         places = ref[...].at[_unravel(jnp.where(where, index, -1), ref.shape)]
         ref[...] = places.set(jnp.asarray(values).astype(ref.dtype), mode="drop", wrap_negative_indices=False)
 

@@ -62,27 +62,18 @@ class Lanes:
         values = ptx.inline(emit, (ref, READ), *operands, result=result)
         return values.astype(jnp.int32) != 0 if ref.dtype == bool else values
 
-    def scatter(
-        self,
-        ref: Ref,
-        index: Array | int,
-        values: ArrayLike,
-        where: Array | bool = True,
-        row: Array | int = 0,
-    ) -> None:
-        """The reverse of `gather`. `index` counts from the start of `row`, to reach past 2^31 elements."""
+    def scatter(self, ref: Ref, index: Array | int, values: ArrayLike, where: Array | bool = True) -> None:
+        """The reverse of `gather`."""
         values = jnp.asarray(values)
         values = values.astype(jnp.int32).astype(jnp.uint8) if ref.dtype == bool else values.astype(ref.dtype)
         size = values.dtype.itemsize
-        width = ref.shape[-1] if ref.shape else 0
 
-        def emit(base: Register, row: Register, *operands: Register | np.ndarray) -> None:
-            start = ptx.element(base, row, width * size)
+        def emit(base: Register, *operands: Register | np.ndarray) -> None:
             for i, value, wanted in zip(*map(to_scalars, operands), strict=True):
-                ptx.store("global", ptx.element(start, i, size), 0, ptx.join(value), wanted)
+                ptx.store("global", ptx.element(base, i, size), 0, ptx.join(value), wanted)
 
         operands = self._lay_out(jnp.shape(index), index, values, where)
-        ptx.inline(emit, (ref, WRITTEN), (jnp.int32(row), SCALAR), *operands)
+        ptx.inline(emit, (ref, WRITTEN), *operands)
 
     def cumsum(self, values: Array) -> Array:
         """The inclusive prefix sums of an int32 or bool vector. `down` must be 32."""
