@@ -60,7 +60,7 @@ def plan(
     # Each group of launches has its own process, so that a hang or a crash does not hide the other groups.
     smoke = [
         [sys.executable, "-m", "parity_tests.smoke", kernel, *require_gpu, f"--results={out}/smoke-{k}.jsonl"]
-        for k, kernel in enumerate(("decode", "prefill", "forms"), 1)
+        for k, kernel in enumerate(("decode", "prefill", "teams", "forms"), 1)
     ]
     parity = ["parity_tests", "-m", "not download", "--grid=cover", *require_gpu]
     parity += [f"--ignore=parity_tests/{name}" for name in NOT_ABOUT_THE_GPU]

@@ -36,6 +36,10 @@ LAUNCHES = (
     "decode, flash_attn_with_kvcache with rotary and block_table",
     "prefill, plain",
     "prefill, int8",
+    "teams, a draft of 16 tokens with RoPE",
+    "teams, MLA on pages",
+    "teams, a chunk of MLA",
+    "forms, packed on pages",
     "forms, keep and append, after a fork",
 )
 

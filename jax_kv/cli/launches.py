@@ -13,19 +13,31 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 import jax_kv
+from jax_kv.attention.attend import attend_chunk
 from jax_kv.backends import Implementation, dispatch
 from jax_kv.cache import programs
 from jax_kv.cache.cache import spec_of, state_of, with_state
 from jax_kv.cache.chunk import Chunk
+from jax_kv.cache.spec import round_up
+from jax_kv.rope import Rotation
 
 # Relative to a vector's largest number. Each back end rounds its softmax weights and output to bfloat16.
 TOLERANCE = 3 * 2.0**-7
-_HEADS = 8
-_KV_HEADS = 2
-_DIM = 128
-_LENGTHS = np.array([150, 37], np.int32)
 
 Operands = Sequence[Array | np.ndarray | jax_kv.KVCache]
+
+
+class _Shape(NamedTuple):
+    heads: int = 8
+    kv_heads: int = 2
+    dim: int = 128
+    lengths: tuple[int, int] = (150, 37)  # Of the two rows, before the call.
+    latent_dim: int | None = None  # For MLA: the features of a key that are its value too.
+
+
+_USUAL = _Shape()
+_LONG = _Shape(kv_heads=1, lengths=(37, 1100))
+_MLA = _Shape(heads=16, kv_heads=1, dim=576, latent_dim=512)
 
 
 class Launch(NamedTuple):
@@ -65,7 +77,7 @@ def append(
     implementation: Implementation,
     cache: jax_kv.KVCache,
     key: Array,
-    value: Array,
+    value: Array | None,
     mask: np.ndarray | None = None,
 ) -> jax_kv.KVCache:
     """`KVCache.append` on this back end, which the method would choose for itself."""
@@ -80,32 +92,38 @@ def _draw(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.bfloat16)
 
 
-def _draw_tokens(count: int, rows: int = 2) -> list[Float[np.ndarray, "B T _ D"]]:
+def _draw_tokens(shape: _Shape, count: int, rows: int = 2) -> list[Float[np.ndarray, "B T _ D"]]:
     """Queries, keys and values."""
-    heads = _HEADS, _KV_HEADS, _KV_HEADS
-    return [_draw(count + nth, rows, count, each, _DIM) for nth, each in enumerate(heads)]
+    heads = shape.heads, shape.kv_heads, shape.kv_heads
+    return [_draw(count + nth, rows, count, each, shape.dim) for nth, each in enumerate(heads)]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _fill_cache(
     keys: Float[Array, "B T K D"],
     values: Float[Array, "B T K D"],
+    shape: _Shape,
     page_size: int | None,
     quantize: Literal["int8"] | None,
 ) -> jax_kv.KVCache:
+    longest = max(shape.lengths)
     empty = jax_kv.KVCache.create(
         batch_size=2,
-        capacity=384,
-        num_kv_heads=_KV_HEADS,
-        head_dim=_DIM,
+        capacity=round_up(longest + 200, 64),
+        num_kv_heads=shape.kv_heads,
+        head_dim=shape.dim,
+        value_dim=shape.latent_dim,
+        values_in_keys=shape.latent_dim is not None,
         page_size=page_size,
         quantize=quantize,
     )
-    return append("xla", empty, keys, values, np.arange(_LENGTHS.max()) < _LENGTHS[:, None])
+    mask = np.arange(longest) < np.array(shape.lengths)[:, None]
+    return append("xla", empty, keys, None if shape.latent_dim else values, mask)
 
 
 def _launch_attend(
     tokens: int,
+    shape: _Shape = _USUAL,
     *,
     fork: bool = False,
     page_size: int | None = None,
@@ -121,7 +139,7 @@ def _launch_attend(
         return jax_kv.attend(
             query,
             key,
-            value,
+            None if shape.latent_dim else value,
             cache,
             chunk_mask=chunk_mask,
             cu_seqlens=cu_seqlens,
@@ -129,12 +147,28 @@ def _launch_attend(
         )
 
     def make_inputs() -> Operands:
-        _, keys, values = _draw_tokens(int(_LENGTHS.max()))
-        cache = _fill_cache(keys, values, page_size, quantize)
+        _, keys, values = _draw_tokens(shape, max(shape.lengths))
+        cache = _fill_cache(keys, values, shape, page_size, quantize)
         rows = 2 if cu_seqlens is None else 1
-        return [*_draw_tokens(tokens, rows), cache.take([0, 0]) if fork else cache]
+        return [*_draw_tokens(shape, tokens, rows), cache.take([0, 0]) if fork else cache]
 
     return Launch(call, make_inputs)
+
+
+def _tabulate_angles(positions: int) -> list[Float[np.ndarray, "T pairs"]]:
+    """RoPE's cosines and sines."""
+    angles = np.arange(positions)[:, None] * 1e4 ** -np.linspace(0, 1, _USUAL.dim // 2)
+    return [turn(angles).astype(np.float32) for turn in (np.cos, np.sin)]
+
+
+def _call_with_rope(
+    implementation: Implementation, query: Array, key: Array, value: Array, cache: jax_kv.KVCache
+) -> Operands:
+    """The call that a layer makes."""
+    cos, sin = (jnp.asarray(table)[None] for table in _tabulate_angles(query.shape[1]))
+    chunk = Chunk.create(query.shape, cache.batch_size)
+    rotation = Rotation(cos, sin, interleaved=False)
+    return attend_chunk(query, key, value, cache, chunk, implementation=implementation, rotation=rotation)[:2]
 
 
 def _keep_and_append(
@@ -165,7 +199,7 @@ def _call_flash(
         value,
         cos,
         sin,
-        cache_seqlens=jnp.asarray(_LENGTHS),
+        cache_seqlens=jnp.asarray(_USUAL.lengths),
         block_table=table,
         causal=True,
         implementation=implementation,
@@ -173,10 +207,9 @@ def _call_flash(
 
 
 def _make_flash_inputs() -> list[np.ndarray]:
-    query, key, value = _draw_tokens(1)
-    pools = [_draw(seed, 6, 64, _KV_HEADS, _DIM) for seed in (4, 5)]
-    angles = np.arange(192)[:, None] * 1e4 ** -np.linspace(0, 1, _DIM // 2)
-    rotary = [turn(angles).astype(jnp.bfloat16) for turn in (np.cos, np.sin)]
+    query, key, value = _draw_tokens(_USUAL, 1)
+    pools = [_draw(seed, 6, 64, _USUAL.kv_heads, _USUAL.dim) for seed in (4, 5)]
+    rotary = [table.astype(jnp.bfloat16) for table in _tabulate_angles(192)]
     return [query, *pools, key, value, *rotary]
 
 
@@ -188,8 +221,12 @@ LAUNCHES = {
     "prefill, plain": _launch_attend(200),
     "prefill, paged": _launch_attend(200, page_size=64),
     "prefill, int8": _launch_attend(200, quantize="int8"),
+    "prefill, split over the keys": _launch_attend(20, _LONG),
+    "teams, a draft of 16 tokens with RoPE": Launch(_call_with_rope, _launch_attend(16).make_inputs),
+    "teams, MLA on pages": _launch_attend(1, _MLA, page_size=64),
+    "teams, a chunk of MLA": _launch_attend(20, _MLA),
     "forms, a chunk mask": _launch_attend(8, chunk_mask=_draw(6, 2, 8, 8) > 0),
-    "forms, packed on pages": _launch_attend(200, cu_seqlens=[0, 1, 200], page_size=64),
+    "forms, packed on pages": _launch_attend(40, _LONG, cu_seqlens=[0, 1, 40], page_size=64),
     "forms, keep and append, after a fork": Launch(
         _keep_and_append, lambda: _launch_attend(8, fork=True, page_size=64).make_inputs()[1:]
     ),

@@ -51,8 +51,9 @@ def test_the_smoke_launches_are_right_and_those_of_doctor_run_every_kernel():
     every = re.findall(r'\bKernel\(\s*"(\w+)"', "".join(path.read_text() for path in sources))
     launches = [report[name] for name in doctor.LAUNCHES]
     assert {kernel for launch in launches for kernel in launch["kernels"]} == set(every)
-    prefills = [launch["uses"] for launch in launches if "prefill" in launch["kernels"]]
+    prefills = [report[name]["uses"] for name in doctor.LAUNCHES if name.startswith("prefill")]
     assert prefills == [["griddepcontrol", "wgmma"], ["griddepcontrol", "mma.sync"]]
+    assert report["prefill, split over the keys"]["kernels"][-2:] == ["prefill", "merge"]
 
 
 @exhaustive
