@@ -25,6 +25,7 @@ _HOMES = {
     "generate": "generation.generate",
     "stream": "generation.generate",
     "rollout": "generation.rollout",
+    "sample": "generation.sample",
     "Decoder": "models.decoder",
     "Tokenizer": "models.tokenizer",
     "Model": "generation.model",
@@ -56,6 +57,7 @@ if _typing.TYPE_CHECKING:
     from jax_kv.generation.model import Model as Model
     from jax_kv.generation.rollout import Rollout as Rollout
     from jax_kv.generation.rollout import rollout as rollout
+    from jax_kv.generation.sample import sample as sample
     from jax_kv.models.decoder import Decoder as Decoder
     from jax_kv.models.loading import load_model as load_model
     from jax_kv.models.tokenizer import Tokenizer as Tokenizer

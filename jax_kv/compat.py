@@ -10,3 +10,6 @@ DROPS_BARRIERS_EARLY = jax.__version_info__ < (0, 11)
 
 # `inline_mgpu` cannot be told that it only reads a ref, and nothing checks that inputs stay unwritten.
 LACKS_READ_ONLY_REFS = jax.__version_info__ < (0, 12)
+
+# `lax.top_k` may have no `is_stable`.
+LACKS_UNSTABLE_TOP_K = jax.__version_info__ < (0, 11, 2)

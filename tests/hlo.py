@@ -37,6 +37,6 @@ def collectives(hlo):
 
 
 def host_waits(hlo):
-    """The instructions and callbacks at which the device waits for the host."""
-    names = {name for name, _ in operations(hlo)} & _HOST_WAITS
+    """Each instruction and callback at which the device waits for the host."""
+    names = [name for name, _ in operations(hlo) if name in _HOST_WAITS]
     return sorted(names) + re.findall(r'custom_call_target="([^"]*callback[^"]*)"', hlo)

@@ -262,7 +262,8 @@ def test_grpo(tmp_path, monkeypatch):
     sevens = {"normalizer": {"type": "Replace", "pattern": {"Regex": "[0-9]"}, "content": "7"}}
     folder = write_checkpoint(tmp_path / "model", vocab_size=VOCAB, hidden_size=64)
     write_tokenizer(folder, spec=tokenizer_spec() | sevens)
-    options = f"--steps 60 --learning-rate 0.003 --model {folder} --out {tmp_path / 'adapters'}"
+    # Depending on the key, the reward takes off after 20 to 80 steps.
+    options = f"--steps 100 --learning-rate 0.003 --model {folder} --out {tmp_path / 'adapters'}"
     monkeypatch.setattr("sys.argv", ["grpo.py", *options.split()])
     script = run_script("grpo")
     assert np.mean(script.history[:5]) < 0.3

@@ -216,16 +216,16 @@ def test_the_tokens_that_a_key_samples():
         return jax_kv.generate(Table.counting(), [[1, 2], [7]], max_new_tokens=8, key=key, **options).tokens
 
     assert tokens(jax.random.key(0), temperature=2.0) == [
-        [39, 30, 24, 6, 34, 3, 11, 18],
-        [8, 14, 4, 5, 60, 7, 60, 15],
+        [48, 49, 50, 6, 59, 7, 1, 2],
+        [27, 9, 10, 18, 19, 48, 37, 58],
     ]
     assert tokens(jax.random.PRNGKey(1), temperature=3.0, top_k=7) == [
-        [1, 2, 6, 4, 2, 4, 1, 5],
-        [8, 2, 3, 4, 4, 2, 3, 4],
+        [6, 7, 3, 0, 2, 3, 6, 1],
+        [2, 0, 3, 4, 1, 2, 3, 4],
     ]
     assert tokens(jax.random.key(2, impl="rbg"), temperature=2.5, top_k=30, top_p=0.6) == [
-        [5, 3, 4, 5, 7, 8, 8, 11],
-        [8, 9, 10, 10, 2, 4, 5, 4],
+        [7, 8, 14, 15, 13, 14, 15, 16],
+        [6, 14, 3, 10, 6, 7, 8, 12],
     ]
 
 

@@ -26,7 +26,8 @@ from jax_kv.generation import sampling
 from jax_kv.generation.logits_fn import KEPT_PROGRAMS, Binder
 from jax_kv.generation.model import KEPT_MODELS, AnyArray, Structure, jit_forward, trace_vocab_size
 from jax_kv.generation.request import Occupancy
-from jax_kv.generation.sampling import History, Sampler
+from jax_kv.generation.sampling import History
+from jax_kv.generation.settings import Sampler
 
 Tree = TypeVar("Tree")
 Layouts = tuple[tuple[tuple[int, ...], Sharding], ...]  # Each array's shape and sharding.
@@ -264,7 +265,7 @@ def prepare(
     structure: Structure, weights: Sequence[AnyArray], buffers: Sequence[AnyArray]
 ) -> tuple[Programs, list[Array], list[Array]]:
     """Gives the programs for a model and its cache, and the weights and buffers as those take them."""
-    replicated = _find_replicated_sharding([*weights, *buffers])
+    replicated = find_replicated_sharding([*weights, *buffers])
     device_weights = _commit(weights, replicated)
     device_buffers = _commit(_copy_repeats(buffers), replicated)
     programs = _get_programs(structure, _layouts_of(device_weights), _layouts_of(device_buffers), replicated)
@@ -313,7 +314,7 @@ def _copy_repeats(buffers: Sequence[AnyArray]) -> list[AnyArray]:
     return [buffer if last[id(buffer)] == index else jnp.copy(buffer) for index, buffer in enumerate(buffers)]
 
 
-def _find_replicated_sharding(arrays: list[AnyArray]) -> Sharding:
+def find_replicated_sharding(arrays: list[AnyArray]) -> Sharding:
     """A sharding that gives a whole copy to every device, and so to every host, that these arrays are on."""
     on_devices = [array for array in arrays if isinstance(array, Array)] or [jax.device_put(0)]
     widest = max(on_devices, key=lambda array: (array.sharding.num_devices, array.committed)).sharding

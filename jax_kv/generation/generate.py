@@ -34,7 +34,8 @@ from jax_kv.generation.advance import (
 from jax_kv.generation.logits_fn import trace
 from jax_kv.generation.model import AnyArray, Cache, Model, check_model, find_context, flatten
 from jax_kv.generation.request import Request, check_budget, check_held, mark_stops
-from jax_kv.generation.sampling import History, Keys, LogitsFn, Sampler, Setting, make_sampler
+from jax_kv.generation.sampling import History, LogitsFn
+from jax_kv.generation.settings import Keys, Sampler, Setting, add_seeds, parse_settings
 
 _FINISH_REASONS = {RUNNING: "interrupted", STOP: "stop", LENGTH: "length", REFUSED: "cache_full"}
 _CANNOT_TRACE = (
@@ -235,7 +236,9 @@ def stream(
     Ctrl-C that comes once the call has consumed the cache is raised by the first step. Iterating again
     after a Ctrl-C misses no step.
     """
-    sampler_for = functools.partial(make_sampler, temperature, top_k, top_p, repetition_penalty, key)
+    sampler_for = functools.partial(
+        add_seeds, parse_settings, temperature, top_k, top_p, repetition_penalty, key
+    )
     steps = _open_stream(model, prompts, max_new_tokens, sampler_for, logits_fn, stop_tokens, cache, history)
     try:
         steps._prefill()  # noqa: SLF001
@@ -302,7 +305,9 @@ def generate(
 
     try:
         prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
-        sampler_for = functools.partial(make_sampler, temperature, top_k, top_p, repetition_penalty, key)
+        sampler_for = functools.partial(
+            add_seeds, parse_settings, temperature, top_k, top_p, repetition_penalty, key
+        )
         steps = _open_stream(
             model, prompts, max_new_tokens, sampler_for, logits_fn, stop_tokens, cache, history
         )

@@ -286,6 +286,7 @@ def model_step(devices, sharded, rollout=False, **kind):
 
 def sampled_rollout(cache, model, tokens, temperature, keys):
     options = {"temperature": temperature, "top_p": 0.9, "key": keys, "repetition_penalty": 1.1}
+    options["top_k"] = 50 if cache.page_size else None  # So the two rollouts take different methods.
     return jax_kv.rollout(model, tokens, max_new_tokens=64, cache=cache, **options)
 
 

@@ -140,7 +140,7 @@ VARIANTS = [
         for names in (DECODES + FORMS, SHAPES + WIDE, PREFILLS + PREFILL_FORMS)
     ),
     ("h100", ["paged model", "paged rollout", "sharded model", "sharded rows, paged"]),
-    *(("a100", names) for names in (["prefill", "paged int8", "model", *PREFILLS], SHAPES)),
+    *(("a100", names) for names in (["prefill", "paged int8", "model", "paged rollout", *PREFILLS], SHAPES)),
     *((card, ["prefill packed, three layers"]) for card in ("h100", "a100")),
     ("a100", WIDE),
     *((card, [*ELSEWHERE, "mla 64 heads"]) for card in ("l4", "b200", "rtx6000")),
@@ -211,8 +211,8 @@ def check_kernels(card, name, report):
 
 def check_program(card, name, report):
     assert not report["early_readers"]
-    if "rollout" in name:  # Its loop, and the branches that skip unused settings. No callback.
-        assert report["host_waits"] == ["conditional", "while"]
+    if "rollout" in name:  # Its own loop is the only one, and there is no branch or callback.
+        assert report["host_waits"] == ["while"]
         return
     assert report["launches"] <= (LAUNCHES | ON_AN_A100 if card == "a100" else LAUNCHES)[name]
     assert not report["host_waits"]

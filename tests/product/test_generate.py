@@ -188,7 +188,8 @@ def test_similar_requests_compile_nothing_new():
 
     other, key = scanned(seed=1), jax.random.key(1)
     committed = jax.device_put(other, jax.devices()[0])
-    run(scanned(), 5, 8)
+    for method in ({}, {"temperature": 1}, {"temperature": 1, "top_k": 40}):
+        run(scanned(), 5, 8, key=key, **method)
     with compilations() as compiled:
         run(scanned(), 6, 9, stop_tokens=[1, 2, 3])
         run(scanned(), 7, 40, temperature=0.5, key=key)

@@ -42,7 +42,7 @@ SETTINGS = [
     ({"history": ["ab", "cd"]}, TypeError, r"history\[0\] is text"),
     ({"history": [[1, 2]]}, ValueError, "history (has 1 rows|must be of shape)"),
     ({"stop_tokens": [61]}, ValueError, r"stop_tokens\[0\] is 61"),
-    ({"temperature": [0, 0, 0]}, ValueError, "temperature has 3 entries but there are 2 prompts"),
+    ({"temperature": [0, 0, 0]}, ValueError, "temperature has 3 entries but there are 2 rows"),
     ({"temperature": [0, 1]}, ValueError, r"temperature\[1\]=1 samples, which needs a key"),
     ({"temperature": np.zeros((2, 1))}, TypeError, r"temperature\[0\] is \[0.0\]; expected one number"),
     ({"temperature": "0"}, TypeError, "temperature is '0'"),

@@ -76,7 +76,7 @@ def test_an_eager_call_consumes_its_cache_and_compiles_once():
 
     cache, other = Table.counting().init_cache(2, 64), Table(Table.counting().logits.T)
     committed, keys = jax.device_put(other, jax.devices()[0]), jax.random.split(jax.random.key(1))
-    first = run(Table.counting(), cache=cache, key=keys, history=np.full((2, 1), -1))
+    first = run(Table.counting(), cache=cache, temperature=1, top_k=1, key=keys, history=np.full((2, 1), -1))
     with pytest.raises(ValueError, match="consumed by an earlier call"):
         run(other, cache=cache)
     options = {"temperature": [0.5, 2], "top_k": 9, "top_p": 0.8, "repetition_penalty": 2, "key": keys}
@@ -220,7 +220,7 @@ def test_the_program_has_no_callback_and_no_copy_of_the_cache():
     lowered = jax.jit(step, donate_argnames="cache").lower(scanned(), cache, SAMPLING)
     compiled = lowered.compile()
     layer = max(leaf.size for leaf in jax.tree.leaves(cache)) // 4
-    assert hlo.host_waits(compiled.as_text()) == ["conditional", "while"]
+    assert set(hlo.host_waits(compiled.as_text())) == {"while"}
     assert not hlo.moves(compiled.as_text(), layer)
     assert compiled.memory_analysis().alias_size_in_bytes >= cache.nbytes
 
