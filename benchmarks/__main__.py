@@ -12,7 +12,17 @@ from benchmarks.text import spell_line
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU too.
 
-PARTS = ("attention", "decoder", "paging", "packed", "rollout", "generation", "perplexity", "sweep")
+PARTS = (
+    "attention",
+    "decoder",
+    "paging",
+    "packed",
+    "sampling",
+    "rollout",
+    "generation",
+    "perplexity",
+    "sweep",
+)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -32,7 +42,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _gpu_races(options: argparse.Namespace, wanted: Wanted) -> Iterator[Race]:
-    from benchmarks.gpu import attention, decoder, runner, sweep
+    from benchmarks.gpu import attention, decoder, runner, sampling, sweep
 
     plans = []
     if "attention" in options.only:
@@ -40,6 +50,8 @@ def _gpu_races(options: argparse.Namespace, wanted: Wanted) -> Iterator[Race]:
         plans += [] if options.short else attention.others()
     if "decoder" in options.only:
         plans += decoder.plans()
+    if "sampling" in options.only:
+        plans += sampling.plans()
     for plan in sweep.plans() if "sweep" in options.only else ():
         if wanted(plan.title):
             yield from runner.run([plan], profile=False)
@@ -52,6 +64,10 @@ def _cpu_races(options: argparse.Namespace, wanted: Wanted) -> Iterator[Race]:
     repeats = 3 if options.short else 7
     if "attention" in options.only:
         yield from attention.races(repeats, options.short, wanted)
+    if "sampling" in options.only:
+        from benchmarks import sampling
+
+        yield from sampling.races(repeats, wanted)
     if "sweep" in options.only:
         yield from attention.sweep(repeats, wanted)
 
@@ -89,7 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "rollout" in options.only:
             record(rollout.races(5, wanted))
         if "generation" in options.only:
-            from benchmarks import generation  # Only this part needs transformers.
+            from benchmarks import generation  # Importing transformers is slow.
 
             record(generation.races(5, wanted))
         if "perplexity" in options.only:

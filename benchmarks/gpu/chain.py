@@ -34,7 +34,7 @@ def steps_for(work: Workload) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """Steps that each take the previous step's output. A chain holds its caches on the device."""
+    """Steps that each wait for the previous step's output. A chain holds its caches on the device."""
 
     steps: int
     run: Callable[[], object]  # Queues the steps, and waits for them.

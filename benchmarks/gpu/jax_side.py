@@ -72,15 +72,15 @@ def contestant(
     """
 
     def steps(last: Array, shared: Any, before: list) -> tuple[list, list]:
-        outputs, after = [], []
+        inputs, after = [], []
         for state in before:
             # Without the barrier XLA could merge the appends of several steps, which need no query.
             last, shared, state = lax.optimization_barrier((last, shared, state))
+            inputs.append(last)
             last, state = step(last, shared, state)
-            outputs.append(last)
             after.append(state)
-        # The first output is checked. Returning the last keeps XLA from dropping any step.
-        return outputs[:1] + outputs[1:][-1:], after
+        # Returning each output from behind its barrier keeps the steps in turn, even if they ignore `last`.
+        return [*inputs[1:], last], after
 
     program = _compiled(steps, first, shared, [states.shape] * count, donate=(2,))
 

@@ -6,7 +6,9 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
 
+from benchmarks.draw import Draw
 from benchmarks.gpu import jax_side, profiler, torch_side
 from benchmarks.gpu.chain import Chain, Contestant, large_array_size, on_card
 from benchmarks.race import MEMORY, Race, reason
@@ -14,17 +16,18 @@ from benchmarks.text import spell_lines
 from benchmarks.workload import Workload
 
 _PROGRAMS_AT_ONCE = 5  # Races are gathered until they have this many programs to compile at once.
-Enter = Callable[[Workload], Contestant]  # Sets a contestant up for a workload, and starts its compilation.
+Work = TypeVar("Work", Workload, Draw)
+Enter = Callable[[Work], Contestant]  # Sets a contestant up for a workload, and starts its compilation.
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(Generic[Work]):
     """A race to run. An error in `ours` fails the benchmark, while an error in `peers` is only reported."""
 
     title: str
-    work: Workload
-    ours: dict[str, Enter]
-    peers: dict[str, Enter] = dataclasses.field(default_factory=dict)
+    work: Work
+    ours: dict[str, Enter[Work]]
+    peers: dict[str, Enter[Work]] = dataclasses.field(default_factory=dict)
     conclude: Callable[[Race], None] = lambda race: None  # Adds bounds and notes, given the times.
     attention_only: bool = True  # Whether the workload's bytes and arithmetic are all that a step does.
 
