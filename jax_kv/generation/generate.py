@@ -236,9 +236,10 @@ def stream(
     Ctrl-C that comes once the call has consumed the cache is raised by the first step. Iterating again
     after a Ctrl-C misses no step.
     """
-    sampler_for = functools.partial(
-        add_seeds, parse_settings, temperature, top_k, top_p, repetition_penalty, key
-    )
+
+    def sampler_for(batch: int) -> Sampler:
+        return add_seeds(parse_settings(temperature, top_k, top_p, repetition_penalty, key, batch), key)
+
     steps = _open_stream(model, prompts, max_new_tokens, sampler_for, logits_fn, stop_tokens, cache, history)
     try:
         steps._prefill()  # noqa: SLF001
@@ -305,9 +306,10 @@ def generate(
 
     try:
         prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
-        sampler_for = functools.partial(
-            add_seeds, parse_settings, temperature, top_k, top_p, repetition_penalty, key
-        )
+
+        def sampler_for(batch: int) -> Sampler:
+            return add_seeds(parse_settings(temperature, top_k, top_p, repetition_penalty, key, batch), key)
+
         steps = _open_stream(
             model, prompts, max_new_tokens, sampler_for, logits_fn, stop_tokens, cache, history
         )
