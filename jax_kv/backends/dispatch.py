@@ -15,11 +15,13 @@ from jax_kv.backends.xla import XlaBackend
 from jax_kv.cache.spec import Spec
 from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
+from jax_kv.cache.writer import Writer
 from jax_kv.errors import UnsupportedError
 
 _KERNELS: tuple[type[Backend], ...] = PallasBackend, CpuBackend  # What `None` tries, in order, before XLA.
 _ALL: tuple[type[Backend], ...] = *_KERNELS, XlaBackend, InterpretedBackend
 _BY_NAME = {kind.name: kind for kind in _ALL}
+_XLA_WRITER = Writer()
 _log = logging.getLogger("jax_kv")
 
 
@@ -51,17 +53,14 @@ def choose(implementation: Implementation | Backend | None, workload: Workload) 
     return Choice(backend.make_batch_invariant() if workload.batch_invariant else backend, reason)
 
 
-def choose_writer(spec: Spec, state: State, operand: Array) -> Backend:
-    """The back end for `KVCache.append` and `KVCache.keep`. `operand` is the new keys, or the marks."""
+def choose_writer(spec: Spec, state: State, operand: Array) -> Writer:
+    """Who serves `KVCache.append` and `KVCache.keep`. `operand` is the new keys, or the marks."""
     kernel = PallasBackend()
+    if isinstance(kernel.gpu, str) or switches.read().default_to_xla or spec.features - kernel.features:
+        return _XLA_WRITER
     store = Store.of(spec, state.storage, cast(Array, np.int32(0)))
-    workload = Workload(operand, store, spec.mesh, by_default=True)
-    if (
-        switches.read().default_to_xla
-        or kernel.find_write_obstacle(workload)
-        or spec.features - kernel.features
-    ):
-        return XlaBackend()
+    if kernel.find_write_obstacle(Workload(operand, store, spec.mesh, by_default=True)):
+        return _XLA_WRITER
     return WithFallback(kernel, XlaBackend())
 
 

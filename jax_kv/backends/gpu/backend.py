@@ -119,8 +119,7 @@ class PallasBackend(_Kernels):
 
     def find_write_obstacle(self, workload: Workload) -> str | None:
         """`find_obstacle` for `append` and `move`, which multiply nothing and so take any dtype and width."""
-        if isinstance(self.gpu, str):
-            return self.gpu
+        assert isinstance(self.gpu, Gpu)
         if math.prod(workload.store.keys.shape[:-1]) >= 2**31:
             return "the cache has more keys than one launch can index"
         return _find_device_obstacle(self.gpu, workload) or _find_jax_obstacle(workload)
