@@ -91,6 +91,21 @@ def test_layers_of_unequal_length_take_their_copies_in_turn(implementation, fork
 
 
 @on_the_kernels
+def test_forks_append_and_keep_on_a_mesh(implementation):
+    rng = np.random.default_rng(0)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu"))
+    pair = KernelPair("paged", 4, sharding=jax.NamedSharding(mesh, jax.P("data", None, "model")))
+    # The mesh is of CPUs even where there is a card.
+    with internals.writing_with("pallas_interpret" if implementation == "pallas" else implementation):
+        pair.grow(rng, packed=False)
+        pair.apply("take", np.array([1, 1, 3, 1]))
+        pair.keep(rng.random((4, 14)) < 0.6)
+        pair.grow(rng, packed=False)
+    pair.check()
+    assert pair.cache.lengths.min() > 0
+
+
+@on_the_kernels
 def test_a_ring_that_turns_by_more_than_its_spare_slots(implementation):
     pair = KernelPair("ring", 4).fill(np.random.default_rng(0), [70] * 4)
     with internals.writing_with(implementation):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_kv
+from jax_kv.backends import switches
 from tests.ptxsim import CARDS, cards
 
 pytestmark = pytest.mark.kernel
@@ -17,17 +18,29 @@ pytestmark = pytest.mark.kernel
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-def uses_the_kernels(implementation=None):
+def attend(cache, token, implementation):
+    return jax_kv.attend(token, token, token, cache, implementation=implementation)
+
+
+def append(cache, token, _):
+    return cache.append(token, token)
+
+
+def keep(cache, token, _):
+    return cache.keep(token[:, 0, 0, :4] > 0)
+
+
+def uses_the_kernels(implementation=None, call=attend):
     [device] = cards.devices(CARDS["h100"])
     there = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("one",)), jax.P())
     token = jax.ShapeDtypeStruct((1, 1, 1, 32), jnp.bfloat16, sharding=there)
 
-    def attend(token):
+    def run(token):
         cache = jax_kv.KVCache.create(batch_size=1, capacity=16, num_kv_heads=1, head_dim=32)
-        return jax_kv.attend(token, token, token, cache, implementation=implementation)
+        return call(cache, token, implementation)
 
     with jax.default_device(device):
-        return "mosaic_gpu" in jax.jit(attend).lower(token).as_text()
+        return "mosaic_gpu" in jax.jit(run).lower(token).as_text()
 
 
 # A machine with a GPU may have any JAX, so these tests say which version it is.
@@ -45,6 +58,16 @@ def test_a_jax_that_ci_does_not_cover_gets_xla_and_is_told_once(monkeypatch, cap
     [message] = caplog.messages
     assert re.search(r"with XLA .* tested on JAX 0\.11\.2 .* this is JAX 0\.99\.0.*'pallas'", message)
     assert uses_the_kernels("pallas")
+
+
+@pytest.mark.parametrize("call", [append, keep])
+def test_append_and_keep_take_the_kernels_only_where_attention_would(monkeypatch, call):
+    assert uses_the_kernels(call=call)
+    with monkeypatch.context() as patch:
+        patch.setattr(switches, "read", lambda: switches.Switches(False, False, default_to_xla=True))
+        assert not uses_the_kernels(call=call)
+    monkeypatch.setattr(jax, "__version__", "0.98.0")
+    assert not uses_the_kernels(call=call)
 
 
 def test_without_a_part_of_mosaic_xla_serves_and_the_part_is_named(monkeypatch, caplog):

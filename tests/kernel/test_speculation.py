@@ -6,6 +6,7 @@ import pytest
 
 from tests.kernel.process import run
 from tests.kernel.speculation import PROGRAMS
+from tests.ptxsim import CARDS
 
 pytestmark = [pytest.mark.kernel, pytest.mark.exhaustive]
 
@@ -14,7 +15,7 @@ LAUNCHES = {
     **dict.fromkeys(["append", "append float32 mla", "append odd widths"], 9),
     **{"append packed": 7, "append int8": 13},
     **dict.fromkeys(["keep", "keep, 80 layers", "keep float32 mla", "keep sharded by rows"], 27),
-    **{"keep unpaged": 12, "round": 60, "round sharded": 60, "round of 40 tokens, int8": 78},
+    **{"keep unpaged": 12, "round": 60, "round sharded": 60, "round of 40 tokens, int8": 72},
 }
 ON_AN_H100 = ["append packed", "append packed, 4 layers", "keep, 80 layers", "keep float32 mla"]
 ON_AN_H100 += ["round of 40 tokens, int8"]
@@ -25,10 +26,7 @@ ON_AN_H100 += ["round of 40 tokens, int8"]
     [
         pytest.param("h100", ON_AN_H100, id="h100-some"),
         pytest.param("a100", ["round sharded"], id="a100-some"),
-        *(
-            pytest.param(card, list(PROGRAMS), id=card, marks=pytest.mark.repeated)
-            for card in ("h100", "a100")
-        ),
+        *(pytest.param(card, list(PROGRAMS), id=card, marks=pytest.mark.repeated) for card in CARDS),
     ],
 )
 def test_compiles_to_one_cuda_graph(card, names):
@@ -47,3 +45,10 @@ def test_compiles_to_one_cuda_graph(card, names):
             assert report["launches"] <= LAUNCHES[name]
         if name.startswith("keep"):  # The tokens that move are never gathered.
             assert report["temporary_bytes"] <= 10**6
+
+
+def test_the_emulated_kernels_equal_xla_and_planted_faults_are_caught():
+    findings = json.loads(run("tests.kernel.writers", "h100"))
+    assert "what another has stored" in findings.pop("no barrier after a grant")
+    assert list(findings) == ["unshare starts early", "move starts early", "write starts early"]
+    assert all("before griddepcontrol.wait" in finding for finding in findings.values())
