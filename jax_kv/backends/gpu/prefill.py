@@ -141,7 +141,7 @@ class WarpQueries:
 
     def finish(self, sums: Sums, state: RunningSoftmax, outputs: Outputs) -> None:
         block = self._block
-        first = self._warp.hide(jnp.asarray(self._first))
+        first = self._warp.lanes.hide(jnp.asarray(self._first))
         state = self.scorer.apply_scale(state)
         store_results = functools.partial(self._store_results, first, sums, state, outputs.results)
         if not block.shape.split_tasks:

@@ -31,7 +31,7 @@ def load(
     *tokens, pairs = rotation.cos.shape
     if angles is None:
         angles = lax.rem(lax.div(vectors, ref.shape[2]), math.prod(tokens))
-    feature = grid.column_range(columns) + first
+    feature = grid.column_range(columns) + grid.hide(jnp.int32(first))
     second = feature & 1 != 0 if rotation.interleaved else feature >= pairs
     pair = feature >> 1 if rotation.interleaved else jnp.where(second, feature - pairs, feature)
     distance = 1 if rotation.interleaved else pairs

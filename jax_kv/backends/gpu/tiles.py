@@ -129,21 +129,16 @@ class Tuning:
         return self.decode or _find_first_fit(gpu, query, store, choices)
 
     def choose_prefill(self, gpu: Gpu, query: _Query, store: Store, alibi: bool = False) -> PrefillTiles:
-        wide = _dim_of(store) > 128
-        if _dim_of(store) > _WIDEST_ALONE:
-            queries_a_group = query.shape[1] * query.shape[2] // store.num_kv_heads
-            choices = [PrefillTiles.of_team(each) for each in _list_team_tiles(store, queries_a_group)]
+        dim = _dim_of(store)
+        wide = dim > 128
         # `wgmma` reads keys straight from shared memory, so it has no chance to widen quantised ones.
-        elif gpu.hopper_prefill and store.scales is None:
+        if gpu.hopper_prefill and store.scales is None and dim <= _WIDEST_ALONE:
             keys = (64 if wide else 128) // (2 if alibi else 1)  # ALiBi's distances take registers too.
             choices = [PrefillTiles(128, keys, stages, 8, specialised=True) for stages in (3, 2)]
-        # Wide heads take nearly every register. These are the largest tiles with which ptxas spills none.
-        elif wide and gpu.capability >= (12, 0) and store.scales is not None:
-            choices = [PrefillTiles(64, 32, stages=3, warps=8)]
-        elif wide and gpu.capability >= (10, 0) and store.scales is not None:
-            choices = [PrefillTiles(64, 16, stages=3, warps=4)]
-        elif wide and gpu.capability >= (9, 0):
-            choices = [PrefillTiles(64, 16, stages=4, warps=4)]
+        # For the newer cards, ptxas spills registers unless warps split a head that is wider than 128.
+        elif dim > _WIDEST_ALONE or (wide and gpu.capability >= (9, 0)):
+            queries_a_group = query.shape[1] * query.shape[2] // store.num_kv_heads
+            choices = [PrefillTiles.of_team(each) for each in _list_team_tiles(store, queries_a_group)]
         else:
             choices = [PrefillTiles(64, 32 if wide else 64, stages=2, warps=4)]
         return self.prefill or _find_first_fit(gpu, query, store, choices)

@@ -63,6 +63,9 @@ class PlainGrid:
     def per_column(self, vector: Array, rows: int) -> Array:
         return lax.broadcast_in_dim(vector, (rows, len(vector)), [1])
 
+    def hide(self, number: Array) -> Array:
+        return number
+
     def cumsum(self, values: Array) -> Array:
         return jnp.cumsum(values, dtype=jnp.int32)
 
@@ -182,9 +185,6 @@ class PlainWarp:
     def cover(self, own: Array | int, parts: int) -> Sequence[Array | int]:
         """Likewise."""
         return range(parts)
-
-    def hide(self, number: Array) -> Array:
-        return number
 
     def _do_nothing(self, later: int = 0) -> None: ...
 

@@ -96,6 +96,16 @@ class Lanes:
         values = values.astype(jnp.int32)
         return ptx.inline(emit, (values, self.rows), result=ptx.Returned(values.shape, np.int32, self.rows))
 
+    def hide(self, number: Array) -> Array:
+        """The same number, hidden from the compiler, which then recomputes what depends on it.
+
+        That frees the registers that would have held those results through a loop.
+        """
+        result = ptx.Returned((), np.int32, SCALAR)
+        return ptx.inline(
+            lambda register: ptx.asm("", updated=[register])[0], (number, SCALAR), result=result
+        )
+
     def _lay_out(self, shape: tuple[int, ...], *values: ArrayLike) -> list[tuple[Array, Layout]]:
         return [(jnp.broadcast_to(value, shape), self.rows if shape else SCALAR) for value in values]
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
@@ -39,16 +38,6 @@ class Warp:
     def cover(self, own: Array | int, parts: int) -> Sequence[Array | int]:
         """The parts that this warp computes, of a sum to which `parts` warps each bring one: its `own`."""
         return [own]
-
-    def hide(self, number: Array) -> Array:
-        """The same number, hidden from the compiler, which then recomputes what depends on it.
-
-        That frees the registers that would have held those results through a loop.
-        """
-        result = ptx.Returned((), np.int32, ptx.SCALAR)
-        return ptx.inline(
-            lambda register: ptx.asm("", updated=[register])[0], (number, ptx.SCALAR), result=result
-        )
 
     def commit_copies(self) -> None:
         """Makes a group of the copies started since the last group, even if there are none."""
