@@ -16,12 +16,18 @@ _WORKLOADS = {
     "decode, 8 rows of 1,024": full(8, 1024),
     "decode, 8 rows of 8,192, D = 64": full(8, 8192, dim=64),  # The same tiles as int8 at D = 128.
     "decode, ragged": RAGGED,
+    "a draft of 16 tokens, 8 rows of 8,192": full(8, 8192, tokens=16),
     "prefill of 2,048 tokens": prefill(2048),
 }
 
 
 def candidates(work: Workload) -> dict[str, PallasBackend]:
     """The back ends to try, each under the `repr` of its tiles."""
+    if work.is_decode and work.tokens > 1:
+        # A block's warps share the stages, and have 16 or 8 queries each.
+        sizes = [(16, 2, 2), (32, 2, 2), (32, 3, 2), (32, 4, 1), (64, 3, 1)]
+        teams = [DecodeTiles(64 // parts, *each, query_parts=parts) for parts in (4, 8) for each in sizes]
+        return {repr(tiles): PallasBackend(decode=tiles) for tiles in teams}
     if work.is_decode:
         # Keys, stages and resident blocks. Settings that do not fit the card are listed as absent.
         sizes = [(16, 2, 1), (16, 3, 1), (16, 2, 2), (16, 3, 2), (32, 3, 1), (32, 3, 2)]

@@ -106,6 +106,8 @@ STEPS = {
     "rope": {"rope": True},
     "rope, sixteen tokens": {"rope": True, "tokens": 16, **EVERYTHING},
     "rope, four tokens": {"rope": True, "tokens": 4, **EVERYTHING},
+    "rope, dim 256, sixteen tokens": {"rope": True, "dim": 256, "tokens": 16, "options": WINDOWED},
+    "mla tree": {**MLA, "form": "chunk_mask", "tokens": 8, "heads": 16, "page_size": 64},
     "rope, dim 256, int8": {"rope": True, "dim": 256, "quantize": "int8"},
     "prefill packed, three layers": {**PACKED, "num_layers": 3, "layers_run": 3},
     "prefill four heads": {"tokens": 512, "batch": 1, "heads": 4, "kv_heads": 1},

@@ -27,7 +27,12 @@ LAUNCHES = {
         ["mla 64 heads", "dim 576, int8", "rope, dim 256, int8", "prefill mla", "prefill 512"], 3
     ),
     **dict.fromkeys(["mla fp8", "prefill mla int8", "prefill four heads"], 4),
-    **{"dim 512, tree options": 14, "prefill 512, options": 17},
+    **{
+        "dim 512, tree options": 14,
+        "prefill 512, options": 17,
+        "mla tree": 6,
+        "rope, dim 256, sixteen tokens": 4,
+    },
     **{"sharded rows, paged": 7, "watched": 3, "watched pages": 6, "flash watched": 3},
     **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 8, "mla int8": 3},
     **{"tree": 5, "tree options": 15, "prefill varlen": 7},
@@ -106,6 +111,8 @@ WIDE_FORMS = [
     "dim 512, tree options",
     "dim 576, int8",
     "rope, dim 256, int8",
+    "rope, dim 256, sixteen tokens",
+    "mla tree",
     "prefill 512, options",
     "prefill mla int8",
     "prefill packed mla",

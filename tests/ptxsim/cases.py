@@ -89,7 +89,7 @@ CASES = {
         (40, 5), new=(3, 2), head_dim=80, rotary_dim=20, interleaved=True
     ),
     "RoPE, team, a part, pages": Case((70, 0), new=(16, 5), head_dim=96, rotary_dim=24, page_size=16),
-    "RoPE, two feature parts": Case((50,), new=4, heads=4, kv_heads=1, head_dim=256, rotary_dim=128),
+    "RoPE, D=256": Case((50,), new=2, heads=4, kv_heads=1, head_dim=256, rotary_dim=128),
     "RoPE, int8": Case((60, 0), new=(2, 1), head_dim=64, rotary_dim=64, quantize="int8"),
     "RoPE, narrow values": Case((60,), head_dim=48, value_dim=32, rotary_dim=48),
 }

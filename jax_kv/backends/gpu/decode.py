@@ -144,6 +144,7 @@ def _decode(
         schedule = FixedSplitSchedule(reader, sizes, shape.splits_a_group)
     split = lax.div(number, shape.query_tiles)
     query_tile = lax.rem(number, shape.query_tiles)
+    first_query = (query_tile * sizes.query_parts + team.query_part) * sizes.queries
     first, start, stop = schedule.find_split(split)
 
     def stage_of(tile: Array) -> Array:
@@ -178,7 +179,7 @@ def _decode(
     def attend_group(carry: tuple[Group, Group]) -> tuple[Group, Group]:
         """Attends over this team's tiles of `group`. `ahead` is the group that is being prefetched."""
         group, ahead = carry
-        nth = grid.range(sizes.queries) + (query_tile * sizes.query_parts + team.query_part) * sizes.queries
+        nth = grid.range(sizes.queries) + grid.hide(first_query)
         queries = reader.locate_queries(grid, group.row, group.head, nth)
         scorer = Scorer(reader, grid, group.row, queries)
         query = pipeline.hold_queries(
@@ -215,9 +216,9 @@ def _decode(
         partial = (split + group.number) * problem.queries_a_group
         normaliser = softmax.to_normaliser(state.row_sum)
         out = pipeline.to_output(sums, normaliser, reader.stored, group.row.number, group.head)
-        softmax.store_partial(
-            features, partials, partial + nth, queries.exist, scorer.apply_scale(state), out
-        )
+        nth = grid.range(sizes.queries) + grid.hide(first_query)  # Not held in registers through the loop.
+        exist = reader.locate_queries(grid, group.row, group.head, nth).exist
+        softmax.store_partial(features, partials, partial + nth, exist, scorer.apply_scale(state), out)
         leads = query_tile + team.member == 0
         for side, holds in enumerate((group.start >= start, group.stop <= stop)):
             warp.lanes.scatter(partials.spans, 2 * group.number + side, partial, holds & leads)

@@ -26,7 +26,7 @@ from jax_kv.cache.storage import Store
 
 
 def step(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call) -> tuple[Attended, CacheLayer]:
-    if not tiles.can_rotate(call):
+    if not tiles.can_rotate(call, _store_of_all_layers(cache)):
         call = call.apply_rotation()
     if call.key is None:
         cache, admitted = cache.admit(call)

@@ -33,9 +33,7 @@ NEW_TOKENS = PIECE  # The most tokens a row that the decode kernels append thems
 WIDEST_HEAD = 576
 _WIDEST_ALONE = 256  # A wider head does not fit one warp's registers, so several split its features.
 _HELD_REGISTERS = 112  # A thread's most for queries and sums. Past it, queries wait in shared memory.
-_SUM_REGISTERS = 128  # Its most for the sums alone.
 _MOST_SCORES = 16 * 32  # Of a team's warp, for one tile.
-_TILE_BYTES = 36 * 1024  # A team's tile is at most this large, so that several fit in shared memory.
 _ALIGNMENT = 1024  # Of each buffer in shared memory.
 _STATIC = 1024  # Mosaic declares a byte of its own, which counts towards the limit.
 _RESERVED = 1024  # Shared memory that the driver keeps for each resident block.
@@ -121,7 +119,8 @@ class Tuning:
         dim = _dim_of(store)
         queries_a_group = tokens * query.shape[2] // store.num_kv_heads
         if dim > _WIDEST_ALONE or queries_a_group > _count_decode_queries(store):
-            return self.decode or _find_first_fit(gpu, query, store, _list_team_tiles(store, queries_a_group))
+            choices = _list_team_tiles(gpu, store, queries_a_group)
+            return self.decode or _find_first_fit(gpu, query, store, choices)
         queries = next(size for size in (8, 16, 32) if size >= queries_a_group)
         keys = 32 if dim * store.keys.dtype.itemsize <= 128 and queries < 32 else 16
         depths = (3, 2), (2, 2), (3, 1), (2, 1), (1, 1)
@@ -138,7 +137,7 @@ class Tuning:
         # For the newer cards, ptxas spills registers unless warps split a head that is wider than 128.
         elif dim > _WIDEST_ALONE or (wide and gpu.capability >= (9, 0)):
             queries_a_group = query.shape[1] * query.shape[2] // store.num_kv_heads
-            choices = [PrefillTiles.of_team(each) for each in _list_team_tiles(store, queries_a_group)]
+            choices = [PrefillTiles.of_team(each) for each in _list_team_tiles(gpu, store, queries_a_group)]
         else:
             choices = [PrefillTiles(64, 32 if wide else 64, stages=2, warps=4)]
         return self.prefill or _find_first_fit(gpu, query, store, choices)
@@ -157,9 +156,14 @@ def is_decode_step(call: Call) -> bool:
     return call.chunk.tokens <= NEW_TOKENS and (call.key is None or 0 < call.new_tokens <= NEW_TOKENS)
 
 
-def can_rotate(call: Call) -> bool:
-    """Whether the kernels apply the call's `rotation`. A wider head and its angles would spill registers."""
-    return is_decode_step(call) and call.query.shape[-1] <= _WIDEST_ALONE
+def can_rotate(call: Call, store: Store) -> bool:
+    """Whether the kernels apply the call's `rotation`. Warps that split a head have no registers for it."""
+    _, tokens, heads, _ = call.query.shape
+    dim = _dim_of(store)
+    works_alone = dim <= _WIDEST_ALONE and tokens * heads // store.num_kv_heads <= _count_decode_queries(
+        store
+    )
+    return is_decode_step(call) and (works_alone or dim <= 128)
 
 
 def needs_padding(store: Store) -> bool:
@@ -215,28 +219,32 @@ def _count_decode_queries(store: Store) -> int:
     return 8 if _dim_of(store) > 128 else 16 if _dim_of(store) > 64 else 32
 
 
-def _list_team_tiles(store: Store, queries_a_group: int) -> list[DecodeTiles]:
+def _list_team_tiles(gpu: Gpu, store: Store, queries_a_group: int) -> list[DecodeTiles]:
     """Tiles for a block whose warps are one team, the best first."""
     key_bytes = sum(widths_of(store)[: 1 if _has_values_in_keys(store) else 2]) * store.keys.dtype.itemsize
+    # Several tiles must fit in shared memory. From sm_100 on, ptxas spills registers over 32 keys of MLA.
+    tile_bytes = 1024 * (36 if gpu.capability < (10, 0) else 32)
     return [
         DecodeTiles(queries, keys, stages, resident, query_parts=warps // parts, feature_parts=parts)
-        for queries, warps, parts in _list_teams(store, queries_a_group)
+        for queries, warps, parts in _list_teams(gpu, store, queries_a_group)
         for resident in range(8 // warps, 0, -1)
         for keys in (64, 32, 16)
-        if keys == PIECE or (keys * key_bytes <= _TILE_BYTES and keys * queries <= _MOST_SCORES)
+        if keys == PIECE or (keys * key_bytes <= tile_bytes and keys * queries <= _MOST_SCORES)
         for stages in (4, 3, 2)
     ]
 
 
-def _list_teams(store: Store, queries_a_group: int) -> list[tuple[int, int, int]]:
+def _list_teams(gpu: Gpu, store: Store, queries_a_group: int) -> list[tuple[int, int, int]]:
     """The ways to divide a group, the best first: a warp's queries, the warps, and the feature parts."""
+    # A thread's registers for its sums. From sm_100 on, ptxas needs more of the rest to copy values too.
+    most_sums = 128 if gpu.capability < (10, 0) or _has_values_in_keys(store) else 96
 
     def is_possible(team: tuple[int, int, int]) -> bool:
         queries, _, parts = team
         if parts == 1:
             return queries <= _count_decode_queries(store) and _dim_of(store) <= _WIDEST_ALONE
         sums = queries * widths_of(store, parts)[1] // parts // 32
-        return _dim_of(store) > 128 and queries <= 16 and sums <= _SUM_REGISTERS
+        return _dim_of(store) > 128 and queries <= 16 and sums <= most_sums
 
     def rank(team: tuple[int, int, int]) -> tuple[int, ...]:
         """Passes over the keys count most. Within a pass, each query part reads every stage again."""
