@@ -1,5 +1,7 @@
 """What the NNX and linen layers have in common: their methods, and the options that they take from Flax."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypedDict, Unpack
 
@@ -14,10 +16,13 @@ from jax_kv.attention.attend import CacheOrNone
 from jax_kv.cache import CacheOptions, KVCache
 from jax_kv.cache.chunk import Chunk
 from jax_kv.layer import Attention, Transform
+from jax_kv.one_row import repeat_row, run_as_two_rows
 from jax_kv.rope import Positions
 from jax_kv.sharding import MeshAxes
 
 Initializer = Callable[..., object]  # From (key, shape, dtype) to an array, which an annotation may box.
+
+_UNPATCHED_PRODUCT = lax.dot_general.__code__  # qwix replaces this while it runs a model.
 
 
 class LayerBase:
@@ -146,9 +151,30 @@ def dot_general(
         free += [split for axis, split in enumerate(sharding.spec) if axis not in summed]
         if any(sharding.spec[axis] is not None for axis in summed):
             mesh = sharding.mesh
-    if mesh is not None:
+    if mesh is not None and options.get("out_sharding") is None:
         options["out_sharding"] = jax.NamedSharding(mesh, jax.P(*free))
     return lax.dot_general(lhs, rhs, dimension_numbers, **options)
+
+
+def project(
+    x: Array, kernel: Array, dimension_numbers: lax.DotDimensionNumbers, **options: Unpack[ProductOptions]
+) -> Array:
+    """The `dot_general` of the four projections, in which a GPU takes one token as two."""
+    (summed, _), _ = dimension_numbers
+    rows = math.prod(size for axis, size in enumerate(x.shape) if axis not in summed)
+    # qwix must meet the product in the caller's own trace, where it may create adapters or draw a dropout.
+    intercepted = getattr(lax.dot_general, "__code__", None) is not _UNPATCHED_PRODUCT
+    if rows == 1 and not intercepted and checks.is_traced(x, kernel):
+        return _project_one_row(x, kernel, dimension_numbers, **options)
+    return dot_general(x, kernel, dimension_numbers, **options)
+
+
+@functools.partial(jax.jit, static_argnums=2, static_argnames=[*ProductOptions.__annotations__], inline=True)
+def _project_one_row(
+    x: Array, kernel: Array, dimension_numbers: lax.DotDimensionNumbers, **options: Unpack[ProductOptions]
+) -> Array:
+    product = functools.partial(dot_general, dimension_numbers=dimension_numbers, **options)
+    return run_as_two_rows(product, repeat_row, x, kernel)
 
 
 def lecun_normal(key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:

@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike
 
 from jax_kv import checks
 from jax_kv.attention.attend import CacheOrNone, attend_chunk, check_tokens
+from jax_kv.attention.step import Projected
 from jax_kv.backends import Implementation, dispatch
 from jax_kv.cache import CacheOptions, KVCache, spec_of
 from jax_kv.cache.chunk import Chunk
@@ -201,6 +202,7 @@ class Attention:
                 causal=causal,
                 batch_invariant=batch_invariant,
                 rotation=rotation,
+                projected=Projected(),
             )
         if cache is not None and append:
             cache = cast(CacheOrNone, self._note_rotation(cache, chunk, positions))

@@ -6,11 +6,11 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax.typing import DotGeneralT, PrecisionLike
+from flax.typing import PrecisionLike
 from jax.typing import DTypeLike
 
 from jax_kv.backends import Implementation
-from jax_kv.flax_base import Initializer, LayerBase, check_parameter_options, dot_general, lecun_normal
+from jax_kv.flax_base import Initializer, LayerBase, check_parameter_options, lecun_normal, project
 from jax_kv.layer import Attention, Precision
 from jax_kv.rope import RoPE
 
@@ -65,10 +65,7 @@ class CachedAttention(LayerBase, nn.Module):
 
     def setup(self) -> None:
         def make_projection(
-            inputs: tuple[int, ...],
-            outputs: tuple[int, ...],
-            init: Initializer,
-            product: DotGeneralT | None = None,
+            inputs: tuple[int, ...], outputs: tuple[int, ...], init: Initializer
         ) -> nn.DenseGeneral:
             return nn.DenseGeneral(
                 features=outputs,
@@ -79,7 +76,7 @@ class CachedAttention(LayerBase, nn.Module):
                 kernel_init=_reshape_result(init, inputs + outputs),
                 bias_init=_reshape_result(self.bias_init, outputs),
                 precision=cast(PrecisionLike, self.precision),
-                dot_general=product,
+                dot_general=project,
             )
 
         def make_norm() -> nn.RMSNorm:
@@ -92,10 +89,7 @@ class CachedAttention(LayerBase, nn.Module):
         self.key = make_projection(width, (settings.num_kv_heads, settings.head_dim), init)
         self.value = make_projection(width, (settings.num_kv_heads, settings.value_dim), init)
         self.out = make_projection(
-            (self.num_heads, settings.value_dim),
-            (settings.out_features,),
-            self.out_kernel_init or init,
-            dot_general,
+            (self.num_heads, settings.value_dim), (settings.out_features,), self.out_kernel_init or init
         )
         self.query_norm = make_norm() if self.qk_norm else None
         self.key_norm = make_norm() if self.qk_norm else None

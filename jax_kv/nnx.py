@@ -12,7 +12,7 @@ from flax.typing import PrecisionLike
 from jax.typing import DTypeLike
 
 from jax_kv.backends import Implementation
-from jax_kv.flax_base import Initializer, LayerBase, check_parameter_options, dot_general, lecun_normal
+from jax_kv.flax_base import Initializer, LayerBase, check_parameter_options, lecun_normal, project
 from jax_kv.layer import Attention, Precision
 from jax_kv.rope import RoPE
 
@@ -145,6 +145,7 @@ class CachedAttention(LayerBase, nnx.Module):
                 kernel_init=cast(nnx.Initializer, init),
                 bias_init=cast(nnx.Initializer, bias_init),
                 precision=cast(PrecisionLike, precision),
+                dot_general=project,
                 rngs=rngs,
             )
 
@@ -159,7 +160,6 @@ class CachedAttention(LayerBase, nnx.Module):
         self.out = make_projection(
             (num_heads, settings.value_dim), (settings.out_features,), out_kernel_init or kernel_init
         )
-        self.out.dot_general = dot_general
         self.query_norm = nnx.data(make_norm() if qk_norm else None)
         self.key_norm = nnx.data(make_norm() if qk_norm else None)
 

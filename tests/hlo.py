@@ -24,6 +24,15 @@ def moves(hlo, elements):
     return [name for name, size in operations(hlo) if name in _COPIES | _REARRANGEMENTS and size >= elements]
 
 
+def unwrap_kernels(hlo):
+    """The program, with a kernel shown as a custom call even if XLA fused it with its operands' slices."""
+    wrapper = re.compile(r"^(%dynamic-slice-fusion\S*) .*?^}", re.MULTILINE | re.DOTALL)
+    for match in wrapper.finditer(hlo):
+        (kernel,) = set(re.findall(r"jax_kv_[a-z]+", match[0])) or [""]
+        hlo = re.sub(rf" fusion(\(.*) calls={re.escape(match[1])},", rf" custom-call\1 {kernel},", hlo)
+    return wrapper.sub("", hlo)
+
+
 def launches(hlo):
     """The instructions of the entry computation that launch a kernel or a copy."""
     entry = hlo[hlo.index("\nENTRY") :].split("\n}")[0]

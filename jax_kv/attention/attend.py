@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, Shaped
 from jax_kv import checks, sharding
 from jax_kv.attention import sharded, train
 from jax_kv.attention.scoring import Attended, Scoring, check_per_head
-from jax_kv.attention.step import CacheLayer, Call
+from jax_kv.attention.step import CacheLayer, Call, Projected
 from jax_kv.attention.visibility import Window
 from jax_kv.backends import Implementation, dispatch
 from jax_kv.backends.base import Backend, Workload
@@ -172,6 +172,7 @@ def attend_chunk(
     return_lse: bool = False,
     batch_invariant: bool = False,
     rotation: Rotation | None = None,
+    projected: Projected | None = None,
 ) -> tuple[Array, CacheOrNone, Array | None]:
     """`attend`, for a caller that has made the `Chunk`, and whose tokens have passed `check_tokens`.
 
@@ -182,7 +183,7 @@ def attend_chunk(
     scoring = Scoring.create((chunk.batch, *query.shape[1:]), scale, softcap, alibi_slopes)
     if sinks is not None:
         sinks = check_per_head("sinks", sinks, (query.shape[2],))
-    call = Call(query, key, value, chunk, scoring, visible, sinks, rotation=rotation)
+    call = Call(query, key, value, chunk, scoring, visible, sinks, rotation=rotation, projected=projected)
     if cache is None:
         out, lse = _attend_without_cache(call.apply_rotation(), layer, implementation)
         return out, cache, lse if return_lse else None

@@ -45,6 +45,12 @@ class RotaryTables:
         return rotate(x, cos, sin, self.interleaved)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Projected:
+    """Marks a call whose query, key and value are computed just before it, by a layer's projections."""
+
+
 class Call(NamedTuple):
     """One call of attention, whichever function it came through. Its arguments have been checked."""
 
@@ -57,6 +63,7 @@ class Call(NamedTuple):
     sinks: Array | None = None  # [H], or a scalar for all heads
     rotary: RotaryTables | None = None
     rotation: Rotation | None = None  # A layer's RoPE, still to be applied to the query and the key.
+    projected: Projected | None = None
     # A device with a copy of the whole pool stores every row's keys, but has queries only for these rows.
     local_rows: Array | None = None
 

@@ -68,8 +68,14 @@ def compute_logits(
 def embed(modules: Modules, setup: Setup, tokens: Array) -> Array:
     placement = setup.placement
     ids = placement.by_row(jnp.where(tokens < 0, INT32_MAX, tokens))  # A negative id gives NaN, not a wrap.
+    # XLA reads a single id as a slice, for which every device would gather the whole of a split table.
+    doubles = ids.size == 1 and placement.features(len(modules.embedding.embedding)) is not None
+    if doubles:
+        ids = jnp.pad(ids, ((0, 0), (0, 1)))
     sharding = jax.typeof(ids).sharding  # On an Explicit mesh, a gather must be told to keep the ids' split.
     x = modules.embedding(ids, out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    if doubles:
+        x = x[:, :1]
     return x * x.shape[-1] ** 0.5 if setup.config.family.scale_embedding else x
 
 

@@ -14,11 +14,13 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from jax_kv import checks
 from jax_kv.cache import KVCache
 from jax_kv.cache.chunk import Chunk
-from jax_kv.flax_base import ProductOptions, dot_general
+from jax_kv.flax_base import ProductOptions, dot_general, project
 from jax_kv.models.config import ACTIVATIONS, Config
 from jax_kv.nnx import CachedAttention, with_window
+from jax_kv.one_row import add_zero_row, run_as_two_rows
 from jax_kv.rope import RoPE
 
 _ZEROS = jax.nn.initializers.zeros
@@ -131,15 +133,22 @@ class Norm(nnx.Module):
         self.bias = nnx.data(nnx.Param(jnp.zeros(features, dtype)) if self.kind == "layer" else None)
 
     def __call__(self, x: Array) -> Array:
-        scale = _as_float32_of_rank(self.scale, x.ndim)
-        y = x.astype(jnp.float32)
-        if self.kind == "layer":
-            y -= y.mean(axis=-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.epsilon)
-        y *= 1 + scale if self.kind == "rms_offset" else scale
-        if self.bias is not None:
-            y += _as_float32_of_rank(self.bias, x.ndim)
-        return y.astype(x.dtype)
+        vectors = [_as_float32_of_rank(each, x.ndim) for each in (self.scale, self.bias) if each is not None]
+        normalise = functools.partial(_normalise, kind=self.kind, epsilon=self.epsilon)
+        if x.size == x.shape[-1] and checks.is_traced(x):
+            return run_as_two_rows(normalise, add_zero_row, x, *vectors)
+        return normalise(x, *vectors)
+
+
+def _normalise(x: Array, scale: Array, bias: Array | None = None, *, kind: str, epsilon: float) -> Array:
+    y = x.astype(jnp.float32)
+    if kind == "layer":
+        y -= y.mean(axis=-1, keepdims=True)
+    y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + epsilon)
+    y *= 1 + scale if kind == "rms_offset" else scale
+    if bias is not None:
+        y += bias
+    return y.astype(x.dtype)
 
 
 def _as_float32_of_rank(vector: nnx.Param, rank: int) -> Array:
@@ -228,7 +237,7 @@ def _multiply_plainly(
     if any(sharding.spec[axis] is not None for axis in summed):
         whole = (None if axis in summed else split for axis, split in enumerate(sharding.spec))
         x = jax.reshard(x, sharding.update(spec=jax.P(*whole)))
-    return dot_general(x, kernel, dimension_numbers, **options)
+    return project(x, kernel, dimension_numbers, **options)
 
 
 def _multiply_plainly_outputs_first(x: Array, kernel: Array) -> Array:
@@ -266,7 +275,8 @@ def _multiply_inputs_first(
     matrix = kernel.reshape(-1, *outputs).reshape(rows.shape[1], -1)
     few = len(rows) <= (_FEW_ROWS if matrix.dtype == jnp.float32 else 1)
     unsplit = all(jax.typeof(each).sharding.mesh.empty for each in (rows, matrix))
-    default = functools.partial(_contract, right_axis=0)
+    axes = ((1,), (0,)), ((), ())
+    default = functools.partial(project, dimension_numbers=axes, preferred_element_type=jnp.float32)
     if few and unsplit and len(matrix) % _BAND == 0:
         y = lax.platform_dependent(rows, matrix, cpu=_multiply_in_bands, default=default)
     else:

@@ -328,7 +328,7 @@ def early_readers(build):
     """
     triggering = ["decode", *["encode"] * ("jax_kv_admit" not in build.hlo)]  # Not before a long chunk.
     readers, unfinished = [], set()
-    for name, opcode, operands, rest in _INSTRUCTION.findall(build.hlo):
+    for name, opcode, operands, rest in _INSTRUCTION.findall(hlo.unwrap_kernels(build.hlo)):
         reads = unfinished.intersection(re.findall(r"%[\w.-]+", operands))
         if kernel := opcode == "custom-call" and re.search(r"jax_kv_([a-z]+)", rest):
             unfinished = {name} if kernel[1] in triggering else set()

@@ -39,7 +39,7 @@ LAUNCHES = {
     **{"prefill prefix wide": 6, "prefill prefix options": 17},
     **{"prefill packed": 10, "prefill packed mla": 10, "prefill packed ring": 17},
     "prefill packed, three layers": 10 + 2 * 6,
-    **{"prefill ring": 15, "model": 24, "paged model": 26, "sharded model": 27},
+    **{"prefill ring": 15, "model": 22, "paged model": 24, "sharded model": 25},
 }
 ON_AN_A100 = {"prefill packed ring": 20}  # XLA fuses less of the work around that card's kernels.
 # Programs that are left to XLA, and why "pallas" refuses each, if it does.

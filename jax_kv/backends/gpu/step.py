@@ -24,6 +24,8 @@ from jax_kv.cache.admission import Admitted
 from jax_kv.cache.state import State
 from jax_kv.cache.storage import Store
 
+_SLICE_ALIGNMENT = 256  # bytes
+
 
 def step(machine: Machine, tuning: Tuning, cache: CacheLayer, call: Call) -> tuple[Attended, CacheLayer]:
     if not tiles.can_rotate(call, _store_of_all_layers(cache)):
@@ -53,6 +55,8 @@ def _decode_step(
     mask = call.chunk.mask
     if mask is not None and mask.dtype.itemsize > 4:
         mask = mask.astype(jnp.float32)
+    if call.projected and not cache.spec.joined:
+        call = _share_buffer(call)
     cache, new = _encode_for_decode(machine, cache, call, mask)
 
     visibility = call.visibility(cache.state.metadata.lengths, None)
@@ -67,6 +71,21 @@ def _decode_step(
     metadata = cache.state.metadata._replace(lengths=lengths)
     cache = cache.update(State(store.to_encoded(), metadata))
     return _finish(cache, call, results), cache
+
+
+def _share_buffer(call: Call) -> Call:
+    """The same call, with its query, key and value as slices of one buffer.
+
+    XLA ends each of the three projections with a launch, which adds up partial sums or a bias. It can fill
+    one buffer in one launch, and it gives a kernel an aligned slice without copying it.
+    """
+    arrays = jax.tree.leaves((call.query, call.key, call.value))
+    if any(array.size * array.dtype.itemsize % _SLICE_ALIGNMENT for array in arrays):
+        return call
+    buffer = lax.optimization_barrier(jnp.concatenate([array.ravel() for array in arrays]))
+    pieces = lax.split(buffer, [array.size for array in arrays])
+    query, key, value = (piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True))
+    return call._replace(query=query, key=key, value=value)
 
 
 def _encode_for_decode(
