@@ -35,7 +35,7 @@ from jax_kv.generation.logits_fn import trace
 from jax_kv.generation.model import AnyArray, Cache, Model, check_model, find_context, flatten
 from jax_kv.generation.request import Request, check_budget, check_held, mark_stops
 from jax_kv.generation.sampling import History, LogitsFn
-from jax_kv.generation.settings import Keys, Sampler, Setting, add_seeds, parse_settings
+from jax_kv.generation.settings import Keys, Sampler, Setting, make_sampler
 
 _FINISH_REASONS = {RUNNING: "interrupted", STOP: "stop", LENGTH: "length", REFUSED: "cache_full"}
 _CANNOT_TRACE = (
@@ -236,10 +236,7 @@ def stream(
     Ctrl-C that comes once the call has consumed the cache is raised by the first step. Iterating again
     after a Ctrl-C misses no step.
     """
-
-    def sampler_for(batch: int) -> Sampler:
-        return add_seeds(parse_settings(temperature, top_k, top_p, repetition_penalty, key, batch), key)
-
+    sampler_for = functools.partial(make_sampler, temperature, top_k, top_p, repetition_penalty, key)
     steps = _open_stream(model, prompts, max_new_tokens, sampler_for, logits_fn, stop_tokens, cache, history)
     try:
         steps._prefill()  # noqa: SLF001
@@ -306,10 +303,7 @@ def generate(
 
     try:
         prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
-
-        def sampler_for(batch: int) -> Sampler:
-            return add_seeds(parse_settings(temperature, top_k, top_p, repetition_penalty, key, batch), key)
-
+        sampler_for = functools.partial(make_sampler, temperature, top_k, top_p, repetition_penalty, key)
         steps = _open_stream(
             model, prompts, max_new_tokens, sampler_for, logits_fn, stop_tokens, cache, history
         )

@@ -44,7 +44,7 @@ from jax_kv.generation.model import (
     trace_vocab_size,
 )
 from jax_kv.generation.sampling import History, LogitsFn
-from jax_kv.generation.settings import Keys, Sampler, Setting, add_seeds, parse_settings
+from jax_kv.generation.settings import Keys, Sampler, Setting, make_sampler
 
 
 @jax.tree_util.register_dataclass
@@ -119,7 +119,7 @@ def rollout(
     ids, real = request.parse_padded_prompts(tokens, mask)
     batch, width = ids.shape
     cached_ids = None if history is None else request.parse_padded_history(history, batch)
-    sampler = add_seeds(parse_settings(temperature, top_k, top_p, repetition_penalty, key, batch), key)
+    sampler = make_sampler(temperature, top_k, top_p, repetition_penalty, key, batch)
     template, leaves = split(logits_fn)
     max_length = find_context(model, cache)
     # With a traced mask, all that is known is that each row has at least one token.

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jax_kv import checks, sharding
 from jax_kv.generation.advance import find_replicated_sharding
 from jax_kv.generation.sampling import NO_TOKEN, pick_tokens
-from jax_kv.generation.settings import Keys, Sampler, Setting, add_seeds, parse_settings
+from jax_kv.generation.settings import Keys, Sampler, Setting, add_seeds, make_sampler
 
 
 def sample(
@@ -39,7 +39,7 @@ def sample(
     scores = checks.array("logits", logits, "float", ("B", "vocab"))
     if not scores.shape[1]:
         raise ValueError(f"logits must hold at least one token, got shape {list(scores.shape)}.")
-    sampler = parse_settings(temperature, top_k, top_p, None, key, len(scores))
+    sampler = make_sampler(temperature, top_k, top_p, None, key, len(scores), seeded=False)
     if not checks.is_traced(scores, key, sampler):
         scores = jax.device_put(scores)
         beside_logits = find_replicated_sharding([scores]) if scores.committed else None

@@ -64,17 +64,19 @@ class Sampler(NamedTuple):
         )
 
 
-def parse_settings(
+def make_sampler(
     temperature: Setting,
     top_k: Setting | None,
     top_p: Setting | None,
     repetition_penalty: Setting | None,
     key: Keys | None,
     batch: int,
+    *,
+    seeded: bool = True,
 ) -> Sampler:
-    """Gives a sampler that still needs `add_seeds`.
+    """Refuses a setting that is out of range. A traced setting fails `Sampler.valid` instead.
 
-    It refuses a setting that is out of range. A traced setting fails `Sampler.valid` instead.
+    With `seeded=False` the caller uses `add_seeds` later, inside its own program.
     """
 
     def parse_temperature(name: str, value: object) -> float:
@@ -97,7 +99,8 @@ def parse_settings(
     if key is None:
         return Sampler(temperatures, top_ks, top_ps, penalties, Method())
     _check_keys(key, batch)
-    return Sampler(temperatures, top_ks, top_ps, penalties, _choose_method(temperatures, top_ks, top_ps))
+    sampler = Sampler(temperatures, top_ks, top_ps, penalties, _choose_method(temperatures, top_ks, top_ps))
+    return add_seeds(sampler, key) if seeded else sampler
 
 
 def _choose_method(temperature: AnyArray, top_k: AnyArray, top_p: AnyArray) -> Method:
@@ -197,7 +200,7 @@ def _check_keys(key: Keys, batch: int) -> None:
 
 
 def add_seeds(sampler: Sampler, key: Keys | None) -> Sampler:
-    """Draws the seeds from the key that `parse_settings` checked. They come to the host unless traced."""
+    """Draws the seeds from the key that `make_sampler` checked. They come to the host unless traced."""
     if key is None or not sampler.method.samples:
         return sampler
     seeds = _stack([_seeds_of(each) for each in key]) if isinstance(key, Sequence) else _seeds_of(key)
