@@ -22,7 +22,8 @@ def machine() -> dict[str, str]:
         info = pathlib.Path("/proc/cpuinfo")
         name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
         device = f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores"
-    names = "jax", "flax", "torch", "transformers", "flash-attn", "flash-attn-3", "flashinfer-python"
+    peers = "flash-attn", "flash-attn-3", "flashinfer-python", "flash-mla"
+    names = "jax", "flax", "torch", "transformers", *peers
     return {
         "device": device,
         **{name: found.version for name in names for found in importlib.metadata.distributions(name=name)},

@@ -21,7 +21,7 @@ def to_tensor(array: np.ndarray, device: str = "cpu") -> Tensor:
 
 def filled_slots(work: Workload, sequence: Tensor) -> Tensor:
     """Keys and values `[2, B, capacity, K, D]`. Each row starts with `sequence`, the new tokens included."""
-    slots = sequence.new_zeros(2, work.batch, work.capacity, work.kv_heads, work.dim)
+    slots = sequence.new_zeros(len(sequence), work.batch, work.capacity, work.kv_heads, work.dim)
     slots[:, :, : sequence.shape[1]] = sequence[:, None]
     return slots
 

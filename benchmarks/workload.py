@@ -37,59 +37,92 @@ class Workload:
     heads: int = 32
     kv_heads: int = 8
     dim: int = 128
+    latent: int | None = None  # For MLA: only keys are stored, and a value is this many of a key's features.
+    chunk: int | None = None  # For a packed step: the first row's new tokens, in place of `tokens`.
 
     @property
     def batch(self) -> int:
         return len(self.lengths)
 
     @property
+    def value_dim(self) -> int:
+        return self.latent or self.dim
+
+    @property
+    def counts(self) -> np.ndarray:
+        """int32 `[B]`: each row's new tokens."""
+        return np.array([self.chunk or self.tokens, *[self.tokens] * (self.batch - 1)], np.int32)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """int32 `[B + 1]`: where each row's new tokens start if they lie end to end, and their number."""
+        return np.cumsum([0, *self.counts], dtype=np.int32)
+
+    @property
     def is_decode(self) -> bool:
-        return self.tokens <= _DECODE_TOKENS
+        return bool(self.counts.max() <= _DECODE_TOKENS)
 
     @property
     def flops(self) -> int:
         """The operations of attention's two matmuls, over the query-key pairs that the causal mask leaves."""
-        pairs = self.tokens * sum(self.lengths) - self.batch * self.tokens * (self.tokens - 1) // 2
-        return 4 * pairs * self.heads * self.dim
+        rows = zip(self.counts.tolist(), self.lengths, strict=True)
+        pairs = sum(count * length - count * (count - 1) // 2 for count, length in rows)
+        return 2 * pairs * self.heads * (self.dim + self.value_dim)
 
     @property
     def live_bytes(self) -> int:
-        return 2 * sum(self.lengths) * self.kv_heads * self.dim * jnp.dtype(self.dtype).itemsize
+        return self._parts * sum(self.lengths) * self.kv_heads * self.dim * jnp.dtype(self.dtype).itemsize
 
     @property
     def cache_bytes(self) -> int:
         return self.live_bytes * self.batch * self.capacity // sum(self.lengths)
 
+    @property
+    def _parts(self) -> int:
+        return 1 if self.latent else 2
+
+    @property
+    def _step_shape(self) -> tuple[int, int]:
+        return (1, int(self.offsets[-1])) if self.chunk else (self.batch, self.tokens)
+
     @functools.cached_property
     def query(self) -> np.ndarray:
-        """`[B, T, H, D]`, sharp enough that a wrong key shows in the output."""
-        shape = (self.batch, self.tokens, self.heads, self.dim)
+        """`[B, T, H, D]`, or `[1, N, H, D]` if packed. It is sharp enough that a wrong key shows."""
+        shape = (*self._step_shape, self.heads, self.dim)
         return (3 * np.random.default_rng(0).standard_normal(shape, np.float32)).astype(jnp.dtype(self.dtype))
 
     @functools.cached_property
     def sequence(self) -> np.ndarray:
-        """Keys and values `[2, longest, K, D]`. Each row holds a prefix of them."""
-        return _sequence((2, max(self.lengths), self.kv_heads, self.dim), self.dtype)
+        """Keys and values `[2, longest, K, D]`, or for MLA just the keys. Each row holds a prefix of them."""
+        return _sequence((self._parts, max(self.lengths), self.kv_heads, self.dim), self.dtype)
 
     @property
     def new(self) -> np.ndarray:
-        """The new keys and values, `[2, B, T, K, D]`."""
-        return np.stack([self.sequence[:, length - self.tokens : length] for length in self.lengths], axis=1)
+        """The new tokens of `sequence`, with their rows as in `query`: `[2, B, T, K, D]`."""
+        rows = zip(self.counts, self.lengths, strict=True)
+        packed = np.concatenate([self.sequence[:, length - count : length] for count, length in rows], axis=1)
+        return packed.reshape(self._parts, *self._step_shape, self.kv_heads, self.dim)
+
+    def _take_last(self, tokens: np.ndarray, width: int) -> np.ndarray:
+        """Each row's last new token, `[B, H, width]`."""
+        return np.asarray(tokens).reshape(self.offsets[-1], self.heads, width)[self.offsets[1:] - 1]
 
     @functools.cached_property
     def expected(self) -> np.ndarray:
-        """The output at each row's last token, `[B, H, D]`."""
-        keys, values = self.sequence.astype(np.float32).swapaxes(1, 2)
+        """The output at each row's last token, `[B, H, value_dim]`."""
+        sequence = self.sequence.astype(np.float32).swapaxes(1, 2)
+        keys = sequence[0]
+        values = sequence[-1, ..., : self.value_dim]
+        queries = self._take_last(self.query, self.dim).astype(np.float32)
         out = []
-        for query, length in zip(self.query[:, -1].astype(np.float32), self.lengths, strict=True):
+        for query, length in zip(queries, self.lengths, strict=True):
             scores = (
                 query.reshape(self.kv_heads, -1, self.dim) @ keys[:, :length].swapaxes(1, 2) / self.dim**0.5
             )
             weights = np.exp(scores - scores.max(-1, keepdims=True))
-            out.append((weights / weights.sum(-1, keepdims=True) @ values[:, :length]).reshape(query.shape))
-        return np.stack(out)
+            out.append(weights / weights.sum(-1, keepdims=True) @ values[:, :length])
+        return np.reshape(out, (self.batch, self.heads, self.value_dim))
 
     def check(self, name: str, out: np.ndarray, tolerance: float = TOLERANCES[None]) -> None:
         """`tolerance` is a share of the output's norm. The default admits plain bf16 arithmetic."""
-        last = np.asarray(out).reshape(self.batch, -1, self.heads, self.dim)[:, -1]
-        check_close(name, last, self.expected, tolerance, self)
+        check_close(name, self._take_last(out, self.value_dim), self.expected, tolerance, self)

@@ -10,6 +10,7 @@ NOT_ABOUT_THE_GPU = [
     f"test_{name}.py"
     for name in (
         "benchmarks",
+        "sampling_benchmarks",
         "function_option",
         "gpu_benchmarks",
         "gpu_check",

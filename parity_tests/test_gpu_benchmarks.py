@@ -1,17 +1,19 @@
-"""The GPU races' machinery on a CPU, with XLA standing in for our kernel and SDPA for PyTorch's."""
+"""The GPU races' machinery on a CPU, with SDPA standing in for others' kernels, and mostly XLA for ours."""
 
 import dataclasses
 import functools
+import json
 
 import pytest
 import torch
 
 from benchmarks import report
+from benchmarks.__main__ import main
 from benchmarks.gpu import attention, jax_side, profiler, runner, sweep
 from benchmarks.race import MEMORY, OURS, DeviceTime, Race
 from benchmarks.workload import KINDS, Workload
 from jax_kv.backends.gpu import tiles
-from parity_tests.harness import flash_attn_3
+from parity_tests.harness import flash_attn_3, serving_kernels
 from parity_tests.harness.devices import device
 from torch_ref import providers
 from torch_ref.providers import aten
@@ -50,15 +52,21 @@ def flash_by_sdpa(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, 
         mask = torch.ones(len(query), len(key), dtype=bool).tril(len(key) - len(query)) if causal else None
         operands = (x.transpose(0, 1) for x in (query, key, value))
         outs.append(torch.nn.functional.scaled_dot_product_attention(*operands, mask, enable_gqa=True))
-    return (torch.stack(outs).transpose(1, 2).reshape(q.shape),)
+    return (torch.cat(outs, dim=1).transpose(0, 1).reshape(q.shape),)
 
 
+@pytest.fixture
+def stand_ins(monkeypatch):
+    flash_attn_3.install(monkeypatch)
+    serving_kernels.install(monkeypatch)
+    monkeypatch.setattr(providers, "_generation", lambda device: 9)
+    monkeypatch.setattr(aten, "flash_forward", flash_by_sdpa)
+
+
+@pytest.mark.usefixtures("stand_ins")
 @pytest.mark.parametrize("index", range(1, 5), ids=[plan.title for plan in attention.headline()[1:]])
 def test_every_peers_call_gives_the_answer(monkeypatch, index):
-    flash_attn_3.install(monkeypatch)
-    monkeypatch.setattr(providers, "_generation", lambda device: 9)
     plan = attention.headline()[index]
-    monkeypatch.setattr(aten, "flash_forward", flash_by_sdpa)
     monkeypatch.setattr(jax_side, "kernel", lambda: "xla")
     [race] = runner.run([plan], profile=False)
     assert race.absent == {}
@@ -66,6 +74,35 @@ def test_every_peers_call_gives_the_answer(monkeypatch, index):
     for bound, start in zip(race.bounds, ("torch's flash-attn", "flash-attn 3"), strict=True):
         rivals = [seconds for name, seconds in race.seconds.items() if name.startswith(start)]
         assert race.seconds[bound.numerator] == min(rivals)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.kernel
+@pytest.mark.usefixtures("stand_ins")
+@pytest.mark.parametrize(
+    ("title", "rivals"),
+    [
+        ("MLA at 576, 16", {"FlashMLA", "FlashInfer", "two matmuls in torch"}),
+        ("A draft of 16", {"flash-attn 3", "FlashInfer", "torch's flash-attn, dense"}),
+        ("Packed step", {"flash-attn 3", "FlashInfer", "torch's flash-attn, varlen"}),
+    ],
+    ids=["MLA", "draft", "packed"],
+)
+def test_a_race_passes_a_rehearsal_on_the_interpreted_kernels(tmp_path, title, rivals):
+    options = ["--rehearse", "--no-profile", "--only", "attention", "--match", title]
+    assert main([*options, "--out", str(tmp_path)]) == 0
+    [race] = json.loads((tmp_path / "benchmarks.json").read_text())["races"]
+    assert race["absent"] == {}
+    assert race["seconds"].keys() > {OURS, *rivals}
+    assert len(race["bounds"]) == 2
+
+
+def test_the_bytes_and_arithmetic_of_mla_and_of_a_packed_step():
+    mla = Workload((10, 20), 64, heads=16, kv_heads=1, dim=576, latent=512)
+    assert (mla.live_bytes, mla.flops) == (30 * 576 * 2, 2 * 30 * 16 * (576 + 512))
+    packed = Workload((10, 20), 64, chunk=3)
+    assert packed.flops == 4 * (8 + 9 + 10 + 20) * 32 * 128
+    assert packed.offsets.tolist() == [0, 3, 4]
 
 
 @pytest.mark.exhaustive

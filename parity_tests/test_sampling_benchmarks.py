@@ -1,19 +1,15 @@
 """The sampler's races on tiny logits: the CPU's, and a rehearsal of the GPU's. Their times are not judged."""
 
-import dataclasses
-import importlib.machinery
 import json
-import sys
-import types
 
 import pytest
-import torch
 
 from benchmarks import sampling, timing
 from benchmarks.__main__ import main
 from benchmarks.draw import Draw
 from benchmarks.gpu.sampling import FLASHINFER, SHORTLIST
 from benchmarks.race import OURS
+from parity_tests.harness import serving_kernels
 from parity_tests.harness.devices import device
 
 pytestmark = pytest.mark.skipif(device() != "cpu", reason="on a GPU, the benchmarks themselves run")
@@ -41,26 +37,9 @@ def test_the_race_has_a_verdict_unless_our_draws_are_wrong(monkeypatch, mistake,
     assert not complaint or complaint in race.absent[OURS]
 
 
-def install_flashinfer(monkeypatch):
-    """A stand-in with the first arguments of FlashInfer's samplers."""
-
-    def top_k_top_p_sampling_from_logits(logits, top_k, top_p):
-        work = dataclasses.replace(WORK, temperature=1.0, top_k=top_k, top_p=top_p)
-        return sampling.with_transformers(work, logits).to(torch.int32)
-
-    def top_p_sampling_from_probs(probs, top_p):
-        return top_k_top_p_sampling_from_logits(probs.log(), None, top_p)
-
-    package = types.ModuleType("flashinfer")
-    package.__spec__ = importlib.machinery.ModuleSpec("flashinfer", None)
-    functions = top_k_top_p_sampling_from_logits, top_p_sampling_from_probs
-    package.sampling = types.SimpleNamespace(**{function.__name__: function for function in functions})
-    monkeypatch.setitem(sys.modules, "flashinfer", package)
-
-
 @pytest.mark.exhaustive
 def test_the_gpus_races_pass_a_rehearsal(monkeypatch, tmp_path):
-    install_flashinfer(monkeypatch)
+    serving_kernels.install(monkeypatch)
     assert main(["--rehearse", "--only", "sampling", "--match", "8 rows", "--out", str(tmp_path)]) == 0
     with_top_k, without = json.loads((tmp_path / "benchmarks.json").read_text())["races"]
     assert list(with_top_k["seconds"]) == [OURS, sampling.TRANSFORMERS, SHORTLIST, FLASHINFER]

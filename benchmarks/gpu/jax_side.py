@@ -106,14 +106,18 @@ def contestant(
     return Contestant(start, appends=states.undo is not None)
 
 
+def _split(parts: Array) -> tuple[Array, Array | None]:
+    """Keys and values. MLA has no values of their own."""
+    return parts[0], parts[1] if len(parts) == 2 else None
+
+
 def filled(cache: KVCache, work: Workload, sequence: Array, layer: Array | None = None) -> KVCache:
     """The cache with all of the workload's tokens but the new ones."""
-    before = np.array(work.lengths) - work.tokens
+    before = np.array(work.lengths) - work.counts
     if not (longest := int(before.max())):
         return cache
-    keys, values = jnp.broadcast_to(
-        sequence[:, None, :longest], (2, work.batch, longest, *sequence.shape[2:])
-    )
+    shape = (len(sequence), work.batch, longest, *sequence.shape[2:])
+    keys, values = _split(jnp.broadcast_to(sequence[:, None, :longest], shape))
     mask = jnp.arange(longest) < before[:, None]
     return cache.append(keys, values, mask=mask, layer=layer)
 
@@ -122,21 +126,26 @@ def filled(cache: KVCache, work: Workload, sequence: Array, layer: Array | None 
 def _caches(work: Workload, **kind: Any) -> States:
     def make(sequence: Array) -> KVCache:
         shape = {"batch_size": work.batch, "num_kv_heads": work.kv_heads, "head_dim": work.dim}
+        shape |= {"value_dim": work.value_dim, "values_in_keys": bool(work.latent)}
         return filled(
             KVCache.create(**shape, capacity=work.capacity, dtype=work.dtype, **kind), work, sequence
         )
 
-    return States(work.sequence, make, lambda cache: cache.rewind(work.tokens))
+    return States(work.sequence, make, lambda cache: cache.rewind(work.counts))
 
 
 def ours(work: Workload, implementation: str | Backend | None = None, **kind: Any) -> Contestant:
     """A whole donated `attend`: the append, and the attention."""
 
-    def step(query: Array, new: tuple[Array, Array], cache: KVCache) -> tuple[Array, KVCache]:
-        return jax_kv.attend(query, *new, cache, implementation=implementation or kernel())
+    def step(last: Array, shared: tuple, cache: KVCache) -> tuple[Array, KVCache]:
+        first, new, offsets = shared
+        query = first if work.latent else last  # MLA's output is too narrow to be the next query.
+        options = {"cu_seqlens": offsets, "implementation": implementation or kernel()}
+        return jax_kv.attend(query, *new, cache, **options)
 
+    shared = work.query if work.latent else None, _split(work.new), work.offsets if work.chunk else None
     check = functools.partial(work.check, "jax_kv", tolerance=TOLERANCES[kind.get("quantize")])
-    return contestant(step, work.query, tuple(work.new), _caches(work, **kind), steps_for(work), check)
+    return contestant(step, work.query, shared, _caches(work, **kind), steps_for(work), check)
 
 
 def cudnn(work: Workload) -> Contestant:

@@ -38,7 +38,8 @@ def sized(work: Workload) -> Workload:
         return work
     lengths = tuple(24 + min(length // 128, 48) for length in work.lengths[:2])
     tokens = lengths[0] if work.tokens == work.lengths[0] else work.tokens
-    return Workload(lengths, 128, work.dtype, tokens, heads=4, kv_heads=min(2, work.kv_heads), dim=64)
+    heads = {"heads": 4, "kv_heads": min(2, work.kv_heads), "dim": work.dim if work.latent else 64}
+    return Workload(lengths, 128, work.dtype, tokens, **heads, latent=work.latent, chunk=work.chunk and 24)
 
 
 def _wall_seconds(chain: Chain) -> float:

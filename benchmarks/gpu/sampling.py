@@ -47,9 +47,10 @@ def _with_flashinfer(work: Draw, logits: Tensor) -> Tensor:
     from flashinfer import sampling
 
     scaled = logits / work.temperature
+    stream = {"seed": 0, "offset": 0}  # Or it would read and set torch's generator during the capture.
     if work.top_k:
-        return sampling.top_k_top_p_sampling_from_logits(scaled, work.top_k, work.top_p)
-    return sampling.top_p_sampling_from_probs(scaled.softmax(-1), work.top_p)
+        return sampling.top_k_top_p_sampling_from_logits(scaled, work.top_k, work.top_p, **stream)
+    return sampling.top_p_sampling_from_probs(scaled.softmax(-1), work.top_p, **stream)
 
 
 def _in_torch(name: str, sample: Callable[[Draw, Tensor], Tensor], work: Draw) -> Contestant:

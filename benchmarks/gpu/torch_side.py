@@ -13,6 +13,7 @@ from benchmarks.torch_side import filled_slots, to_tensor
 from benchmarks.workload import Workload
 from torch_ref.providers import aten, get_provider
 
+_PAGE_SIZE = 64  # The only size that FlashMLA takes.
 Step = Callable[[Tensor], Tensor]  # From a query to an output in the same layout, over a cache of its own.
 
 
@@ -86,7 +87,7 @@ def _contestant(
     """`make_step` gives a step over a new cache. `unpack`, untimed, orders an output as `[B, T, H, D]`."""
 
     def check(out: Tensor) -> None:
-        work.check(name, unpack(out).reshape(work.query.shape)[:, -1].float().cpu().numpy())
+        work.check(name, unpack(out).float().cpu().numpy())
 
     check(make_step()(query))  # This also loads kernels and builds cuDNN's plan, which a capture cannot do.
     return Contestant(lambda: chain([make_step() for _ in range(steps_for(work))], query, check), appends)
@@ -125,18 +126,27 @@ def flash_dense(work: Workload) -> Contestant:
     return _contestant("flash, dense", work, query, make_step, unpack)
 
 
-def flash_varlen(work: Workload, as_rows: bool = False) -> Contestant:
-    """flash-attn 2's `mha_varlen_fwd`. It splits KV only if it packs one token's query group itself."""
+def flash_varlen(work: Workload, as_rows: bool = False, provider: str | None = None) -> Contestant:
+    """flash-attn 2's `mha_varlen_fwd` in PyTorch, or a package's `flash_attn_varlen_func`.
+
+    The first splits KV only if it packs one token's query group itself.
+    """
     query, unpack = _flash_query(work, as_rows)
-    queries, lengths = query.shape[1], _integers(work.lengths)
-    offsets = _integers(np.arange(work.batch + 1) * queries), _integers(np.cumsum([0, *work.lengths]))
-    options = *offsets, queries, max(work.lengths), 0.0, work.tokens > 1, False
+    starts = work.offsets * (work.heads // work.kv_heads if as_rows else 1)
+    lengths = _integers(work.lengths)
+    offsets = _integers(starts), _integers(np.cumsum([0, *work.lengths]))
+    layout = *offsets, int(np.diff(starts).max()), max(work.lengths)
+    causal = bool(work.counts.max() > 1)
 
     def make_step() -> Step:
         keys, values = torch.cat([_operands(work)[1][:, :length] for length in work.lengths], dim=1)
+        if provider:
+            function = get_provider(provider, device()).flash_attn_varlen_func
+            return lambda query: function(query, keys, values, *layout, causal=causal)
+        options = *layout, 0.0, causal, False
         return lambda query: aten.flash_forward(query, keys, values, *options, seqused_k=lengths)[0]
 
-    return _contestant("flash, varlen", work, query.flatten(0, 1), make_step, unpack)
+    return _contestant(provider or "flash, varlen", work, query.flatten(0, 1), make_step, unpack)
 
 
 def cudnn(work: Workload, as_rows: bool = False) -> Contestant:
@@ -175,29 +185,99 @@ def flash_attn(work: Workload, provider: str = "flash-attn", appends: bool = Tru
     return _contestant(provider, work, _operands(work)[0], make_step, appends=appends)
 
 
+def _pool(work: Workload) -> Tensor:
+    """Keys and values `[2, pages, page_size, K, D]`, in which each row's pages follow one another."""
+    return _slots(work).flatten(1, 2).unflatten(1, (-1, _PAGE_SIZE))
+
+
+def _page_table(work: Workload) -> np.ndarray:
+    return np.arange(work.batch * work.capacity // _PAGE_SIZE).reshape(work.batch, -1)
+
+
+def _list_pages(work: Workload) -> tuple[Tensor, Tensor]:
+    """The live pages as FlashInfer takes them: where each row's start, and their numbers end to end."""
+    counts = -(-np.array(work.lengths) // _PAGE_SIZE)
+    pages = np.concatenate([row[:count] for row, count in zip(_page_table(work), counts, strict=True)])
+    return _integers(np.r_[0, counts.cumsum()]), _integers(pages)
+
+
+def _make_workspace() -> Tensor:
+    return torch.zeros(2**28 if on_card() else 1, dtype=torch.uint8, device=device())
+
+
 def flashinfer(work: Workload) -> Contestant:
     """FlashInfer's tensor-core kernel over pages, planned beforehand on the host."""
     import flashinfer
 
-    page_size, lengths, query = 64, np.array(work.lengths), _operands(work)[0].flatten(0, 1)
-    counts, pages_a_row = -(-lengths // page_size), work.capacity // page_size
-    pages = np.concatenate([row * pages_a_row + np.arange(count) for row, count in enumerate(counts)])
-    table = _integers(np.r_[0, counts.cumsum()]), _integers(pages), _integers((lengths - 1) % page_size + 1)
-    shape = work.heads, work.kv_heads, work.dim, page_size
-    workspace = torch.zeros(2**28, dtype=torch.uint8, device=device())
-    if work.tokens == 1:
+    query = _operands(work)[0].flatten(0, 1)
+    table = *_list_pages(work), _integers((np.array(work.lengths) - 1) % _PAGE_SIZE + 1)
+    shape = work.heads, work.kv_heads, work.dim, _PAGE_SIZE
+    workspace = _make_workspace()
+    if work.counts.max() == 1:
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
         wrapper.plan(*table, *shape, q_data_type=query.dtype, kv_data_type=query.dtype)
     else:
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD")
-        starts = _integers(np.arange(work.batch + 1) * work.tokens)
+        starts = _integers(work.offsets)
         wrapper.plan(starts, *table, *shape, causal=True, q_data_type=query.dtype, kv_data_type=query.dtype)
 
     def make_step() -> Step:
-        pool = tuple(_slots(work).reshape(2, -1, page_size, work.kv_heads, work.dim))
+        pool = tuple(_pool(work))
         return lambda query: wrapper.run(query, pool)
 
     return _contestant("FlashInfer", work, query, make_step)
+
+
+# MLA's output is too narrow to be the next query, so the steps below all take the first.
+
+
+def flashinfer_mla(work: Workload) -> Contestant:
+    """FlashInfer's MLA kernel for one token, which takes the latent and the rotary features apart."""
+    import flashinfer
+
+    query = _operands(work)[0][:, 0]
+    widths = [work.latent, work.dim - work.latent]
+    queries = [part.contiguous() for part in query.split(widths, dim=-1)]
+    rows = _integers(work.offsets), *_list_pages(work), _integers(work.lengths)
+    wrapper = flashinfer.BatchMLAPagedAttentionWrapper(_make_workspace())
+    wrapper.plan(*rows, work.heads, *widths, _PAGE_SIZE, False, work.dim**-0.5, query.dtype, query.dtype)
+
+    def make_step() -> Step:
+        pools = _pool(work)[0, :, :, 0].split(widths, dim=-1)
+        return lambda _: wrapper.run(*queries, *pools)
+
+    return _contestant("FlashInfer", work, query, make_step)
+
+
+def flash_mla(work: Workload) -> Contestant:
+    """FlashMLA for one token. Its schedule is made before the capture, at the latest by the first call."""
+    import flash_mla
+
+    query = _operands(work)[0]
+    lengths = _integers(work.lengths)
+    schedule = flash_mla.get_mla_metadata(lengths, work.heads, 1)
+    options = _integers(_page_table(work)), lengths, work.latent, *schedule
+
+    def make_step() -> Step:
+        [pool] = _pool(work)
+        return lambda _: flash_mla.flash_mla_with_kvcache(query, pool, *options)[0]
+
+    return _contestant("FlashMLA", work, query, make_step)
+
+
+def plain_mla(work: Workload, fused: bool) -> Contestant:
+    """MLA for one token in rows of one length, with the heads as rows: by SDPA, or by two matmuls."""
+    query = _operands(work)[0]
+    scaled = query * work.dim**-0.5
+
+    def make_step() -> Step:
+        [keys] = _head_major(work)
+        values = keys[..., : work.latent]
+        if fused:
+            return lambda _: torch.nn.functional.scaled_dot_product_attention(query, keys, values)
+        return lambda _: (scaled @ keys.mT).softmax(-1) @ values
+
+    return _contestant("torch", work, query, make_step)
 
 
 def copy() -> Chain:
