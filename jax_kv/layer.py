@@ -177,14 +177,18 @@ class Attention:
     ) -> tuple[Array, CacheOrNone]:
         """The layer's output and its cache. `rotation` is RoPE's, if the caller has computed it already."""
         x = _zero_padding(x, chunk)
+        # A GPU kernel needs the angles from a launch before it. If no other layer shares them, XLA had better
+        # rotate as it ends the projections, which it can unless a norm comes between.
+        rotates_here = rotation is None and projections.query_norm is None
         if rotation is None:
             rotation = self._find_rotation(cache, chunk, positions, layer, append)
         projected = _project(x, projections.query, self.num_heads, self.head_dim)
         query = _normalise(projected, projections.query_norm)  # A norm may widen the dtype.
         dtype = projected.dtype if cache is None else cache.dtype
         key, value = self._project_key_and_value(projections, x) if append else (None, None)
-        if rotation is not None and any(heads.dtype != dtype for heads in jax.tree.leaves((query, key))):
-            query, key = jax.tree.map(rotation.apply, (query, key))  # So that they are rounded only once.
+        rotates_here |= any(heads.dtype != dtype for heads in jax.tree.leaves((query, key)))  # To round once.
+        if rotation is not None and rotates_here:
+            query, key = jax.tree.map(rotation.apply, (query, key))
             rotation = None
         query, key, value = jax.tree.map(lambda heads: heads.astype(dtype), (query, key, value))
         with jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext():

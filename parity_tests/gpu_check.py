@@ -69,7 +69,7 @@ def plan(
         [Stage("smoke", smoke, 120, untuned)],
         benchmark("headline", 110, "--short"),
         [tests("parity", *parity), tests("kernel", "tests/core", "-m", "kernel and not download")],
-        benchmark("races", 130, "--only", "attention", "sampling", "--skip-short"),
+        benchmark("races", 170, "--only", "attention", "sampling", "--skip-short"),
         benchmark("decoder", 90, "--only", "decoder"),
         benchmark("sweep", 130, "--only", "sweep"),
     ]

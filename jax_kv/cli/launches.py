@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 import jax_kv
 from jax_kv.attention.attend import attend_chunk
+from jax_kv.attention.step import Projected
 from jax_kv.backends import Implementation, dispatch
 from jax_kv.cache import programs
 from jax_kv.cache.cache import spec_of, state_of, with_state
@@ -168,7 +169,17 @@ def _call_with_rope(
     cos, sin = (jnp.asarray(table)[None] for table in _tabulate_angles(query.shape[1]))
     chunk = Chunk.create(query.shape, cache.batch_size)
     rotation = Rotation(cos, sin, interleaved=False)
-    return attend_chunk(query, key, value, cache, chunk, implementation=implementation, rotation=rotation)[:2]
+    out, cache, _ = attend_chunk(
+        query,
+        key,
+        value,
+        cache,
+        chunk,
+        implementation=implementation,
+        rotation=rotation,
+        projected=Projected(),
+    )
+    return out, cache
 
 
 def _keep_and_append(
@@ -216,6 +227,7 @@ def _make_flash_inputs() -> list[np.ndarray]:
 LAUNCHES = {
     "decode, plain": _launch_attend(1),
     "decode, paged, after a fork": _launch_attend(1, fork=True, page_size=64),
+    "decode, a layer's, with RoPE": Launch(_call_with_rope, _launch_attend(1).make_inputs),
     "decode, int8": _launch_attend(1, quantize="int8"),
     "decode, flash_attn_with_kvcache with rotary and block_table": Launch(_call_flash, _make_flash_inputs),
     "prefill, plain": _launch_attend(200),

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.exhaustive]
 LAUNCHES = {
     **dict.fromkeys(["llama-8b", "qwen2", "qwen3", "sharded"], (13, 13)),
     **dict.fromkeys(["gemma3", "changed"], (14, 14)),
-    **dict.fromkeys(["nnx", "linen"], (16, 14)),  # For one row, each of Flax's two norms takes one more.
+    **dict.fromkeys(["nnx", "linen"], (15, 14)),  # For one row, each of Flax's two norms takes one more.
     "llama-1b": (12, 12),
     "llama-135m": (9, 9),
 }

@@ -1,4 +1,4 @@
-"""A layer's decode on the GPU kernels, which apply its RoPE themselves, against the same layer on XLA."""
+"""A layer's decode on the GPU kernels, which apply its RoPE if it has norms, against the layer on XLA."""
 
 import dataclasses
 
@@ -56,7 +56,8 @@ CASES = [
     repeated(Case(INTERLEAVED, cache={"quantize": "fp8", "ring": True}), "fp8-ring"),
     repeated(Case(cache={"quantize": "int8", "page_size": 16}), "int8-pages"),
     repeated(Case(tokens=3, call={"chunk_mask": TREES}), "tree"),
-    repeated(Case(RoPE(scaling=YaRNScaling(4, 16)), 16, layer={"qk_norm": True}), "yarn-norms-draft"),
+    repeated(Case(RoPE(scaling=YaRNScaling(4, 16)), 16), "yarn-draft"),
+    repeated(Case(layer={"qk_norm": False}), "no-norms"),
     repeated(Case(PART, layer={"value_dim": 32}), "narrow-values"),
     repeated(Case(layer={"value_dim": 32}, cache={"quantize": "int8"}), "narrow-values-int8"),
     repeated(Case(layer={"head_dim": 20}), "unaligned-head"),
@@ -65,7 +66,7 @@ CASES = [
 
 
 def make_layer(case, implementation):
-    options = {"num_kv_heads": 2, "head_dim": 64, "param_dtype": jnp.bfloat16, **case.layer}
+    options = {"num_kv_heads": 2, "head_dim": 64, "param_dtype": jnp.bfloat16, "qk_norm": True, **case.layer}
     return make_shaken_layer(rope=case.rope, implementation=implementation, **options)
 
 
