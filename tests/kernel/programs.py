@@ -80,7 +80,7 @@ STEPS = {
     "mla 16 heads": {**MLA, "heads": 16, "batch": 1},
     "mla 64 heads": {**MLA, "heads": 64, "page_size": 64},
     "mla 128 heads, options": {**MLA, "heads": 128, "tokens": 2, "masked": True, "options": WINDOWED},
-    "mla fp8": {**MLA, "quantize": "fp8", "dtype": jnp.float16, "page_size": 16},
+    "mla fp8": {**MLA, "heads": 64, "quantize": "fp8", "dtype": jnp.float16, "page_size": 16},
     "dim 512": {"dim": 512, "kv_heads": 4},
     "dim 512, tree options": {
         "form": "chunk_mask",
@@ -107,6 +107,7 @@ STEPS = {
     "rope, sixteen tokens": {"rope": True, "tokens": 16, **EVERYTHING},
     "rope, four tokens": {"rope": True, "tokens": 4, **EVERYTHING},
     "rope, dim 256, sixteen tokens": {"rope": True, "dim": 256, "tokens": 16, "options": WINDOWED},
+    "rope, int8, eight tokens": {"rope": True, "dim": 64, "tokens": 8, "quantize": "int8"},
     "mla tree": {**MLA, "form": "chunk_mask", "tokens": 8, "heads": 16, "page_size": 64},
     "rope, dim 256, int8": {"rope": True, "dim": 256, "quantize": "int8"},
     "prefill packed, three layers": {**PACKED, "num_layers": 3, "layers_run": 3},

@@ -35,7 +35,7 @@ LAUNCHES = {
     },
     **{"sharded rows, paged": 7, "watched": 3, "watched pages": 6, "flash watched": 3},
     **{"invariant": 2, "cross-attention": 3, "narrow values": 3, "read": 4, "read ring": 8, "mla int8": 3},
-    **{"tree": 5, "tree options": 15, "prefill varlen": 7},
+    **{"rope, int8, eight tokens": 5, "tree": 5, "tree options": 15, "prefill varlen": 7},
     **{"prefill prefix wide": 6, "prefill prefix options": 17},
     **{"prefill packed": 10, "prefill packed mla": 10, "prefill packed ring": 17},
     "prefill packed, three layers": 10 + 2 * 6,
@@ -103,15 +103,15 @@ PREFILL_FORMS = [
     "prefill varlen",
     "append and keep",
 ]
-WIDE = ["mla 576", "mla 64 heads", "dim 512", "prefill mla", "prefill 512"]
+WIDE = ["mla 576", "mla 64 heads", "mla fp8", "dim 512", "prefill mla", "prefill 512"]
 WIDE_FORMS = [
     "mla 16 heads",
     "mla 128 heads, options",
-    "mla fp8",
     "dim 512, tree options",
     "dim 576, int8",
     "rope, dim 256, int8",
     "rope, dim 256, sixteen tokens",
+    "rope, int8, eight tokens",
     "mla tree",
     "prefill 512, options",
     "prefill mla int8",

@@ -68,12 +68,14 @@ def check_teams(card):
 
 
 def check_splits(card):
-    """One tile of queries after many keys, padded or packed, is shared by every multiprocessor."""
+    """One tile of queries after many keys, padded or packed, is split, unless a window hides most."""
     for past, new, packed in (((2100,), 17, None), ((9, 2100), (1, 17), 0)):
         case = Case(past, new, heads=2, kv_heads=1, head_dim=32, packed=packed, multiprocessors=4)
         prefill = find_launch(run(case, card), "prefill")
         assert count_passes(prefill) == 1
         assert find_partials(prefill).stored[:, 0].sum() == 4 * 17 * 2
+    windowed = Case((2100,), 40, heads=2, kv_heads=1, head_dim=32, window=1000, multiprocessors=4)
+    assert not find_partials(find_launch(run(windowed, card), "prefill")).stored.any()
 
 
 CHECKS = {"decode": check_decode, "teams": check_teams, "splits": check_splits}

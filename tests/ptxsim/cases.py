@@ -84,6 +84,9 @@ CASES = {
         (5,) * 38 + (1100, 1200), new=(1, 9) * 19 + (9, 20), packed=0, head_dim=32, multiprocessors=80
     ),
     "packed, wide, MLA, split": Case((1100, 20), new=(3, 1), packed=1, heads=16, multiprocessors=4, **MLA),
+    "packed, wide, a few queries": Case(
+        (40, 9, 3), new=(1, 3, 1), packed=1, heads=2, kv_heads=1, head_dim=512
+    ),
     "RoPE": Case((100, 0, 31), rotary_dim=128),
     "RoPE, interleaved, a part, padding": Case(
         (40, 5), new=(3, 2), head_dim=80, rotary_dim=20, interleaved=True

@@ -249,7 +249,7 @@ def _stage_rotated_keys(team: Team, reader: Reader, group: Group, keys: Matrices
         keys.store(stage, rotated, grid, task * grid.down)
 
     tasks = -(-new.store.slots // grid.down)
-    if team.size == 1:
+    if team.size == 1:  # Unrolled, as by `Team.share`, the loads would be held in registers all at once.
         pl.loop(0, tasks)(stage_rows)
     else:
         team.share(tasks, stage_rows)

@@ -189,5 +189,6 @@ def _count_query_tiles(shape: PrefillShape, problem: Problem, query_count: Array
 
 
 def _count_keys(row: RowView) -> Array:
-    low, high = row.find_key_range()
+    """Those that the row's last query sees. Under a window, no query tile sees many more."""
+    low, high = row.visibility.key_range(0, jnp.maximum(row.query_count - 1, 0), row.query_count)
     return high - low

@@ -49,7 +49,10 @@ class PrefillBlock:
             Team(warp, sizes.warps, sizes.feature_parts), memory.stages, reader.problem.store
         )
         self.row = reader.read_row(task.row)
-        queries = self.locate_queries(warp.lanes, 0, sizes.queries)
+        own = lax.rem(warp.lanes.range(max(sizes.queries, 32)), sizes.queries)  # Each lane needs a query.
+        queries = reader.locate_queries(
+            warp.lanes, self.row, task.head, task.query_tile * sizes.queries + own
+        )
         self._high = queries.high.max()
         self._low = jnp.minimum(jnp.where(queries.high > 0, queries.low, UNBOUNDED).min(), self._high)
         self._start = reader.piece_of(self.row, self._low)

@@ -157,13 +157,11 @@ def is_decode_step(call: Call) -> bool:
 
 
 def can_rotate(call: Call, store: Store) -> bool:
-    """Whether the kernels apply the call's `rotation`. Warps that split a head have no registers for it."""
+    """Whether the kernels apply the call's `rotation`, which they do where they have the registers for it."""
     _, tokens, heads, _ = call.query.shape
-    dim = _dim_of(store)
-    works_alone = dim <= _WIDEST_ALONE and tokens * heads // store.num_kv_heads <= _count_decode_queries(
-        store
-    )
-    return is_decode_step(call) and (works_alone or dim <= 128)
+    if tokens * heads // store.num_kv_heads <= 8:
+        return is_decode_step(call) and _dim_of(store) <= _WIDEST_ALONE
+    return is_decode_step(call) and _dim_of(store) <= 128 and store.scales is None
 
 
 def needs_padding(store: Store) -> bool:
@@ -236,8 +234,11 @@ def _list_team_tiles(gpu: Gpu, store: Store, queries_a_group: int) -> list[Decod
 
 def _list_teams(gpu: Gpu, store: Store, queries_a_group: int) -> list[tuple[int, int, int]]:
     """The ways to divide a group, the best first: a warp's queries, the warps, and the feature parts."""
-    # A thread's registers for its sums. From sm_100 on, ptxas needs more of the rest to copy values too.
-    most_sums = 128 if gpu.capability < (10, 0) or _has_values_in_keys(store) else 96
+    # A thread's registers for its sums. For newer cards ptxas needs more of the rest, to widen quantised
+    # keys, and to copy values that lie apart from their keys.
+    widens = gpu.capability >= (9, 0) and store.scales is not None
+    copies = gpu.capability >= (10, 0) and not _has_values_in_keys(store)
+    most_sums = 96 if widens or copies else 128
 
     def is_possible(team: tuple[int, int, int]) -> bool:
         queries, _, parts = team
