@@ -33,7 +33,7 @@ def sample(
       top_p: Then from the fewest best tokens whose probabilities reach this.
 
     Returns:
-      int32 ids. The call does not wait for the device, so it cannot raise for what only the device knows: a
+      int32 ids. The call does not wait for the logits, so it cannot raise for what only the device knows: a
       row gets -1 if its logits have NaN, +inf or nothing but -inf, or if a traced setting is out of range.
     """
     scores = checks.array("logits", logits, "float", ("B", "vocab"))
@@ -41,8 +41,9 @@ def sample(
         raise ValueError(f"logits must hold at least one token, got shape {list(scores.shape)}.")
     sampler = make_sampler(temperature, top_k, top_p, None, key, len(scores), seeded=False)
     if not checks.is_traced(scores, key, sampler):
+        committed = isinstance(scores, Array) and scores.committed
+        beside_logits = find_replicated_sharding([scores]) if committed else None
         scores = jax.device_put(scores)
-        beside_logits = find_replicated_sharding([scores]) if scores.committed else None
         key, sampler = jax.device_put((key, sampler), beside_logits)
     return _sample(scores, key, sampler)
 

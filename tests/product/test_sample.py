@@ -169,6 +169,12 @@ def test_logits_that_are_computed_in_the_same_program_keep_their_best_token():
     np.testing.assert_array_equal(optimised(LOGITS, 1.1, 0.0), LOGITS.argmax(axis=1))
 
 
+@pytest.mark.parametrize("committed", [False, True])
+def test_inside_jit_the_logits_and_the_key_may_both_be_constants(committed):
+    logits = jax.device_put(LOGITS, jax.devices()[0]) if committed else LOGITS
+    np.testing.assert_array_equal(jax.jit(lambda: jax_kv.sample(logits, KEY))(), jax_kv.sample(LOGITS, KEY))
+
+
 def test_new_values_compile_nothing():
     for settings in METHODS[1:3]:
         jax_kv.sample(LOGITS, KEY, **settings)
