@@ -8,7 +8,7 @@ from tests.kernel.process import run
 
 pytestmark = [pytest.mark.kernel, pytest.mark.exhaustive]
 
-LAUNCHES = {"top-k, 8 rows": 15, "top-k, 1 row": 15, "top-p, 8 rows": 40}
+LAUNCHES = {"top-k, 8 rows": 15, "top-k, 1 row": 15, "top-p, 8 rows": 37}
 
 
 @pytest.mark.parametrize("card", ["h100", "a100"])

@@ -177,4 +177,4 @@ def _find_jax_obstacle(workload: Workload) -> str | None:
 
 @functools.cache
 def _warn_once(obstacle: str) -> None:
-    _log.warning("jax_kv attends with XLA rather than its GPU kernels: %s.", obstacle)
+    _log.warning("jax_kv uses XLA rather than its GPU kernels: %s.", obstacle)
