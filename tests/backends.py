@@ -23,6 +23,9 @@ WITH_AND_WITHOUT_THE_KERNEL = pytest.mark.parametrize(
     "name", ["xla", pytest.param(None, marks=pytest.mark.native)]
 )
 
+# For a `jax.distributed` process. On CPUs, JAX's collectives hang with a warm compilation cache.
+DISTRIBUTED = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+
 
 def resolve(name):
     """The GPU kernels run on a GPU. Elsewhere they are interpreted, or emulated if a card is named."""

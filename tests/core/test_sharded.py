@@ -16,6 +16,7 @@ from jax.sharding import AxisType
 
 import jax_kv
 from tests import hlo, internals
+from tests.backends import DISTRIBUTED
 from tests.core.forms import KINDS, ROWS, SCORING, inputs_for, offsets, random_chunk
 from tests.core.helpers import assert_close, poisoned, ramp, stored, tokens
 from tests.core.oracle import ListCache
@@ -292,7 +293,7 @@ def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command, environment = [sys.executable, "-m", __name__, address], {**os.environ, "JAX_PLATFORMS": "cpu"}
+    command, environment = [sys.executable, "-m", __name__, address], os.environ | DISTRIBUTED
     workers = [
         subprocess.Popen(
             [*command, rank], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

@@ -13,6 +13,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jax_kv
+from tests.backends import DISTRIBUTED
 from tests.product.models import Table
 
 
@@ -34,7 +35,7 @@ def test_each_host_gets_every_rows_tokens():
         address = f"127.0.0.1:{free.getsockname()[1]}"
     options = {
         "cwd": Path(__file__).parents[2],
-        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
+        "env": os.environ | DISTRIBUTED,
         "stdout": subprocess.PIPE,
     }
     hosts = [subprocess.Popen([sys.executable, "-m", __name__, address, rank], **options) for rank in "01"]
