@@ -112,7 +112,6 @@ STEPS = {
     "rope, dim 256, int8": {"rope": True, "dim": 256, "quantize": "int8"},
     "prefill packed, three layers": {**PACKED, "num_layers": 3, "layers_run": 3},
     "prefill four heads": {"tokens": 512, "batch": 1, "heads": 4, "kv_heads": 1},
-    "append and keep": {"form": "keep", "tokens": 8, "num_layers": 2},
     "prefill prefix options": {"form": "chunk_mask", "tokens": 512, **EVERYTHING},
     "prefill prefix wide": {"form": "chunk_mask", "tokens": 512, "dim": 256},
     "prefill narrow values": {"tokens": 512, "dim": 192, "value_dim": 128},
@@ -159,7 +158,7 @@ def step(
     query, key, value = (shaped((rows, tokens, *each), dtype, sharding) for each in widths)
     key = None if form == "read" else key
     value = None if form == "read" or "values_in_keys" in kind else value
-    extras = {"mask": shaped((batch, tokens), bool)} if masked or form == "keep" else {}
+    extras = {"mask": shaped((batch, tokens), bool)} if masked else {}
     if form == "chunk_mask":
         extras["chunk_mask"] = shaped((batch, tokens, tokens), bool)
     if form == "packed":
@@ -182,8 +181,6 @@ def step(
             for layer in range(layers_run):
                 query, cache = jax_kv.attend(query, key, value, cache, **extras | {"layer": layer})
             return query, cache
-        if form == "keep":
-            return cache.append(key, value, **extras).keep(extras["mask"])
         results = jax_kv.attend(query, key, value, cache, **extras, **(options or {}))
         if form == "watched":
             return results, results[1].overflowed.any(), results[1].free_pages

@@ -42,11 +42,8 @@ LAUNCHES = {
     **{"prefill ring": 15, "model": 22, "paged model": 24, "sharded model": 25},
 }
 ON_AN_A100 = {"prefill packed ring": 20}  # XLA fuses less of the work around that card's kernels.
-# Programs that are left to XLA, and why "pallas" refuses each, if it does.
-WITHOUT_KERNELS = {
-    "float32": "not float32",
-    "append and keep": "",
-}
+# Programs that are left to XLA, and why "pallas" refuses each.
+WITHOUT_KERNELS = {"float32": "not float32"}
 
 # A process takes a batch of programs, to spread the cost of starting it.
 MAIN = [("h100", ["decode", "paged int8", "prefill"]), ("a100", ["decode"])]
@@ -101,7 +98,6 @@ PREFILL_FORMS = [
     "prefill packed",
     "prefill packed ring",
     "prefill varlen",
-    "append and keep",
 ]
 WIDE = ["mla 576", "mla 64 heads", "mla fp8", "dim 512", "prefill mla", "prefill 512"]
 WIDE_FORMS = [

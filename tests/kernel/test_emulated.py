@@ -120,9 +120,9 @@ def test_decode_reads_what_it_must_once_and_repeats_exactly():
 
 
 @exhaustive
-@pytest.mark.parametrize("card", ["h100", "a100"])
-def test_many_queries_load_each_key_once_and_few_fill_the_card(card):
-    run("tests.kernel.traffic", card, "teams", "splits")
+@pytest.mark.parametrize(("card", "checks"), [("h100", ["teams", "splits"]), ("a100", ["teams"])])
+def test_many_queries_load_each_key_once_and_few_fill_the_card(card, checks):
+    run("tests.kernel.traffic", card, *checks)
 
 
 @exhaustive

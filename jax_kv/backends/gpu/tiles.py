@@ -34,6 +34,7 @@ WIDEST_HEAD = 576
 _WIDEST_ALONE = 256  # A wider head does not fit one warp's registers, so several split its features.
 _HELD_REGISTERS = 112  # A thread's most for queries and sums. Past it, queries wait in shared memory.
 _MOST_SCORES = 16 * 32  # Of a team's warp, for one tile.
+_TILE_BYTES = 36 * 1024  # A team's tile is at most this large, so that several fit in shared memory.
 _ALIGNMENT = 1024  # Of each buffer in shared memory.
 _STATIC = 1024  # Mosaic declares a byte of its own, which counts towards the limit.
 _RESERVED = 1024  # Shared memory that the driver keeps for each resident block.
@@ -220,25 +221,20 @@ def _count_decode_queries(store: Store) -> int:
 def _list_team_tiles(gpu: Gpu, store: Store, queries_a_group: int) -> list[DecodeTiles]:
     """Tiles for a block whose warps are one team, the best first."""
     key_bytes = sum(widths_of(store)[: 1 if _has_values_in_keys(store) else 2]) * store.keys.dtype.itemsize
-    # Several tiles must fit in shared memory. From sm_100 on, ptxas spills registers over 32 keys of MLA.
-    tile_bytes = 1024 * (36 if gpu.capability < (10, 0) else 32)
     return [
         DecodeTiles(queries, keys, stages, resident, query_parts=warps // parts, feature_parts=parts)
         for queries, warps, parts in _list_teams(gpu, store, queries_a_group)
         for resident in range(8 // warps, 0, -1)
         for keys in (64, 32, 16)
-        if keys == PIECE or (keys * key_bytes <= tile_bytes and keys * queries <= _MOST_SCORES)
+        if keys == PIECE or (keys * key_bytes <= _TILE_BYTES and keys * queries <= _MOST_SCORES)
         for stages in (4, 3, 2)
     ]
 
 
 def _list_teams(gpu: Gpu, store: Store, queries_a_group: int) -> list[tuple[int, int, int]]:
     """The ways to divide a group, the best first: a warp's queries, the warps, and the feature parts."""
-    # A thread's registers for its sums. For newer cards ptxas needs more of the rest, to widen quantised
-    # keys, and to copy values that lie apart from their keys.
-    widens = gpu.capability >= (9, 0) and store.scales is not None
-    copies = gpu.capability >= (10, 0) and not _has_values_in_keys(store)
-    most_sums = 96 if widens or copies else 128
+    # A thread's registers for its sums. For newer cards ptxas needs more of the rest, and would spill.
+    most_sums = 128 if gpu.capability < ((10, 0) if store.scales is None else (9, 0)) else 96
 
     def is_possible(team: tuple[int, int, int]) -> bool:
         queries, _, parts = team
