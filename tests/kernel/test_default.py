@@ -56,7 +56,7 @@ def test_a_jax_that_ci_does_not_cover_gets_xla_and_is_told_once(monkeypatch, cap
     assert not uses_the_kernels()
     assert not uses_the_kernels()
     [message] = caplog.messages
-    assert re.search(r"with XLA .* tested on JAX 0\.11\.2 .* this is JAX 0\.99\.0.*'pallas'", message)
+    assert re.search(r"uses XLA .* tested on JAX 0\.11\.2 .* this is JAX 0\.99\.0.*'pallas'", message)
     assert uses_the_kernels("pallas")
 
 
