@@ -49,9 +49,13 @@ class Store:
         return Encoded(self.keys, self.scales, self.key_offsets)
 
     @property
+    def values_in_keys(self) -> bool:
+        return self.joined is not None and self.joined.value_start == 0
+
+    @property
     def values_have_offsets(self) -> bool:
         """MLA's values are the start of its keys, so they share the keys' scales and offsets."""
-        return self.key_offsets is not None and self.joined is not None and self.joined.value_start == 0
+        return self.key_offsets is not None and self.values_in_keys
 
     def value_dim(self, head_dim: int) -> int:
         return head_dim if self.joined is None else self.joined.value_dim

@@ -255,7 +255,7 @@ _BAND = 32  # The rows of a kernel that a CPU multiplies at a time.
 def multiply_outputs_first(x: Array, kernel: Array) -> Array:
     """float32 `[..., outputs]`, from `[..., inputs]` and a kernel `[outputs, inputs]`."""
     rows = x.reshape(-1, x.shape[-1])
-    default = functools.partial(_contract, right_axis=1)
+    default = _contract
     if len(rows) <= _FEW_ROWS and kernel.dtype == jnp.float32:
         y = lax.platform_dependent(rows, kernel, cpu=_multiply_from_the_left, default=default)
     else:
@@ -286,7 +286,7 @@ def _multiply_inputs_first(
 
 def _multiply_from_the_left(rows: Array, kernel: Array) -> Array:
     """A CPU repacks the right operand, but reads the left where it lies."""
-    return lax.optimization_barrier(_contract(kernel, rows, right_axis=1)).T
+    return lax.optimization_barrier(_contract(kernel, rows)).T
 
 
 def _multiply_in_bands(rows: Array, matrix: Array) -> Array:
@@ -297,9 +297,9 @@ def _multiply_in_bands(rows: Array, matrix: Array) -> Array:
     return lax.optimization_barrier(partial_sums).sum(0)
 
 
-def _contract(left: Array, right: Array, right_axis: int) -> Array:
-    """A product of two matrices with a float32 result. In any other form, a CPU converts bfloat16 first."""
-    axes = ((1,), (right_axis,)), ((), ())
+def _contract(left: Array, right: Array) -> Array:
+    """`left @ right.T` with a float32 result. In any other form, a CPU converts bfloat16 first."""
+    axes = ((1,), (1,)), ((), ())
     return dot_general(left, right, axes, preferred_element_type=jnp.float32)
 
 

@@ -109,10 +109,6 @@ class RowView(NamedTuple):
     def query_count(self) -> Array:
         return self.visibility.query_counts[0]
 
-    def find_key_range(self) -> tuple[Array, Array]:
-        """The positions `low .. high - 1` that any of the row's queries sees."""
-        return self.visibility.key_range(0, 0, self.query_count)
-
 
 class QueryPlaces(NamedTuple):
     """Where some of a group's queries lie, and what they see."""

@@ -72,7 +72,7 @@ class Schedule(abc.ABC):
 
     def _measure_row(self, row: RowView) -> tuple[Array, Array, Array]:
         """The stored positions `low .. high - 1` that the row's queries see, and the tiles of one group."""
-        low, high = row.find_key_range()
+        low, high = row.visibility.key_range(0, 0, row.query_count)
         high = jnp.minimum(high, row.stored)
         keys = self._sizes.keys
         tiles = jnp.where(low < high, lax.div(high - self._reader.piece_of(row, low) + keys - 1, keys), 0)

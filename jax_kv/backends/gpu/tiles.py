@@ -220,7 +220,7 @@ def _count_decode_queries(store: Store) -> int:
 
 def _list_team_tiles(gpu: Gpu, store: Store, queries_a_group: int) -> list[DecodeTiles]:
     """Tiles for a block whose warps are one team, the best first."""
-    key_bytes = sum(widths_of(store)[: 1 if _has_values_in_keys(store) else 2]) * store.keys.dtype.itemsize
+    key_bytes = sum(widths_of(store)[: 1 if store.values_in_keys else 2]) * store.keys.dtype.itemsize
     return [
         DecodeTiles(queries, keys, stages, resident, query_parts=warps // parts, feature_parts=parts)
         for queries, warps, parts in _list_teams(gpu, store, queries_a_group)
@@ -258,10 +258,6 @@ def _holds_queries(store: Store, queries: int, feature_parts: int) -> bool:
     return queries * (key_width // 2 + value_width) // feature_parts // 32 <= _HELD_REGISTERS
 
 
-def _has_values_in_keys(store: Store) -> bool:
-    return store.joined is not None and store.joined.value_start == 0
-
-
 def _declare_stages(
     query: _Query, store: Store, tiles: DecodeTiles | PrefillTiles, stages: int, queries_a_warp: int
 ) -> Stages[MatrixBuffer, ScaleBuffer]:
@@ -270,7 +266,7 @@ def _declare_stages(
     dtype = np.dtype(store.keys.dtype)
     is_prefill = isinstance(tiles, PrefillTiles)
     # A specialised stage holds the keys of one tile and the values of another.
-    shares_keys = _has_values_in_keys(store) and not (isinstance(tiles, PrefillTiles) and tiles.specialised)
+    shares_keys = store.values_in_keys and not (isinstance(tiles, PrefillTiles) and tiles.specialised)
     stages_queries = is_prefill if parts == 1 else not _holds_queries(store, queries_a_warp, parts)
     products = MatrixBuffer(tiles.warps, queries_a_warp, tiles.keys, np.dtype(np.float32))
     queries = MatrixBuffer(tiles.warps, queries_a_warp, key_width // parts, np.dtype(query.dtype))
